@@ -1,0 +1,1 @@
+"""The public transforms: pytrees in and out, caches, and the bridge to torch.autograd."""

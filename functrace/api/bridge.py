@@ -1,0 +1,95 @@
+"""Programs as nodes of torch.autograd's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from functrace import backends
+from functrace.api import execution
+from functrace.api.random_state import RandomState, generators_of
+from functrace.api.residuals import split_program
+from functrace.ir import Program
+from functrace.ir.program import live_equations
+from functrace.ir.types import INEXACT
+from functrace.primitives import reroute_p
+from functrace.transforms.linearize import linearize
+from functrace.transforms.reverse import Pullback, pullback_program
+
+
+def _reaches(program: Program, active: tuple[bool, ...]) -> list[bool]:
+    """Which outputs eager would give a grad_fn, found without differentiating."""
+    reached: set[Any] = {var for var, flag in zip(program.inputs, active, strict=True) if flag}
+    for equation in live_equations(program.equations, program.outputs):
+        sources = equation.operands[1:] if equation.primitive is reroute_p else equation.operands
+        if not reached.isdisjoint(sources):
+            reached.update(output for output in equation.outputs if output.dtype in INEXACT)
+    return [output in reached for output in program.outputs]
+
+
+def _generators(program: Program) -> list[torch.Generator]:
+    return generators_of(program.equations)
+
+
+def _from_residuals(program: Program, active: tuple[bool, ...], present: tuple[bool, ...]) -> Pullback:
+    return pullback_program(execution.derived(split_program, program, active).linearized, present)
+
+
+def _from_operands(program: Program, active: tuple[bool, ...], present: tuple[bool, ...]) -> Pullback:
+    return pullback_program(linearize(program, active), present, from_inputs=True)
+
+
+class FunctraceFunction(torch.autograd.Function):
+    """Saves the operands, and unless the program is a derivative, the residuals too.
+
+    Residuals have no history, so a backward pass that must itself be differentiable starts from the operands.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, program: Program, backend: str, is_derivative: bool, *operands: torch.Tensor
+    ) -> Any:
+        active = tuple(ctx.needs_input_grad[3:])
+        ctx.program, ctx.active, ctx.split = program, active, None
+        ctx.random_state = RandomState(execution.derived(_generators, program))
+        # One backend for both passes, so that a value computed in each has the same bits in each.
+        ctx.backend = execution.derived(backends.choose, program, backend)
+        if not is_derivative:
+            ctx.split = execution.derived(split_program, program, active)
+        results = execution.run(ctx.split.forward if ctx.split else program, operands, ctx.backend)
+        outputs = results[: len(program.outputs)]
+        ctx.save_for_backward(*operands, *(ctx.split.residuals(operands, results) if ctx.split else ()))
+        ctx.set_materialize_grads(False)
+        reached = execution.derived(_reaches, program, active)
+        ctx.mark_non_differentiable(
+            *(output for output, flag in zip(outputs, reached, strict=True) if not flag)
+        )
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
+        present = tuple(cotangent is not None for cotangent in cotangents)
+        given = [cotangent for cotangent in cotangents if cotangent is not None]
+        saved, count = ctx.saved_tensors, len(ctx.active)
+        if ctx.split and not torch.is_grad_enabled():
+            pullback = execution.derived(_from_residuals, ctx.program, ctx.active, present)
+            results = execution.run(pullback.program, [*saved[count:], *given], ctx.backend)
+        else:
+            pullback = execution.derived(_from_operands, ctx.program, ctx.active, present)
+            with ctx.random_state.replayed():
+                results = execution.call(
+                    pullback.program, [*saved[:count], *given], ctx.backend, is_derivative=True
+                )
+        gradients, nonzero = iter(results), iter(pullback.nonzero)
+        return None, None, None, *(next(gradients) if flag and next(nonzero) else None for flag in ctx.active)
+
+
+def call_with_history(
+    program: Program, operands: Sequence[torch.Tensor], backend: str, is_derivative: bool
+) -> list[torch.Tensor]:
+    savable = [
+        operand.clone() if operand.is_inference() else operand for operand in execution.resolved(operands)
+    ]
+    return list(FunctraceFunction.apply(program, backend, is_derivative, *savable))

@@ -1,0 +1,192 @@
+"""The differentiating transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from functrace import backends
+from functrace.api import pytrees
+from functrace.api.differentiated import Argnums, Differentiated, TangentTree, differentiate, positions_of
+from functrace.api.execution import call, call_staged, derived
+from functrace.api.residuals import Kept, Split, split_program
+from functrace.api.staging import Function, wraps
+from functrace.errors import DifferentiationError, StructureError
+from functrace.ir import Program, TensorType, zeros
+from functrace.ir.origin import located
+from functrace.ir.types import FLOAT
+from functrace.tracing.tracer import Tracer, type_of
+from functrace.transforms.jvp import jvp_program
+from functrace.transforms.reverse import grad_program, pullback_program, transposed_program
+
+
+def _require_scalar(output: Any) -> None:
+    if isinstance(output, torch.Tensor) and output.ndim == 0 and output.dtype in FLOAT:
+        return
+    found = type_of(output) if isinstance(output, torch.Tensor) else type(output).__name__
+    made = output._alias.storage.location if isinstance(output, Tracer) else None
+    advice = (
+        "To return more than the loss, pass has_aux=True."
+        if isinstance(output, tuple | list)
+        else "Reduce it with .sum() or .mean(), or use vjp or jacrev."
+    )
+    message = f"grad needs a function that returns a real floating-point scalar, but it returned {found}."
+    raise DifferentiationError(
+        located(message, advice=f"It was made here:\n{made.quote()}\n{advice}" if made else advice)
+    )
+
+
+def _gradient(function: Function, argnums: Argnums, has_aux: bool, keep_value: bool) -> Function:
+    @wraps(function)
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        traced = differentiate(
+            function, args, kwargs, positions_of(argnums, len(args)), has_aux, _require_scalar
+        )
+        program = derived(grad_program, traced.program, traced.active, keep_value)
+        outputs = call_staged(traced.staged, traced.operands, program, is_derivative=True)
+        count = sum(traced.active)
+        grads = traced.inputs.build(outputs[:count])
+        grads = grads[0] if isinstance(argnums, int) else grads
+        value, aux = traced.staged.results(traced.operands, [None] * (not keep_value) + outputs[count:])
+        if keep_value:
+            return ((value, aux) if has_aux else value), grads
+        return (grads, aux) if has_aux else grads
+
+    return gradient
+
+
+def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """The gradient of a function that returns a real scalar.
+
+    The result is shaped like the argument at `argnums`, or is a tuple of such if `argnums` is a tuple. A
+    leaf that is not a float gets None. With `has_aux`, `f` returns `(loss, aux)` and the result is
+    `(gradients, aux)`.
+    """
+    return _gradient(f, argnums, has_aux, keep_value=False)
+
+
+def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """Like `grad`, but the result is `(loss, gradients)`, or `((loss, aux), gradients)` with `has_aux`."""
+    return _gradient(f, argnums, has_aux, keep_value=True)
+
+
+def jvp(
+    f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, ...]:
+    """`(output, tangent)`: `f(*primals)` and its derivative along `tangents`, which mirror `primals`.
+
+    With `has_aux`, `f` returns `(output, aux)` and the result is `(output, tangent, aux)`.
+    """
+    if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
+        raise StructureError(
+            located("jvp takes the primals and the tangents as tuples, one item per argument.")
+        )
+    traced = differentiate(f, primals, {}, range(len(primals)), has_aux)
+    program, count = derived(jvp_program, traced.program, traced.active, traced.wanted), sum(traced.wanted)
+    operands = traced.operands + traced.inputs.leaves(tuple(tangents), "tangents", "the primals")
+    results = call_staged(traced.staged, operands, program, is_derivative=True)
+    value, aux = traced.staged.results(operands, results[count:])
+    return (value, traced.output.build(results[:count]), *[aux] * has_aux)
+
+
+def _forward_pass(traced: Differentiated, reverse: bool) -> tuple[Any, Any, Kept, str]:
+    """The output, the aux, the residuals, and the backend that the other pass must use too."""
+    staged = traced.staged
+    split: Split = derived(split_program, traced.program, traced.active, reverse)
+    backend = derived(backends.choose, traced.program, backends.requested("auto"))
+    operands = staged.before_writes(traced.operands)
+    results = call(split.forward, operands, backend, is_derivative=True)
+    kept = Kept(split.residuals(operands, results))
+    outputs = results[: len(traced.program.outputs)]
+    staged.commit(traced.operands, outputs)
+    value, aux = staged.results(traced.operands, outputs)
+    return value, aux, kept, backend
+
+
+def _with_zeros(program: Program, nonzero: Sequence[bool], types: Sequence[TensorType]) -> Program:
+    """`program`, which returns only the `nonzero` ones among results of `types`, returning all of them."""
+    given = iter(program.outputs)
+    outputs = [next(given) if flag else zeros(type) for flag, type in zip(nonzero, types, strict=True)]
+    return Program(program.inputs, program.equations, outputs, program.name)
+
+
+def _cotangent_map(
+    program: Program, kept: Kept, output: TangentTree, inputs: TangentTree, backend: str
+) -> Function:
+    def pullback(cotangent: Any) -> tuple[Any, ...]:
+        given = output.leaves(cotangent, "cotangent", "the function's output")
+        return inputs.build(call(program, kept.get() + given, backend, is_derivative=True))
+
+    return pullback
+
+
+def _pullback(program: Program, active: tuple[bool, ...], present: tuple[bool, ...]) -> Program:
+    pullback = pullback_program(derived(split_program, program, active, True).linearized, present)
+    return _with_zeros(
+        *pullback, [var.type for var, flag in zip(program.inputs, active, strict=True) if flag]
+    )
+
+
+def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`(output, pullback)`, where `pullback(cotangent)` gives a tuple with one gradient per primal.
+
+    The cotangent mirrors the output. The pullback can be called any number of times. With `has_aux`, `f`
+    returns `(output, aux)` and the result is `(output, pullback, aux)`.
+    """
+    traced = differentiate(f, primals, {}, range(len(primals)), has_aux)
+    value, aux, kept, backend = _forward_pass(traced, reverse=True)
+    program = derived(_pullback, traced.program, traced.active, traced.wanted)
+    return (value, _cotangent_map(program, kept, traced.output, traced.inputs, backend), *[aux] * has_aux)
+
+
+def _only(program: Program, wanted: Sequence[bool]) -> Program:
+    return program.pruned([output for output, flag in zip(program.outputs, wanted, strict=True) if flag])
+
+
+def _pushforward(program: Program, active: tuple[bool, ...], wanted: tuple[bool, ...]) -> Program:
+    linearized = derived(split_program, program, active, False).linearized
+    return _only(_with_zeros(linearized.tangent, linearized.nonzero, program.output_types), wanted)
+
+
+def linearize(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """`(output, pushforward)`, where `pushforward(*tangents)` is the JVP at `primals`, without `f` running.
+
+    With `has_aux`, `f` returns `(output, aux)` and the result is `(output, pushforward, aux)`.
+    """
+    traced = differentiate(f, primals, {}, range(len(primals)), has_aux)
+    value, aux, kept, backend = _forward_pass(traced, reverse=False)
+    program = derived(_pushforward, traced.program, traced.active, traced.wanted)
+    inputs, output = traced.inputs, traced.output
+
+    def pushforward(*tangents: Any) -> Any:
+        given = inputs.leaves(tangents, "tangents", "the primals")
+        return output.build(call(program, kept.get() + given, backend, is_derivative=True))
+
+    return (value, pushforward, *[aux] * has_aux)
+
+
+def _transpose(program: Program, active: tuple[bool, ...], wanted: tuple[bool, ...]) -> Program:
+    return transposed_program(_only(program, wanted), active)
+
+
+def linear_transpose(f: Function, *primals: Any) -> Function:
+    """The transpose of a linear function: it maps a cotangent to a tuple with one item per primal.
+
+    Only the types of `primals` matter. Unlike `vjp`, it does not conjugate complex values.
+    """
+    traced = differentiate(f, primals, {}, range(len(primals)), has_aux=False)
+    if traced.staged.writes:
+        raise DifferentiationError(
+            located("linear_transpose needs a function that does not write to its inputs.")
+        )
+    program = derived(_transpose, traced.program, traced.active, traced.wanted)
+    kept = Kept([x for x, flag in zip(traced.operands, traced.active, strict=True) if not flag])
+    return _cotangent_map(program, kept, traced.output, traced.inputs, "auto")
+
+
+def stop_gradient(tree: Any) -> Any:
+    """`tree` with every tensor in it treated as a constant, in forward and in reverse mode."""
+    leaves, structure = pytrees.flatten(tree)
+    return structure.unflatten([leaf.detach() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves])

@@ -1,0 +1,125 @@
+"""Pytrees, and the forms that their leaves may take."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+
+from functrace.errors import StructureError
+from functrace.ir import TensorType
+from functrace.ir.origin import located
+from functrace.tracing import torch_internals
+from functrace.tracing.floats import FloatTracer
+from functrace.tracing.tracer import type_of
+
+# An optree.PyTreeSpec, whose own annotations make every rebuilt tree unusable to a type checker.
+Tree = Any
+_NAMESPACE = "functrace"
+_PLAIN_LEAVES = frozenset({torch.Tensor, torch.nn.Parameter, float, int, bool, str})
+
+# Functions can see a dict's order, so it is part of the structure. This holds in our namespace only.
+_dict_order = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
+_dict_order.__enter__()
+
+
+def _register_dataclass(cls: type) -> None:
+    names = [field.name for field in dataclasses.fields(cls)]
+
+    def unflatten(present: Any, values: Any) -> Any:
+        instance = cls.__new__(cls)  # type: ignore[call-overload]
+        for name, value in zip(present, values, strict=True):
+            object.__setattr__(
+                instance, name, value
+            )  # as __post_init__ has already run, and it may be frozen
+        return instance
+
+    def flatten(instance: Any) -> Any:
+        present = tuple(vars(instance) if hasattr(instance, "__dict__") else names)
+        return [getattr(instance, name) for name in present], present, present
+
+    with contextlib.suppress(ValueError):  # another thread was first
+        optree.register_pytree_node(
+            cls, flatten, unflatten, path_entry_type=optree.GetAttrEntry, namespace=_NAMESPACE
+        )
+
+
+def _is_unregistered_node(leaf: Any) -> bool:
+    return dataclasses.is_dataclass(type(leaf)) and not isinstance(leaf, torch.nn.Module | torch.Tensor)
+
+
+def flatten(tree: Any) -> tuple[list[Any], Tree]:
+    leaves, structure = optree.tree_flatten(tree, namespace=_NAMESPACE)
+    if _PLAIN_LEAVES.issuperset(map(type, leaves)):
+        return leaves, structure
+    unknown = {type(leaf) for leaf in leaves if _is_unregistered_node(leaf)}
+    for cls in unknown:
+        _register_dataclass(cls)
+    return flatten(tree) if unknown else (leaves, structure)
+
+
+def flatten_arguments(tree: Any) -> tuple[list[Any], Tree]:
+    """Like `flatten`, with NumPy arrays as tensors."""
+    leaves, structure = flatten(tree)
+    if _PLAIN_LEAVES.issuperset(map(type, leaves)):
+        return leaves, structure
+    return [from_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves], structure
+
+
+def from_numpy(array: np.ndarray) -> torch.Tensor:
+    aligned = array.flags.aligned and all(
+        stride >= 0 and stride % array.itemsize == 0 for stride in array.strides
+    )
+    if not (array.flags.writeable and array.dtype.isnative and aligned):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    with torch_internals.untraced():
+        return torch.from_numpy(array)
+
+
+def as_tensor(leaf: Any, dtype: torch.dtype | None = None) -> Any:
+    """A number as a 0-dim tensor, of `dtype` or else of torch's choice. Other leaves as they are."""
+    if type(leaf) is FloatTracer:
+        return leaf.tensor.to(dtype or torch.get_default_dtype())
+    if isinstance(leaf, bool | int | float | complex | np.number | np.bool_):
+        return torch.tensor(leaf, dtype=dtype, device="cpu")
+    return leaf
+
+
+def is_differentiable(leaf: Any) -> bool:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.dtype.is_floating_point or leaf.dtype.is_complex
+    return isinstance(leaf, float | complex | np.inexact)
+
+
+def leaf_paths(structure: Tree, root: str) -> list[str]:
+    return [accessor.codify(root) for accessor in structure.accessors()]
+
+
+def match_leaves(
+    structure: Tree, types: Sequence[TensorType | None], given: Any, name: str, of: str
+) -> list[Any]:
+    """The leaves of `given`, which must mirror `structure` and have `types` where those are not None."""
+    flatten(given)  # registers its dataclasses
+    try:
+        leaves: list[Any] = structure.flatten_up_to(given)
+    except ValueError as error:
+        message = (
+            f"The {name} does not have the structure of {of}: expected {structure}, got {flatten(given)[1]}."
+        )
+        raise StructureError(located(message)) from error
+    for position, wanted in enumerate(types):
+        if wanted is None:
+            continue
+        leaf = leaves[position]
+        leaf = from_numpy(leaf) if isinstance(leaf, np.ndarray) else as_tensor(leaf, wanted.dtype)
+        found = type_of(leaf) if isinstance(leaf, torch.Tensor) else type(leaf).__name__
+        if found != wanted:
+            path = leaf_paths(structure, name)[position]
+            raise StructureError(located(f"{path} is {found}, but it must be {wanted} to match {of}."))
+        leaves[position] = leaf
+    return leaves

@@ -1,0 +1,47 @@
+"""Saving and restoring the generators that a list of equations draws from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from functrace.ir import Effect, Equation
+
+
+def generators_of(equations: Iterable[Equation]) -> list[torch.Generator]:
+    found: dict[torch.Generator, None] = {}
+    for equation in equations:
+        if Effect.RANDOM not in equation.effects:
+            continue
+        for program in equation.subprograms:
+            found.update(dict.fromkeys(generators_of(program.equations)))
+        found.update(
+            {x: None for x in equation.params.get("arguments", ()) if isinstance(x, torch.Generator)}
+        )
+        found[torch.default_generator] = None
+        for device in {output.device for output in equation.outputs if output.device.type == "cuda"}:
+            found[torch.cuda.default_generators[device.index]] = None
+    return list(found)
+
+
+class RandomState:
+    """The states that some generators had when this was made."""
+
+    def __init__(self, generators: Iterable[torch.Generator]) -> None:
+        self._states = {generator: generator.get_state() for generator in generators}
+
+    def restore(self) -> None:
+        for generator, state in self._states.items():
+            generator.set_state(state)
+
+    @contextmanager
+    def replayed(self) -> Iterator[None]:
+        """Draw the same numbers again, and leave the generators where they were."""
+        now = RandomState(self._states)
+        self.restore()
+        try:
+            yield
+        finally:
+            now.restore()

@@ -1,0 +1,173 @@
+"""One call of a user's function as a program, with what it takes to rebuild the call's results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from functrace.api import pytrees
+from functrace.api.pytrees import Tree
+from functrace.ir import Atom, Program, TensorType
+from functrace.ir.origin import located
+from functrace.tracing.floats import FloatTracer
+from functrace.tracing.reads import Guard
+from functrace.tracing.scope import tracing
+from functrace.tracing.trace import Trace, state
+from functrace.tracing.tracer import Tracer
+
+Function = Callable[..., Any]
+Wrapper = TypeVar("Wrapper", bound=Function)
+
+
+class Computed(NamedTuple):
+    """A leaf of the result that is the program's next output: a tensor, or else a Python float."""
+
+    type: TensorType
+    is_tensor: bool = True
+
+
+class Passed(NamedTuple):
+    """A leaf of the result that is one of the call's own operands."""
+
+    operand: int
+
+
+class Write(NamedTuple):
+    """The function wrote to an operand. `tracked` says whether autograd would have seen that."""
+
+    operand: int
+    tracked: bool
+
+
+@dataclass
+class Staged:
+    """The program maps the arguments, then `captured`, to the `Computed` leaves, then the written values."""
+
+    program: Program
+    captured: list[torch.Tensor]
+    result_tree: Tree
+    result_leaves: list[Any]
+    writes: list[Write]
+    guards: list[Guard]
+    has_derivatives: bool
+
+    @property
+    def result_count(self) -> int:
+        return len(self.program.outputs) - len(self.writes)
+
+    def before_writes(self, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """`operands`, with copies of those about to be written, to keep for a backward pass."""
+        written = {write.operand for write in self.writes}
+        return [operand.clone() if index in written else operand for index, operand in enumerate(operands)]
+
+    def commit(self, operands: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+        """Apply the function's writes, whose values are the last of `outputs`."""
+        if not self.writes:
+            return
+        for index, tracked in self.writes:
+            _check_writable(operands[index], tracked)
+        for (index, tracked), value in zip(self.writes, outputs[-len(self.writes) :], strict=True):
+            target = operands[index]
+            with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
+                (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
+
+    def results(self, operands: Sequence[torch.Tensor], outputs: Sequence[Any]) -> Any:
+        """What the function returned, given the values of the `Computed` leaves."""
+        values = iter(outputs)
+
+        def build(leaf: Any) -> Any:
+            if type(leaf) is Computed:
+                return next(values) if leaf.is_tensor else _as_float(next(values))
+            return operands[leaf.operand] if type(leaf) is Passed else leaf
+
+        return self.result_tree.unflatten(map(build, self.result_leaves))
+
+
+def _as_float(value: Any) -> Any:
+    if isinstance(value, Tracer):
+        return FloatTracer(value)
+    return value.item() if isinstance(value, torch.Tensor) else value
+
+
+def _check_writable(target: torch.Tensor, tracked: bool) -> None:
+    if state.trace is None and tracked and torch.is_grad_enabled() and target.requires_grad:
+        base = target if target._base is None else target._base
+        if base.is_leaf:
+            raise RuntimeError(
+                located("A leaf Variable that requires grad is being used in an in-place operation.")
+            )
+
+
+def name_of(function: Function) -> str:
+    name = getattr(function, "__name__", type(function).__name__)
+    return name if name.isidentifier() else "fn"
+
+
+def wraps(function: Function) -> Callable[[Wrapper], Wrapper]:
+    """`functools.wraps`, without copying the attributes of a module or of another wrapper."""
+    if not callable(function):
+        raise TypeError(located(f"Expected a function to transform, got {type(function).__name__}."))
+    return functools.wraps(function, updated=())  # type: ignore[return-value]
+
+
+def lift(trace: Trace, leaf: Any, differentiated: bool = False) -> Any:
+    """What the function sees for a leaf of its arguments."""
+    if isinstance(leaf, torch.Tensor):
+        return trace.argument(leaf, differentiated)
+    return leaf.item() if isinstance(leaf, np.generic) else leaf
+
+
+def stage(name: str, body: Callable[[Trace], Any], pass_operands: bool = False) -> Staged:
+    """Trace `body`, which makes the trace's arguments and calls the user's function.
+
+    With `pass_operands`, an operand that the function returns comes back as itself and not as a copy.
+    """
+    with tracing() as trace:
+        leaves, tree = pytrees.flatten(body(trace))
+        trace.mark()
+        outputs: list[Atom] = []
+        arguments = set(trace.arguments) if pass_operands else ()
+        inputs = {
+            storage: var for var, storage in trace.externals.items() if var in arguments or storage.written
+        }
+        returned: dict[int, Atom] = {}
+        for position, leaf in enumerate(leaves):
+            if type(leaf) is FloatTracer:
+                outputs.append(leaf.atom())
+                leaves[position] = Computed(outputs[-1].type, is_tensor=False)
+            elif isinstance(leaf, torch.Tensor):
+                alias = trace.alias(leaf)
+                if pass_operands and alias.storage in inputs and not alias.steps:
+                    returned[position] = inputs[alias.storage]
+                else:
+                    outputs.append(alias.current())
+                    leaves[position] = Computed(outputs[-1].type)
+        written = {var: storage for var, storage in trace.externals.items() if storage.written}
+        program = trace.close(outputs + [storage.value for storage in written.values()], name)
+    index: dict[Atom, int] = (
+        {var: position for position, var in enumerate(program.inputs)} if written or returned else {}
+    )
+    for position, var in returned.items():
+        leaves[position] = Passed(index[var])
+    writes = [Write(index[var], storage.tracked) for var, storage in written.items()]
+    captured = [trace.operand(var) for var in program.inputs[len(trace.arguments) :]]
+    return Staged(program, captured, tree, leaves, writes, trace.reader.guards, trace.has_derivatives)
+
+
+def stage_call(
+    function: Function, args: Sequence[Any], kwargs: dict[str, Any], pass_operands: bool = False
+) -> tuple[Staged, list[torch.Tensor]]:
+    """Trace `function(*args, **kwargs)`. Also returns the program's operands."""
+    leaves, tree = pytrees.flatten_arguments((args, kwargs))
+
+    def body(trace: Trace) -> Any:
+        args, kwargs = tree.unflatten([lift(trace, leaf) for leaf in leaves])
+        return function(*args, **kwargs)
+
+    staged = stage(name_of(function), body, pass_operands)
+    return staged, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)] + staged.captured

@@ -1,0 +1,1 @@
+"""From a transformed program to a plan of kernels, torch calls and buffers."""

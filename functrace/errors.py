@@ -1,0 +1,42 @@
+"""The errors that functrace raises on its own account.
+
+Where eager torch would raise, functrace raises an instance of eager's built-in class instead.
+"""
+
+__all__ = [
+    "BackendError",
+    "ConcretizationError",
+    "DifferentiationError",
+    "FunctraceError",
+    "LeakedTracerError",
+    "StructureError",
+    "UnsupportedError",
+]
+
+
+class FunctraceError(Exception):
+    """The base of every error class in this module."""
+
+
+class UnsupportedError(FunctraceError, NotImplementedError):
+    """The function does something that functrace cannot trace or transform."""
+
+
+class ConcretizationError(FunctraceError, RuntimeError):
+    """The function read a value where no single value exists."""
+
+
+class LeakedTracerError(FunctraceError, RuntimeError):
+    """A traced value was used outside the call that made it."""
+
+
+class DifferentiationError(FunctraceError, TypeError, RuntimeError):
+    """The requested derivative is not defined, as for the gradient of a non-scalar output."""
+
+
+class StructureError(FunctraceError, TypeError, ValueError, RuntimeError):
+    """A pytree or one of its leaves does not match the one it must mirror."""
+
+
+class BackendError(FunctraceError, RuntimeError):
+    """The requested backend cannot run here."""

@@ -1,0 +1,97 @@
+"""Emitting equations. Each thread has its own current builder."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from functrace.ir.origin import Origin
+from functrace.ir.program import Atom, Equation, Program, Var
+from functrace.ir.types import TensorType
+
+
+class Builder:
+    """A growing list of equations, and the origin that the next one gets."""
+
+    __slots__ = ("equations", "origin")
+
+    def __init__(self, origin: Origin | None = None) -> None:
+        self.equations: list[Equation] = []
+        self.origin = origin or Origin()
+
+
+class _State(threading.local):
+    builder: Builder | None = None
+
+
+_state = _State()
+
+
+def current_builder() -> Builder:
+    builder = _state.builder
+    if builder is None:
+        raise RuntimeError("primitives can only be emitted while a program is being built")
+    return builder
+
+
+@contextmanager
+def building(builder: Builder) -> Iterator[Builder]:
+    previous, _state.builder = _state.builder, builder
+    try:
+        yield builder
+    finally:
+        _state.builder = previous
+
+
+def build_program(
+    input_types: Iterable[TensorType], body: Callable[..., Iterable[Atom]], name: str = "main"
+) -> Program:
+    """The program that `body(*inputs)` emits, without dead code."""
+    inputs = [Var(type) for type in input_types]
+    with building(Builder(_state.builder.origin if _state.builder else None)) as builder:
+        outputs = tuple(body(*inputs))
+    return Program(inputs, builder.equations, outputs, name).pruned()
+
+
+def replay(equation: Equation, operands: Iterable[Atom]) -> tuple[Var, ...]:
+    """Emit `equation` again, at the builder's origin, on other operands of the same types."""
+    builder = current_builder()
+    outputs = tuple([Var(output.type) for output in equation.outputs])
+    copy = Equation(equation.primitive, tuple(operands), outputs, equation.params, builder.origin)
+    builder.equations.append(copy)
+    return outputs
+
+
+def inline(
+    program: Program,
+    operands: Sequence[Atom],
+    emit: Callable[[Equation, list[Atom]], Sequence[Atom]] = replay,
+) -> list[Atom]:
+    """Emit `program` applied to `operands`. `emit` may rewrite each equation; it starts at its origin."""
+    builder = current_builder()
+    outer = builder.origin
+    values: dict[Atom, Atom] = dict(zip(program.inputs, operands, strict=True))
+    for equation in program.equations:
+        builder.origin = equation.origin
+        results = emit(equation, [values.get(operand, operand) for operand in equation.operands])
+        values.update(zip(equation.outputs, results, strict=True))
+    builder.origin = outer
+    return [values.get(output, output) for output in program.outputs]
+
+
+def rewrite(program: Program, emit: Callable[[Equation, list[Atom]], Sequence[Atom]]) -> Program:
+    """A new program in which `emit` has replaced each equation."""
+    return build_program(program.input_types, lambda *inputs: inline(program, inputs, emit), program.name)
+
+
+def expansion(equation: Equation) -> Program:
+    """An equation's `expand` rule as a program of its operands."""
+    primitive = equation.primitive
+    expand = primitive.expand
+    assert expand is not None, f"{primitive} has no expansion"
+
+    def body(*operands: Atom) -> Sequence[Atom]:
+        return primitive.listed(expand(*operands, **equation.params))
+
+    return build_program([operand.type for operand in equation.operands], body, primitive.name)

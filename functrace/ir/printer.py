@@ -1,0 +1,83 @@
+"""Programs as text."""
+
+import itertools
+import keyword
+import string
+from collections.abc import Iterator
+
+import torch
+
+from functrace.ir.program import Atom, Equation, Literal, Program
+from functrace.ir.types import DTYPE_NAMES
+
+_COMMENT_COLUMN = 64
+
+
+def _fresh_names() -> Iterator[str]:
+    for length in itertools.count(1):
+        for letters in itertools.product(string.ascii_lowercase, repeat=length):
+            name = "".join(letters)
+            if not keyword.iskeyword(name) and name not in ("inf", "nan"):
+                yield name
+
+
+def _format_param(value: object) -> str:
+    if isinstance(value, torch.dtype):
+        return DTYPE_NAMES.get(value, str(value))
+    if type(value) is tuple:
+        return f"({','.join(map(_format_param, value))}{',' * (len(value) == 1)})"
+    return getattr(value, "__name__", None) or str(value)
+
+
+class Printer:
+    """Names values in the order in which it meets them."""
+
+    def __init__(self) -> None:
+        self._fresh = _fresh_names()
+        self._names: dict[Atom, str] = {}
+
+    def name(self, atom: Atom) -> str:
+        if isinstance(atom, Literal):
+            return repr(atom.value)
+        if atom not in self._names:
+            self._names[atom] = next(self._fresh)
+        return self._names[atom]
+
+    def declaration(self, atom: Atom) -> str:
+        return f"{self.name(atom)}: {atom.type}"
+
+    def equation(self, equation: Equation) -> str:
+        shown = {atom.shape for atom in equation.outputs} | {atom.dtype for atom in equation.outputs}
+        params = ",".join(
+            f"{key}={_format_param(value)}"
+            for key, value in equation.params.items()
+            if not isinstance(value, Program)
+            and not (key in ("shape", "dtype") and value in shown)
+            and key not in ("device", "type", "message")
+        )
+        outputs = ", ".join(map(self.declaration, equation.outputs))
+        call = equation.primitive.name + (f"[{params}]" if params else "")
+        return " ".join([*([outputs, "="] if outputs else []), call, *map(self.name, equation.operands)])
+
+    def program(self, program: Program, name: str, indent: str = "") -> Iterator[str]:
+        inputs = ", ".join(map(self.declaration, program.inputs))
+        yield f"{indent}program {name}({inputs}) -> {', '.join(map(str, program.output_types)) or '()'}:"
+        previous = ""
+        for equation in program.equations:
+            line, note = f"{indent}  {self.equation(equation)}", _note(equation)
+            yield f"{line:<{_COMMENT_COLUMN}} # {note}" if note and note != previous else line
+            previous = note
+            for key, value in equation.params.items():
+                if isinstance(value, Program):
+                    yield from self.program(value, key, indent + "    ")
+        yield f"{indent}  return {', '.join(map(self.name, program.outputs))}"
+
+
+def _note(equation: Equation) -> str:
+    location, regions, backward = equation.origin
+    remat = regions and "remat " + ".".join(str(region.number) for region in regions)
+    return ", ".join(str(part) for part in (location, backward and "backward", remat) if part)
+
+
+def format_program(program: Program) -> str:
+    return "\n".join(Printer().program(program, program.name))

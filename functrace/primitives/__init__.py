@@ -1,0 +1,16 @@
+"""The primitives, one family to a file, each with all of its rules.
+
+Rules refer to each other across families, so they import this package as `p` and look names up late.
+"""
+
+from functrace.primitives.arithmetic import *
+from functrace.primitives.conversion import *
+from functrace.primitives.indexing import *
+from functrace.primitives.logic import *
+from functrace.primitives.markers import *
+from functrace.primitives.matmul import *
+from functrace.primitives.random import *
+from functrace.primitives.reduction import *
+from functrace.primitives.slicing import *
+from functrace.primitives.transcendental import *
+from functrace.primitives.views import *

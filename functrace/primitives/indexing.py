@@ -1,0 +1,189 @@
+"""Reading and writing at positions that come from data.
+
+Indices are int64 and in range: lowerings pass what they get from users through `check_index`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from functrace import primitives as p
+from functrace.ir import Atom, Primitive, Shape, TensorType, zeros
+from functrace.ir.types import ALL, require
+from functrace.primitives.reduction import reduced_type, reduction
+from functrace.primitives.rules import Batching, Tangent, leading_batch, linear_jvp, next_axis
+
+iota_p = Primitive(
+    "iota",
+    lambda size, dtype, device: TensorType((size,), dtype, device),
+    lambda size, dtype, device: torch.arange(size, dtype=dtype, device=device),
+)
+
+
+def iota(shape: Shape, axis: int, device: torch.device, dtype: torch.dtype = torch.int64) -> Atom:
+    """Each element's position along `axis`."""
+    return p.broadcast(iota_p(size=shape[axis], dtype=dtype, device=device), shape, (axis,))
+
+
+def positions(x: TensorType, axis: int) -> Atom:
+    """`iota` in int32 where that is enough, which is as wide as the floats it is compared beside."""
+    return iota(x.shape, axis, x.device, torch.int32 if x.shape[axis] < 2**31 else torch.int64)
+
+
+def check_index(index: Atom, size: int, wrap: bool, error: type[Exception], message: str) -> Atom:
+    """`index` as int64 within [0, size). With `wrap`, negative ones count from the end."""
+    if size == 0 and index.type.numel:
+        raise error(message.format("any"))
+    index = p.convert(index, torch.int64)
+    index = p.check(index, (index >= (-size if wrap else 0)) & (index < size), error, message)
+    return p.where(index < 0, index + size, index) if wrap else index
+
+
+def _infer_gather(x: TensorType, *indices: TensorType) -> TensorType:
+    require(0 < len(indices) <= x.ndim, "{} indices for {}", len(indices), x)
+    for index in indices:
+        require(index == TensorType(indices[0].shape, torch.int64, x.device), "bad index {} for {}", index, x)
+    return x.with_shape(indices[0].shape + x.shape[len(indices) :])
+
+
+def _run_gather(x: torch.Tensor, *indices: torch.Tensor) -> torch.Tensor:
+    shape = indices[0].shape + x.shape[len(indices) :]
+    if len(indices) == 1 and x.dtype != torch.complex32:
+        return x.index_select(0, indices[0].reshape(-1)).view(shape)
+    return x[tuple(index.unsqueeze(0) for index in indices)].squeeze(0)
+
+
+def _with_batch_index(batching: Batching, indices: Sequence[Atom], batched: Sequence[bool]) -> list[Atom]:
+    lifted = batching.lift_all(indices, batched)
+    return [iota(lifted[0].shape, 0, lifted[0].device), *lifted]
+
+
+def _batch_gather(batching: Batching, operands: Sequence[Atom], batched: Sequence[bool]) -> Atom:
+    x, *indices = operands
+    if not batched[0]:
+        return gather(x, *batching.lift_all(indices, batched[1:]))
+    if not any(batched[1:]):
+        return p.move_axis(gather(p.move_axis(x, 0, len(indices)), *indices), indices[0].ndim, 0)
+    return gather(x, *_with_batch_index(batching, indices, batched[1:]))
+
+
+# gather(x, i, j)[s, r] = x[i[s], j[s], r]: the indices share one shape, and address x's leading dimensions.
+gather = Primitive(
+    "gather",
+    _infer_gather,
+    _run_gather,
+    linear_jvp("gather", 1),
+    transpose=lambda ct, operands: [scatter_add(zeros(operands[0].type), ct, *operands[1:])],
+    batch=_batch_gather,
+)
+
+
+def _infer_scatter(x: TensorType, updates: TensorType, *indices: TensorType) -> TensorType:
+    require(updates == _infer_gather(x, *indices), "cannot scatter {} into {}", updates, x)
+    return x
+
+
+def _scatter(name: str, accumulate: bool) -> Primitive:
+    def run_into(
+        x: torch.Tensor, updates: torch.Tensor, *indices: torch.Tensor, out: torch.Tensor
+    ) -> torch.Tensor:
+        flat = tuple(index.reshape(-1) for index in indices)
+        rows = updates.reshape(len(flat[0]), *x.shape[len(indices) :])
+        out.copy_(x)
+        if accumulate and out.is_cpu and out.numel():
+            # index_put_ adds atomically across threads, so its sums would not repeat exactly.
+            position = flat[0]
+            for index, size in zip(flat[1:], x.shape[1:], strict=False):
+                position = position * size + index
+            out.view(-1, *rows.shape[1:]).index_add_(0, position, rows)
+            return out
+        return out.index_put_(flat, rows, accumulate)
+
+    def transpose(ct: Atom, operands: Sequence[Atom]) -> list[Tangent]:
+        _, updates, *indices = operands
+        return [ct if accumulate else scatter(ct, zeros(updates.type), *indices), gather(ct, *indices)]
+
+    def batch(batching: Batching, operands: Sequence[Atom], batched: Sequence[bool]) -> Atom:
+        indices = _with_batch_index(batching, operands[2:], batched[2:])
+        return primitive(*batching.lift_all(operands[:2], batched[:2]), *indices)
+
+    primitive = Primitive(
+        name,
+        _infer_scatter,
+        lambda x, *rest: run_into(x, *rest, out=x.new_empty(x.shape)),
+        linear_jvp(name, 2),
+        transpose=transpose,
+        batch=batch,
+        run_into=run_into,
+    )
+    return primitive
+
+
+# scatter(x, updates, *indices) is x with `updates` where gather(x, *indices) reads.
+scatter = _scatter("scatter", accumulate=False)
+scatter_add: Primitive = _scatter("scatter_add", accumulate=True)
+
+
+def _infer_pick(x: TensorType, index: TensorType, axis: int) -> TensorType:
+    result = reduced_type(x, (axis,))
+    require(index == result.with_dtype(torch.int64), "cannot pick along axis {} of {} by {}", axis, x, index)
+    return result
+
+
+def _one_hot(x: TensorType, index: Atom, axis: int) -> Atom:
+    along = positions(x, axis)
+    return p.eq(along, p.spread(p.convert(index, along.dtype), x.shape, (axis,)))
+
+
+def _expand_pick(x: Atom, index: Atom, axis: int) -> Atom:
+    return only_p(p.where(_one_hot(x.type, index, axis), x, -0.0), axes=(axis,))
+
+
+# A sum in which all terms but one are -0.0, and which so keeps that one's sign. Only kernels see it.
+only_p = reduction(
+    "only",
+    lambda x, axes: -torch.sum(-x, axes, dtype=x.dtype),
+    ALL,
+    linear_jvp("only"),
+    ("add", lambda _: -0.0),
+)
+
+# One element of each row along `axis`. It fuses as a reduction, where a gather needs its operand stored.
+pick = Primitive(
+    "pick",
+    _infer_pick,
+    lambda x, index, axis: x.gather(axis, index.unsqueeze(axis)).squeeze(axis),
+    linear_jvp("pick", 1),
+    transpose=lambda ct, operands, axis: [place(ct, operands[1], axis=axis, size=operands[0].shape[axis])],
+    batch=leading_batch("pick", axis=next_axis),
+    expand=_expand_pick,
+)
+
+
+def _infer_place(x: TensorType, index: TensorType, axis: int, size: int) -> TensorType:
+    require(index == x.with_dtype(torch.int64), "cannot place {} by {}", x, index)
+    return x.with_shape((*x.shape[:axis], size, *x.shape[axis:]))
+
+
+def _run_place(x: torch.Tensor, index: torch.Tensor, axis: int, size: int) -> torch.Tensor:
+    rows = x.new_zeros((*x.shape[:axis], size, *x.shape[axis:]))
+    return rows.scatter_(axis, index.unsqueeze(axis), x.unsqueeze(axis))
+
+
+def _expand_place(x: Atom, index: Atom, axis: int, size: int) -> Atom:
+    result = _infer_place(x.type, index.type, axis, size)
+    return p.where(_one_hot(result, index, axis), p.spread(x, result.shape, (axis,)), 0)
+
+
+# The transpose of `pick`: rows of zeros along a new `axis`, with one element of x in each.
+place: Primitive = Primitive(
+    "place",
+    _infer_place,
+    _run_place,
+    linear_jvp("place", 1),
+    transpose=lambda ct, operands, axis, size: [pick(ct, operands[1], axis=axis)],
+    batch=leading_batch("place", axis=next_axis),
+    expand=_expand_place,
+)

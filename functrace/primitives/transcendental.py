@@ -1,0 +1,73 @@
+"""Exponentials, logarithms, trigonometry and error functions."""
+
+import math
+
+import torch
+
+from functrace import primitives as p
+from functrace.ir import Atom, Primitive
+from functrace.ir.primitive import Rule
+from functrace.ir.types import FLOAT, INEXACT
+from functrace.primitives.rules import elementwise
+
+
+def _unary(name: str, jvp: Rule, dtypes: frozenset[torch.dtype] = INEXACT) -> Primitive:
+    """A function with the same name in torch and in C's math library."""
+    return elementwise(name, getattr(torch, name), dtypes, name + "({0})", jvp)
+
+
+def _gaussian(x: Atom) -> Atom:
+    return exp(-(x * x)) * (2 / math.sqrt(math.pi))
+
+
+exp = _unary("exp", lambda dx, x, y: dx * y)
+exp2 = _unary("exp2", lambda dx, x, y: dx * (y * math.log(2)))
+expm1 = _unary("expm1", lambda dx, x, y: dx * (y + 1))
+log = _unary("log", lambda dx, x, y: dx / x)
+log2 = _unary("log2", lambda dx, x, y: dx / (x * math.log(2)))
+log10 = _unary("log10", lambda dx, x, y: dx / (x * math.log(10)))
+log1p = _unary("log1p", lambda dx, x, y: dx / (x + 1))
+sin = _unary("sin", lambda dx, x, y: dx * cos(x))
+cos: Primitive = _unary("cos", lambda dx, x, y: dx * -sin(x))
+tan = _unary("tan", lambda dx, x, y: dx * (1 + y * y))
+asin = _unary("asin", lambda dx, x, y: dx * p.rsqrt(1 - x * x))
+acos = _unary("acos", lambda dx, x, y: dx * -p.rsqrt(1 - x * x))
+atan = _unary("atan", lambda dx, x, y: dx / (x * x + 1))
+sinh = _unary("sinh", lambda dx, x, y: dx * cosh(x))
+cosh: Primitive = _unary("cosh", lambda dx, x, y: dx * sinh(x))
+tanh = _unary("tanh", lambda dx, x, y: dx * (1 - y * y))
+asinh = _unary("asinh", lambda dx, x, y: dx * p.rsqrt(x * x + 1))
+acosh = _unary(
+    "acosh",
+    lambda dx, x, y: dx * (p.rsqrt(x + 1) * p.rsqrt(x - 1) if x.dtype.is_complex else p.rsqrt(x * x - 1)),
+)
+atanh = _unary("atanh", lambda dx, x, y: dx / (1 - x * x))
+erf = _unary("erf", lambda dx, x, y: dx * _gaussian(x), FLOAT)
+erfc = _unary("erfc", lambda dx, x, y: dx * -_gaussian(x), FLOAT)
+sigmoid = elementwise(
+    "sigmoid", torch.sigmoid, INEXACT, "k(1) / (k(1) + exp(-{0}))", lambda dx, x, y: dx * ((1 - y) * y)
+)
+
+
+def _inverse_square_length(x: Atom, y: Atom) -> Atom:
+    square = x * x + y * y
+    origin = p.eq(square, 0)
+    return p.where(origin, 0, p.reciprocal(p.where(origin, 1, square)))
+
+
+atan2 = elementwise(
+    "atan2",
+    torch.atan2,
+    FLOAT,
+    "atan2({0}, {1})",
+    lambda dx, x, y, z: dx * (y * _inverse_square_length(x, y)),
+    lambda dy, x, y, z: dy * (-x * _inverse_square_length(x, y)),
+)
+hypot = elementwise(
+    "hypot",
+    torch.hypot,
+    FLOAT,
+    "hypot({0}, {1})",
+    lambda dx, x, y, z: dx * (x / z),
+    lambda dy, x, y, z: dy * (y / z),
+)

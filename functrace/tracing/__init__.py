@@ -1,0 +1,1 @@
+"""Plain torch code in, a Program out."""

@@ -1,0 +1,180 @@
+"""Lowering the ATen operators that a traced function calls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+import torch
+
+from functrace import primitives as p
+from functrace.errors import FunctraceError, UnsupportedError
+from functrace.ir import Atom
+from functrace.ir.origin import located
+from functrace.ir.promotion import can_cast
+from functrace.ir.types import require
+from functrace.tracing import torch_internals
+from functrace.tracing.floats import concrete
+from functrace.tracing.lowerings import Lowering, Strided, find_lowering
+from functrace.tracing.torch_internals import Op, Signature
+from functrace.tracing.trace import Trace, current_trace
+from functrace.tracing.tracer import Layout, type_of
+
+Handler = Callable[[Trace, Sequence[Any], dict[str, Any]], Any]
+
+
+class DispatchMode:
+    """Receives every ATen operator on a thread that is tracing."""
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        trace = current_trace()
+        trace.mark()
+        kwargs = kwargs or {}
+        if torch_internals.inside_autograd_function():
+            raise UnsupportedError(located("functrace cannot trace a torch.autograd.Function."))
+        if trace.pending_floats:
+            args, kwargs = trace.pending_floats.restore(args, kwargs)
+        try:
+            return _handler(op)(trace, args, kwargs)
+        except Exception as error:
+            if isinstance(error, FunctraceError):
+                raise
+            raise _as_eager_would(error, op, args, kwargs) from None
+
+
+MODE = DispatchMode()
+
+
+@functools.cache
+def _handler(op: Op) -> Handler:
+    signature = torch_internals.signature_of(op)
+    name = signature.name if signature.namespace == "aten" else f"{signature.namespace}::{signature.name}"
+    fallback = functools.partial(_fall_back, op, signature)
+    lowering = find_lowering(name, signature.overload)
+    if lowering is not None and signature.outs:
+        attempt = functools.partial(_write_out, lowering, signature.outs)
+    elif lowering is not None:
+        attempt = functools.partial(_apply, lowering)
+    elif signature.written and (lowering := find_lowering(_functional_name(name), signature.overload)):
+        attempt = functools.partial(_write_in_place, lowering)
+    else:
+        return fallback
+
+    def handle(trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = attempt(trace, args, kwargs)
+        return fallback(trace, args, kwargs) if result is NotImplemented else result
+
+    return handle
+
+
+def _functional_name(name: str) -> str:
+    return f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+
+
+def _apply(lowering: Lowering, trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if lowering.takes_tensors:
+        return lowering.rule(trace, *args, **kwargs)
+    tensors: list[torch.Tensor] = []
+
+    def unwrap(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+            return trace.read(value)
+        return [unwrap(item) for item in value] if type(value) is list else value
+
+    def wrap(result: Any) -> Any:
+        if isinstance(result, Atom):
+            layouts = [trace.alias(tensor).layout for tensor in tensors]
+            return trace.wrap(result, lowering.layout(result.shape, layouts), requires_grad)
+        if isinstance(result, Strided):
+            return trace.wrap(result.value, result.strides, requires_grad)
+        return type(result)(map(wrap, result)) if type(result) in (tuple, list) else result
+
+    result = lowering.rule(*map(unwrap, args), **{key: unwrap(value) for key, value in kwargs.items()})
+    requires_grad = any(tensor.requires_grad for tensor in tensors)
+    return wrap(result)
+
+
+def _converted_for(trace: Trace, target: torch.Tensor, result: torch.Tensor, casts: bool) -> Atom:
+    value, wanted = trace.read(result), type_of(target)
+    fits = can_cast(value.dtype, wanted.dtype) if casts else value.dtype == wanted.dtype
+    require(fits, "result type {} can't be cast to the desired output type {}", value.dtype, wanted.dtype)
+    return p.broadcast_to(p.convert(value, wanted.dtype), value.shape, wanted.device)
+
+
+def _write_in_place(lowering: Lowering, trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    target, result = args[0], _apply(lowering, trace, args, kwargs)
+    if result is NotImplemented:
+        return result
+    if lowering.is_view:
+        trace.rebind(target, result)
+    else:
+        trace.write(
+            target, _converted_for(trace, target, result, lowering.casts_result), result.requires_grad
+        )
+    return target
+
+
+def _write_out(
+    lowering: Lowering, names: tuple[str, ...], trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    targets = [kwargs[name] for name in names]
+    options = {key: value for key, value in kwargs.items() if key not in names}
+    if lowering.dtype_from_out:
+        wanted = options["dtype"] = options.get("dtype") or targets[0].dtype
+        require(
+            wanted == targets[0].dtype, "dtype={} differs from the dtype of out, {}", wanted, targets[0].dtype
+        )
+    results = _apply(lowering, trace, args, options)
+    if results is NotImplemented:
+        return results
+    for target, result in zip(targets, results if len(targets) > 1 else [results], strict=True):
+        value = _converted_for(trace, target, result, lowering.casts_result)
+        if value.shape == type_of(target).shape:
+            trace.write(target, value)
+        else:
+            trace.replace(target, value, trace.alias(result).layout.strides)
+    return tuple(targets) if len(targets) > 1 else targets[0]
+
+
+def _fall_back(
+    op: Op, signature: Signature, trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    args, kwargs = concrete(tuple(args)), {key: concrete(value) for key, value in kwargs.items()}
+    if signature.composite:
+        with torch_internals.redispatching_to(MODE):
+            return torch_internals.run_composite(op, args, kwargs)
+    advice = "Compute it outside the transformed function, or rewrite it in other operators."
+    raise UnsupportedError(located(f"functrace cannot trace the operator {op}.", advice=advice))
+
+
+def _as_eager_would(error: Exception, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Exception:
+    """The error that eager raises for this call, with the user's line.
+
+    A lowering only has to notice that a call is wrong. The class and the wording come from running the
+    real operator on zeros; where that succeeds, the fault lies in the data or with us, and `error` stands.
+    """
+    if getattr(error, "_functrace_located", False):
+        return error
+
+    def blank(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return 1.0 if isinstance(value, float) and type(value) is not float else value
+        shape, strides, _ = Layout.of(value)
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True) if size)
+        return torch.zeros(extent, dtype=value.dtype, device=value.device).as_strided(shape, strides)
+
+    line = located("")
+    if not line or line not in str(error):
+        with torch_internals.untraced(), torch.random.fork_rng(devices=[]):
+            real_args, real_kwargs = optree.tree_map(blank, (tuple(args), kwargs))  # type: ignore[arg-type]
+            try:
+                op(*real_args, **real_kwargs)
+            except Exception as eager_error:
+                error = eager_error
+        if error.args and isinstance(error.args[0], str):
+            error.args = (f"{error.args[0]}\n{line}", *error.args[1:])
+    error.__dict__["_functrace_located"] = True
+    return error

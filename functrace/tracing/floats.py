@@ -1,0 +1,140 @@
+"""The stand-in for a Python float argument of a jitted function."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from functrace import primitives as p
+from functrace.ir import Atom
+from functrace.tracing.trace import current_trace, state
+from functrace.tracing.tracer import Tracer, leak_error
+
+
+def _atom(value: FloatTracer | float) -> Atom:
+    return value.atom() if type(value) is FloatTracer else current_trace().scalar(float(value), torch.float64)
+
+
+def _arithmetic(name: str, emit: Callable[[Atom, Atom], Atom | None]) -> tuple[Any, Any]:
+    """A method and its reflection. Where `emit` gives None, Python computes on the numbers themselves."""
+
+    def method(left: Any, right: Any) -> Any:
+        kinds = {type(left), type(right)}
+        if kinds <= {FloatTracer, float, int, bool}:
+            (left if type(left) is FloatTracer else right).atom()
+            current_trace().mark()
+            result = emit(_atom(left), _atom(right))
+            if result is not None:
+                return (
+                    FloatTracer(current_trace().wrap(result))
+                    if result.dtype == torch.float64
+                    else _holds(result)
+                )
+        elif any(issubclass(kind, torch.Tensor) for kind in kinds):
+            return NotImplemented
+        return getattr(operator, name)(concrete(left), concrete(right))
+
+    return method, lambda self, other: method(other, self)
+
+
+def _holds(condition: Atom) -> bool:
+    return current_trace().item(condition)
+
+
+def _divide(x: Atom, y: Atom) -> Atom | None:
+    return x / y if _holds(p.ne(y, 0)) else None
+
+
+def _power(x: Atom, y: Atom) -> Atom | None:
+    result = p.pow(x, y)
+    return result if _holds((x > 0) & (result < float("inf"))) else None
+
+
+class FloatTracer:
+    """A float whose value is a run-time operand. Code that needs the number gets it through a guard.
+
+    It does not subclass float, or C functions such as `math.exp` would read it unnoticed.
+    """
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tracer) -> None:
+        self.tensor = tensor
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return float  # so that isinstance(rate, float) takes the branch that it takes in eager
+
+    def atom(self) -> Atom:
+        if state.trace is None:
+            raise leak_error(self.tensor)
+        return state.trace.read(self.tensor)
+
+    def __float__(self) -> float:
+        atom = self.atom()
+        return current_trace().item(atom)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Having this method gets the stand-in past torch's argument parser, and so to the function mode.
+        return function(
+            *map(concrete, args), **{key: concrete(value) for key, value in (kwargs or {}).items()}
+        )
+
+    __add__, __radd__ = _arithmetic("add", p.add)
+    __sub__, __rsub__ = _arithmetic("sub", p.sub)
+    __mul__, __rmul__ = _arithmetic("mul", p.mul)
+    __truediv__, __rtruediv__ = _arithmetic("truediv", _divide)
+    __pow__, __rpow__ = _arithmetic("pow", _power)
+    __floordiv__, __rfloordiv__ = _arithmetic("floordiv", lambda x, y: None)
+    __mod__, __rmod__ = _arithmetic("mod", lambda x, y: None)
+    __lt__, __gt__ = _arithmetic("lt", p.lt)
+    __le__, __ge__ = _arithmetic("le", p.le)
+    __eq__, _ = _arithmetic("eq", p.eq)
+    __ne__, _ = _arithmetic("ne", p.ne)
+
+    def __neg__(self) -> FloatTracer:
+        return self * -1.0
+
+    def __pos__(self) -> FloatTracer:
+        return self
+
+    def __abs__(self) -> FloatTracer:
+        magnitude = p.abs(self.atom())
+        return FloatTracer(current_trace().wrap(magnitude))
+
+    def __bool__(self) -> bool:
+        return self != 0.0
+
+    def __int__(self) -> int:
+        return int(float(self))
+
+    def __trunc__(self) -> int:
+        return int(self)
+
+    def __round__(self, digits: int | None = None) -> float:
+        return round(float(self), digits)
+
+    def __hash__(self) -> int:
+        return hash(float(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec)
+
+    def __repr__(self) -> str:
+        return "FloatTracer()" if state.trace is None else repr(float(self))
+
+    def __getattr__(self, name: str) -> Any:
+        if not hasattr(float, name):
+            raise AttributeError(f"'float' object has no attribute {name!r}")
+        return getattr(float(self), name)
+
+
+def concrete(value: Any) -> Any:
+    """`value`, with a stand-in (also inside a list or tuple) replaced by its guarded number."""
+    if type(value) in (list, tuple):
+        return type(value)(map(concrete, value))
+    return float(value) if type(value) is FloatTracer else value

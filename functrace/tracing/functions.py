@@ -1,0 +1,187 @@
+"""The torch calls that must be handled before they reach the dispatcher."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from functrace import primitives as p
+from functrace.errors import UnsupportedError
+from functrace.ir.origin import located
+from functrace.ir.promotion import join, scalar_dtype
+from functrace.tracing import torch_internals
+from functrace.tracing.floats import FloatTracer, concrete
+from functrace.tracing.lowerings import accepts_float_tracers
+from functrace.tracing.steps import Detach
+from functrace.tracing.trace import current_trace
+from functrace.tracing.tracer import Tracer
+
+# (the torch function, *its arguments) -> its result
+Interceptor = Callable[..., Any]
+_INTERCEPTORS: dict[Any, Interceptor] = {}
+
+
+def intercepts(*functions: Any) -> Callable[[Interceptor], Interceptor]:
+    def register(interceptor: Interceptor) -> Interceptor:
+        _INTERCEPTORS.update(dict.fromkeys(functions, interceptor))
+        return interceptor
+
+    return register
+
+
+class FunctionMode(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        interceptor = _INTERCEPTORS.get(function)
+        if interceptor is not None:
+            return interceptor(function, *args, **kwargs)
+        if current_trace().has_floats:
+            return _call_with_floats(function, args, kwargs)
+        return function(*args, **kwargs)
+
+
+class SmuggledFloats:
+    """Carries float stand-ins through torch's C++ bindings as NaNs with a numbered payload."""
+
+    _FIRST = 0x7FF8_F00D_0000_0000
+
+    def __init__(self) -> None:
+        self._floats: dict[bytes, FloatTracer] = {}
+
+    def hide(self, value: Any) -> Any:
+        if type(value) is not FloatTracer:
+            return concrete(value)
+        bits = struct.pack("Q", self._FIRST + len(self._floats))
+        self._floats[bits] = value
+        return struct.unpack("d", bits)[0]
+
+    def restore(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        def find(value: Any) -> Any:
+            return self._floats.get(struct.pack("d", value), value) if type(value) is float else value
+
+        return [find(arg) for arg in args], {key: find(value) for key, value in kwargs.items()}
+
+    def __bool__(self) -> bool:
+        return bool(self._floats)
+
+
+def _call_with_floats(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    trace = current_trace()
+    smuggled = SmuggledFloats()
+    convert = smuggled.hide if accepts_float_tracers(function) else concrete
+    args, kwargs = [convert(arg) for arg in args], {key: convert(value) for key, value in kwargs.items()}
+    trace.pending_floats = smuggled
+    try:
+        return function(*args, **kwargs)
+    finally:
+        trace.pending_floats = None
+
+
+@intercepts(torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+def _read_contents(function: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    trace = current_trace()
+    if (
+        function is not torch.Tensor.tolist
+        and tensor.requires_grad
+        and torch.is_grad_enabled()
+        and not kwargs.get("force")
+    ):
+        raise RuntimeError(
+            located("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy().")
+        )
+    trace.mark()
+    value = trace.concrete(trace.read(tensor))
+    with torch_internals.untraced():
+        contents = function(value, *args, **kwargs)
+    if function is not torch.Tensor.tolist:
+        contents.flags.writeable = False  # a write to this copy would never reach the tensor
+    return contents
+
+
+@intercepts(torch.Tensor.__repr__)
+def _print_captured(function: Any, tensor: torch.Tensor, **kwargs: Any) -> str:
+    with torch_internals.untraced():
+        return function(tensor, **kwargs)
+
+
+def _flatten(data: Any) -> list[Any]:
+    return [leaf for item in data for leaf in _flatten(item)] if isinstance(data, list | tuple) else [data]
+
+
+@intercepts(torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
+def _tensor_from_data(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch copies the elements of a list through raw memory, which traced values do not have."""
+    position = int(function is torch.Tensor.new_tensor)
+    data = args[position] if len(args) > position else kwargs.get("data", kwargs.get("obj"))
+    if isinstance(data, torch.Tensor) or not any(
+        isinstance(x, torch.Tensor) or type(x) is FloatTracer for x in _flatten(data)
+    ):
+        return function(*args, **kwargs)
+    dtype = kwargs.get("dtype") or (args[0].dtype if position else None)
+    if dtype is None:
+        kinds = [
+            x.dtype if isinstance(x, torch.Tensor) else scalar_dtype(x.__class__) for x in _flatten(data)
+        ]
+        dtype = kinds[0]
+        for kind in kinds:
+            dtype = join(dtype, kind)
+    device = kwargs.get("device") or (args[0].device if position else None)
+
+    def build(item: Any) -> torch.Tensor:
+        if isinstance(item, list | tuple):
+            return torch.stack([build(part) for part in item])
+        if type(item) is FloatTracer or isinstance(item, torch.Tensor):
+            element = item.tensor if type(item) is FloatTracer else item
+            return element.detach().reshape(()).to(device or "cpu", dtype, copy=True)
+        return torch.tensor(item, dtype=dtype, device=device)
+
+    return build(data).requires_grad_(kwargs.get("requires_grad", False))
+
+
+@intercepts(torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+def _set_requires_grad(function: Any, tensor: torch.Tensor, requires_grad: bool = True) -> Any:
+    if requires_grad != tensor.requires_grad:
+        trace = current_trace()
+        trace.mark()
+        if requires_grad:
+            # A variable of its own, since derivatives may be taken with respect to it.
+            alias = trace.own_alias(tensor, "change requires_grad of")
+            alias.value = p.copy(alias.current())
+        else:
+            trace.rebind(tensor, trace.view(tensor, trace.alias(tensor).layout, Detach()))
+    return function(tensor, requires_grad)
+
+
+def _refuse(what: str, advice: str) -> Interceptor:
+    def refuse(*_: Any, **__: Any) -> Any:
+        raise UnsupportedError(located(f"functrace cannot trace {what}.", advice=advice))
+
+    return refuse
+
+
+intercepts(torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)(
+    _refuse("torch.autograd inside a function", "Use functrace.grad or functrace.vjp there.")
+)
+intercepts(torch.Tensor.register_hook, torch.Tensor.retain_grad)(
+    _refuse("gradient hooks", "Use functrace.custom_vjp to change or observe a gradient.")
+)
+intercepts(torch.Tensor.data.__set__)(  # type: ignore[attr-defined]
+    _refuse("an assignment to .data", "Write in place instead: tensor.data.copy_(value).")
+)
+intercepts(torch.Tensor.grad.__get__, torch.Tensor.grad.__set__)(  # type: ignore[union-attr]
+    _refuse("the .grad attribute", "Pass gradients in as arguments, and return them as results.")
+)
+intercepts(torch.Tensor.data_ptr, torch.Tensor.untyped_storage, torch.Tensor.__dlpack__)(
+    _refuse("access to a tensor's memory", "Do this outside the transformed function.")
+)
+
+
+@intercepts(torch.Tensor.__deepcopy__)
+def _deepcopy(function: Any, tensor: torch.Tensor, memo: dict[int, Any]) -> Tracer:
+    return memo.setdefault(id(tensor), tensor.detach().clone().requires_grad_(tensor.requires_grad))

@@ -1,0 +1,96 @@
+"""Copies, conversions, and reads of a tensor's value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functrace import primitives as p
+from functrace.ir import Atom, Shape
+from functrace.ir.strides import Strides, contiguous_strides, dense_strides, elementwise_order, is_dense
+from functrace.ir.types import require
+from functrace.tracing.lowerings.operands import cast
+from functrace.tracing.lowerings.registry import lowers
+from functrace.tracing.trace import Trace, current_trace
+from functrace.tracing.tracer import Layout
+
+
+def format_strides(shape: Shape, memory_format: torch.memory_format | None) -> Strides:
+    """The strides of a new tensor in `memory_format`."""
+    if memory_format in (torch.channels_last, torch.channels_last_3d):
+        require(
+            len(shape) == (4 if memory_format == torch.channels_last else 5), "wrong rank for channels last"
+        )
+        return dense_strides(shape, (0, *range(2, len(shape)), 1))
+    return contiguous_strides(shape)
+
+
+def strides_like(layout: Layout, memory_format: torch.memory_format | None = None) -> Strides:
+    """The strides that `empty_like` and `clone` give."""
+    shape, strides, _ = layout
+    if memory_format not in (None, torch.preserve_format):
+        return format_strides(shape, memory_format)
+    return strides if is_dense(shape, strides) else dense_strides(shape, elementwise_order(shape, [strides]))
+
+
+def full_device(device: torch.device | None) -> torch.device:
+    """`device` as a tensor made on it reports it: "cuda" means the current one."""
+    if device is None or device.type in ("cpu", "meta"):
+        return torch.device(device.type if device else "cpu")
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    return torch.device(device.type, index)
+
+
+@lowers("clone", "lift_fresh_copy", takes_tensors=True)
+def _clone(trace: Trace, x: Tensor, memory_format: torch.memory_format | None = None) -> Tensor:
+    return trace.wrap(
+        p.copy(trace.read(x)), strides_like(trace.alias(x).layout, memory_format), x.requires_grad
+    )
+
+
+@lowers("lift_fresh", takes_tensors=True)
+def _lift_fresh(trace: Trace, x: Tensor) -> Tensor:
+    """`torch.tensor(data)`. One made from a NumPy array shares its memory, and is captured like any other."""
+    if x.untyped_storage().resizable():
+        return trace.wrap(trace.constant(x), x.stride())
+    return trace.view(x, trace.alias(x).layout)
+
+
+@lowers("_to_copy", takes_tensors=True)
+def _to_copy(
+    trace: Trace,
+    x: Tensor,
+    dtype: torch.dtype | None = None,
+    layout: torch.layout | None = None,
+    device: torch.device | None = None,
+    pin_memory: bool | None = None,
+    non_blocking: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> Tensor:
+    require(layout in (None, torch.strided), "only strided tensors can be traced")
+    source = trace.read(x)
+    value = p.to_device(p.convert(source, dtype or source.dtype), full_device(device or source.device))
+    strides = strides_like(trace.alias(x).layout, memory_format)
+    return trace.wrap(p.copy(value) if value is source else value, strides, x.requires_grad)
+
+
+@lowers("copy")
+def _copy(x: Atom, source: Atom, non_blocking: bool = False) -> Atom:
+    value = cast(source, x.dtype)
+    return p.broadcast_to(
+        p.to_device(value, x.device) if value.shape or value.device.type != "cpu" else value,
+        x.shape,
+        x.device,
+    )
+
+
+@lowers("item", "_local_scalar_dense")
+def _item(x: Atom) -> Any:
+    return current_trace().item(p.reshape(x, ()))
+
+
+@lowers("is_nonzero")
+def _is_nonzero(x: Atom) -> bool:
+    return _item(p.convert(x, torch.bool))

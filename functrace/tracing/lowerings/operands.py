@@ -1,0 +1,104 @@
+"""Making promotion and broadcasting explicit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from functrace import primitives as p
+from functrace.ir import CPU, Atom, Number, Shape
+from functrace.ir.promotion import Kind, Operand, compute_dtype, operator_dtypes
+from functrace.ir.types import require
+from functrace.tracing.floats import FloatTracer
+from functrace.tracing.trace import current_trace
+
+# What an operator accepts where its schema says Tensor or Scalar.
+Value = Atom | Number | FloatTracer
+
+
+def operand_type(value: Value) -> Operand:
+    return value.type if isinstance(value, Atom) else value.__class__
+
+
+def cast(value: Value, dtype: torch.dtype) -> Atom:
+    """`value` in `dtype`. A Python number becomes a run-time operand, so a new one needs no new kernel."""
+    if isinstance(value, Atom):
+        return p.convert(value, dtype)
+    if isinstance(value, FloatTracer):
+        return p.convert(value.atom(), dtype)
+    return current_trace().scalar(value, dtype)
+
+
+def cast_like(value: Value, like: Atom) -> Atom:
+    """`value` with the whole type of `like`."""
+    return p.broadcast_to(cast(value, like.dtype), like.shape, like.device)
+
+
+def widened(x: Atom) -> Atom:
+    """`x` in the dtype that it is computed in: single precision for the half types."""
+    return p.convert(x, compute_dtype(x.dtype))
+
+
+def broadcast_shape(shapes: Iterable[Shape]) -> Shape:
+    result: Shape = ()
+    for shape in shapes:
+        if shape and shape != result:
+            rank = max(len(shape), len(result))
+            pairs = list(
+                zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape, strict=True)
+            )
+            require(
+                all(a == b or 1 in (a, b) for a, b in pairs), "cannot broadcast {} with {}", result, shape
+            )
+            result = tuple(b if a == 1 else a for a, b in pairs)
+    return result
+
+
+def common_device(operands: Iterable[Atom]) -> torch.device:
+    """The one device of `operands`. A 0-dim CPU tensor goes with any."""
+    devices = {x.device for x in operands if x.shape or x.device != CPU}
+    require(len(devices) < 2, "Expected all tensors to be on the same device, but found {}", devices)
+    return devices.pop() if devices else CPU
+
+
+def align(*operands: Atom) -> list[Atom]:
+    """`operands` broadcast to one shape and device."""
+    shape, device = broadcast_shape(x.shape for x in operands), common_device(operands)
+    return [
+        x if x.shape == shape and x.device == device else p.broadcast_to(x, shape, device) for x in operands
+    ]
+
+
+def promote(kind: Kind, *values: Value, unrounded: Sequence[int] = ()) -> tuple[list[Atom], torch.dtype]:
+    """The operands ready for a primitive, in their compute dtype, and the dtype of the operator's result.
+
+    Operands are rounded to the common dtype first, except those at the positions `unrounded`.
+    """
+    common, result = operator_dtypes(kind, map(operand_type, values))
+    compute = compute_dtype(common)
+    converted = [
+        cast(x, compute) if i in unrounded else p.convert(cast(x, common), compute)
+        for i, x in enumerate(values)
+    ]
+    return align(*converted), result
+
+
+def axis_of(dim: int, ndim: int) -> int:
+    """A possibly negative dimension as an axis. A 0-dim tensor accepts 0 and -1."""
+    rank = max(ndim, 1)
+    if not -rank <= dim < rank:
+        raise IndexError(
+            f"Dimension out of range (expected to be in range of [{-rank}, {rank - 1}], but got {dim})"
+        )
+    return dim % rank
+
+
+def axes_of(dims: Any, ndim: int) -> Shape:
+    """The axes of a reduction: `dims` is None or empty for all of them, one int, or several."""
+    if dims is None or dims in ([], ()):
+        return tuple(range(ndim))
+    axes = [axis_of(dim, ndim) for dim in ([dims] if isinstance(dims, int) else dims)]
+    require(len(set(axes)) == len(axes), "a dimension appears twice in {}", dims)
+    return tuple(sorted(axes)) if ndim else ()

@@ -1,0 +1,148 @@
+"""Reading values while tracing, and the guards that the reads leave behind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from functrace.errors import ConcretizationError
+from functrace.ir import Atom, Effect, Equation, Literal, building, replay
+from functrace.ir.evaluate import literal_tensor, run_equations
+from functrace.ir.origin import located
+from functrace.ir.types import INEXACT
+from functrace.tracing import torch_internals
+
+if TYPE_CHECKING:
+    from functrace.tracing.trace import Trace
+
+_ADVICE = "Use torch.where(condition, a, b), or functrace.cond."
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return (
+        tensor.resolve_conj()
+        .resolve_neg()
+        .clone(memory_format=torch.contiguous_format)
+        .view(-1)
+        .view(torch.uint8)
+    )
+
+
+class Guard(NamedTuple):
+    """One read: the equations it added to those already run, and the bits that it saw."""
+
+    equations: list[Equation]
+    atom: Atom
+    expected: torch.Tensor
+
+    def holds(self, values: dict[Atom, torch.Tensor]) -> bool:
+        run_equations(self.equations, values)
+        return torch.equal(_bytes(values[self.atom]), self.expected)
+
+
+def _must_be_reused(equation: Equation) -> bool:
+    """Effects happen once, and a predicate computed again by a kernel could round the other way."""
+    if equation.effects:
+        return True
+    decides = not any(output.dtype in INEXACT for output in equation.outputs)
+    return decides and any(operand.dtype in INEXACT for operand in equation.operands)
+
+
+class Reader:
+    """Evaluates a trace's values on its real inputs, running each equation at most once.
+
+    A nested trace has no real inputs: it hands the equations to the trace around it, and reads there.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._seen = 0
+        self._positions: dict[Equation, int] = {}
+        self._producers: dict[Atom, Equation] = {}
+        self._draws: list[Equation] = []
+        # Real tensors in an outermost trace; the enclosing trace's atoms in a nested one.
+        self.values: dict[Atom, Any] = {}
+        # Equations that the program must not run again: their results become its inputs.
+        self.pinned: list[Equation] = []
+        self.guards: list[Guard] = []
+
+    def read(self, atom: Atom) -> torch.Tensor:
+        if isinstance(atom, Literal):
+            with torch_internals.untraced():
+                return literal_tensor(atom)
+        parent = self._trace.parent
+        equations = self._pending(atom)
+        if parent is not None:
+            with building(parent.builder):
+                self._bind_inputs(atom, equations)
+                for equation in equations:
+                    parent.builder.origin = parent.enclose(equation.origin)
+                    results = replay(equation, [self.values.get(x, x) for x in equation.operands])
+                    self.values.update(zip(equation.outputs, results, strict=True))
+                self.pinned += filter(_must_be_reused, equations)
+                return parent.reader.read(self.values[atom])
+        self._bind_inputs(atom, equations)
+        with torch_internals.untraced(), torch.no_grad():
+            run_equations(equations, self.values)
+            self.pinned += filter(_must_be_reused, equations)
+            self.guards.append(Guard(equations, atom, _bytes(self.values[atom])))
+            return self.values[atom].detach().resolve_conj().resolve_neg().clone()
+
+    def _bind_inputs(self, atom: Atom, equations: Iterable[Equation]) -> None:
+        trace = self._trace
+        for var in (atom, *(operand for equation in equations for operand in equation.operands)):
+            if var in trace.sources and var not in self.values:
+                source = trace.sources[var]
+                self.values[var] = source if trace.parent is None else trace.parent.read(source)
+
+    def _pending(self, atom: Atom) -> list[Equation]:
+        """The equations still to run for `atom`, in order. A draw brings every earlier draw with it."""
+        self._catch_up()
+        found: set[Equation] = set()
+        stack, drawn = [atom], 0
+        while stack:
+            value = stack.pop()
+            if value in self._trace.unreadable:
+                raise self._no_single_value(self._trace.unreadable[value])
+            equation = None if value in self.values else self._producers.get(value)
+            if equation is None or equation in found:
+                continue
+            found.add(equation)
+            stack += equation.operands
+            if (
+                equation.effects
+                and any(output.dtype in INEXACT for output in equation.outputs)
+                and (equation.primitive.nests or Effect.RANDOM not in equation.effects)
+            ):
+                raise self._no_single_value(
+                    f"it comes from {equation.primitive.name}, whose effects run only once"
+                )
+            if Effect.RANDOM in equation.effects:
+                if self._trace.unreadable_draws:
+                    raise self._no_single_value(self._trace.unreadable_draws)
+                while (
+                    drawn < len(self._draws)
+                    and self._positions[self._draws[drawn]] <= self._positions[equation]
+                ):
+                    stack += self._draws[drawn].outputs
+                    drawn += 1
+        del self._draws[:drawn]
+        return sorted(found, key=self._positions.__getitem__)
+
+    def _catch_up(self) -> None:
+        equations = self._trace.builder.equations
+        for position in range(self._seen, len(equations)):
+            equation = equations[position]
+            self._positions[equation] = position
+            self._producers.update(dict.fromkeys(equation.outputs, equation))
+            if Effect.RANDOM in equation.effects:
+                self._draws.append(equation)
+        self._seen = len(equations)
+
+    @staticmethod
+    def _no_single_value(reason: str) -> ConcretizationError:
+        return ConcretizationError(
+            located(f"This needs one value while tracing, but {reason}.", advice=_ADVICE)
+        )

@@ -1,0 +1,27 @@
+"""Opening and closing traces."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from functrace.ir import building
+from functrace.tracing import torch_internals
+from functrace.tracing.dispatch import MODE
+from functrace.tracing.functions import FunctionMode
+from functrace.tracing.trace import Trace, state
+
+
+@contextmanager
+def tracing() -> Iterator[Trace]:
+    """Record this thread's torch calls in a new trace, nested in the current one if there is one."""
+    torch_internals.ensure_supported()
+    parent = state.trace
+    trace = Trace(parent)
+    with ExitStack() as stack:
+        stack.enter_context(building(trace.builder))
+        stack.callback(setattr, state, "trace", parent)
+        state.trace = trace
+        if parent is None:
+            stack.enter_context(torch_internals.without_autograd())
+            stack.enter_context(torch_internals.dispatching_to(MODE))
+            stack.enter_context(FunctionMode())
+        yield trace

@@ -1,0 +1,92 @@
+"""The steps from a storage's value to a view of it, and back again when the view is written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from functrace import primitives as p
+from functrace.ir import Atom, Shape
+
+
+class Step(Protocol):
+    def apply(self, parent: Atom) -> Atom:
+        """The view's value."""
+
+    def update(self, parent: Atom, new: Atom) -> Atom:
+        """The parent's value once the view holds `new`."""
+
+
+class Reshape(NamedTuple):
+    shape: Shape
+
+    def apply(self, parent: Atom) -> Atom:
+        return p.reshape(parent, self.shape)
+
+    def update(self, parent: Atom, new: Atom) -> Atom:
+        return p.reshape(new, parent.shape)
+
+
+class Permute(NamedTuple):
+    order: Shape
+
+    def apply(self, parent: Atom) -> Atom:
+        return p.permute(parent, self.order)
+
+    def update(self, parent: Atom, new: Atom) -> Atom:
+        return p.permute(new, p.inverse_order(self.order))
+
+
+class Slice(NamedTuple):
+    axis: int
+    start: int
+    size: int
+    step: int = 1
+
+    def apply(self, parent: Atom) -> Atom:
+        return p.slice(parent, *self)
+
+    def update(self, parent: Atom, new: Atom) -> Atom:
+        return p.update_slice(parent, new, self.axis, self.start, self.step)
+
+
+class Detach(NamedTuple):
+    """`detach()`, or with `reverse_only` a view made under `torch.no_grad()`."""
+
+    reverse_only: bool = False
+
+    def apply(self, parent: Atom) -> Atom:
+        return p.stop_gradient(parent, self.reverse_only)
+
+    def update(self, parent: Atom, new: Atom) -> Atom:
+        return p.reroute(new, parent, self.reverse_only)
+
+
+class Select(NamedTuple):
+    """Any view that picks elements by position alone, such as `expand`, `diagonal` or `unfold`.
+
+    A write finds its way back by applying `view` to the positions themselves.
+    """
+
+    view: Callable[[Atom], Atom]
+
+    def apply(self, parent: Atom) -> Atom:
+        return self.view(parent)
+
+    def update(self, parent: Atom, new: Atom) -> Atom:
+        flat = (parent.type.numel,)
+        positions = self.view(p.reshape(p.iota(flat, 0, parent.device), parent.shape))
+        return p.reshape(p.scatter(p.reshape(parent, flat), new, positions), parent.shape)
+
+
+class Reinterpret(NamedTuple):
+    """A view that changes values, such as `conj`, given as a function and its way back."""
+
+    forward: Callable[[Atom], Atom]
+    backward: Callable[[Atom], Atom]
+
+    def apply(self, parent: Atom) -> Atom:
+        return self.forward(parent)
+
+    def update(self, parent: Atom, new: Atom) -> Atom:
+        return self.backward(new)

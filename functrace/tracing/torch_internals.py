@@ -1,0 +1,168 @@
+"""Every private torch name that functrace relies on. Nothing else in the package may use one."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from functrace.errors import BackendError
+
+REQUIRED = (
+    "_C._AutoDispatchBelowADInplaceOrView",
+    "_C._DisableTorchDispatch",
+    "_C._DisableAutocast",
+    "_C.DisableTorchFunction",
+    "_C._RestorePythonTLSSnapshot",
+    "_C._push_on_torch_dispatch_stack",
+    "_C._pop_torch_dispatch_stack",
+    "_C._dispatch_has_kernel_for_dispatch_key",
+    "_C._disabled_torch_function_impl",
+    "_C._is_any_autocast_enabled",
+    "_C._len_torch_function_stack",
+    "_C._is_fwd_grad_enabled",
+    "_C._functorch.is_functorch_wrapped_tensor",
+    "autograd.forward_ad._current_level",
+    "Tensor._make_wrapper_subclass",
+)
+
+
+def missing_names() -> list[str]:
+    def exists(path: str) -> bool:
+        try:
+            operator.attrgetter(path)(torch)
+        except AttributeError:
+            return False
+        return True
+
+    return [f"torch.{path}" for path in REQUIRED if not exists(path)]
+
+
+@functools.cache
+def ensure_supported() -> None:
+    if missing := missing_names():
+        raise BackendError(
+            f"functrace cannot trace with torch {torch.__version__}: it lacks {', '.join(missing)}."
+        )
+
+
+_C: Any = torch._C
+# An ATen operator overload, such as torch.ops.aten.add.Tensor.
+Op = Any
+no_torch_function = getattr(_C, "_disabled_torch_function_impl", None)
+
+
+def make_wrapper(
+    cls: type, shape: Any, strides: Any, offset: int, dtype: Any, device: Any, requires_grad: bool
+) -> Any:
+    """A tensor of class `cls` with metadata and no memory."""
+    wrap: Any = torch.Tensor._make_wrapper_subclass
+    return wrap(cls, shape, strides, offset, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def without_autograd() -> Any:
+    """Autograd records nothing, and composite operators reach a dispatch mode whole."""
+    return _C._AutoDispatchBelowADInplaceOrView()
+
+
+def without_torch_function() -> Any:
+    return _C.DisableTorchFunction()
+
+
+def without_autocast() -> Any:
+    return _C._DisableAutocast()
+
+
+def autocast_enabled() -> bool:
+    return _C._is_any_autocast_enabled()
+
+
+def default_device() -> torch.device | None:
+    """The device of an enclosing `torch.device(...)` or `set_default_device`, which are function modes."""
+    return torch.get_default_device() if _C._len_torch_function_stack() else None
+
+
+def inside_autograd_function() -> bool:
+    """torch turns forward-mode AD off while the `forward` of an autograd.Function runs."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def inside_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_functorch_wrapper(tensor: torch.Tensor) -> bool:
+    return _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Torch calls run for real, even in the middle of a trace."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableAutocast():
+        yield
+
+
+@contextmanager
+def dispatching_to(mode: Any) -> Iterator[None]:
+    """Send this thread's operators to `mode.__torch_dispatch__`.
+
+    TorchDispatchMode would also set process-wide flags, and import dynamo.
+    """
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+@contextmanager
+def redispatching_to(mode: Any) -> Iterator[None]:
+    """From inside a handler, dispatch again as the caller did, with its autocast state."""
+    with _C._RestorePythonTLSSnapshot(), dispatching_to(mode):
+        yield
+
+
+class Signature(NamedTuple):
+    namespace: str
+    name: str
+    overload: str
+    outs: tuple[str, ...]  # the keyword arguments that receive results
+    written: tuple[str, ...]  # every argument that the schema says is written
+    returns_alias: bool
+    composite: bool
+
+
+def signature_of(op: Op) -> Signature:
+    schema = op._schema
+    namespace, name = schema.name.split("::")
+    written = [
+        argument for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write
+    ]
+    try:
+        composite = _C._dispatch_has_kernel_for_dispatch_key(
+            op.name(), _C.DispatchKey.CompositeImplicitAutograd
+        )
+    except RuntimeError:  # operators outside the dispatcher, such as prim::device
+        composite = False
+    return Signature(
+        namespace,
+        name,
+        schema.overload_name,
+        tuple(argument.name for argument in written if argument.kwarg_only),
+        tuple(argument.name for argument in written),
+        any(result.alias_info and not result.alias_info.is_write for result in schema.returns),
+        composite,
+    )
+
+
+def run_composite(op: Op, args: Any, kwargs: Any) -> Any:
+    """Run torch's own definition of `op` in terms of other operators."""
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata

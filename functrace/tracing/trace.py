@@ -1,0 +1,328 @@
+"""A trace: the program being built for one call, and the tensors that stand for its values.
+
+Traces nest. To an inner trace, the tracers of the one around it are captured tensors like any other:
+it lifts them into inputs, and defers its writes to them until it has closed.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+
+from functrace import primitives as p
+from functrace.errors import UnsupportedError
+from functrace.ir import (
+    Atom,
+    Builder,
+    Equation,
+    Number,
+    Origin,
+    Program,
+    Region,
+    TensorType,
+    Var,
+    inline,
+    replay,
+)
+from functrace.ir.checker import checked
+from functrace.ir.evaluate import scalar_tensor
+from functrace.ir.origin import located, user_location
+from functrace.ir.program import live_equations
+from functrace.ir.strides import Strides, contiguous_strides
+from functrace.ir.types import require
+from functrace.tracing import torch_internals
+from functrace.tracing.overlap import Overlaps
+from functrace.tracing.reads import Reader
+from functrace.tracing.steps import Detach, Step
+from functrace.tracing.tracer import Alias, Layout, Storage, Tracer, leak_error, type_of
+
+
+class _State(threading.local):
+    trace: Trace | None = None
+
+
+state = _State()
+
+
+def current_trace() -> Trace:
+    assert state.trace is not None, "no function is being traced"
+    return state.trace
+
+
+@functools.lru_cache(maxsize=4096)
+def _scalar_operand(value: Number, text: str, dtype: torch.dtype) -> torch.Tensor:
+    """`text` is the value's repr, which keeps 1, 1.0 and True, or 0.0 and -0.0, apart in the cache."""
+    with torch_internals.untraced(), torch.inference_mode(False):
+        tensor = scalar_tensor(value, dtype)
+    tensor.__dict__["_functrace_scalar"] = True
+    return tensor
+
+
+def is_scalar_operand(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` only carries a Python number from the traced code into a program."""
+    return "_functrace_scalar" in tensor.__dict__
+
+
+def check_supported(tensor: torch.Tensor) -> None:
+    """Refuse tensors that are more than a strided block of memory."""
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        kind = "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else str(tensor.layout)
+        raise UnsupportedError(located(f"functrace takes dense tensors only, not {kind} ones."))
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise UnsupportedError(
+            located(f"functrace cannot trace the tensor subclass {type(tensor).__name__}.")
+        )
+    if torch_internals.is_functorch_wrapper(tensor):
+        advice = "Use functrace's own transforms on the outside too."
+        raise UnsupportedError(located("functrace cannot run inside a torch.func transform.", advice=advice))
+
+
+class Trace:
+    def __init__(self, parent: Trace | None) -> None:
+        self.parent = parent
+        self.builder = Builder(Origin(user_location()))
+        self.reader = Reader(self)
+        self.arguments: list[Var] = []
+        # The tensor that each input stands for, real or the parent's.
+        self.sources: dict[Atom, torch.Tensor] = {}
+        # Why an input, or any random draw, has no single value. Each completes "..., but".
+        self.unreadable: dict[Atom, str] = {}
+        self.unreadable_draws: str | None = None
+        self.externals: dict[Var, Storage] = {}
+        self.regions: tuple[Region, ...] = ()
+        # Whether torch.no_grad() inside the function has a derivative to stop.
+        self.heeds_no_grad = torch.is_grad_enabled()
+        self.has_floats: bool = parent is not None and parent.has_floats
+        # The float stand-ins on their way to the operator that is being called.
+        self.pending_floats: Any = None
+        self.has_derivatives = False
+        self._region_count = 0
+        self._captured: dict[int, Alias] = {}
+        self._overlaps = Overlaps(self)
+
+    def mark(self) -> None:
+        """Attribute the next equations to the user's current line."""
+        self.builder.origin = Origin(user_location(), self.regions)
+
+    def enclose(self, origin: Origin) -> Origin:
+        """The origin, here, of an equation from a nested trace."""
+        return origin._replace(regions=self.regions + origin.regions) if self.regions else origin
+
+    @contextmanager
+    def region(self, policy: Callable[[Equation], bool] | None) -> Iterator[None]:
+        outer = self.regions
+        self.regions += (Region(self._region_count, policy),)
+        self._region_count += 1
+        try:
+            yield
+        finally:
+            self.regions = outer
+
+    @property
+    def stops_gradients(self) -> bool:
+        return self.heeds_no_grad and not torch.is_grad_enabled()
+
+    # Inputs
+
+    def argument(self, source: torch.Tensor, requires_grad: bool = False) -> Tracer:
+        """A new input for `source`, distinct from any other use of the same tensor."""
+        var, alias = self._lift(source)
+        self.arguments.append(var)
+        return Tracer.over(alias, requires_grad or source.requires_grad)
+
+    def placeholder(
+        self, type: TensorType, reason: str, layout: Layout | None = None, source: torch.Tensor | None = None
+    ) -> Tracer:
+        """A new input that has no single value, for `reason`. Writes to it go to `source`, if any."""
+        var = Var(type)
+        self.arguments.append(var)
+        self.unreadable[var] = reason
+        layout = layout or Layout(type.shape, contiguous_strides(type.shape))
+        requires_grad = source is not None and source.requires_grad
+        return Tracer.over(self._external(var, layout, source), requires_grad)
+
+    def constant(self, tensor: torch.Tensor) -> Var:
+        """A new input for a tensor that nothing else can reach."""
+        var = Var(type_of(tensor))
+        self.sources[var] = tensor
+        return var
+
+    def scalar(self, value: Number, dtype: torch.dtype) -> Var:
+        """A Python number as an input, so that a program's structure does not depend on it."""
+        var = Var(TensorType((), dtype))
+        self.sources[var] = _scalar_operand(value, repr(value), dtype)
+        return var
+
+    def _lift(self, source: torch.Tensor) -> tuple[Var, Alias]:
+        if isinstance(source, Tracer):
+            owner: Trace | None = self.parent
+            while owner is not None and owner is not source._alias.storage.trace:
+                owner = owner.parent
+            if owner is None:
+                raise leak_error(source)
+            layout = source._alias.layout
+        else:
+            check_supported(source)
+            layout = Layout.of(source)
+        var = self.constant(source)
+        return var, self._external(var, layout, source)
+
+    def _external(self, var: Var, layout: Layout, source: torch.Tensor | None) -> Alias:
+        storage = Storage(self, var, layout, source)
+        alias = Alias(storage, (), layout, var)
+        if source is not None:
+            self.externals[var] = storage
+            self._overlaps.add(storage)
+        return alias
+
+    # Reading and writing tensors
+
+    def alias(self, tensor: torch.Tensor) -> Alias:
+        if isinstance(tensor, Tracer) and tensor._alias.storage.trace is self:
+            return tensor._alias
+        alias = self._captured.get(id(tensor))
+        if alias is None:
+            alias = self._captured[id(tensor)] = self._lift(tensor)[1]
+        return alias
+
+    def own_alias(self, tensor: torch.Tensor, action: str) -> Alias:
+        """The alias of a tensor whose metadata is about to change, which only this trace's tracers allow."""
+        if not isinstance(tensor, Tracer) or tensor._alias.storage.trace is not self:
+            advice = "Pass it as an argument, or do this before the call."
+            raise UnsupportedError(located(f"functrace cannot {action} a captured tensor.", advice=advice))
+        return tensor._alias
+
+    def rebind(self, tensor: torch.Tensor, view: Tracer) -> None:
+        """Turn `tensor` into `view`, as operators such as `unsqueeze_` and `detach_` do."""
+        alias = self.own_alias(tensor, "reshape or detach in place")
+        if alias.storage.source is not None and not alias.steps and view._alias.layout != alias.layout:
+            advice = "Use the form without the trailing underscore."
+            raise UnsupportedError(located("functrace cannot reshape an argument in place.", advice=advice))
+        cast(Tracer, tensor).rebind(view)
+
+    def read(self, tensor: torch.Tensor) -> Atom:
+        """The value that `tensor` has now."""
+        if type(tensor) is torch.Tensor and is_scalar_operand(tensor):
+            return self.constant(tensor)
+        return self.alias(tensor).current()
+
+    def concrete(self, atom: Atom) -> torch.Tensor:
+        """The real value of `atom`, guarded. Use it under `torch_internals.untraced()`."""
+        return self.reader.read(atom)
+
+    def item(self, atom: Atom) -> Any:
+        value = self.concrete(atom)
+        with torch_internals.untraced():
+            return value.item()
+
+    def wrap(self, value: Atom, strides: Strides | None = None, requires_grad: bool = False) -> Tracer:
+        """A new tensor that holds `value`."""
+        if self.stops_gradients:
+            value = p.stop_gradient(value, reverse_only=True)
+        layout = Layout(value.shape, contiguous_strides(value.shape) if strides is None else strides)
+        alias = Alias(Storage(self, value, layout), (), layout, value)
+        return Tracer.over(alias, requires_grad and torch.is_grad_enabled())
+
+    def view(self, tensor: torch.Tensor, layout: Layout, *steps: Step, value: Atom | None = None) -> Tracer:
+        """A tensor that shares `tensor`'s storage. `value` is the result of `steps`, if it is at hand."""
+        alias = self.alias(tensor)
+        if value is None:
+            value = alias.current()
+            for step in steps:
+                value = step.apply(value)
+        if self.stops_gradients:
+            steps += (Detach(reverse_only=True),)
+            value = steps[-1].apply(value)
+        detached = any(isinstance(step, Detach) for step in steps)
+        return Tracer.over(
+            Alias(alias.storage, alias.steps + steps, layout, value), tensor.requires_grad and not detached
+        )
+
+    def write(self, tensor: torch.Tensor, value: Atom, requires_grad: bool = False) -> None:
+        """Make `value` the contents of `tensor`, as every view of its storage will see."""
+        alias = self.alias(tensor)
+        storage = alias.storage
+        require(value.type == alias.value.type, "cannot write {} into {}", value.type, alias.value.type)
+        overlaps = any(size > 1 and stride == 0 for size, stride in zip(*alias.layout[:2], strict=True))
+        require(
+            not overlaps or not value.type.numel, "several elements of the written tensor share one location"
+        )
+        if self.stops_gradients:
+            value = p.reroute(value, alias.current(), reverse_only=True)
+        parents = [storage.value]
+        for step in alias.steps[:-1]:
+            parents.append(step.apply(parents[-1]))
+        whole = value
+        for step, parent in reversed(list(zip(alias.steps, parents, strict=False))):
+            whole = step.update(parent, whole)
+        detached = any(isinstance(step, Detach) for step in alias.steps)
+        self._store(storage, whole, tracked=torch.is_grad_enabled() and not detached)
+        alias.value, alias.version = value, storage.version
+        if (
+            requires_grad
+            and torch.is_grad_enabled()
+            and isinstance(tensor, Tracer)
+            and value.dtype.is_floating_point
+        ):
+            with torch_internals.without_torch_function():
+                tensor.requires_grad = True
+
+    def replace(self, tensor: torch.Tensor, value: Atom, strides: Strides | None = None) -> None:
+        """Resize `tensor` to hold `value`, as torch does to an `out=` tensor of another shape."""
+        alias = self.own_alias(tensor, "resize")
+        if alias.steps and alias.value.type.numel:
+            raise UnsupportedError(
+                located("functrace cannot resize a view.", advice="Give it its final shape first.")
+            )
+        resized = self.wrap(value, strides)
+        if alias.storage.source is not None and not alias.steps:
+            resized._alias.storage = alias.storage
+            alias.storage.layout = resized._alias.layout
+            self._store(alias.storage, value, tracked=torch.is_grad_enabled())
+        cast(Tracer, tensor).rebind(resized)
+
+    def _store(self, storage: Storage, value: Atom, tracked: bool) -> None:
+        storage.value = value
+        storage.version += 1
+        storage.written = True
+        storage.tracked |= tracked
+        if storage.source is not None:
+            self._overlaps.spread_write(storage)
+
+    # Programs
+
+    def inline(self, program: Program, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Apply a finished program to tensors of this trace."""
+
+        def emit(equation: Equation, values: list[Atom]) -> Sequence[Atom]:
+            self.builder.origin = self.enclose(equation.origin)
+            return replay(equation, values)
+
+        self.mark()
+        results = inline(program, [self.read(operand) for operand in operands], emit)
+        requires_grad = any(operand.requires_grad for operand in operands)
+        return [self.wrap(result, None, requires_grad) for result in results]
+
+    def close(self, outputs: Sequence[Atom], name: str) -> Program:
+        """The program. Its inputs are the arguments, then the captured tensors, then the pinned values."""
+        pinned = set(self.reader.pinned)
+        equations = live_equations([e for e in self.builder.equations if e not in pinned], outputs)
+        used = {*outputs, *(operand for equation in equations for operand in equation.operands)}
+        used.update(var for var, storage in self.externals.items() if storage.written)
+        used.update(var for var in self.reader.values if var in self.sources)
+        used.difference_update(self.arguments)
+        captured = [var for var in self.sources if var in used and isinstance(var, Var)]
+        reused = [var for equation in self.reader.pinned for var in equation.outputs if var in used]
+        return checked(Program([*self.arguments, *captured, *reused], equations, outputs, name))
+
+    def operand(self, var: Var) -> torch.Tensor:
+        """What to pass for an input of the closed program, once this trace is no longer current."""
+        if var in self.sources:
+            return self.sources[var]
+        value = self.reader.values[var]
+        return value if self.parent is None else self.parent.wrap(value)

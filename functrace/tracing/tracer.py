@@ -1,0 +1,113 @@
+"""Tracers: tensors with eager's metadata and, in place of memory, a value in the program being built."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from functrace.errors import LeakedTracerError
+from functrace.ir import Atom, Location, Shape, TensorType
+from functrace.ir.origin import located
+from functrace.ir.strides import Strides
+from functrace.tracing import torch_internals
+from functrace.tracing.steps import Step
+
+if TYPE_CHECKING:
+    from functrace.tracing.trace import Trace
+
+
+class Layout(NamedTuple):
+    """Where eager would keep a tensor's elements. `reshape` and `contiguous` decide from it."""
+
+    shape: Shape
+    strides: Strides
+    offset: int = 0
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Layout:
+        return Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+class Storage:
+    """What a tensor and its views share. Writes replace `value`, which has the base tensor's layout."""
+
+    __slots__ = ("layout", "location", "source", "trace", "tracked", "value", "version", "written")
+
+    def __init__(self, trace: Trace, value: Atom, layout: Layout, source: torch.Tensor | None = None) -> None:
+        self.trace = trace
+        self.value = value
+        self.layout = layout
+        self.source = source  # the caller's tensor, for an argument or a captured tensor
+        self.location: Location | None = trace.builder.origin.location
+        self.version = 0
+        self.written = False
+        self.tracked = False  # whether autograd would have seen one of the writes
+
+
+class Alias:
+    """One tensor's window on a storage. `value` is current while `version` is the storage's."""
+
+    __slots__ = ("layout", "steps", "storage", "value", "version")
+
+    def __init__(self, storage: Storage, steps: tuple[Step, ...], layout: Layout, value: Atom) -> None:
+        self.storage = storage
+        self.steps = steps
+        self.layout = layout
+        self.value = value
+        self.version = storage.version
+
+    def current(self) -> Atom:
+        storage = self.storage
+        if self.version != storage.version:
+            value = storage.value
+            for step in self.steps:
+                value = step.apply(value)
+            self.value, self.version = value, storage.version
+        return self.value
+
+
+class Tracer(torch.Tensor):
+    """The stand-in for a tensor while a function is traced."""
+
+    _alias: Alias
+    __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
+
+    @staticmethod
+    def over(alias: Alias, requires_grad: bool = False) -> Tracer:
+        _, dtype, device = alias.value.type
+        requires_grad = requires_grad and (dtype.is_floating_point or dtype.is_complex)
+        tracer = torch_internals.make_wrapper(Tracer, *alias.layout, dtype, device, requires_grad)
+        tracer._alias = alias
+        return tracer
+
+    def rebind(self, other: Tracer) -> None:
+        """Become `other`, for operators such as `unsqueeze_` that change a tensor's metadata."""
+        with torch_internals.untraced():
+            self.data = other
+            self.requires_grad = other.requires_grad
+        self._alias = other._alias
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        # A live trace takes every operator on its thread first, so this one is outside any.
+        candidates = [
+            x for arg in (*args, *(kwargs or {}).values()) for x in (arg if isinstance(arg, list) else [arg])
+        ]
+        raise leak_error(next(x for x in candidates if isinstance(x, Tracer)))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"Tracer({self._alias.value.type})"
+
+
+def type_of(tensor: torch.Tensor) -> TensorType:
+    return tensor._alias.value.type if isinstance(tensor, Tracer) else TensorType.of(tensor)
+
+
+def leak_error(tracer: Tracer) -> LeakedTracerError:
+    made = tracer._alias.storage.location
+    advice = "Return the value from the function (has_aux=True for grad) instead of storing it outside."
+    message = f"{tracer!r} was used outside the functrace call, or the thread, that traced it."
+    return LeakedTracerError(
+        located(message, advice=(f"It was made here:\n{made.quote()}\n" if made else "") + advice)
+    )

@@ -1,0 +1,1 @@
+"""Interpreters from programs to programs. None of them touches a tensor."""

@@ -1,0 +1,62 @@
+"""Forward-mode differentiation."""
+
+from collections.abc import Sequence
+
+from functrace.errors import UnsupportedError
+from functrace.ir import Atom, Equation, Program, build_program, current_builder, replay
+from functrace.ir.builder import expansion
+from functrace.ir.checker import checked
+from functrace.ir.origin import located
+from functrace.ir.types import INEXACT
+from functrace.primitives.rules import Tangent, dense
+
+
+def push_forward(
+    program: Program, primals: Sequence[Atom], tangents: Sequence[Tangent], reverse: bool = False
+) -> tuple[list[Atom], list[Tangent]]:
+    """Emit `program` and its directional derivative. `reverse` says that it is going to be transposed."""
+    builder = current_builder()
+    outer = builder.origin
+    value_of: dict[Atom, Atom] = dict(zip(program.inputs, primals, strict=True))
+    tangent_of: dict[Atom, Tangent] = dict(zip(program.inputs, tangents, strict=True))
+    for equation in program.equations:
+        builder.origin = equation.origin
+        operands = [value_of.get(operand, operand) for operand in equation.operands]
+        incoming = [tangent_of.get(operand) for operand in equation.operands]
+        results, outgoing = _differentiate(equation, operands, incoming, reverse)
+        value_of.update(zip(equation.outputs, results, strict=True))
+        tangent_of.update(zip(equation.outputs, outgoing, strict=True))
+    builder.origin = outer
+    return [value_of.get(x, x) for x in program.outputs], [tangent_of.get(x) for x in program.outputs]
+
+
+def _differentiate(
+    equation: Equation, operands: list[Atom], tangents: list[Tangent], reverse: bool
+) -> tuple[Sequence[Atom], Sequence[Tangent]]:
+    primitive, params = equation.primitive, equation.params
+    if not any(tangents) or not any(output.dtype in INEXACT for output in equation.outputs):
+        return replay(equation, operands), [None] * len(equation.outputs)
+    if primitive.joint_jvp:
+        return primitive.joint_jvp(tangents, operands, reverse, **params)
+    if primitive.jvp:
+        results = replay(equation, operands)
+        result = results if primitive.multiple else results[0]
+        return results, primitive.listed(primitive.jvp(tangents, operands, result, **params))
+    if primitive.expand:
+        return push_forward(expansion(equation), operands, tangents, reverse)
+    raise UnsupportedError(located(f"{primitive.name} has no derivative.", equation.origin.location))
+
+
+def jvp_program(program: Program, active: Sequence[bool], wanted: Sequence[bool]) -> Program:
+    """(inputs, tangents of the active ones) -> (tangents of the `wanted` outputs, then all outputs)."""
+    types = program.input_types
+
+    def body(*inputs: Atom) -> list[Atom]:
+        given = iter(inputs[len(types) :])
+        outputs, tangents = push_forward(
+            program, inputs[: len(types)], [next(given) if a else None for a in active]
+        )
+        return [dense(dx, x) for dx, x, flag in zip(tangents, outputs, wanted, strict=True) if flag] + outputs
+
+    tangent_types = [type for type, flag in zip(types, active, strict=True) if flag]
+    return checked(build_program(types + tangent_types, body, f"jvp_{program.name}"))

@@ -1,0 +1,108 @@
+"""Reverse-mode differentiation: linearize, then transpose.
+
+Cotangents follow torch's convention for complex numbers, so they are conjugated on both sides of the
+transposition.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from functrace import primitives as p
+from functrace.ir import (
+    Atom,
+    Equation,
+    Origin,
+    Program,
+    build_program,
+    current_builder,
+    full_like,
+    inline,
+    replay,
+)
+from functrace.ir.checker import checked
+from functrace.primitives.rules import Linear, Tangent, dense
+from functrace.transforms.linearize import Linearized, linearize
+from functrace.transforms.transpose import pull_back
+
+
+class Pullback(NamedTuple):
+    """A program that returns only the gradients that are `nonzero`, of one per active input."""
+
+    program: Program
+    nonzero: tuple[bool, ...]
+
+
+def _conjugated(values: Sequence[Tangent]) -> list[Tangent]:
+    return [None if value is None else p.conj(value) for value in values]
+
+
+def emit_pullback(
+    linearized: Linearized, residuals: Sequence[Atom], cotangents: Sequence[Tangent]
+) -> list[Tangent]:
+    """The gradient of each active input, from a cotangent for each output."""
+    tangent = linearized.tangent
+    linear = [Linear(var.type) for var in tangent.inputs[len(residuals) :]]
+    reaching = [ct for ct, flag in zip(cotangents, linearized.nonzero, strict=True) if flag]
+    return _conjugated(pull_back(tangent, [*residuals, *linear], _conjugated(reaching))[len(residuals) :])
+
+
+def _replay_as_forward(equation: Equation, operands: list[Atom]) -> Sequence[Atom]:
+    """The backward half of an inner gradient is part of the forward half of this one."""
+    current_builder().origin = Origin(equation.origin.location, equation.origin.regions)
+    return replay(equation, operands)
+
+
+def emit_primal(linearized: Linearized, inputs: Sequence[Atom]) -> tuple[list[Atom], list[Atom]]:
+    """The outputs and the residuals."""
+    results = inline(linearized.primal, inputs, _replay_as_forward)
+    return results[: len(linearized.nonzero)], results[len(linearized.nonzero) :]
+
+
+def grad_program(program: Program, active: Sequence[bool], keep_value: bool) -> Program:
+    """inputs -> (gradients of the first output, then the outputs; the first only if `keep_value`)."""
+    linearized = linearize(program, active)
+
+    def body(*inputs: Atom) -> list[Atom]:
+        (value, *others), residuals = emit_primal(linearized, inputs)
+        gradients = emit_pullback(linearized, residuals, [full_like(value, 1), *[None] * len(others)])
+        chosen = [x for x, flag in zip(inputs, active, strict=True) if flag]
+        return [*map(dense, gradients, chosen), *[value] * keep_value, *others]
+
+    return checked(build_program(program.input_types, body, f"grad_{program.name}"))
+
+
+def pullback_program(linearized: Linearized, present: Sequence[bool], from_inputs: bool = False) -> Pullback:
+    """(residuals, cotangents of the `present` outputs) -> gradients.
+
+    With `from_inputs` it takes the primal inputs in place of the residuals, and computes those again.
+    """
+    primal = linearized.primal
+    leading = primal.input_types if from_inputs else primal.output_types[len(present) :]
+    nonzero: list[bool] = []
+
+    def body(*inputs: Atom) -> list[Atom]:
+        saved, given = inputs[: len(leading)], iter(inputs[len(leading) :])
+        residuals = emit_primal(linearized, saved)[1] if from_inputs else saved
+        gradients = emit_pullback(linearized, residuals, [next(given) if flag else None for flag in present])
+        nonzero.extend(gradient is not None for gradient in gradients)
+        return [gradient for gradient in gradients if gradient is not None]
+
+    cotangent_types = [type for type, flag in zip(primal.output_types, present, strict=False) if flag]
+    program = build_program(leading + cotangent_types, body, f"pullback_{primal.name}")
+    return Pullback(checked(program), tuple(nonzero))
+
+
+def transposed_program(program: Program, linear: Sequence[bool]) -> Program:
+    """(the other inputs, a cotangent per output) -> a cotangent per linear input, with no conjugation."""
+    fixed_types = [type for type, flag in zip(program.input_types, linear, strict=True) if not flag]
+
+    def body(*inputs: Atom) -> list[Atom]:
+        fixed = iter(inputs)
+        operands = [
+            Linear(var.type) if flag else next(fixed)
+            for var, flag in zip(program.inputs, linear, strict=True)
+        ]
+        shares = pull_back(program, operands, inputs[len(fixed_types) :])
+        return [dense(share, x) for share, x in zip(shares, operands, strict=True) if isinstance(x, Linear)]
+
+    return checked(build_program(fixed_types + program.output_types, body, f"transposed_{program.name}"))

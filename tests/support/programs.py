@@ -1,0 +1,36 @@
+"""Building and running programs directly, without the tracer."""
+
+from typing import NamedTuple
+
+import torch
+
+from functrace.api.execution import call
+from functrace.ir import Atom, TensorType, build_program
+
+
+class Case(NamedTuple):
+    """A function of atoms, and tensors to call it on: float64 or complex128, away from any kink."""
+
+    name: str
+    body: object
+    inputs: tuple
+
+
+def case(name, body, *inputs):
+    return Case(name, body, inputs)
+
+
+def normal(*shape, seed=0, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(seed))
+
+
+def program_of(body, inputs):
+    def outputs(*atoms):
+        result = body(*atoms)
+        return [result] if isinstance(result, Atom) else result
+
+    return build_program([TensorType.of(x) for x in inputs], outputs)
+
+
+def run(program, inputs, backend="torch"):
+    return call(program, list(inputs), backend)
