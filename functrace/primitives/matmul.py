@@ -8,6 +8,7 @@ import torch
 
 from functrace import primitives as p
 from functrace.ir import Atom, Primitive, TensorType
+from functrace.ir.strides import contiguous_strides
 from functrace.ir.types import NUMERIC, require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, total
 
@@ -54,4 +55,36 @@ def _batch(_: Batching, operands: Sequence[Atom], batched: Sequence[bool]) -> At
 # [..., m, k] @ [..., k, n], with equal leading dimensions.
 matmul_p = Primitive(
     "matmul", _infer, torch.matmul, _jvp, transpose=_transpose, batch=_batch, run_into=torch.matmul
+)
+
+
+def _infer_add_matmul(addend: TensorType, a: TensorType, b: TensorType) -> TensorType:
+    require(addend == _infer(a, b), "cannot add {} to the product of {} and {}", addend, a, b)
+    return addend
+
+
+def _run_add_matmul(addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if a.ndim == 2:
+        return torch.addmm(addend, a, b)
+    return torch.baddbmm(*(x.flatten(0, -3) for x in (addend, a, b))).view(addend.shape)
+
+
+def _batch_add_matmul(batching: Batching, operands: Sequence[Atom], batched: Sequence[bool]) -> Atom:
+    addend, a = batching.lift_all(operands[:2], batched[:2])
+    b = operands[2]
+    if batched[2] or b.ndim > 2:
+        return add_matmul(addend, a, batching.lift(b, batched[2]))
+    tall = [p.reshape(x, (x.shape[0] * x.shape[1], x.shape[2])) for x in (addend, a)]
+    return p.reshape(add_matmul(*tall, b), addend.shape)
+
+
+# addend + a @ b with one rounding, for the half types. In wider ones a separate sum is as good, and fuses.
+add_matmul: Primitive = Primitive(
+    "add_matmul",
+    _infer_add_matmul,
+    _run_add_matmul,
+    lambda tangents, operands, y: total([tangents[0], _jvp(tangents[1:], operands[1:], y)]),
+    batch=_batch_add_matmul,
+    expand=lambda addend, a, b: addend + a @ b,
+    strides=lambda addend, *_: contiguous_strides(addend.shape),
 )

@@ -1,13 +1,140 @@
-"""Matrix products. `matmul`, `linear` and `einsum` reach these through torch's composite definitions."""
+"""Matrix products. `einsum`, `tensordot` and `inner` reach these through torch's composite definitions."""
 
 from __future__ import annotations
 
-from functrace.ir import Atom
-from functrace.ir.types import require
+import math
+from typing import Any
+
+from functrace import primitives as p
+from functrace.ir import Atom, Number
+from functrace.ir.types import HALF, NUMERIC, require
+from functrace.tracing.lowerings.operands import broadcast_shape, cast_like, widened
 from functrace.tracing.lowerings.registry import lowers
+
+
+def _rows(x: Atom) -> Atom:
+    """`x` as one tall matrix."""
+    return p.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def _column(vector: Atom) -> Atom:
+    return p.reshape(vector, (*vector.shape, 1))
+
+
+def _require_ranks(ranks: tuple[int, ...], *operands: Atom) -> None:
+    require(tuple(x.ndim for x in operands) == ranks, "expected operands with {} dimensions", ranks)
 
 
 @lowers("mm")
 def _mm(a: Atom, b: Atom) -> Atom:
-    require(a.ndim == 2, "mm needs matrices")
+    _require_ranks((2, 2), a, b)
     return a @ b
+
+
+@lowers("bmm")
+def _bmm(a: Atom, b: Atom) -> Atom:
+    _require_ranks((3, 3), a, b)
+    return a @ b
+
+
+@lowers("mv")
+def _mv(a: Atom, b: Atom) -> Atom:
+    _require_ranks((2, 1), a, b)
+    return _matmul(a, b)
+
+
+@lowers("dot")
+def _dot(a: Atom, b: Atom) -> Atom:
+    require(a.ndim == 1 and a.type == b.type and a.dtype in NUMERIC, "no dot of {} and {}", a.type, b.type)
+    return p.convert(p.sum(widened(a) * widened(b), (0,)), a.dtype)
+
+
+@lowers("vdot")
+def _vdot(a: Atom, b: Atom) -> Atom:
+    return _dot(p.conj(a), b)
+
+
+@lowers("matmul")
+def _matmul(a: Atom, b: Atom) -> Atom:
+    require(a.ndim and b.ndim, "matmul needs operands with dimensions")
+    if a.ndim == b.ndim == 1:
+        return _dot(a, b)
+    if b.ndim == 1:
+        return p.reshape(_rows(a) @ _column(b), a.shape[:-1])
+    if b.ndim == 2:
+        return p.reshape(_rows(a) @ b, (*a.shape[:-1], b.shape[1]))
+    if a.ndim == 1:
+        return _matmul(p.transposed(b), a)
+    if a.ndim == 2:
+        return p.transposed(_matmul(p.transposed(b), p.transposed(a)))
+    stack = broadcast_shape([a.shape[:-2], b.shape[:-2]])
+    return p.broadcast_to(a, stack + a.shape[-2:]) @ p.broadcast_to(b, stack + b.shape[-2:])
+
+
+def _add_product(addend: Atom, a: Atom, b: Atom, beta: Number = 1, alpha: Number = 1) -> Atom:
+    """`beta * addend + alpha * (a @ b)`, rounded once. With `beta=0` even a NaN in `addend` is ignored."""
+    dtype = addend.dtype
+    require(a.dtype == b.dtype == dtype, "cannot add {} to a product of {} and {}", dtype, a.dtype, b.dtype)
+    addend = p.broadcast_to(addend, (*a.shape[:-1], b.shape[-1]))
+    if dtype in HALF and alpha == 1 and beta == 1:
+        return p.add_matmul(addend, a, b)
+    if alpha == 1 and beta == 0:
+        return a @ b
+    return p.convert(_weighted_sum(widened(addend), widened(a) @ widened(b), beta, alpha), dtype)
+
+
+def _weighted_sum(addend: Atom, product: Atom, beta: Number, alpha: Number) -> Atom:
+    def scaled(x: Atom, factor: Number) -> Atom:
+        require(x.dtype.is_complex or not factor.imag, "cannot scale {} by {}", x.type, factor)
+        return x if factor == 1 else x * cast_like(factor, x)
+
+    product = scaled(product, alpha)
+    return product if beta == 0 else product + scaled(addend, beta)
+
+
+@lowers("addmm")
+def _addmm(addend: Atom, a: Atom, b: Atom, **factors: Number) -> Atom:
+    _require_ranks((2, 2), a, b)
+    return _add_product(addend, a, b, **factors)
+
+
+@lowers("baddbmm")
+def _baddbmm(addend: Atom, a: Atom, b: Atom, **factors: Number) -> Atom:
+    _require_ranks((3, 3), a, b)
+    return _add_product(addend, a, b, **factors)
+
+
+@lowers("addbmm")
+def _addbmm(addend: Atom, a: Atom, b: Atom, **factors: Number) -> Atom:
+    _require_ranks((3, 3), a, b)
+    require(a.shape[0] == b.shape[0] and a.shape[2] == b.shape[1], "cannot multiply {}, {}", a.type, b.type)
+    return _add_product(addend, p.transposed(_rows(p.transposed(a))), _rows(b), **factors)
+
+
+@lowers("addmv")
+def _addmv(addend: Atom, a: Atom, b: Atom, **factors: Number) -> Atom:
+    _require_ranks((2, 1), a, b)
+    shape = a.shape[:1]
+    return p.reshape(_add_product(_column(p.broadcast_to(addend, shape)), a, _column(b), **factors), shape)
+
+
+@lowers("linear")
+def linear(x: Atom, weight: Atom, bias: Atom | None = None) -> Any:
+    if not x.ndim or weight.ndim != 2 or (bias and bias.type != weight.type.with_shape(weight.shape[:1])):
+        return NotImplemented
+    rows, columns = _rows(x), p.transposed(weight)
+    product = rows @ columns if bias is None else _add_product(bias, rows, columns)
+    return p.reshape(product, (*x.shape[:-1], weight.shape[0]))
+
+
+@lowers("bilinear")
+def _bilinear(left: Atom, right: Atom, weight: Atom, bias: Atom | None = None) -> Atom:
+    fits = left.shape[:-1] == right.shape[:-1] and weight.shape[1:] == (left.shape[-1], right.shape[-1])
+    require(fits, "{} does not join {} and {}", weight.type, left.type, right.type)
+    require(left.dtype == right.dtype == weight.dtype, "bilinear needs operands of one dtype")
+    halfway = p.move_axis(_matmul(_rows(left), weight), 0, 1)  # [rows, outputs, right's features]
+    result = p.reshape(halfway @ _column(_rows(right)), (*left.shape[:-1], weight.shape[0]))
+    if bias is None:
+        return result
+    require(bias.shape == weight.shape[:1], "bias {} does not fit {}", bias.type, weight.type)
+    return result + p.broadcast_to(bias, result.shape)
