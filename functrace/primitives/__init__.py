@@ -5,6 +5,7 @@ Rules refer to each other across families, so they import this package as `p` an
 
 from functrace.primitives.arithmetic import *
 from functrace.primitives.conversion import *
+from functrace.primitives.grouping import *
 from functrace.primitives.indexing import *
 from functrace.primitives.logic import *
 from functrace.primitives.markers import *

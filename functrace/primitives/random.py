@@ -9,8 +9,9 @@ import torch
 
 from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Effect, Primitive, TensorType, current_builder
+from functrace.ir.evaluate import CheckFailure
 from functrace.ir.origin import located
-from functrace.ir.strides import Strides, contiguous_strides
+from functrace.ir.strides import Strides, contiguous_strides, is_dense
 from functrace.primitives.rules import Batching
 
 # (out, *operands, *arguments): fills `out` with the very call that eager makes, so the numbers are eager's.
@@ -21,8 +22,15 @@ def _run(
     *operands: torch.Tensor, sampler: Sampler, arguments: tuple, type: TensorType, strides: Strides
 ) -> Any:
     out = torch.empty_strided(type.shape, strides, dtype=type.dtype, device=type.device)
-    sampler(out, *operands, *arguments)
-    return out
+    try:
+        sampler(out, *operands, *arguments)
+    except RuntimeError as error:  # torch refuses the distribution's parameters
+        raise CheckFailure(error.__class__, str(error)) from None
+    return out if is_dense(type.shape, strides) else out.contiguous()
+
+
+def _result_strides(*_: TensorType, type: TensorType, strides: Strides, **__: Any) -> Strides:
+    return strides if is_dense(type.shape, strides) else contiguous_strides(type.shape)
 
 
 def _batch(
@@ -36,7 +44,8 @@ def _batch(
 ) -> Atom:
     if batching.randomness == "different":
         whole = type.with_shape((batching.size, *type.shape))
-        return draw(sampler, whole, (type.numel, *strides), batching.lift_all(operands, batched), arguments)
+        extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(type.shape, strides, strict=True))
+        return draw(sampler, whole, (extent, *strides), batching.lift_all(operands, batched), arguments)
     if batching.randomness == "same" and not any(batched):
         return draw(sampler, type, strides, operands, arguments)
     problem = (
@@ -54,7 +63,7 @@ draw_p = Primitive(
     _run,
     lambda *_, **__: None,
     batch=_batch,
-    strides=lambda *operands, strides, **_: strides,
+    strides=_result_strides,
     effects=frozenset({Effect.RANDOM}),
 )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,6 +34,30 @@ def strides_like(layout: Layout, memory_format: torch.memory_format | None = Non
     if memory_format not in (None, torch.preserve_format):
         return format_strides(shape, memory_format)
     return strides if is_dense(shape, strides) else dense_strides(shape, elementwise_order(shape, [strides]))
+
+
+def like_first(_: Shape, operands: Sequence[Layout]) -> Strides:
+    """The layout rule of operators that work on a clone of their first argument."""
+    return strides_like(operands[0])
+
+
+def suggested_format(layout: Layout) -> torch.memory_format:
+    """Channels last if the strides run in that order, as `Tensor::suggest_memory_format` decides it."""
+    shape, strides, _ = layout
+    if len(shape) not in (4, 5) or 0 in shape or strides[1] == 0:
+        return torch.contiguous_format
+    least = strides[1]
+    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
+        if strides[axis] < least or (axis == 0 and least == strides[1]):
+            return torch.contiguous_format
+        least = strides[axis] * shape[axis]
+    return torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+
+
+def common_format(shape: Shape, operands: Sequence[Layout]) -> Strides:
+    """The layout rule of operators that give channels last when all of their arguments are."""
+    formats = set(map(suggested_format, operands))
+    return format_strides(shape, formats.pop() if len(formats) == 1 else None)
 
 
 def full_device(device: torch.device | None) -> torch.device:

@@ -1,0 +1,169 @@
+"""Joining, padding and rearranging, at positions known while tracing."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from functrace import primitives as p
+from functrace.ir import Atom, Shape, zeros
+from functrace.ir.promotion import join
+from functrace.ir.types import require
+from functrace.tracing.lowerings.copies import common_format, like_first
+from functrace.tracing.lowerings.creation import filled
+from functrace.tracing.lowerings.operands import Value, axes_of, axis_of
+from functrace.tracing.lowerings.registry import contiguous, lowers
+from functrace.tracing.steps import Slice
+
+
+def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """`shape` with `sizes` in place of one of its dimensions."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+@lowers("cat", layout=common_format, casts_result=True)
+def _cat(tensors: Sequence[Atom], dim: int = 0) -> Atom:
+    require(len({x.device for x in tensors}) == 1, "cat needs tensors on one device")
+    dtype = functools.reduce(join, (x.dtype for x in tensors))
+    # A tensor of shape (0,) goes with any other.
+    parts = [p.convert(x, dtype) for x in tensors if x.shape != (0,)]
+    if not parts:
+        return zeros(tensors[0].type.with_dtype(dtype))
+    require(parts[0].shape, "zero-dimensional tensors cannot be concatenated")
+    return p.concat(parts, axis_of(dim, parts[0].ndim))
+
+
+@lowers("stack", casts_result=True)
+def _stack(tensors: Sequence[Atom], dim: int = 0) -> Atom:
+    shape = tensors[0].shape
+    require(all(x.shape == shape for x in tensors), "stack expects each tensor to be equal size")
+    axis = axis_of(dim, len(shape) + 1)
+    return _cat([p.reshape(x, (*shape[:axis], 1, *shape[axis:])) for x in tensors], axis)
+
+
+def _padded_axes(x: Atom, pad: Sequence[int]) -> list[tuple[int, int, int]]:
+    """(axis, before, after) for each pair of `pad`, which starts from the last axis."""
+    require(len(pad) % 2 == 0 and len(pad) <= 2 * x.ndim, "bad padding {} for {}", pad, x.type)
+    return [(x.ndim - 1 - i // 2, pad[i], pad[i + 1]) for i in range(0, len(pad), 2)]
+
+
+@lowers("constant_pad_nd", layout=common_format, takes_floats=True)
+def _constant_pad(x: Atom, pad: Sequence[int], value: Value = 0) -> Atom:
+    for axis, before, after in _padded_axes(x, pad):
+        x = p.slice(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+        left, right = (
+            [filled(value, x.type.with_shape(resized(x.shape, axis, size)))] if size > 0 else []
+            for size in (before, after)
+        )
+        x = p.concat([*left, x, *right], axis)
+    return x
+
+
+def _reflected(x: Atom, axis: int, before: int, after: int) -> list[Atom]:
+    size = x.shape[axis]
+    require(before < size and after < size, "padding must be less than the padded dimension")
+    left, right = p.slice(x, axis, 1, before), p.slice(x, axis, size - 1 - after, after)
+    return [p.flip(left, [axis]), x, p.flip(right, [axis])]
+
+
+def _replicated(x: Atom, axis: int, before: int, after: int) -> list[Atom]:
+    def edge(position: int, count: int) -> Atom:
+        return p.broadcast_to(p.slice(x, axis, position, 1), resized(x.shape, axis, count))
+
+    return [edge(0, before), x, edge(x.shape[axis] - 1, after)]
+
+
+def _edge_pad(extend: Callable[..., list[Atom]], rank: int, x: Atom, pad: Sequence[int]) -> Atom:
+    require(len(pad) == 2 * rank and x.ndim - rank in (1, 2), "bad padding {} for {}", pad, x.type)
+    require(all(x.shape[-rank - 1 :]) and x.dtype != torch.bool, "cannot pad {}", x.type)
+    for axis, before, after in _padded_axes(x, pad):
+        size = x.shape[axis] + before + after
+        require(size > 0, "the padded size is too small")
+        parts = extend(x, axis, max(before, 0), max(after, 0))
+        x = p.slice(p.concat([part for part in parts if part.shape[axis]], axis), axis, max(-before, 0), size)
+    return x
+
+
+for _rank in (1, 2, 3):
+    for _name, _extend in (("reflection", _reflected), ("replication", _replicated)):
+        lowers(f"{_name}_pad{_rank}d", layout=common_format if _rank > 1 else contiguous)(
+            functools.partial(_edge_pad, _extend, _rank)
+        )
+
+
+@lowers("flip", layout=like_first)
+def _flip(x: Atom, dims: Sequence[int]) -> Atom:
+    return p.flip(x, axes_of(dims, x.ndim) if dims else ())
+
+
+@lowers("roll")
+def _roll(x: Atom, shifts: Sequence[int], dims: Sequence[int] = ()) -> Atom:
+    if not dims:
+        return p.reshape(_roll(p.reshape(x, [x.type.numel]), shifts, [0]), x.shape)
+    require(len(shifts) == len(dims) and x.shape, "shifts and dimensions must align")
+    for shift, dim in zip(shifts, dims, strict=True):
+        if x.type.numel:
+            axis = axis_of(dim, x.ndim)
+            size = x.shape[axis]
+            if moved := shift % size:
+                x = p.concat(p.split(x, axis, (size - moved, moved))[::-1], axis)
+    return x
+
+
+@lowers("repeat")
+def _repeat(x: Atom, repeats: Sequence[int]) -> Atom:
+    require(len(repeats) >= x.ndim and min(repeats, default=0) >= 0, "cannot repeat {} {}", x.type, repeats)
+    pairs = list(zip(repeats, (1,) * (len(repeats) - x.ndim) + x.shape, strict=True))
+    tiled = tuple(size for pair in pairs for size in pair)
+    copies = p.broadcast(x, tiled, range(len(tiled) - 2 * x.ndim + 1, len(tiled), 2))
+    return p.reshape(copies, map(math.prod, pairs))
+
+
+def _above_diagonal(x: Atom, diagonal: int) -> Atom:
+    """How far each element of the last two dimensions lies above the given diagonal."""
+    require(x.ndim >= 2, "input tensor must have at least 2 dimensions")
+    rows, columns = (p.positions(x.type, axis) for axis in (x.ndim - 2, x.ndim - 1))
+    return columns - rows - max(-x.shape[-2], min(diagonal, x.shape[-1]))
+
+
+@lowers("tril")
+def _tril(x: Atom, diagonal: int = 0) -> Atom:
+    return p.where(_above_diagonal(x, diagonal) <= 0, x, 0)
+
+
+@lowers("triu")
+def _triu(x: Atom, diagonal: int = 0) -> Atom:
+    return p.where(_above_diagonal(x, diagonal) >= 0, x, 0)
+
+
+@lowers("diag_embed")
+def _diag_embed(x: Atom, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Atom:
+    row, column = axis_of(dim1, x.ndim + 1), axis_of(dim2, x.ndim + 1)
+    require(x.shape and row != column, "diagonal dimensions cannot be identical")
+    padded = _constant_pad(x, (max(-offset, 0), max(offset, 0)))
+    square = p.spread(padded, (*padded.shape, padded.shape[-1]), [x.ndim])
+    matrices = p.where(p.eq(_above_diagonal(square, offset), 0), square, 0)
+    others = [axis for axis in range(x.ndim + 1) if axis not in (row, column)]
+    return p.permute(matrices, p.inverse_order([*others, row, column]))
+
+
+@lowers("slice_scatter", layout=like_first)
+def _slice_scatter(
+    x: Atom, source: Atom, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Atom:
+    axis = axis_of(dim, x.ndim)
+    require(step > 0, "slice step must be positive")
+    positions = range(x.shape[axis])[start:end:step]
+    require(source.shape == resized(x.shape, axis, len(positions)), "src must have the size of the slice")
+    return Slice(axis, positions.start, len(positions), step).update(x, p.convert(source, x.dtype))
+
+
+@lowers("select_scatter", layout=like_first)
+def _select_scatter(x: Atom, source: Atom, dim: int, index: int) -> Atom:
+    axis = axis_of(dim, x.ndim)
+    require(source.shape == resized(x.shape, axis), "src must have the size of the slice")
+    start = range(x.shape[axis])[index]
+    return _slice_scatter(x, p.reshape(source, resized(x.shape, axis, 1)), axis, start, start + 1)

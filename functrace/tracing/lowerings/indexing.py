@@ -1,0 +1,192 @@
+"""The named operators that read or write at positions held in a tensor."""
+
+from __future__ import annotations
+
+import torch
+
+from functrace import primitives as p
+from functrace.errors import UnsupportedError
+from functrace.ir import Atom, Literal, Primitive, TensorType, zeros
+from functrace.ir.origin import located
+from functrace.ir.types import INEXACT, require
+from functrace.tracing.lowerings.assembly import resized
+from functrace.tracing.lowerings.copies import like_first
+from functrace.tracing.lowerings.creation import filled, scalar_like
+from functrace.tracing.lowerings.operands import Value, axis_of, cast_like
+from functrace.tracing.lowerings.registry import lowers
+from functrace.tracing.trace import current_trace
+
+_INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def _at_least_1d(x: Atom) -> Atom:
+    return x if x.shape else p.reshape(x, (1,))
+
+
+def _checked(index: Atom, x: Atom, axis: int, error: type[Exception], wrap: bool = False) -> Atom:
+    """`index` as positions along an axis of `x`."""
+    require(index.dtype in _INDEX_DTYPES and index.device == x.device, "cannot index by {}", index.type)
+    message = f"index {{}} is out of bounds for dimension {axis} with size {x.shape[axis]}"
+    return p.check_index(index, x.shape[axis], wrap, error, message)
+
+
+def _vector(index: Atom) -> Atom:
+    require(index.ndim <= 1, "the index must be a vector, not {}", index.type)
+    return _at_least_1d(index)
+
+
+@lowers("embedding")
+def _embedding(
+    weight: Atom, index: Atom, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Atom:
+    require(weight.ndim == 2, "'weight' must be 2-D")
+    index = _checked(index, weight, 0, IndexError)
+    rows = p.gather(weight, index)
+    if weight.dtype not in INEXACT or (padding_idx < 0 and not scale_grad_by_freq):
+        return rows
+    # Both options change the gradient alone: eager's forward mode knows nothing of them.
+    counted = rows
+    if scale_grad_by_freq:
+        counts = p.scatter_add(zeros(index.type.with_shape(weight.shape[:1])), Literal(1, index.type), index)
+        counted = rows / p.spread(p.convert(p.gather(counts, index), rows.dtype), rows.shape, [index.ndim])
+    if padding_idx >= 0:
+        counted = p.where(p.spread(p.eq(index, padding_idx), rows.shape, [index.ndim]), 0, counted)
+    return p.reroute(rows, counted, reverse_only=True)
+
+
+@lowers("one_hot")
+def _one_hot(x: Atom, num_classes: int = -1) -> Atom:
+    require(x.dtype == torch.int64, "one_hot is only applicable to index tensor of type LongTensor.")
+    if num_classes == -1:
+        num_classes = current_trace().item(p.max(x, range(x.ndim))) + 1
+    require(num_classes > 0, "one_hot needs a positive number of classes")
+    message = f"Class values must be non-negative and smaller than num_classes={num_classes}, but got {{}}"
+    index = p.check_index(x, num_classes, False, RuntimeError, message)
+    return p.place(Literal(1, x.type), index, axis=x.ndim, size=num_classes)
+
+
+@lowers("index_select")
+def _index_select(x: Atom, dim: int, index: Atom) -> Atom:
+    axis, rows = axis_of(dim, x.ndim), _at_least_1d(x)
+    # Eager's CPU kernel has two paths, which report a bad index with different classes.
+    error = RuntimeError if axis == 1 or (axis and x.ndim > 1) or not rows.shape[axis] else IndexError
+    result = p.gather(p.move_axis(rows, axis, 0), _checked(_vector(index), rows, axis, error))
+    return p.move_axis(result, 0, axis) if x.shape else p.reshape(result, ())
+
+
+def _write_rows(
+    scatter: Primitive,
+    x: Atom,
+    dim: int,
+    index: Atom,
+    source: Atom,
+    error: type[Exception],
+    wrap: bool = False,
+) -> Atom:
+    axis, rows, index = axis_of(dim, x.ndim), _at_least_1d(x), _vector(index)
+    updates = p.move_axis(_at_least_1d(source), axis, 0)
+    result = scatter(p.move_axis(rows, axis, 0), updates, _checked(index, rows, axis, error, wrap))
+    return p.reshape(p.move_axis(result, 0, axis), x.shape)
+
+
+@lowers("index_add", takes_floats=True)
+def _index_add(x: Atom, dim: int, index: Atom, source: Atom, alpha: Value = 1) -> Atom:
+    require(source.ndim == x.ndim, "source tensor shape must match self tensor shape")
+    if type(alpha) is not int or alpha != 1:
+        source = source * cast_like(alpha, source)
+    # Eager hands the first and last of several dimensions to scatter_add, and reports as that does.
+    axis = axis_of(dim, x.ndim)
+    scatters = x.ndim > 1 and axis in (0, x.ndim - 1) and index.dtype == torch.int64 and type(alpha) is int
+    return _write_rows(p.scatter_add, x, dim, index, source, RuntimeError if scatters else IndexError)
+
+
+@lowers("index_copy")
+def _index_copy(x: Atom, dim: int, index: Atom, source: Atom) -> Atom:
+    require(index.dtype == torch.int64, "Expected a long tensor for index")
+    require(_at_least_1d(source).ndim == _at_least_1d(x).ndim, "source and destination differ in dimensions")
+    return _write_rows(p.scatter, x, dim, index, source, IndexError)
+
+
+@lowers("index_fill", layout=like_first, takes_floats=True)
+def _index_fill(x: Atom, dim: int, index: Atom, value: Value) -> Atom:
+    require(index.dtype == torch.int64, "Expected dtype int64 for index")
+    axis, rows = axis_of(dim, x.ndim), _at_least_1d(x)
+    index = _checked(_vector(index), rows, axis, IndexError, wrap=True)
+    # Through a mask, so that a repeated index counts once in the gradient of `value`.
+    none = zeros(TensorType((rows.shape[axis],), torch.bool, x.device))
+    mask = p.scatter(none, Literal(True, index.type.with_dtype(torch.bool)), index)
+    return p.where(p.reshape(p.broadcast(mask, rows.shape, [axis]), x.shape), scalar_like(value, x), x)
+
+
+def _corner(x: Atom, index: Atom, but: int | None = None) -> Atom:
+    """The part of `x` that `index` spans, on every axis but one."""
+    require(x.ndim == index.ndim, "Index tensor must have the same number of dimensions as the other tensors")
+    for axis, size in enumerate(index.shape):
+        x = x if axis == but else p.slice(x, axis, 0, size)
+    return x
+
+
+def _coordinates(index: Atom, axis: int) -> list[Atom]:
+    return [index if dim == axis else p.iota(index.shape, dim, index.device) for dim in range(index.ndim)]
+
+
+@lowers("gather")
+def _gather(x: Atom, dim: int, index: Atom, sparse_grad: bool = False) -> Atom:
+    axis, shape = axis_of(dim, x.ndim), index.shape
+    if not index.type.numel:
+        return zeros(x.type.with_shape(shape))
+    x, index = _at_least_1d(x), _at_least_1d(index)
+    x, index = _corner(x, index, but=axis), _checked(index, x, axis, RuntimeError)
+    if index.shape[axis] == 1:
+        return p.reshape(p.pick(x, p.reshape(index, resized(index.shape, axis)), axis=axis), shape)
+    return p.gather(x, *_coordinates(index, axis))
+
+
+def _scatter_along(scatter: Primitive, x: Atom, dim: int, index: Atom, source: Value) -> Atom:
+    axis, rows, index = axis_of(dim, x.ndim), _at_least_1d(x), _at_least_1d(index)
+    require(not isinstance(source, Atom) or source.dtype == x.dtype, "self and src must have one dtype")
+    if not index.type.numel:
+        return x
+    _corner(rows, index, but=axis)
+    if isinstance(source, Atom):
+        updates = _corner(_at_least_1d(source), index)
+    else:
+        updates = filled(source, x.type.with_shape(index.shape))
+    index = _checked(index, rows, axis, RuntimeError)
+    if scatter is p.scatter and index.shape == resized(rows.shape, axis, 1):
+        # One element to a row, as in a one-hot encoding: a comparison fuses, where a scatter does not.
+        hits = p.eq(p.iota(rows.shape, axis, x.device), p.broadcast_to(index, rows.shape))
+        return p.reshape(p.where(hits, p.broadcast_to(updates, rows.shape), rows), x.shape)
+    return p.reshape(scatter(rows, updates, *_coordinates(index, axis)), x.shape)
+
+
+@lowers("scatter", takes_floats=True)
+def _scatter(x: Atom, dim: int, index: Atom, source: Value, reduce: str | None = None) -> Atom:
+    if reduce == "multiply":
+        raise UnsupportedError(located('functrace cannot trace scatter with reduce="multiply".'))
+    require(reduce in (None, "add"), "reduce argument must be either add or multiply")
+    return _scatter_along(p.scatter_add if reduce else p.scatter, x, dim, index, source)
+
+
+@lowers("scatter_add")
+def _scatter_add(x: Atom, dim: int, index: Atom, source: Atom) -> Atom:
+    return _scatter_along(p.scatter_add, x, dim, index, source)
+
+
+def _flat(x: Atom) -> Atom:
+    return p.reshape(x, [x.type.numel])
+
+
+@lowers("take")
+def _take(x: Atom, index: Atom) -> Atom:
+    require(index.dtype == torch.int64, "Expected a long tensor for index")
+    return p.gather(flat := _flat(x), _checked(index, flat, 0, IndexError, wrap=True))
+
+
+@lowers("put", layout=like_first)
+def _put(x: Atom, index: Atom, source: Atom, accumulate: bool = False) -> Atom:
+    require(index.dtype == torch.int64, "Expected a long tensor for index")
+    scatter = p.scatter_add if accumulate else p.scatter
+    return p.reshape(
+        _write_rows(scatter, _flat(x), 0, _flat(index), _flat(source), IndexError, True), x.shape
+    )
