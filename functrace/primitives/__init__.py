@@ -5,13 +5,17 @@ Rules refer to each other across families, so they import this package as `p` an
 
 from functrace.primitives.arithmetic import *
 from functrace.primitives.conversion import *
+from functrace.primitives.cumulative import *
 from functrace.primitives.grouping import *
 from functrace.primitives.indexing import *
 from functrace.primitives.logic import *
+from functrace.primitives.losses import *
 from functrace.primitives.markers import *
 from functrace.primitives.matmul import *
+from functrace.primitives.normalization import *
 from functrace.primitives.random import *
 from functrace.primitives.reduction import *
 from functrace.primitives.slicing import *
+from functrace.primitives.sorting import *
 from functrace.primitives.transcendental import *
 from functrace.primitives.views import *

@@ -1,0 +1,167 @@
+"""Normalisation layers. instance_norm is a composite of batch_norm."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from functrace import primitives as p
+from functrace.ir import Atom, Shape
+from functrace.ir.strides import Strides, contiguous_strides, dense_strides
+from functrace.ir.types import FLOAT, HALF, require
+from functrace.tracing.lowerings.operands import cast, cast_like, widened
+from functrace.tracing.lowerings.reductions import count_of, kept
+from functrace.tracing.lowerings.registry import like_operands, lowers
+from functrace.tracing.trace import Trace
+from functrace.tracing.tracer import Layout
+
+
+def like_input_format(shape: Shape, operands: Sequence[Layout]) -> Strides:
+    """Channels last if the strides of the input suggest it, else contiguous."""
+    sizes, strides, _ = operands[0]
+    if shape != sizes or len(shape) not in (4, 5) or 0 in shape or not strides[1]:
+        return contiguous_strides(shape)
+    order, extent = (0, *range(2, len(shape)), 1), strides[1]
+    for dim in reversed(order):
+        if strides[dim] < extent or (dim == 0 and extent == strides[1]):
+            return contiguous_strides(shape)
+        extent = strides[dim] * shape[dim]
+    return dense_strides(shape, order)
+
+
+def _parameter_dtype(x: Atom, shape: Shape, *parameters: Atom | None) -> torch.dtype:
+    """The one dtype of `parameters`, once they are checked. Those of a half type `x` may be float32."""
+    given = [parameter.type for parameter in parameters if parameter is not None]
+    dtype = given[0].dtype if given else x.dtype
+    fits = x.dtype in FLOAT and (dtype == x.dtype or (x.dtype in HALF and dtype == torch.float32))
+    wanted = x.type.with_shape(shape).with_dtype(dtype)
+    require(fits and all(type == wanted for type in given), "cannot normalise {} with {}", x.type, given)
+    return dtype
+
+
+def _standardized(x: Atom, axes: Shape, eps: float) -> Sequence[Atom]:
+    x = widened(x)
+    rows = p.reduced_type(x.type, axes)
+    return p.standardize.many(x, p.broadcast_to(cast(eps, x.dtype), rows.shape, x.device), axes=axes)
+
+
+def _inverse_deviation(variance: Atom, eps: float) -> Atom:
+    return p.rsqrt(variance + cast_like(eps, variance))
+
+
+def _affine(y: Atom, weight: Atom | None, bias: Atom | None, dims: Shape) -> Atom:
+    if weight is not None:
+        y = y * p.broadcast(p.convert(weight, y.dtype), y.shape, dims)
+    return y if bias is None else y + p.broadcast(p.convert(bias, y.dtype), y.shape, dims)
+
+
+def _statistics(center: Atom, variance: Atom, eps: float, dtype: torch.dtype) -> list[Atom]:
+    """The extra results of the `native_` operators, which have no derivative."""
+    return [p.stop_gradient(p.convert(x, dtype)) for x in (center, _inverse_deviation(variance, eps))]
+
+
+def _trailing_axes(x: Atom, shape: Sequence[int]) -> Shape:
+    require(shape and x.shape[-len(shape) :] == tuple(shape), "{} does not end in {}", x.type, shape)
+    return tuple(range(x.ndim - len(shape), x.ndim))
+
+
+@lowers("layer_norm")
+def _layer_norm(
+    x: Atom,
+    shape: Sequence[int],
+    weight: Atom | None = None,
+    bias: Atom | None = None,
+    eps: float = 1e-5,
+    cudnn: bool = True,
+) -> Atom:
+    axes = _trailing_axes(x, shape)
+    _parameter_dtype(x, tuple(shape), weight, bias)
+    return p.convert(_affine(_standardized(x, axes, eps)[0], weight, bias, axes), x.dtype)
+
+
+@lowers("native_layer_norm")
+def _native_layer_norm(
+    x: Atom, shape: Sequence[int], weight: Atom | None, bias: Atom | None, eps: float
+) -> tuple[Atom, ...]:
+    axes, dtype = _trailing_axes(x, shape), _parameter_dtype(x, tuple(shape), weight, bias)
+    y, center, variance = _standardized(x, axes, eps)
+    statistics = _statistics(center, variance, eps, dtype if x.device.type == "cpu" else y.dtype)
+    return p.convert(_affine(y, weight, bias, axes), x.dtype), *(kept(s, x, axes, True) for s in statistics)
+
+
+@lowers("rms_norm", layout=like_operands)
+def _rms_norm(x: Atom, shape: Sequence[int], weight: Atom | None = None, eps: float | None = None) -> Any:
+    if x.dtype not in FLOAT or (weight is not None and weight.dtype not in FLOAT):
+        return NotImplemented
+    axes, wide = _trailing_axes(x, shape), widened(x)
+    scale = _inverse_deviation(
+        p.mean(p.power(wide, 2), axes), torch.finfo(wide.dtype).eps if eps is None else eps
+    )
+    return p.convert(_affine(wide * p.spread(scale, x.shape, axes), weight, None, axes), x.dtype)
+
+
+@lowers("native_group_norm", layout=like_input_format)
+def _native_group_norm(
+    x: Atom,
+    weight: Atom | None,
+    bias: Atom | None,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
+    eps: float,
+) -> tuple[Atom, ...]:
+    dtype = _parameter_dtype(x, (channels,), weight, bias)
+    y, center, variance = _standardized(p.reshape(x, (batch, groups, channels // groups, area)), (2, 3), eps)
+    # The affine step keeps the grouped shape, and so stays in the kernel of the statistics.
+    weight, bias = (None if v is None else p.reshape(v, y.shape[1:3]) for v in (weight, bias))
+    y = p.convert(_affine(y, weight, bias, (1, 2)), x.dtype)
+    return p.reshape(y, x.shape), *_statistics(center, variance, eps, dtype)
+
+
+def _update_running(trace: Trace, running: Tensor | None, statistic: Atom, momentum: float) -> None:
+    if running is not None:
+        old, rate = trace.read(running), cast_like(momentum, statistic)
+        new = rate * p.stop_gradient(statistic) + (1 - rate) * widened(old)
+        with torch.no_grad():
+            trace.write(running, p.convert(new, old.dtype))
+
+
+@lowers("batch_norm", takes_tensors=True)
+def _batch_norm(
+    trace: Trace,
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn: bool,
+) -> Tensor:
+    x = trace.read(input)
+    parameters = [None if t is None else trace.read(t) for t in (weight, bias, running_mean, running_var)]
+    gain, offset, center, variance = parameters
+    _parameter_dtype(x, (x.shape[1],), *parameters)
+    require((center is None) == (variance is None), "running_mean and running_var go together")
+    axes = (0, *range(2, x.ndim))
+    count = count_of(x, axes)
+    if not count:
+        y = widened(x)
+    elif training:
+        y, center, variance = _standardized(x, axes, eps)
+        _update_running(trace, running_mean, center, momentum)
+        _update_running(trace, running_var, variance * count / (count - 1), momentum)
+    else:
+        if center is None or variance is None:
+            raise RuntimeError("running_mean must be defined in evaluation mode")
+        y = widened(x) - p.spread(widened(center), x.shape, axes)
+        scale = _inverse_deviation(widened(variance), eps)
+        gain = scale if gain is None else scale * widened(gain)
+    result = p.convert(_affine(y, gain, offset, (1,)), x.dtype)
+    requires_grad = any(t is not None and t.requires_grad for t in (input, weight, bias))
+    return trace.wrap(result, like_input_format(x.shape, [trace.alias(input).layout]), requires_grad)
