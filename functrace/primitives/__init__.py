@@ -3,6 +3,7 @@
 Rules refer to each other across families, so they import this package as `p` and look names up late.
 """
 
+from functrace.primitives.activations import *
 from functrace.primitives.arithmetic import *
 from functrace.primitives.conversion import *
 from functrace.primitives.cumulative import *

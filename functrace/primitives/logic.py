@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Effect, Primitive, TensorType
+from functrace.ir import Atom, Effect, Literal, Primitive, TensorType
 from functrace.ir.evaluate import CheckFailure
-from functrace.ir.types import ALL, BOOL, FLOAT, INTEGER, ORDERED, require
+from functrace.ir.types import ALL, BOOL, COMPLEX, FLOAT, INTEGER, ORDERED, require
 from functrace.primitives.rules import Elementwise, Tangent, dense, elementwise, leading_batch
 
 
@@ -34,6 +35,18 @@ shift_right = elementwise("shift_right", torch.bitwise_right_shift, INTEGER, "sh
 
 def isnan(x: Atom) -> Atom:
     return ne(x, x)
+
+
+def isinf(x: Atom) -> Atom:
+    if x.dtype in COMPLEX:
+        return isinf(p.real(x)) | isinf(p.imag(x))
+    return eq(p.abs(x), math.inf) if x.dtype in FLOAT else Literal(False, x.type.with_dtype(torch.bool))
+
+
+def isfinite(x: Atom) -> Atom:
+    if x.dtype in COMPLEX:
+        return isfinite(p.real(x)) & isfinite(p.imag(x))
+    return p.abs(x) < math.inf if x.dtype in FLOAT else Literal(True, x.type.with_dtype(torch.bool))
 
 
 def _infer_where(condition: TensorType, x: TensorType, y: TensorType) -> TensorType:

@@ -1,6 +1,7 @@
 """Exponentials, logarithms, trigonometry and error functions."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -8,7 +9,7 @@ from functrace import primitives as p
 from functrace.ir import Atom, Primitive
 from functrace.ir.primitive import Rule
 from functrace.ir.types import FLOAT, INEXACT
-from functrace.primitives.rules import elementwise
+from functrace.primitives.rules import Linear, NotLinear, elementwise
 
 
 def _unary(name: str, jvp: Rule, dtypes: frozenset[torch.dtype] = INEXACT) -> Primitive:
@@ -47,6 +48,65 @@ erfc = _unary("erfc", lambda dx, x, y: dx * -_gaussian(x), FLOAT)
 sigmoid = elementwise(
     "sigmoid", torch.sigmoid, INEXACT, "k(1) / (k(1) + exp(-{0}))", lambda dx, x, y: dx * ((1 - y) * y)
 )
+logit = elementwise(
+    "logit",
+    torch.logit,
+    FLOAT,
+    "log({0} / (k(1) - {0}))",
+    lambda dx, x, y: dx / p.where((x < 0) | (x > 1), math.nan, x * (1 - x)),
+)
+erfinv = elementwise(
+    "erfinv", torch.erfinv, FLOAT, None, lambda dx, x, y: dx * (exp(y * y) * (math.sqrt(math.pi) / 2))
+)
+lgamma = _unary("lgamma", lambda dx, x, y: dx * polygamma(x, order=0), FLOAT)
+polygamma: Primitive = elementwise(
+    "polygamma",
+    lambda x, order: torch.polygamma(order, x),
+    FLOAT,
+    None,
+    lambda dx, x, y, order: dx * polygamma(x, order=order + 1),
+)
+
+
+def _log_of_sum(name: str, dtypes: frozenset[torch.dtype], power: str, log_base: float) -> Primitive:
+    """log(power(x) + power(y)). Equal operands are a case of their own, since they may be infinite."""
+    gap = "select(eq({0}, {1}), k(0), -abs({0} - {1}))"
+    return elementwise(
+        name,
+        getattr(torch, name),
+        dtypes,
+        f"maximum({{0}}, {{1}}) + log1p({power}({gap})) * k({1 / log_base})",
+        lambda dx, x, y, z: dx * sigmoid(x - y if log_base == 1 else (x - y) * log_base),
+        lambda dy, x, y, z: dy * sigmoid(y - x if log_base == 1 else (y - x) * log_base),
+    )
+
+
+logaddexp = _log_of_sum("logaddexp", INEXACT, "exp", 1)
+logaddexp2 = _log_of_sum("logaddexp2", FLOAT, "exp2", math.log(2))
+
+
+def _scaled_log(name: str, logarithm: str, pole: int) -> Primitive:
+    """x * logarithm(y), but zero where x is. It is linear in x, so a zero cotangent stays zero too."""
+
+    def transpose(ct: Atom, operands: Sequence[Atom]) -> list[Atom]:
+        if isinstance(operands[1], Linear):
+            raise NotLinear
+        return [primitive(ct, operands[1])]
+
+    primitive: Primitive = elementwise(
+        name,
+        getattr(torch.special, name),
+        FLOAT,
+        f"select(eq({{0}}, k(0)) & eq({{1}}, {{1}}), k(0), {{0}} * {logarithm}({{1}}))",
+        lambda dx, x, y, z: p.where(p.eq(x, 0) & (y <= pole), 0, primitive(dx, y)),
+        lambda dy, x, y, z: (dy / (y - pole if pole else y)) * x,
+        transpose=transpose,
+    )
+    return primitive
+
+
+xlogy = _scaled_log("xlogy", "log", 0)
+xlog1py = _scaled_log("xlog1py", "log1p", -1)
 
 
 def _inverse_square_length(x: Atom, y: Atom) -> Atom:

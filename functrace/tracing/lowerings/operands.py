@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from functrace import primitives as p
 from functrace.ir import CPU, Atom, Number, Shape
-from functrace.ir.promotion import Kind, Operand, compute_dtype, operator_dtypes
-from functrace.ir.types import require
+from functrace.ir.promotion import Kind, Operand, compute_dtype, join, operator_dtypes
+from functrace.ir.types import BOOL, COMPLEX, INEXACT, INTEGER, require
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.trace import current_trace
 
@@ -29,6 +30,41 @@ def cast(value: Value, dtype: torch.dtype) -> Atom:
     if isinstance(value, FloatTracer):
         return p.convert(value.atom(), dtype)
     return current_trace().scalar(value, dtype)
+
+
+def _limits(dtype: torch.dtype, from_integer: bool) -> tuple[float, float]:
+    """The numbers that torch agrees to convert to `dtype`. A negative integer may wrap into uint8."""
+    info = torch.iinfo(dtype) if dtype in INTEGER else torch.finfo(dtype)
+    return -info.max if from_integer and dtype == torch.uint8 else info.min, info.max
+
+
+def _fits(value: Number, dtype: torch.dtype) -> bool:
+    if isinstance(value, complex):
+        return _fits(value.real, dtype) and (_fits(value.imag, dtype) if dtype in COMPLEX else not value.imag)
+    low, high = _limits(dtype, isinstance(value, int))
+    return low <= value <= high or (dtype in INEXACT and not math.isfinite(value))
+
+
+def checked_cast(value: Value, dtype: torch.dtype) -> Atom:
+    """`cast` for arguments such as `alpha=`, which torch refuses if they overflow `dtype`.
+
+    A value that is known only at run time is checked then, unless `dtype` has the range of float32.
+    """
+    message = f"value cannot be converted to type {dtype} without overflow"
+    if dtype in BOOL:
+        return cast(value, dtype)
+    if not isinstance(value, Atom | FloatTracer):
+        require(_fits(value, dtype), message)
+        return cast(value, dtype)
+    x = value if isinstance(value, Atom) else value.atom()
+    if x.dtype in COMPLEX and dtype not in COMPLEX:
+        x = p.check(p.real(x), p.eq(p.imag(x), 0), RuntimeError, message)
+    if (dtype in INTEGER or dtype == torch.float16) and join(x.dtype, dtype) != dtype:
+        low, high = _limits(dtype, x.dtype in INTEGER)
+        wide = p.convert(x, torch.float64)
+        valid = (wide >= low) & (wide <= high)
+        x = p.check(x, valid if dtype in INTEGER else valid | ~p.isfinite(wide), RuntimeError, message)
+    return p.convert(x, dtype)
 
 
 def cast_like(value: Value, like: Atom) -> Atom:
@@ -71,12 +107,16 @@ def align(*operands: Atom) -> list[Atom]:
     ]
 
 
-def promote(kind: Kind, *values: Value, unrounded: Sequence[int] = ()) -> tuple[list[Atom], torch.dtype]:
+def promote(
+    kind: Kind, *values: Value, unrounded: Sequence[int] = (), accepts: Collection[torch.dtype] | None = None
+) -> tuple[list[Atom], torch.dtype]:
     """The operands ready for a primitive, in their compute dtype, and the dtype of the operator's result.
 
-    Operands are rounded to the common dtype first, except those at the positions `unrounded`.
+    Operands are rounded to the common dtype first, except those at the positions `unrounded`. A common
+    dtype that is not among `accepts` is refused.
     """
     common, result = operator_dtypes(kind, map(operand_type, values))
+    require(accepts is None or common in accepts, "the operator is not implemented for {}", common)
     compute = compute_dtype(common)
     converted = [
         cast(x, compute) if i in unrounded else p.convert(cast(x, common), compute)

@@ -1,0 +1,187 @@
+"""Arithmetic operators with options, or with rules of their own for scalars."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from functrace import primitives as p
+from functrace.ir import Atom, Shape
+from functrace.ir.promotion import CATEGORY, Kind, common_dtype, scalar_dtype
+from functrace.ir.strides import Strides
+from functrace.ir.types import BOOL, HALF, INEXACT, INTEGER, REAL, require
+from functrace.tracing.floats import concrete
+from functrace.tracing.lowerings.elementwise import ANALYTIC, COMPUTABLE, elementwise_op
+from functrace.tracing.lowerings.operands import Value, checked_cast, operand_type, promote, widened
+from functrace.tracing.lowerings.registry import like_operands, lowers
+from functrace.tracing.tracer import Layout
+
+
+def _scaled(x: Atom, factor: Any, dtype: torch.dtype) -> Atom:
+    """`x` times an `alpha=` or `value=`, which is rounded to `dtype` first."""
+    if type(factor) is int and factor == 1:
+        return x
+    return p.broadcast_to(widened(checked_cast(factor, dtype)), x.shape, x.device) * x
+
+
+def _check_alpha(alpha: Any, dtype: torch.dtype) -> None:
+    kind = alpha.__class__
+    fits = dtype in BOOL if kind is bool else CATEGORY[scalar_dtype(kind)] <= max(CATEGORY[dtype], 1)
+    require(fits, "alpha cannot be a {} for a result of {}", kind.__name__, dtype)
+
+
+@elementwise_op("add")
+def _add(x: Value, y: Value, alpha: Any = 1) -> Atom:
+    (x, y), dtype = promote(Kind.DEFAULT, x, y)
+    _check_alpha(alpha, dtype)
+    return p.convert(x + _scaled(y, alpha, dtype), dtype)
+
+
+@elementwise_op("sub", "subtract")
+def _sub(x: Value, y: Value, alpha: Any = 1) -> Atom:
+    for value in (x, y):
+        is_bool = value.dtype in BOOL if isinstance(value, Atom) else type(value) is bool
+        require(not is_bool, "subtraction with a bool is not supported")
+    (x, y), dtype = promote(Kind.DEFAULT, x, y)
+    _check_alpha(alpha, dtype)
+    is_plain = type(alpha) is int and alpha == 1
+    return p.convert(x - y if is_plain else x + _scaled(y, -alpha, dtype), dtype)
+
+
+def _like_swapped_operands(shape: Shape, operands: Sequence[Layout]) -> Strides:
+    return like_operands(shape, operands[::-1])
+
+
+@lowers("rsub", layout=_like_swapped_operands, casts_result=True, takes_floats=True)
+def _rsub(x: Value, y: Value, alpha: Any = 1) -> Atom:
+    return _sub(y, x, alpha)
+
+
+def _is_single(value: Value) -> bool:
+    return not isinstance(value, Atom) or value.type.numel == 1
+
+
+def _unrounded_factor(x: Value, y: Value) -> tuple[int, ...]:
+    """Products and quotients of half types keep a single number on their right in full precision."""
+    return (1,) if _is_single(y) and common_dtype(map(operand_type, (x, y))) in HALF else ()
+
+
+@elementwise_op("mul", "multiply")
+def _mul(x: Value, y: Value) -> Atom:
+    (x, y), dtype = promote(Kind.DEFAULT, x, y, unrounded=_unrounded_factor(x, y))
+    return p.convert(x * y, dtype)
+
+
+def _division_operands(x: Value, y: Value, unrounded: Sequence[int] = ()) -> tuple[Atom, Atom, torch.dtype]:
+    """The operands of a division that stays in the integers, where a zero divisor is an error."""
+    (dividend, divisor), dtype = promote(Kind.DEFAULT, x, y, unrounded=unrounded, accepts=REAL)
+    known_nonzero = type(y) is int and y % 256**dtype.itemsize != 0
+    return dividend, divisor if known_nonzero else p.check_divisor(divisor), dtype
+
+
+def _half_floor_divide(x: Atom, y: Atom, dtype: torch.dtype) -> Atom:
+    """Eager's algorithm, which rounds each step to `dtype`. That can change the result by a whole unit."""
+
+    def rounded(value: Atom) -> Atom:
+        return widened(p.convert(value, dtype))
+
+    rest = p.fmod(x, y)
+    quotient = rounded(rounded(x - rest) / y)
+    quotient = p.where(p.ne(rest, 0) & ((y < 0) ^ (rest < 0)), rounded(quotient - 1), quotient)
+    whole = p.floor(quotient)
+    nearest = p.where(quotient - whole > 0.5, whole + 1, whole)
+    return p.where(p.eq(y, 0) | p.eq(quotient, 0), p.floor_divide(x, y), nearest)
+
+
+@elementwise_op("div", "divide", "true_divide")
+def _div(x: Value, y: Value, rounding_mode: str | None = None) -> Atom:
+    unrounded = _unrounded_factor(x, y)
+    if rounding_mode is None:
+        (x, y), dtype = promote(Kind.INT_TO_FLOAT, x, y, unrounded=unrounded, accepts=ANALYTIC)
+        return p.convert(x / y, dtype)
+    require(rounding_mode in ("floor", "trunc"), "unknown rounding_mode {}", rounding_mode)
+    x, y, dtype = _division_operands(x, y, unrounded)
+    if dtype not in HALF or unrounded:
+        result = p.floor_divide(x, y) if rounding_mode == "floor" else p.trunc_divide(x, y)
+    elif rounding_mode == "floor":
+        result = _half_floor_divide(x, y, dtype)
+    else:
+        result = p.trunc(widened(p.convert(x / y, dtype)))
+    return p.convert(result, dtype)
+
+
+@elementwise_op("floor_divide")
+def _floor_divide(x: Value, y: Value) -> Atom:
+    return _div(x, y, "floor")
+
+
+def _modulus(name: str, primitive: Callable[[Atom, Atom], Atom]) -> None:
+    @elementwise_op(name)
+    def rule(x: Value, y: Value) -> Atom:
+        x, y, dtype = _division_operands(x, y)
+        return p.convert(primitive(x, y), dtype)
+
+
+_modulus("remainder", p.remainder)
+_modulus("fmod", p.fmod)
+
+
+def _constant_power(x: Atom, exponent: Any) -> Atom:
+    dtype = common_dtype([x.type, type(exponent)])
+    require(dtype in INEXACT or exponent >= 0, "Integers to negative integer powers are not allowed.")
+    if exponent in (0, 1):
+        return p.copy(p.power(p.convert(x, dtype), exponent))
+    require(dtype in COMPUTABLE, "pow is not implemented for {}", dtype)
+    base = widened(p.convert(x, dtype))
+    is_root = exponent in (0.5, -0.5) and dtype != torch.float16  # float16 has no shortcut through sqrt
+    if is_root or exponent in (2, 3, -1, -2):
+        return p.convert(p.power(base, exponent), dtype)
+    given = widened(
+        checked_cast(
+            exponent, dtype if dtype in HALF | INTEGER else torch.promote_types(dtype, torch.float64)
+        )
+    )
+    return p.convert(p.pow(base, p.broadcast_to(p.convert(given, base.dtype), x.shape, x.device)), dtype)
+
+
+@elementwise_op("pow")
+def _pow(x: Value, y: Value) -> Atom:
+    if isinstance(x, Atom) and not isinstance(y, Atom):
+        return _constant_power(x, concrete(y))
+    (x, y), dtype = promote(Kind.DEFAULT, x, y, accepts=COMPUTABLE)
+    return p.convert(p.pow(x, y), dtype)
+
+
+@elementwise_op("square")
+def _square(x: Atom) -> Atom:
+    return _constant_power(x, 2)
+
+
+@elementwise_op("addcmul")
+def _addcmul(x: Atom, left: Atom, right: Atom, value: Value = 1) -> Atom:
+    (x, left, right), dtype = promote(Kind.DEFAULT, x, left, right, accepts=COMPUTABLE)
+    return p.convert(x + _scaled(left, value, x.dtype) * right, dtype)
+
+
+@elementwise_op("addcdiv")
+def _addcdiv(x: Atom, dividend: Atom, divisor: Atom, value: Value = 1) -> Atom:
+    require(dividend.dtype in INEXACT or divisor.dtype in INEXACT, "addcdiv does not divide integers")
+    (x, dividend, divisor), dtype = promote(Kind.DEFAULT, x, dividend, divisor, accepts=ANALYTIC)
+    return p.convert(x + _scaled(dividend, value, x.dtype) / divisor, dtype)
+
+
+@elementwise_op("lerp")
+def _lerp(start: Atom, end: Atom, weight: Value) -> Atom:
+    require(start.dtype == end.dtype, "lerp needs ends of one dtype")
+    if isinstance(weight, Atom):
+        require(not weight.shape or weight.dtype == start.dtype, "lerp needs a weight of the ends' dtype")
+        (start, end, weight), dtype = promote(Kind.DEFAULT, start, end, weight, accepts=ANALYTIC)
+    else:
+        (start, end), dtype = promote(Kind.DEFAULT, start, end, accepts=ANALYTIC)
+        weight = p.broadcast_to(checked_cast(weight, start.dtype), start.shape, start.device)
+    # Measuring from the nearer end makes weights of 0 and 1 exact.
+    near_start = p.abs(weight) < 0.5
+    step = p.where(near_start, weight, weight - 1) * (end - start)
+    return p.convert(p.where(near_start, start, end) + step, dtype)

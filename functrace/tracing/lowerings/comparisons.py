@@ -1,0 +1,102 @@
+"""Comparisons, predicates, and the operators that select by them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any
+
+import torch
+
+from functrace import primitives as p
+from functrace.ir import Atom
+from functrace.ir.promotion import Kind, common_dtype
+from functrace.ir.types import ALL, BOOL, FLOAT, HALF, ORDERED, REAL, require
+from functrace.tracing.lowerings.elementwise import COMPUTABLE, elementwise_op, promoting
+from functrace.tracing.lowerings.operands import Value, align, cast, checked_cast, operand_type, widened
+from functrace.tracing.lowerings.registry import lowers
+
+
+def _truth(x: Atom) -> Atom:
+    return p.convert(x, torch.bool)
+
+
+def _signbit(x: Atom) -> Atom:
+    return p.signbit(x) if x.dtype in FLOAT else x < 0
+
+
+def _is_infinity(x: Atom, infinity: float) -> Atom:
+    return p.eq(x, infinity) if x.dtype in FLOAT else p.isinf(x)
+
+
+for _name in ("lt", "le", "gt", "ge"):
+    promoting(_name, Kind.ALWAYS_BOOL, ORDERED, getattr(operator, _name))
+for _name in ("eq", "ne", "isnan", "isinf", "isfinite"):
+    promoting(_name, Kind.ALWAYS_BOOL, ALL, getattr(p, _name))
+
+promoting("signbit", Kind.ALWAYS_BOOL, ORDERED, _signbit, casts_result=False)
+promoting("isposinf", Kind.ALWAYS_BOOL, ORDERED, lambda x: _is_infinity(x, math.inf), casts_result=False)
+promoting("isneginf", Kind.ALWAYS_BOOL, ORDERED, lambda x: _is_infinity(x, -math.inf), casts_result=False)
+promoting("logical_not", Kind.ALWAYS_BOOL, BOOL | COMPUTABLE, lambda x: ~_truth(x))
+promoting("logical_and", Kind.ALWAYS_BOOL, BOOL | COMPUTABLE, lambda x, y: _truth(x) & _truth(y))
+promoting("logical_or", Kind.ALWAYS_BOOL, BOOL | COMPUTABLE, lambda x, y: _truth(x) | _truth(y))
+promoting("logical_xor", Kind.ALWAYS_BOOL, BOOL | COMPUTABLE, lambda x, y: _truth(x) ^ _truth(y))
+promoting("maximum", Kind.DEFAULT, ORDERED, p.maximum)
+promoting("minimum", Kind.DEFAULT, ORDERED, p.minimum)
+promoting("fmax", Kind.DEFAULT, ORDERED, lambda x, y: p.where((x >= y) | p.isnan(y), x, y))
+promoting("fmin", Kind.DEFAULT, ORDERED, lambda x, y: p.where((x <= y) | p.isnan(y), x, y))
+
+
+@elementwise_op("where", casts_result=False)
+def _where(condition: Atom, *choices: Value) -> Any:
+    if not choices:
+        return NotImplemented  # where(condition) is nonzero
+    require(condition.dtype in (torch.bool, torch.uint8), "where needs a boolean condition")
+    dtype = common_dtype(map(operand_type, choices))
+    x, y = (
+        cast(x, dtype) if isinstance(x, Atom) or dtype in HALF else checked_cast(x, dtype) for x in choices
+    )
+    return p.where(*align(_truth(condition), x, y))
+
+
+@lowers("masked_fill", takes_floats=True)
+def _masked_fill(x: Atom, mask: Atom, value: Value) -> Atom:
+    require(mask.dtype in BOOL, "masked_fill needs a boolean mask")
+    require(not isinstance(value, Atom) or not value.shape, "masked_fill needs a 0-dim value")
+    return p.where(*align(mask, checked_cast(value, x.dtype), x))
+
+
+def clamped(x: Atom, low: Atom | None, high: Atom | None) -> Atom:
+    """The value of a clamp, with no derivative. Callers select `x` wherever it is to have one."""
+    x = x if low is None else p.maximum(x, low)
+    return p.stop_gradient(x if high is None else p.minimum(x, high))
+
+
+def _clamp(x: Atom, min: Value | None = None, max: Value | None = None) -> Atom:
+    bounds = [bound for bound in (min, max) if bound is not None]
+    require(bounds, "clamp needs at least one bound")
+    by_tensors = isinstance(bounds[0], Atom)
+    dtype = common_dtype(map(operand_type, (x, *bounds)))
+    accepts = ORDERED if by_tensors and len(bounds) == 1 else REAL
+    require(dtype in accepts, "clamp is not implemented for {}", dtype)
+    converted = [cast(x, dtype), *((cast if by_tensors else checked_cast)(bound, dtype) for bound in bounds)]
+    x, *limits = align(*map(widened, converted))
+    low, high = None if min is None else limits[0], None if max is None else limits[-1]
+    inside = [compare(x, limit) for compare, limit in ((operator.ge, low), (operator.le, high)) if limit]
+    result = p.where(functools.reduce(operator.and_, inside), x, clamped(x, low, high))
+    if by_tensors and low:
+        result = p.where((x < low) & (low < high) if high else x < low, low, result)
+    if by_tensors and high:
+        result = p.where((x > high) | (high < low) if low else x > high, high, result)
+    return p.convert(result, dtype)
+
+
+for _name, _rule in (
+    ("clamp", _clamp),
+    ("clip", _clamp),
+    ("clamp_min", _clamp),
+    ("clamp_max", lambda x, max: _clamp(x, None, max)),
+):
+    elementwise_op(_name, casts_result=False)(_rule)
+    elementwise_op(f"{_name}.Tensor", f"{_name}.Tensor_out")(_rule)
