@@ -24,6 +24,23 @@ def dense_strides(shape: Shape, order: Sequence[int]) -> Strides:
     return tuple(strides)
 
 
+def channel_strides(shape: Shape, channels_last: bool) -> Strides:
+    """Gapless strides for [examples, channels, *positions] in one of torch's two memory formats."""
+    return dense_strides(shape, (0, *range(2, len(shape)), 1)) if channels_last else contiguous_strides(shape)
+
+
+def looks_channels_last(shape: Shape, strides: Sequence[int]) -> bool:
+    """Whether torch's image kernels answer an input like this in the channels-last format."""
+    if len(shape) not in (4, 5) or 0 in shape or strides[1] == 0:
+        return False
+    least = strides[1]
+    for dim in (1, *range(len(shape) - 1, 1, -1), 0):
+        if strides[dim] < least or (dim == 0 and least == strides[1]):
+            return False
+        least = strides[dim] * shape[dim]
+    return True
+
+
 def memory_order(strides: Sequence[int]) -> list[int]:
     """Dimensions from the largest stride to the smallest."""
     return sorted(range(len(strides)), key=lambda dim: -strides[dim])

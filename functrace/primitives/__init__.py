@@ -5,7 +5,9 @@ Rules refer to each other across families, so they import this package as `p` an
 
 from functrace.primitives.activations import *
 from functrace.primitives.arithmetic import *
+from functrace.primitives.attention import *
 from functrace.primitives.conversion import *
+from functrace.primitives.convolution import *
 from functrace.primitives.cumulative import *
 from functrace.primitives.grouping import *
 from functrace.primitives.indexing import *
@@ -14,6 +16,7 @@ from functrace.primitives.losses import *
 from functrace.primitives.markers import *
 from functrace.primitives.matmul import *
 from functrace.primitives.normalization import *
+from functrace.primitives.pooling import *
 from functrace.primitives.random import *
 from functrace.primitives.reduction import *
 from functrace.primitives.slicing import *

@@ -81,6 +81,13 @@ def autocast_enabled() -> bool:
     return _C._is_any_autocast_enabled()
 
 
+def caller_autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """From inside a handler, where autocast is always off, the dtype that the caller was casting to."""
+    with _C._RestorePythonTLSSnapshot():
+        enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        return torch.get_autocast_dtype(device.type) if enabled else None
+
+
 def default_device() -> torch.device | None:
     """The device of an enclosing `torch.device(...)` or `set_default_device`, which are function modes."""
     return torch.get_default_device() if _C._len_torch_function_stack() else None

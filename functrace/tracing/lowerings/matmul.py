@@ -40,7 +40,7 @@ def _bmm(a: Atom, b: Atom) -> Atom:
 @lowers("mv")
 def _mv(a: Atom, b: Atom) -> Atom:
     _require_ranks((2, 1), a, b)
-    return _matmul(a, b)
+    return matmul(a, b)
 
 
 @lowers("dot")
@@ -55,7 +55,7 @@ def _vdot(a: Atom, b: Atom) -> Atom:
 
 
 @lowers("matmul")
-def _matmul(a: Atom, b: Atom) -> Atom:
+def matmul(a: Atom, b: Atom) -> Atom:
     require(a.ndim and b.ndim, "matmul needs operands with dimensions")
     if a.ndim == b.ndim == 1:
         return _dot(a, b)
@@ -64,9 +64,9 @@ def _matmul(a: Atom, b: Atom) -> Atom:
     if b.ndim == 2:
         return p.reshape(_rows(a) @ b, (*a.shape[:-1], b.shape[1]))
     if a.ndim == 1:
-        return _matmul(p.transposed(b), a)
+        return matmul(p.transposed(b), a)
     if a.ndim == 2:
-        return p.transposed(_matmul(p.transposed(b), p.transposed(a)))
+        return p.transposed(matmul(p.transposed(b), p.transposed(a)))
     stack = broadcast_shape([a.shape[:-2], b.shape[:-2]])
     return p.broadcast_to(a, stack + a.shape[-2:]) @ p.broadcast_to(b, stack + b.shape[-2:])
 
@@ -132,7 +132,7 @@ def _bilinear(left: Atom, right: Atom, weight: Atom, bias: Atom | None = None) -
     fits = left.shape[:-1] == right.shape[:-1] and weight.shape[1:] == (left.shape[-1], right.shape[-1])
     require(fits, "{} does not join {} and {}", weight.type, left.type, right.type)
     require(left.dtype == right.dtype == weight.dtype, "bilinear needs operands of one dtype")
-    halfway = p.move_axis(_matmul(_rows(left), weight), 0, 1)  # [rows, outputs, right's features]
+    halfway = p.move_axis(matmul(_rows(left), weight), 0, 1)  # [rows, outputs, right's features]
     result = p.reshape(halfway @ _column(_rows(right)), (*left.shape[:-1], weight.shape[0]))
     if bias is None:
         return result

@@ -10,7 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from functrace import primitives as p
-from functrace.ir import Atom, Literal, TensorType
+from functrace.ir import Atom, Literal, Shape, TensorType
 from functrace.ir.promotion import compute_dtype
 from functrace.ir.strides import Strides
 from functrace.ir.types import FLOAT, require
@@ -156,6 +156,15 @@ def _scaled(x: Atom, mask: Atom, scale: Atom) -> Atom:
     return p.convert(wide * factor, x.dtype)
 
 
+def dropped(x: Atom, rate: float, shape: Shape, strides: Strides | None = None) -> Atom:
+    """Dropout by a mask of the given layout, which broadcasts to `x`."""
+    require(0 < rate <= 1, "dropout probability has to be between 0 and 1, but got {}", rate)
+    if rate == 1:
+        return x * 0
+    mask = _draw(fill, TensorType(shape, torch.bool, x.device), strides, None, "bernoulli_", 1 - rate)
+    return _scaled(x, mask, p.convert(1 / cast(1 - rate, compute_dtype(x.dtype)), x.dtype))
+
+
 def _dropout(by_feature: bool, in_place: bool, trace: Trace, x: Tensor, rate: float, train: bool) -> Tensor:
     """torch's own definition, except that the mask is kept as bools."""
     value, layout = trace.read(x), trace.alias(x).layout
@@ -165,9 +174,7 @@ def _dropout(by_feature: bool, in_place: bool, trace: Trace, x: Tensor, rate: fl
     require(value.ndim >= 2 or not by_feature, "Feature dropout requires at least 2 dimensions in the input")
     shape = value.shape[:2] + (1,) * (value.ndim - 2) if by_feature else value.shape
     strides = None if by_feature else strides_like(layout)
-    mask = _draw(fill, TensorType(shape, torch.bool, value.device), strides, None, "bernoulli_", 1 - rate)
-    scale = p.convert(1 / cast(1 - rate, compute_dtype(value.dtype)), value.dtype)
-    result = _scaled(value, mask, scale)
+    result = dropped(value, rate, shape, strides)
     if not in_place:
         return trace.wrap(result, like_operands(value.shape, [layout]), x.requires_grad)
     trace.write(x, result)

@@ -1,0 +1,142 @@
+"""Pooling and interpolation: kernels that map each plane of [examples, channels, *positions] alone."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from functrace import primitives as p
+from functrace.ir import Atom, Primitive, Shape, TensorType
+from functrace.ir.primitive import Rule
+from functrace.ir.program import PRIMITIVES
+from functrace.ir.strides import Strides, channel_strides
+from functrace.ir.types import require
+from functrace.primitives.rules import Batching, Tangent, leading_batch, linear_jvp
+
+
+class PlaneKernel(NamedTuple):
+    """An ATen operator with its arguments after the input, and the memory format that it works in."""
+
+    name: str
+    arguments: tuple[Hashable, ...]
+    channels_last: bool = False
+
+    def __call__(self, x: torch.Tensor) -> Any:
+        return getattr(torch.ops.aten, self.name).default(self._formatted(x), *self.arguments)
+
+    def backward(self, y: torch.Tensor, size: Shape) -> torch.Tensor:
+        """The transpose of a linear kernel, for an input of spatial shape `size`."""
+        operator = getattr(torch.ops.aten, f"{self.name}_backward").default
+        y, shape = self._formatted(y), (*y.shape[:2], *size)
+        if "upsample" in self.name:
+            return operator(y, self.arguments[0], shape, *self.arguments[1:])
+        unread = y.new_empty_strided(shape, channel_strides(shape, self.channels_last))
+        return operator(y, unread, *(() if "adaptive" in self.name else self.arguments))
+
+    def _formatted(self, x: torch.Tensor) -> torch.Tensor:
+        return x.contiguous(memory_format=p.memory_format(x.ndim, self.channels_last))
+
+
+def _infer(x: TensorType, size: Shape, **_: Any) -> TensorType:
+    require(x.ndim == len(size) + 2, "cannot map the planes of {} to {}", x, size)
+    return x.with_shape(x.shape[:2] + size)
+
+
+def _strides(x: TensorType, kernel: PlaneKernel, size: Shape) -> Strides:
+    return channel_strides(x.shape[:2] + size, kernel.channels_last)
+
+
+def _batch_as_examples(name: str) -> Rule:
+    def batch(_: Batching, operands: Sequence[Atom], __: Sequence[bool], **params: Any) -> Any:
+        primitive, (x,) = PRIMITIVES[name], operands
+        folded = p.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
+        results = [p.reshape(y, x.shape[:2] + y.shape[1:]) for y in primitive.bind([folded], params)]
+        return results if primitive.multiple else results[0]
+
+    return batch
+
+
+def _linear_map(name: str, run: Rule, transpose: str) -> Primitive:
+    return Primitive(
+        name,
+        _infer,
+        run,
+        linear_jvp(name),
+        transpose=lambda ct, xs, kernel, size: [
+            PRIMITIVES[transpose](ct, kernel=kernel, size=xs[0].shape[2:])
+        ],
+        batch=_batch_as_examples(name),
+        strides=_strides,
+    )
+
+
+# Average pooling or interpolation. `size` is the spatial shape of the result.
+resample = _linear_map("resample", lambda x, kernel, size: kernel(x), "resample_back")
+resample_back = _linear_map("resample_back", lambda y, kernel, size: kernel.backward(y, size), "resample")
+
+
+def _infer_max_pool(x: TensorType, size: Shape, **_: Any) -> list[TensorType]:
+    values = _infer(x, size)
+    return [values, values.with_dtype(torch.int64)]
+
+
+def _jvp_max_pool(
+    tangents: Sequence[Atom], _: Sequence[Atom], results: Sequence[Atom], **__: Any
+) -> list[Tangent]:
+    return [pool_at(tangents[0], results[1], rank=results[1].ndim - 2), None]
+
+
+# The maximum of each window, and its flat position in the plane. Of equal elements the first wins.
+max_pool = Primitive(
+    "max_pool",
+    _infer_max_pool,
+    lambda x, kernel, size: kernel(x),
+    _jvp_max_pool,
+    batch=_batch_as_examples("max_pool"),
+    strides=lambda x, **params: [_strides(x, **params)] * 2,
+    multiple=True,
+)
+
+
+def _infer_pool_at(x: TensorType, index: TensorType, rank: int) -> TensorType:
+    require(
+        x.shape[:-rank] == index.shape[:-rank] and index.dtype == torch.int64,
+        "cannot pool {} at {}",
+        x,
+        index,
+    )
+    return index.with_dtype(x.dtype)
+
+
+def _infer_unpool(y: TensorType, index: TensorType, size: Shape) -> TensorType:
+    require(index == y.with_dtype(torch.int64), "cannot unpool {} at {}", y, index)
+    return y.with_shape(y.shape[: -len(size)] + size)
+
+
+def _run_unpool(y: torch.Tensor, index: torch.Tensor, size: Shape) -> torch.Tensor:
+    rank = len(size)
+    x = y.new_zeros((*y.shape[:-rank], *size))
+    x.flatten(-rank).scatter_add_(-1, index.flatten(-rank), y.flatten(-rank))
+    return x
+
+
+# The elements at flat positions within the last `rank` dimensions. Unlike `gather`, it needs no index
+# for the other dimensions, and its transpose runs over the planes in parallel.
+pool_at: Primitive = Primitive(
+    "pool_at",
+    _infer_pool_at,
+    lambda x, index, rank: x.flatten(-rank).gather(-1, index.flatten(-rank)).view(index.shape),
+    linear_jvp("pool_at", 1),
+    transpose=lambda ct, operands, rank: [unpool(ct, operands[1], size=operands[0].shape[-rank:])],
+    batch=leading_batch("pool_at"),
+)
+unpool: Primitive = Primitive(
+    "unpool",
+    _infer_unpool,
+    _run_unpool,
+    linear_jvp("unpool", 1),
+    transpose=lambda ct, operands, size: [pool_at(ct, operands[1], rank=len(size))],
+    batch=leading_batch("unpool"),
+)

@@ -1,0 +1,81 @@
+"""Scaled dot-product attention: the fused kernel where eager picks it, and matrix products elsewhere."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from functrace import primitives as p
+from functrace.ir import Atom, zeros
+from functrace.ir.types import FLOAT, require
+from functrace.tracing.lowerings.matmul import matmul
+from functrace.tracing.lowerings.operands import cast_like, widened
+from functrace.tracing.lowerings.random import dropped
+from functrace.tracing.lowerings.registry import like_operands, lowers
+from functrace.tracing.trace import Trace
+
+
+def _additive(mask: Atom, dtype: torch.dtype) -> Atom:
+    if mask.dtype == torch.bool:
+        return p.where(mask, zeros(mask.type.with_dtype(dtype)), -math.inf)
+    require(mask.dtype in (dtype, torch.float32), "a mask cannot have the dtype {}", mask.dtype)
+    return p.convert(mask, dtype) if dtype == torch.float64 else mask
+
+
+def _fits_kernel(q: Atom, k: Atom, v: Atom, mask: Atom | None, grouped: bool) -> bool:
+    # The switch that `sdpa_kernel` turns holds for the CPU too, despite where it lives.
+    if not p.has_attention_kernel(q.device) or not torch.backends.cuda.flash_sdp_enabled():
+        return False
+    if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3]:
+        return False
+    if q.shape[1] % k.shape[1] if grouped else q.shape[1] != k.shape[1]:
+        return False
+    require(mask is None or mask.ndim >= 2, "a mask needs two dimensions")
+    return mask is None or mask.ndim in (2, 4)
+
+
+def _in_products(
+    q: Atom, k: Atom, v: Atom, mask: Atom | None, rate: float, causal: bool, scale: float, grouped: bool
+) -> Atom:
+    require(mask is None or not causal, "attention takes a mask or is_causal, not both")
+    if grouped:
+        k, v = (p.repeat_heads(x, q.shape[-3]) for x in (k, v))
+    scores = matmul(widened(q), p.transposed(widened(k)))
+    weights, _ = p.attention_weights(scores * cast_like(scale, scores), mask, causal)
+    if rate > 0:
+        weights = dropped(weights, rate, weights.shape)
+    return p.convert(matmul(weights, widened(v)), q.dtype)
+
+
+@lowers("scaled_dot_product_attention", takes_tensors=True)
+def _attention(
+    trace: Trace,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    q, k, v = map(trace.read, (query, key, value))
+    alike = q.type[1:] == k.type[1:] == v.type[1:] and q.dtype in FLOAT
+    require(alike and min(q.ndim, k.ndim, v.ndim) >= 2, "no attention of {}, {}, {}", q.type, k.type, v.type)
+    mask = None if attn_mask is None else _additive(trace.read(attn_mask), q.dtype)
+    learned_mask = attn_mask is not None and attn_mask.requires_grad
+    requires_grad = learned_mask or query.requires_grad or key.requires_grad or value.requires_grad
+    if 0 in q.shape[:-1] + k.shape[:-1] + v.shape:
+        return trace.wrap(zeros(q.type.with_shape((*q.shape[:-1], v.shape[-1]))), None, requires_grad)
+    if scale is None:
+        scale = 1 / math.sqrt(q.shape[-1] or 1)
+    layouts = [trace.alias(x).layout for x in (query, key, value)]
+    in_rows = all(layout.strides[-1] == 1 for layout in layouts)
+    if dropout_p == 0 and in_rows and not learned_mask and _fits_kernel(q, k, v, mask, enable_gqa):
+        masks = [] if mask is None else [p.reshape(mask, (1, 1, *mask.shape)[-4:])]
+        out = p.attention(q, k, v, *masks, causal=is_causal, scale=scale)
+        return trace.wrap(out, like_operands(out.shape, layouts[:1]), requires_grad)
+    return trace.wrap(
+        _in_products(q, k, v, mask, dropout_p, is_causal, scale, enable_gqa), None, requires_grad
+    )

@@ -1,0 +1,70 @@
+"""Pooling and interpolation. The 1-D pools and the forms that take scale factors are torch's composites."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from functrace import primitives as p
+from functrace.ir import Atom, Primitive, Shape
+from functrace.ir.strides import channel_strides, looks_channels_last
+from functrace.ir.types import INEXACT, require
+from functrace.tracing import torch_internals
+from functrace.tracing.lowerings.operands import widened
+from functrace.tracing.lowerings.registry import lowers
+from functrace.tracing.trace import Trace
+
+
+@functools.lru_cache(maxsize=1024)
+def _result_size(kernel: p.PlaneKernel, shape: Shape, dtype: torch.dtype, rank: int) -> Shape:
+    """The kernel's own answer, and its own refusals, for a batch with no example."""
+    examples = 0 if dtype.is_floating_point else 1  # it looks at the dtype only once there is work
+    with torch_internals.untraced():
+        result = kernel(torch.zeros((examples, min(shape[1], 1), *shape[2:]), dtype=dtype, device="cpu"))
+        return tuple((result[0] if isinstance(result, tuple) else result).shape[-rank:])
+
+
+def _lower_planes(primitive: Primitive, name: str, rank: int, defaults: tuple[Any, ...] = ()) -> None:
+    """`defaults` are those of the arguments after the first two, where the backward operator has none."""
+
+    @lowers(f"{name}.default", f"{name}.out", takes_tensors=True)
+    def lower(trace: Trace, tensor: torch.Tensor, *given: Any) -> Any:
+        x = trace.read(tensor)
+        unbatched = x.ndim == rank + 1 and "pool" in name
+        require(unbatched or x.ndim == rank + 2, "{} cannot take {}", name, x.type)
+        x = p.reshape(x, (1, *x.shape)) if unbatched else x
+        channels_last = not unbatched and looks_channels_last(*trace.alias(tensor).layout[:2])
+        arguments = tuple(tuple(a) if isinstance(a, list) else a for a in given) + defaults[len(given) - 1 :]
+        kernel = p.PlaneKernel(name, arguments, channels_last)
+        results = primitive.many(x, kernel=kernel, size=_result_size(kernel, x.shape, x.dtype, rank))
+        shape = results[0].shape[unbatched:]
+        strides = channel_strides(shape, channels_last)
+        tensors = tuple(trace.wrap(p.reshape(y, shape), strides, tensor.requires_grad) for y in results)
+        return tensors if primitive.multiple else tensors[0]
+
+
+for _rank in (2, 3):
+    _lower_planes(p.max_pool, f"max_pool{_rank}d_with_indices", _rank)
+    _lower_planes(p.max_pool, f"adaptive_max_pool{_rank}d", _rank)
+    _lower_planes(p.resample, f"avg_pool{_rank}d", _rank, ((), (0,) * _rank, False, True, None))
+    _lower_planes(p.resample, f"_adaptive_avg_pool{_rank}d", _rank)
+for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    for _name in ("upsample_nearest", "_upsample_nearest_exact", f"upsample_{_linear}"):
+        _lower_planes(p.resample, f"{_name}{_rank}d", _rank)
+for _name in ("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"):
+    _lower_planes(p.resample, _name, 2)
+
+
+def _global_average(x: Atom, output_size: list[int], rank: int) -> Any:
+    """The composite would restride a mean in place."""
+    if output_size != [1] * rank or x.ndim - rank not in (1, 2) or x.dtype not in INEXACT or not x.type.numel:
+        return NotImplemented
+    total = p.sum(widened(x), range(x.ndim - rank, x.ndim))
+    mean = total / (x.type.numel // total.type.numel)
+    return p.reshape(p.convert(mean, x.dtype), (*mean.shape, *output_size))
+
+
+lowers("adaptive_avg_pool2d")(functools.partial(_global_average, rank=2))
+lowers("adaptive_avg_pool3d")(functools.partial(_global_average, rank=3))
