@@ -1,6 +1,7 @@
 """JAX-style function transforms for plain PyTorch code."""
 
 from functrace import errors
+from functrace.api.control_flow import cond, fori_loop, scan, while_loop
 from functrace.api.derivatives import (
     grad,
     jvp,
@@ -12,8 +13,10 @@ from functrace.api.derivatives import (
 )
 from functrace.api.execution import clear_caches
 from functrace.api.inspection import eval_shape, make_ir, result_type
+from functrace.api.jacobians import hessian, jacfwd, jacrev
 from functrace.api.jit import jit
 from functrace.api.remat import remat
+from functrace.api.vmap import vmap
 from functrace.ir import Program, TensorType
 
 __version__ = "0.1.0"
@@ -22,9 +25,14 @@ __all__ = [
     "Program",
     "TensorType",
     "clear_caches",
+    "cond",
     "errors",
     "eval_shape",
+    "fori_loop",
     "grad",
+    "hessian",
+    "jacfwd",
+    "jacrev",
     "jit",
     "jvp",
     "linear_transpose",
@@ -32,7 +40,10 @@ __all__ = [
     "make_ir",
     "remat",
     "result_type",
+    "scan",
     "stop_gradient",
     "value_and_grad",
     "vjp",
+    "vmap",
+    "while_loop",
 ]

@@ -85,7 +85,7 @@ def as_tensor(leaf: Any, dtype: torch.dtype | None = None) -> Any:
     """A number as a 0-dim tensor, of `dtype` or else of torch's choice. Other leaves as they are."""
     if type(leaf) is FloatTracer:
         return leaf.tensor.to(dtype or torch.get_default_dtype())
-    if isinstance(leaf, bool | int | float | complex | np.number | np.bool_):
+    if is_number(leaf):
         return torch.tensor(leaf, dtype=dtype, device="cpu")
     return leaf
 
@@ -101,7 +101,7 @@ def leaf_paths(structure: Tree, root: str) -> list[str]:
 
 
 def match_leaves(
-    structure: Tree, types: Sequence[TensorType | None], given: Any, name: str, of: str
+    structure: Tree, types: Sequence[TensorType | None], given: Any, name: str, of: str, advice: str = ""
 ) -> list[Any]:
     """The leaves of `given`, which must mirror `structure` and have `types` where those are not None."""
     flatten(given)  # registers its dataclasses
@@ -111,7 +111,7 @@ def match_leaves(
         message = (
             f"The {name} does not have the structure of {of}: expected {structure}, got {flatten(given)[1]}."
         )
-        raise StructureError(located(message)) from error
+        raise StructureError(located(message, advice=advice)) from error
     for position, wanted in enumerate(types):
         if wanted is None:
             continue
@@ -120,6 +120,26 @@ def match_leaves(
         found = type_of(leaf) if isinstance(leaf, torch.Tensor) else type(leaf).__name__
         if found != wanted:
             path = leaf_paths(structure, name)[position]
-            raise StructureError(located(f"{path} is {found}, but it must be {wanted} to match {of}."))
+            raise StructureError(
+                located(f"{path} is {found}, but it must be {wanted} to match {of}.", advice=advice)
+            )
         leaves[position] = leaf
     return leaves
+
+
+def broadcast_prefix(prefix: Any, tree: Any, name: str, of: str) -> list[Any]:
+    """For each leaf of `tree`, the leaf of `prefix` at or above it. None is a leaf of `prefix`."""
+    flatten(prefix)  # registers its dataclasses
+    values, outline = optree.tree_flatten(prefix, lambda node: node is None, namespace=_NAMESPACE)
+    structure = flatten(tree)[1]
+    try:
+        parts = [flatten(part)[1] for part in outline.flatten_up_to(tree)]
+    except ValueError as error:
+        message = f"{name}={prefix} does not fit the structure of {of}, {structure}."
+        raise StructureError(located(message)) from error
+    filled = [part.unflatten([value] * part.num_leaves) for part, value in zip(parts, values, strict=True)]
+    return structure.flatten_up_to(outline.unflatten(filled))
+
+
+def is_number(leaf: Any) -> bool:
+    return isinstance(leaf, bool | int | float | complex | np.number | np.bool_)

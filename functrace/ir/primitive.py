@@ -33,6 +33,7 @@ class Primitive:
     jvp         (tangents, operands, result) -> tangent; called only if some tangent is not None
     joint_jvp   (tangents, operands, reverse) -> (results, tangents), both sequences; for rules that
                 emit the primal themselves. `reverse` says that the tangents are going to be transposed.
+    split_jvp   `joint_jvp` for `linearize`, where no equation may give both a result and a tangent
     transpose   (cotangent, operands) -> a cotangent per operand; linear operands arrive as `Linear`
     batch       (batching, operands, batched) -> result; batched values have the batch in dimension 0
     expand      (*operands) -> result, in other primitives; it stands in for any rule that is missing
@@ -47,6 +48,7 @@ class Primitive:
     run: Rule | None = None
     jvp: Rule | None = None
     joint_jvp: Rule | None = None
+    split_jvp: Rule | None = None
     transpose: Rule | None = None
     batch: Rule | None = None
     expand: Rule | None = None

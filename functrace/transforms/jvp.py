@@ -12,9 +12,16 @@ from functrace.primitives.rules import Tangent, dense
 
 
 def push_forward(
-    program: Program, primals: Sequence[Atom], tangents: Sequence[Tangent], reverse: bool = False
+    program: Program,
+    primals: Sequence[Atom],
+    tangents: Sequence[Tangent],
+    reverse: bool = False,
+    split: bool = False,
 ) -> tuple[list[Atom], list[Tangent]]:
-    """Emit `program` and its directional derivative. `reverse` says that it is going to be transposed."""
+    """Emit `program` and its directional derivative.
+
+    `split` says that the two are going to be separated, and `reverse` that the derivative is then transposed.
+    """
     builder = current_builder()
     outer = builder.origin
     value_of: dict[Atom, Atom] = dict(zip(program.inputs, primals, strict=True))
@@ -23,7 +30,7 @@ def push_forward(
         builder.origin = equation.origin
         operands = [value_of.get(operand, operand) for operand in equation.operands]
         incoming = [tangent_of.get(operand) for operand in equation.operands]
-        results, outgoing = _differentiate(equation, operands, incoming, reverse)
+        results, outgoing = _differentiate(equation, operands, incoming, reverse, split or reverse)
         value_of.update(zip(equation.outputs, results, strict=True))
         tangent_of.update(zip(equation.outputs, outgoing, strict=True))
     builder.origin = outer
@@ -31,11 +38,13 @@ def push_forward(
 
 
 def _differentiate(
-    equation: Equation, operands: list[Atom], tangents: list[Tangent], reverse: bool
+    equation: Equation, operands: list[Atom], tangents: list[Tangent], reverse: bool, split: bool
 ) -> tuple[Sequence[Atom], Sequence[Tangent]]:
     primitive, params = equation.primitive, equation.params
     if not any(tangents) or not any(output.dtype in INEXACT for output in equation.outputs):
         return replay(equation, operands), [None] * len(equation.outputs)
+    if split and primitive.split_jvp:
+        return primitive.split_jvp(tangents, operands, reverse, **params)
     if primitive.joint_jvp:
         return primitive.joint_jvp(tangents, operands, reverse, **params)
     if primitive.jvp:
@@ -43,7 +52,7 @@ def _differentiate(
         result = results if primitive.multiple else results[0]
         return results, primitive.listed(primitive.jvp(tangents, operands, result, **params))
     if primitive.expand:
-        return push_forward(expansion(equation), operands, tangents, reverse)
+        return push_forward(expansion(equation), operands, tangents, reverse, split)
     raise UnsupportedError(located(f"{primitive.name} has no derivative.", equation.origin.location))
 
 

@@ -33,7 +33,7 @@ def linearize(program: Program, active: Sequence[bool], reverse: bool = True) ->
     inputs = [Var(type) for type in program.input_types]
     seeds = [Var(var.type) if flag else None for var, flag in zip(inputs, active, strict=True)]
     with building(Builder()) as builder:
-        outputs, tangents = push_forward(program, inputs, seeds, reverse)
+        outputs, tangents = push_forward(program, inputs, seeds, reverse, split=True)
     return split_tangents(program.name, inputs, seeds, builder.equations, outputs, tangents)
 
 

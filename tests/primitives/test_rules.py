@@ -121,8 +121,8 @@ def primitives_in(program):
             yield from primitives_in(nested)
 
 
-# Their derivatives are by design not those of their values, or they have no value to differentiate.
-TESTED_ELSEWHERE = {"reroute", "draw"}
+# Their derivatives are by design not those of their values, or are not defined in both modes.
+TESTED_ELSEWHERE = {"while", "reroute", "draw"}
 
 
 def test_every_primitive_has_a_case():

@@ -1,0 +1,173 @@
+"""`cond`: one of two programs, chosen by a 0-dim bool. Both take the operands that follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from functrace import primitives as p
+from functrace.ir import Atom, Primitive, Program, TensorType, inline, zeros
+from functrace.ir.evaluate import evaluate
+from functrace.ir.types import require
+from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
+from functrace.transforms import nested
+from functrace.transforms.nested import build_body, either, parts, place, reject, select, types_of
+
+
+def cond(predicate: Atom, if_true: Program, if_false: Program, operands: Sequence[Atom]) -> list[Atom]:
+    return list(cond_p.many(predicate, *operands, if_true=if_true, if_false=if_false))
+
+
+def emit_cond(predicate: Atom, branch: Callable[..., Sequence[Atom]], *groups: Sequence[Atom]) -> list[Atom]:
+    """A `cond` that gives `branch(0, *groups)` if the predicate holds and `branch(1, *groups)` if not."""
+    types = [types_of(group) for group in groups]
+    if_true = build_body(types, lambda *inputs: branch(0, *inputs))
+    if_false = build_body(types, lambda *inputs: branch(1, *inputs))
+    return cond(predicate, if_true, if_false, [operand for group in groups for operand in group])
+
+
+def _infer(
+    predicate: TensorType, *operands: TensorType, if_true: Program, if_false: Program
+) -> list[TensorType]:
+    require(predicate[:2] == ((), torch.bool), "cond cannot choose by {}", predicate)
+    nested.require_inputs(if_true, operands)
+    nested.require_inputs(if_false, operands)
+    require(if_true.output_types == if_false.output_types, "the branches of a cond differ in type")
+    return if_true.output_types
+
+
+def _run(
+    predicate: torch.Tensor, *operands: torch.Tensor, if_true: Program, if_false: Program
+) -> list[torch.Tensor]:
+    return nested.fresh(evaluate(if_true if predicate.is_meta or predicate else if_false, operands))
+
+
+def where_rows(mask: Atom, x: Atom, y: Atom) -> Atom:
+    """For each example, its row of `x` if `mask` holds there and otherwise its row of `y`."""
+    return p.where(p.broadcast(p.to_device(mask, x.device), x.shape, (0,)), x, y)
+
+
+def with_stand_ins(mask: Atom, operands: Sequence[Atom], batched: Sequence[bool]) -> list[Atom]:
+    """`operands`, in which each example outside `mask` is a constant copy of the first one inside it.
+
+    A body that runs on these meets only values that it would meet in a Python loop. So the examples that
+    should skip it fail no check, loop no longer, and multiply their zero cotangents by nothing infinite.
+    """
+    first = p.argmax(mask, axis=0)
+
+    def replaced(x: Atom) -> Atom:
+        stand_in = p.gather(p.stop_gradient(x), p.to_device(first, x.device))
+        return where_rows(mask, x, p.spread(stand_in, x.shape, (0,)))
+
+    return [replaced(x) if flag else x for x, flag in zip(operands, batched, strict=True)]
+
+
+def _run_where(
+    mask: Atom, branch: nested.Flagged, operands: Sequence[Atom], batched: Sequence[bool], batching: Batching
+) -> list[Atom]:
+    """The branch's batched results, which mean something only where `mask` holds."""
+    everything = [True] * len(branch.flags)
+    if not branch.program.equations:
+        return nested.apply_batched(branch, operands, batching, everything)
+    blanks = batching.lift_all([zeros(type) for type in branch.program.output_types], branch.flags)
+
+    def emit(skipped: int, masks: list[Atom], inputs: list[Atom]) -> list[Atom]:
+        if skipped:
+            return blanks
+        return nested.apply_batched(branch, with_stand_ins(masks[0], inputs, batched), batching, everything)
+
+    return emit_cond(p.max(mask, (0,)), emit, [mask], operands) if batching.size else blanks
+
+
+def _batch(
+    batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], if_true: Program, if_false: Program
+) -> list[Atom]:
+    (predicate, *operands), flags = operands, tuple(batched[1:])
+    branches = [nested.batched_body(branch, flags, batching) for branch in (if_true, if_false)]
+    if batched[0]:
+        taken = _run_where(predicate, branches[0], operands, flags, batching)
+        others = _run_where(~predicate, branches[1], operands, flags, batching)
+        return [where_rows(predicate, x, y) for x, y in zip(taken, others, strict=True)]
+    wanted = either(branches[0].flags, branches[1].flags)
+    return emit_cond(
+        predicate,
+        lambda which, inputs: nested.apply_batched(branches[which], inputs, batching, wanted),
+        operands,
+    )
+
+
+def _joint_jvp(
+    tangents: Sequence[Tangent], operands: Sequence[Atom], _: bool, if_true: Program, if_false: Program
+) -> tuple[list[Atom], list[Tangent]]:
+    branches = [
+        nested.jvp_body(branch, nested.present(tangents[1:]), False) for branch in (if_true, if_false)
+    ]
+    nonzero = either(branches[0].flags, branches[1].flags)
+
+    def emit(which: int, inputs: list[Atom], seeds: list[Atom]) -> list[Atom]:
+        outputs, d_outputs = nested.apply_jvp(branches[which], inputs, seeds)
+        return outputs + select(map(dense, d_outputs, outputs), nonzero)
+
+    results = emit_cond(operands[0], emit, operands[1:], list(filter(None, tangents)))
+    return results[: len(nonzero)], place(results[len(nonzero) :], nonzero)
+
+
+def _split_jvp(
+    tangents: Sequence[Tangent], operands: Sequence[Atom], reverse: bool, if_true: Program, if_false: Program
+) -> tuple[list[Atom], list[Tangent]]:
+    """One `cond` that also returns each branch's residuals, with zeros for the other's, and a linear one."""
+    (predicate, *operands), count = operands, len(if_true.outputs)
+    halves = [nested.linearized_body(x, nested.present(tangents[1:]), reverse) for x in (if_true, if_false)]
+    halves = [nested.saving_no_views(half, half.primal.inputs) for half in halves]
+    nonzero = either(halves[0].nonzero, halves[1].nonzero)
+    saved = [[x for x in half.primal.outputs[count:] if x not in half.primal.inputs] for half in halves]
+
+    def forward(which: int, inputs: list[Atom]) -> list[Atom]:
+        primal = halves[which].primal
+        outputs, own = parts(inline(primal.pruned([*primal.outputs[:count], *saved[which]]), inputs), count)
+        blanks = [zeros(x.type) for x in saved[1 - which]]
+        return [*outputs, *blanks, *own] if which else [*outputs, *own, *blanks]
+
+    outputs, *kept = parts(emit_cond(predicate, forward, operands), count, len(saved[0]))
+    residuals = []
+    for half, own, values in zip(halves, saved, kept, strict=True):
+        known = dict(zip([*half.primal.inputs, *own], [*operands, *values], strict=True))
+        residuals.append([known[var] for var in half.primal.outputs[count:]])
+
+    def linear(which: int, *groups: list[Atom]) -> list[Atom]:
+        d_outputs = place(inline(halves[which].tangent, groups[which] + groups[2]), halves[which].nonzero)
+        return select(map(dense, d_outputs, outputs), nonzero)
+
+    return outputs, place(emit_cond(predicate, linear, *residuals, list(filter(None, tangents))), nonzero)
+
+
+def _transpose(
+    cotangents: Sequence[Tangent], operands: Sequence[Atom], if_true: Program, if_false: Program
+) -> list[Tangent]:
+    predicate, *operands = operands
+    if isinstance(predicate, Linear):
+        raise NotLinear
+    linear = tuple(isinstance(x, Linear) for x in operands)
+    branches = [nested.transposed_body(x, linear, nested.present(cotangents)) for x in (if_true, if_false)]
+    nonzero = either(branches[0].flags, branches[1].flags)
+
+    def emit(which: int, inputs: list[Atom]) -> list[Atom]:
+        shares = place(inline(branches[which].program, inputs), branches[which].flags)
+        return select(map(dense, shares, operands), nonzero)
+
+    shares = emit_cond(predicate, emit, [*reject(operands, linear), *filter(None, cotangents)])
+    return [None, *place(shares, nonzero)]
+
+
+cond_p = Primitive(
+    "cond",
+    _infer,
+    _run,
+    joint_jvp=_joint_jvp,
+    split_jvp=_split_jvp,
+    transpose=_transpose,
+    batch=_batch,
+    multiple=True,
+    nests=True,
+)

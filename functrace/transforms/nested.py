@@ -1,0 +1,224 @@
+"""What the rules of primitives with nested programs share: each transform, applied to a body."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from functrace.ir import (
+    Atom,
+    Builder,
+    Equation,
+    Location,
+    Origin,
+    Program,
+    TensorType,
+    build_program,
+    building,
+    current_builder,
+    inline,
+    replay,
+)
+from functrace.ir.types import require
+from functrace.primitives.rules import Batching, Linear, Tangent
+from functrace.transforms.jvp import push_forward
+from functrace.transforms.linearize import Linearized, join_halves, linearize
+from functrace.transforms.transpose import pull_back
+from functrace.transforms.vmap import emit_batched, is_batched
+
+Flags = tuple[bool, ...]
+T = TypeVar("T")
+
+
+def select(values: Iterable[T], flags: Iterable[bool]) -> list[T]:
+    return list(itertools.compress(values, flags))
+
+
+def reject(values: Iterable[T], flags: Iterable[bool]) -> list[T]:
+    return select(values, (not flag for flag in flags))
+
+
+def place(values: Iterable[T], flags: Iterable[bool]) -> list[T | None]:
+    """The inverse of `select`, with None in the gaps."""
+    given = iter(values)
+    return [next(given) if flag else None for flag in flags]
+
+
+def present(values: Iterable[Tangent]) -> Flags:
+    return tuple(value is not None for value in values)
+
+
+def either(left: Iterable[bool], right: Iterable[bool]) -> Flags:
+    return tuple(a or b for a, b in zip(left, right, strict=True))
+
+
+def parts(values: Sequence[T], *sizes: int) -> list[list[T]]:
+    """`values` cut into runs of `sizes`, and the rest."""
+    bounds = [0, *itertools.accumulate(sizes), len(values)]
+    return [list(values[start:end]) for start, end in itertools.pairwise(bounds)]
+
+
+def types_of(atoms: Iterable[Atom]) -> list[TensorType]:
+    return [atom.type for atom in atoms]
+
+
+def require_inputs(program: Program, types: Sequence[TensorType]) -> None:
+    require(program.input_types == list(types), "{} cannot take operands {}", program.name, types)
+
+
+def fresh(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Copies of a body's results, which may be its operands."""
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+
+
+def build_body(
+    groups: Sequence[Sequence[TensorType]],
+    body: Callable[..., Iterable[Atom]],
+    name: str = "body",
+    location: Location | None = None,
+) -> Program:
+    """The program that `body` emits from a list of inputs per group, outside any remat region."""
+    sizes = [len(group) for group in groups[:-1]]
+    with building(Builder(Origin(location))):
+        return build_program(itertools.chain(*groups), lambda *inputs: body(*parts(inputs, *sizes)), name)
+
+
+def inline_here(program: Program, operands: Sequence[Atom]) -> list[Atom]:
+    """`inline`, inside the remat regions and the pass of the equation that is being rewritten."""
+    builder = current_builder()
+    location, regions, backward = builder.origin
+
+    def emit(equation: Equation, values: list[Atom]) -> Sequence[Atom]:
+        own = equation.origin
+        builder.origin = Origin(own.location or location, regions + own.regions, backward)
+        return replay(equation, values)
+
+    return inline(program, operands, emit)
+
+
+def memoized(transform: Callable[..., T]) -> Callable[..., T]:
+    """`transform(body, *settings)`, kept for as long as the body lives.
+
+    A loop's rule transforms its body until the carries settle. Without this, each level of nesting would
+    multiply that work.
+    """
+
+    @functools.wraps(transform)
+    def lookup(body: Program, *settings: Any) -> T:
+        results, key = vars(body).setdefault("_transformed", {}), (transform, settings)
+        if key not in results:
+            results[key] = transform(body, *settings)
+        return results[key]
+
+    return lookup
+
+
+def settle(flags: Sequence[bool], start: int, step: Callable[[Flags], Sequence[bool]]) -> Flags:
+    """The least `flags` that include `step(flags)`, which gives those of the carries from `start` on."""
+    flags = tuple(flags)
+    while True:
+        carried = step(flags)
+        end = start + len(carried)
+        grown = (*flags[:start], *either(flags[start:end], carried), *flags[end:])
+        if grown == flags:
+            return flags
+        flags = grown
+
+
+class Flagged(NamedTuple):
+    """A transformed body, and which of its results are batched, or are not symbolic zeros."""
+
+    program: Program
+    flags: Flags
+
+
+@memoized
+def batched_body(body: Program, batched: Flags, batching: Batching) -> Flagged:
+    types = [
+        type.with_shape((batching.size, *type.shape)) if flag else type
+        for type, flag in zip(body.input_types, batched, strict=True)
+    ]
+    program = build_body([types], lambda inputs: emit_batched(body, inputs, batching), body.name)
+    return Flagged(program, tuple(map(is_batched, program.outputs, body.outputs)))
+
+
+def apply_batched(
+    body: Flagged, operands: Sequence[Atom], batching: Batching, wanted: Iterable[bool]
+) -> list[Atom]:
+    """Emit a `batched_body`, giving the `wanted` results a batch dimension if they lack one."""
+    results = zip(inline_here(body.program, operands), body.flags, wanted, strict=True)
+    return [batching.lift(result, has or not needs) for result, has, needs in results]
+
+
+@memoized
+def jvp_body(body: Program, active: Flags, reverse: bool) -> Flagged:
+    """(inputs, tangents of the `active` ones) -> (outputs, the tangents that are not zero)."""
+    flags: list[bool] = []
+
+    def emit(inputs: list[Atom], seeds: list[Atom]) -> list[Atom]:
+        outputs, tangents = push_forward(body, inputs, place(seeds, active), reverse)
+        flags.extend(present(tangents))
+        return [*outputs, *filter(None, tangents)]
+
+    return Flagged(build_body([body.input_types, select(body.input_types, active)], emit), tuple(flags))
+
+
+def apply_jvp(
+    body: Flagged, operands: Sequence[Atom], seeds: Sequence[Atom]
+) -> tuple[list[Atom], list[Tangent]]:
+    outputs, tangents = parts(inline(body.program, [*operands, *seeds]), len(body.flags))
+    return outputs, place(tangents, body.flags)
+
+
+linearized_body = memoized(linearize)
+
+
+def _is_view(equation: Equation) -> bool:
+    return equation.primitive.aliases and not equation.effects and len(equation.variables) <= 1
+
+
+def saving_no_views(linearized: Linearized, free: Iterable[Atom]) -> Linearized:
+    """`linearized`, saving what a view is made from where that is smaller, or is `free` to keep."""
+    primal, tangent, nonzero = linearized
+    free, needed = set(free), set(primal.outputs[len(nonzero) :])
+    for equation in primal.equations:
+        if _is_view(equation) and free.issuperset(equation.variables):
+            free.update(equation.outputs)
+    views = []
+    for equation in reversed(primal.equations):
+        if _is_view(equation) and (view := equation.outputs[0]) in needed:  # noqa: SIM102
+            if view in free or equation.operands[0].type.nbytes <= view.type.nbytes:
+                views.append(equation)
+                needed.update(equation.variables)
+    return join_halves(
+        primal.name,
+        primal.inputs,
+        primal.equations,
+        primal.outputs[: len(nonzero)],
+        tangent.inputs[linearized.residual_count :],
+        [*reversed(views), *tangent.equations],
+        tangent.outputs,
+        nonzero,
+    )
+
+
+@memoized
+def transposed_body(body: Program, linear: Flags, given: Flags) -> Flagged:
+    """(the other inputs, cotangents of the `given` outputs) -> the cotangents of inputs that are not zero."""
+    flags: list[bool] = []
+
+    def emit(fixed: list[Atom], cotangents: list[Atom]) -> Iterable[Atom]:
+        known = iter(fixed)
+        inputs = [
+            Linear(x.type) if flag else next(known) for x, flag in zip(body.inputs, linear, strict=True)
+        ]
+        shares = pull_back(body, inputs, place(cotangents, given))
+        flags.extend(present(shares))
+        return filter(None, shares)
+
+    program = build_body([reject(body.input_types, linear), select(body.output_types, given)], emit)
+    return Flagged(program, tuple(flags))

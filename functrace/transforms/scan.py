@@ -1,0 +1,269 @@
+"""`scan`: a loop of a known length.
+
+The operands are the constants, the first carries, then the stacked inputs. The body maps the constants,
+the carries and one row of each input to the next carries and one row of each stacked output.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from functrace import primitives as p
+from functrace.ir import Atom, Effect, Primitive, Program, TensorType, inline, zeros
+from functrace.ir.evaluate import evaluate
+from functrace.ir.program import dependents
+from functrace.ir.types import require
+from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
+from functrace.transforms import nested
+from functrace.transforms.nested import Flags, build_body, parts, place, reject, select, settle, types_of
+
+
+def scan(
+    body: Program,
+    consts: Sequence[Atom],
+    carries: Sequence[Atom],
+    xs: Sequence[Atom],
+    length: int,
+    reverse: bool = False,
+) -> list[Atom]:
+    """The last carries, then the stacked outputs."""
+    counts = {"consts": len(consts), "carries": len(carries)}
+    return list(scan_p.many(*consts, *carries, *xs, body=body, length=length, reverse=reverse, **counts))
+
+
+def rows_of(stacks: Sequence[Atom]) -> list[TensorType]:
+    return [stack.type.with_shape(stack.shape[1:]) for stack in stacks]
+
+
+def _stacked(types: Sequence[TensorType], length: int) -> list[TensorType]:
+    return [type.with_shape((length, *type.shape)) for type in types]
+
+
+def _infer(
+    *operands: TensorType, body: Program, length: int, reverse: bool, consts: int, carries: int
+) -> list[TensorType]:
+    fixed, state, rows = parts(body.input_types, consts, carries)
+    require(
+        list(operands) == fixed + state + _stacked(rows, length), "scan cannot take operands {}", operands
+    )
+    results, ys = parts(body.output_types, carries)
+    require(results == state, "the body of a scan turns carries {} into {}", state, results)
+    return state + _stacked(ys, length)
+
+
+def _run(
+    *operands: torch.Tensor, body: Program, length: int, reverse: bool, consts: int, carries: int
+) -> list[torch.Tensor]:
+    fixed, state, xs = parts(operands, consts, carries)
+    ys = [
+        torch.empty(shape, dtype=dtype, device=device)
+        for shape, dtype, device in _stacked(body.output_types[carries:], length)
+    ]
+    for step in reversed(range(length)) if reverse else range(length):
+        results = evaluate(body, [*fixed, *state, *[x[step] for x in xs]])
+        state = results[:carries]
+        for y, row in zip(ys, results[carries:], strict=True):
+            y[step].copy_(row)
+    return nested.fresh(state) + ys
+
+
+def _batch(
+    batching: Batching,
+    operands: Sequence[Atom],
+    batched: Sequence[bool],
+    body: Program,
+    length: int,
+    reverse: bool,
+    consts: int,
+    carries: int,
+) -> list[Atom]:
+    flags = settle(batched, consts, lambda flags: nested.batched_body(body, flags, batching).flags[:carries])
+    step = nested.batched_body(body, flags, batching)
+    _, carried, mapped = parts(flags, consts, carries)
+    wanted = [*carried, *step.flags[carries:]]
+    lifted = [
+        batching.lift(x, has or not needs) for x, has, needs in zip(operands, batched, flags, strict=True)
+    ]
+    fixed, state, xs = parts(lifted, consts, carries)
+    body = build_body(
+        [step.program.input_types], lambda inputs: nested.apply_batched(step, inputs, batching, wanted)
+    )
+    state, ys = parts(scan(body, fixed, state, _swap_leading(xs, mapped), length, reverse), carries)
+    return state + _swap_leading(ys, wanted[carries:])
+
+
+def _swap_leading(stacks: Sequence[Atom], batched: Sequence[bool]) -> list[Atom]:
+    return [p.move_axis(x, 0, 1) if flag else x for x, flag in zip(stacks, batched, strict=True)]
+
+
+def _seeds(
+    tangents: Sequence[Tangent], operands: Sequence[Atom], active: Flags, consts: int, carries: int
+) -> list[list[Atom]]:
+    """The tangents of the active constants, carries and stacked inputs."""
+    seeds = select(map(dense, tangents, operands), active)
+    return parts(seeds, sum(active[:consts]), sum(active[consts : consts + carries]))
+
+
+def _joint_jvp(
+    tangents: Sequence[Tangent],
+    operands: Sequence[Atom],
+    _: bool,
+    body: Program,
+    length: int,
+    reverse: bool,
+    consts: int,
+    carries: int,
+) -> tuple[list[Atom], list[Tangent]]:
+    active = settle(
+        nested.present(tangents), consts, lambda x: nested.jvp_body(body, x, False).flags[:carries]
+    )
+    step = nested.jvp_body(body, active, False)
+    carried = active[consts : consts + carries]
+    fixed, state, xs = parts(operands, consts, carries)
+    d_fixed, d_state, d_xs = _seeds(tangents, operands, active, consts, carries)
+
+    def emit(*groups: list[Atom]) -> list[Atom]:
+        fixed, d_fixed, state, d_state, rows, d_rows = groups
+        outputs, d_outputs = nested.apply_jvp(step, fixed + state + rows, d_fixed + d_state + d_rows)
+        d_state = select(map(dense, d_outputs, outputs), carried)
+        return [*outputs[:carries], *d_state, *outputs[carries:], *filter(None, d_outputs[carries:])]
+
+    joint = build_body([*map(types_of, (fixed, d_fixed, state, d_state)), rows_of(xs), rows_of(d_xs)], emit)
+    results = scan(joint, fixed + d_fixed, state + d_state, xs + d_xs, length, reverse)
+    state, d_state, ys, d_ys = parts(results, carries, len(d_state), len(body.outputs) - carries)
+    return state + ys, place(d_state + d_ys, carried + step.flags[carries:])
+
+
+def _invariant_part(body: Program, consts: int, length: int) -> Program:
+    """The equations that give the same in every step, as a program of the constants that returns them all."""
+    known: dict[Atom, None] = dict.fromkeys(body.inputs[:consts])
+    equations = []
+    for equation in body.equations if length else ():
+        if equation.effects <= {Effect.CHECK} and all(var in known for var in equation.variables):
+            equations.append(equation)
+            known.update(dict.fromkeys(equation.outputs))
+    return Program(body.inputs[:consts], equations, known)
+
+
+def _split_jvp(
+    tangents: Sequence[Tangent],
+    operands: Sequence[Atom],
+    transposing: bool,
+    body: Program,
+    length: int,
+    reverse: bool,
+    consts: int,
+    carries: int,
+) -> tuple[list[Atom], list[Tangent]]:
+    """One loop that also stacks the residuals which change from step to step, and one that is linear."""
+    active = settle(
+        nested.present(tangents),
+        consts,
+        lambda x: nested.linearized_body(body, x, transposing).nonzero[:carries],
+    )
+    linearized = nested.linearized_body(body, active, transposing)
+    invariant = _invariant_part(linearized.primal, consts, length)
+    rows = linearized.primal.inputs[consts + carries :]
+    primal, tangent, nonzero = nested.saving_no_views(linearized, [*invariant.outputs, *rows])
+    outputs, residuals = parts(primal.outputs, len(nonzero))
+    fixed, state, xs = parts(operands, consts, carries)
+
+    unchanging = set(invariant.outputs)
+    hoisted = [var for var in residuals if var in unchanging]
+    varying = [var for var in residuals if var not in unchanging]
+    at_hand = {*rows, *outputs[carries:]}
+    saved = [var for var in varying if var not in at_hand]
+    results = scan(primal.pruned(outputs + saved), fixed, state, xs, length, reverse)
+    stacks = dict(zip([*(outputs + saved)[carries:], *rows], [*results[carries:], *xs], strict=True))
+    kept = nested.inline_here(invariant.pruned(hoisted), fixed) if hoisted else []
+
+    carried = active[consts : consts + carries]
+    d_fixed, d_state, d_xs = _seeds(tangents, operands, active, consts, carries)
+
+    def emit(*groups: list[Atom]) -> list[Atom]:
+        kept, d_fixed, d_state, rows, d_rows = groups
+        values = dict(zip(hoisted + varying, kept + rows, strict=True))
+        inputs = [*(values[var] for var in residuals), *d_fixed, *d_state, *d_rows]
+        d_outputs = place(inline(tangent, inputs), nonzero)
+        return [*select(map(dense, d_outputs, outputs), carried), *filter(None, d_outputs[carries:])]
+
+    linear = build_body([*map(types_of, (kept, d_fixed, d_state, varying)), rows_of(d_xs)], emit)
+    d_results = scan(
+        linear, kept + d_fixed, d_state, [stacks[var] for var in varying] + d_xs, length, reverse
+    )
+    return results[: len(outputs)], place(d_results, carried + nonzero[carries:])
+
+
+def _carry_history(
+    operands: Sequence[Atom],
+    linear: Flags,
+    body: Program,
+    length: int,
+    reverse: bool,
+    consts: int,
+    carries: int,
+) -> list[Atom]:
+    """The values that the carries which are not linear, such as a counter, have before each step."""
+    inputs, values, flags = (parts(items, consts, carries) for items in (body.inputs, operands, linear))
+    if all(flags[1]):
+        return []
+    reached = dependents(body.equations, select(body.inputs, linear))
+    known = Program(
+        reject(body.inputs, linear),
+        [equation for equation in body.equations if reached.isdisjoint(equation.operands)],
+        [*reject(body.outputs, flags[1]), *reject(inputs[1], flags[1])],
+    )
+    fixed, state, xs = map(reject, values, flags)
+    return scan(known.pruned(), fixed, state, xs, length, reverse)[len(state) :]
+
+
+def _transpose(cotangents: Sequence[Tangent], operands: Sequence[Atom], **params: Any) -> list[Tangent]:
+    """A loop in the other direction, which also carries a running sum for each linear constant."""
+    body, consts, carries = params["body"], params["consts"], params["carries"]
+    if Effect.RANDOM in body.effects:
+        raise NotLinear
+
+    def linear_carries(flags: Flags) -> list[bool]:
+        reached = dependents(body.equations, select(body.inputs, flags))
+        return [output in reached for output in body.outputs[:carries]]
+
+    def reached_carries(given: Flags) -> Flags:
+        return nested.transposed_body(body, linear, given).flags[consts : consts + carries]
+
+    linear = settle([isinstance(x, Linear) for x in operands], consts, linear_carries)
+    given = settle(nested.present(cotangents), 0, reached_carries)
+    step = nested.transposed_body(body, linear, given)
+    summed, _, mapped = parts(step.flags, consts, carries)
+    fixed, state, xs = parts(operands, consts, carries)
+    sums: list[Atom] = [zeros(x.type) for x in select(fixed, summed)]
+    fixed = reject(fixed, linear)
+    xs = _carry_history(operands, linear, **params) + reject(xs, linear[consts + carries :])
+    ct_state = select(map(dense, cotangents, state), given)
+    ct_ys = list(filter(None, cotangents[carries:]))
+
+    def emit(*groups: list[Atom]) -> list[Atom]:
+        fixed, sums, ct_state, rows, ct_rows = groups
+        shares = place(inline(step.program, fixed + rows + ct_state + ct_rows), step.flags)
+        of_fixed, of_state, of_rows = parts(shares, consts, carries)
+        carried = select(map(dense, of_state, state), given)
+        return [*map(p.add, sums, filter(None, of_fixed)), *carried, *filter(None, of_rows)]
+
+    backward = build_body([*map(types_of, (fixed, sums, ct_state)), rows_of(xs), rows_of(ct_ys)], emit)
+    results = scan(backward, fixed, sums + ct_state, xs + ct_ys, params["length"], not params["reverse"])
+    return place(results, [*summed, *given[:carries], *mapped])
+
+
+scan_p = Primitive(
+    "scan",
+    _infer,
+    _run,
+    joint_jvp=_joint_jvp,
+    split_jvp=_split_jvp,
+    transpose=_transpose,
+    batch=_batch,
+    multiple=True,
+    nests=True,
+)

@@ -1,0 +1,154 @@
+"""`while`: a loop whose length comes from data.
+
+The operands are the constants, then the first carries. `test` maps all of them to a 0-dim bool, and `body`
+to the next carries. `names` has the user's path for each carry, and so also says how many there are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from functrace import primitives as p
+from functrace.errors import DifferentiationError, UnsupportedError
+from functrace.ir import Atom, Effect, Primitive, Program, TensorType, current_builder, inline
+from functrace.ir.evaluate import evaluate
+from functrace.ir.origin import located
+from functrace.ir.types import require
+from functrace.primitives.rules import Batching, Tangent, dense
+from functrace.transforms import nested
+from functrace.transforms.cond import where_rows, with_stand_ins
+from functrace.transforms.nested import build_body, parts, place, select, settle, types_of
+
+Names = tuple[str, ...]
+
+
+def while_loop(test: Program, body: Program, operands: Sequence[Atom], names: Sequence[str]) -> list[Atom]:
+    return list(while_p.many(*operands, test=test, body=body, names=tuple(names)))
+
+
+def _infer(*operands: TensorType, test: Program, body: Program, names: Names) -> list[TensorType]:
+    nested.require_inputs(test, operands)
+    nested.require_inputs(body, operands)
+    require([type[:2] for type in test.output_types] == [((), torch.bool)], "a loop's test must give a bool")
+    state = list(operands[len(operands) - len(names) :])
+    require(
+        body.output_types == state, "the body of a loop turns carries {} into {}", state, body.output_types
+    )
+    return state
+
+
+def _run(*operands: torch.Tensor, test: Program, body: Program, names: Names) -> list[torch.Tensor]:
+    fixed, state = parts(operands, len(operands) - len(names))
+    while not (more := evaluate(test, fixed + state)[0]).is_meta and more:
+        state = evaluate(body, fixed + state)
+    return nested.fresh(state)
+
+
+def _batch(
+    batching: Batching,
+    operands: Sequence[Atom],
+    batched: Sequence[bool],
+    test: Program,
+    body: Program,
+    names: Names,
+) -> list[Atom]:
+    consts = len(operands) - len(names)
+
+    def batched_carries(flags: nested.Flags) -> Sequence[bool]:
+        diverges = nested.batched_body(test, flags, batching).flags[0]
+        return [True] * len(names) if diverges else nested.batched_body(body, flags, batching).flags
+
+    flags = settle(batched, consts, batched_carries)
+    check, step = nested.batched_body(test, flags, batching), nested.batched_body(body, flags, batching)
+    operands = [
+        batching.lift(x, has or not needs) for x, has, needs in zip(operands, batched, flags, strict=True)
+    ]
+    fixed, state = parts(operands, consts)
+    if not check.flags[0]:
+        body = build_body(
+            [types_of(operands)], lambda x: nested.apply_batched(step, x, batching, flags[consts:])
+        )
+        return while_loop(check.program, body, operands, names)
+    if not batching.size:
+        return state
+    # Finished examples run on, to no effect. That is harmless unless they can fail or hang.
+    risky = any(equation.effects or equation.primitive.nests for equation in test.equations + body.equations)
+
+    def emit(fixed: list[Atom], masks: list[Atom], state: list[Atom]) -> list[Atom]:
+        inputs = with_stand_ins(masks[0], fixed + state, flags) if risky else fixed + state
+        results = nested.apply_batched(step, inputs, batching, flags[consts:])
+        (more,) = inline(check.program, inputs[:consts] + results)
+        return [masks[0] & more, *(where_rows(masks[0], *pair) for pair in zip(results, state, strict=True))]
+
+    masks = nested.inline_here(check.program, operands)
+    types = [types_of(group) for group in (fixed, masks, state)]
+    any_left = build_body(types, lambda fixed, masks, state: [p.max(masks[0], (0,))])
+    return while_loop(any_left, build_body(types, emit), fixed + masks + state, ["running", *names])[1:]
+
+
+def _joint_jvp(
+    tangents: Sequence[Tangent],
+    operands: Sequence[Atom],
+    reverse: bool,
+    test: Program,
+    body: Program,
+    names: Names,
+) -> tuple[list[Atom], list[Tangent]]:
+    consts = len(operands) - len(names)
+    active = settle(nested.present(tangents), consts, lambda x: nested.jvp_body(body, x, reverse).flags)
+    step, carried = nested.jvp_body(body, active, reverse), active[consts:]
+    fixed, state = parts(operands, consts)
+    d_fixed, d_state = parts(select(map(dense, tangents, operands), active), sum(active[:consts]))
+
+    def emit(fixed: list[Atom], d_fixed: list[Atom], state: list[Atom], d_state: list[Atom]) -> list[Atom]:
+        outputs, d_outputs = nested.apply_jvp(step, fixed + state, d_fixed + d_state)
+        return outputs + select(map(dense, d_outputs, outputs), carried)
+
+    types = [types_of(group) for group in (fixed, d_fixed, state, d_state)]
+    test = build_body(types, lambda fixed, _, state, __: inline(test, fixed + state))
+    operands = fixed + d_fixed + state + d_state
+    results = while_loop(test, build_body(types, emit), operands, [*names, *select(names, carried)])
+    return results[: len(names)], place(results[len(names) :], carried)
+
+
+def _split_jvp(
+    tangents: Sequence[Tangent], operands: Sequence[Atom], reverse: bool, **params: Any
+) -> tuple[list[Atom], list[Tangent]]:
+    """No residuals fit a loop of unknown length, so the tangents come from running it again.
+
+    Reverse mode fails only once a cotangent reaches that second loop, which an auxiliary result's never does.
+    """
+    results = while_loop(operands=operands, **params)
+    d_results = _joint_jvp(tangents, operands, reverse, **params)[1]
+    if not reverse and (params["test"].effects | params["body"].effects) - {Effect.CHECK}:
+        message = (
+            "linearize and jacfwd would have to repeat the random draws or other effects of a while_loop."
+        )
+        raise UnsupportedError(located(message, current_builder().origin.location, "Use jvp, or a scan."))
+    return results, d_results
+
+
+def _transpose(cotangents: Sequence[Tangent], _: Sequence[Atom], names: Names, **__: Any) -> Any:
+    name, cotangent = next((name, ct) for name, ct in zip(names, cotangents, strict=True) if ct)
+    message = (
+        f"Reverse mode cannot go through a while_loop, whose number of steps is not known, "
+        f"but the gradient needs its result {name}, of type {cotangent.type}."
+    )
+    advice = "Use scan, or fori_loop with Python ints for bounds; or jvp or jacfwd; or give it a custom_vjp."
+    raise DifferentiationError(located(message, current_builder().origin.location, advice))
+
+
+while_p = Primitive(
+    "while",
+    _infer,
+    _run,
+    joint_jvp=_joint_jvp,
+    split_jvp=_split_jvp,
+    transpose=_transpose,
+    batch=_batch,
+    multiple=True,
+    nests=True,
+)
