@@ -11,9 +11,17 @@ import torch
 from functrace import primitives as p
 from functrace.ir import Atom, Literal, Primitive, Shape, TensorType
 from functrace.ir.primitive import Rule
-from functrace.ir.types import ALL, NUMERIC, require
+from functrace.ir.types import ALL, INEXACT, NUMERIC, require
 from functrace.primitives.reduction import reduction
-from functrace.primitives.rules import Tangent, leading_batch, linear_jvp, next_axis
+from functrace.primitives.rules import (
+    Linear,
+    NotLinear,
+    Tangent,
+    elementwise,
+    leading_batch,
+    linear_jvp,
+    next_axis,
+)
 
 
 def _cumulative(name: str, jvp: Rule, **rules: Any) -> Primitive:
@@ -34,6 +42,25 @@ cumsum: Primitive = _cumulative(
 )
 
 
+def _transpose_absorbing_mul(ct: Atom, operands: Sequence[Atom]) -> list[Tangent]:
+    x, y = operands
+    if isinstance(x, Linear) and isinstance(y, Linear):
+        raise NotLinear
+    return [absorbing_mul(ct, y), None] if isinstance(x, Linear) else [None, absorbing_mul(x, ct)]
+
+
+# A product in which zero wins over infinity and NaN: the factors beyond a zero may overflow harmlessly.
+absorbing_mul: Primitive = elementwise(
+    "absorbing_mul",
+    lambda x, y: (x * y).masked_fill_((x == 0) | (y == 0), 0),
+    INEXACT,
+    "select(eq({0}, k(0)), k(0), select(eq({1}, k(0)), k(0), {0} * {1}))",
+    lambda dx, x, y, z: absorbing_mul(dx, y),
+    lambda dy, x, y, z: absorbing_mul(x, dy),
+    transpose=_transpose_absorbing_mul,
+)
+
+
 def _jvp_cumprod(tangents: Sequence[Atom], operands: Sequence[Atom], _: Atom, axis: int) -> Atom:
     """The product rule over windows that double in length. It never divides, so zeros are not special."""
     (x,), (dx,) = operands, tangents
@@ -41,8 +68,9 @@ def _jvp_cumprod(tangents: Sequence[Atom], operands: Sequence[Atom], _: Atom, ax
     while window < size:
         early, d_early = (p.slice(value, axis, 0, size - window) for value in (x, dx))
         late, d_late = (p.slice(value, axis, window, size - window) for value in (x, dx))
-        x = p.concat([p.slice(x, axis, 0, window), early * late], axis)
-        dx = p.concat([p.slice(dx, axis, 0, window), d_early * late + early * d_late], axis)
+        x = p.concat([p.slice(x, axis, 0, window), absorbing_mul(early, late)], axis)
+        d_product = absorbing_mul(d_early, late) + absorbing_mul(early, d_late)
+        dx = p.concat([p.slice(dx, axis, 0, window), d_product], axis)
         window *= 2
     return dx
 
@@ -67,7 +95,7 @@ def _jvp_prod(tangents: Sequence[Atom], operands: Sequence[Atom], y: Atom, axes:
     if not operands[0].type.numel:
         return None
     rows, last = _as_rows(operands[0], axes), (y.ndim,)
-    others = _product_before(rows) * p.flip(_product_before(p.flip(rows, last)), last)
+    others = absorbing_mul(_product_before(rows), p.flip(_product_before(p.flip(rows, last)), last))
     return p.sum(_as_rows(tangents[0], axes) * others, last)
 
 

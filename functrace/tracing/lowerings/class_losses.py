@@ -35,10 +35,14 @@ class _Labels:
             self.index = p.check_index(labels, self.classes, False, IndexError, _OUT_OF_BOUNDS)
         else:
             self.index = p.check(labels, self.ignored, IndexError, _OUT_OF_BOUNDS)
-        self.weights = None
+        # The weight of each class, and of each row.
+        self.class_weights = self.weights = None
         if weight is not None:
+            if x.ndim > 2:
+                weight = p.reshape(weight, (weight.type.numel,))
             require(weight.type == x.type.with_shape((self.classes,)), "bad class weights {}", weight.type)
-            self.weights = p.gather(widened(weight), self.index) if self.classes else None
+            self.class_weights = widened(weight)
+            self.weights = p.gather(self.class_weights, self.index) if self.classes else None
 
     def pick(self, x: Atom) -> Atom:
         """Each row's element at its label."""
@@ -86,8 +90,8 @@ def _cross_entropy(
     if label_smoothing > 0:
         require(label_smoothing <= 1, "label_smoothing must be between 0 and 1, got {}", label_smoothing)
         surprises = p.spread(log_total, x.shape, axes) - shifted
-        if weight is not None:
-            surprises = surprises * p.broadcast(widened(weight), x.shape, axes)
+        if labels.class_weights is not None:
+            surprises = surprises * p.broadcast(labels.class_weights, x.shape, axes)
         smoothing = cast_like(label_smoothing, losses)
         losses = (1 - smoothing) * losses + smoothing * p.mean(surprises, axes)
     return labels.reduce(losses, reduction)

@@ -56,10 +56,11 @@ def _smooth_l1_loss(x: Atom, target: Atom, reduction: int = MEAN, beta: float = 
 @lowers("huber_loss", layout=like_operands, takes_floats=True)
 def _huber_loss(x: Atom, target: Atom, reduction: int = MEAN, delta: float = 1.0) -> Atom:
     require(delta > 0, "huber_loss does not support non-positive values for delta")
-    error, dtype = _difference(x, target)
+    require(x.dtype in FLOAT, "huber_loss gives the dtype of its input, which cannot be {}", x.dtype)
+    error, _ = _difference(x, target)
     width = cast_like(delta, error)
     far, linear, quadratic = _huber_pieces(error, width)
-    return _reduced(p.where(far, linear * width, quadratic), reduction, dtype)
+    return _reduced(p.where(far, linear * width, quadratic), reduction, x.dtype)
 
 
 def _weighted(losses: Atom, weight: Atom | None) -> Atom:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,36 +11,27 @@ from torch import Tensor
 
 from functrace import primitives as p
 from functrace.ir import Atom, Shape
-from functrace.ir.strides import Strides, contiguous_strides, dense_strides
+from functrace.ir.strides import Strides, channel_strides, looks_channels_last
 from functrace.ir.types import FLOAT, HALF, require
 from functrace.tracing.lowerings.operands import cast, cast_like, widened
-from functrace.tracing.lowerings.reductions import count_of, kept
-from functrace.tracing.lowerings.registry import like_operands, lowers
+from functrace.tracing.lowerings.reductions import count_of
+from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Layout
 
 
 def like_input_format(shape: Shape, operands: Sequence[Layout]) -> Strides:
     """Channels last if the strides of the input suggest it, else contiguous."""
-    sizes, strides, _ = operands[0]
-    if shape != sizes or len(shape) not in (4, 5) or 0 in shape or not strides[1]:
-        return contiguous_strides(shape)
-    order, extent = (0, *range(2, len(shape)), 1), strides[1]
-    for dim in reversed(order):
-        if strides[dim] < extent or (dim == 0 and extent == strides[1]):
-            return contiguous_strides(shape)
-        extent = strides[dim] * shape[dim]
-    return dense_strides(shape, order)
+    return channel_strides(shape, looks_channels_last(shape, operands[0].strides))
 
 
-def _parameter_dtype(x: Atom, shape: Shape, *parameters: Atom | None) -> torch.dtype:
-    """The one dtype of `parameters`, once they are checked. Those of a half type `x` may be float32."""
+def _check_parameters(x: Atom, shape: Shape, *parameters: Atom | None) -> None:
+    """`parameters` have `shape`, and the dtype of `x`; for a half type they may all be float32 instead."""
     given = [parameter.type for parameter in parameters if parameter is not None]
     dtype = given[0].dtype if given else x.dtype
     fits = x.dtype in FLOAT and (dtype == x.dtype or (x.dtype in HALF and dtype == torch.float32))
     wanted = x.type.with_shape(shape).with_dtype(dtype)
     require(fits and all(type == wanted for type in given), "cannot normalise {} with {}", x.type, given)
-    return dtype
 
 
 def _standardized(x: Atom, axes: Shape, eps: float) -> Sequence[Atom]:
@@ -58,11 +50,6 @@ def _affine(y: Atom, weight: Atom | None, bias: Atom | None, dims: Shape) -> Ato
     return y if bias is None else y + p.broadcast(p.convert(bias, y.dtype), y.shape, dims)
 
 
-def _statistics(center: Atom, variance: Atom, eps: float, dtype: torch.dtype) -> list[Atom]:
-    """The extra results of the `native_` operators, which have no derivative."""
-    return [p.stop_gradient(p.convert(x, dtype)) for x in (center, _inverse_deviation(variance, eps))]
-
-
 def _trailing_axes(x: Atom, shape: Sequence[int]) -> Shape:
     require(shape and x.shape[-len(shape) :] == tuple(shape), "{} does not end in {}", x.type, shape)
     return tuple(range(x.ndim - len(shape), x.ndim))
@@ -78,21 +65,11 @@ def _layer_norm(
     cudnn: bool = True,
 ) -> Atom:
     axes = _trailing_axes(x, shape)
-    _parameter_dtype(x, tuple(shape), weight, bias)
+    _check_parameters(x, tuple(shape), weight, bias)
     return p.convert(_affine(_standardized(x, axes, eps)[0], weight, bias, axes), x.dtype)
 
 
-@lowers("native_layer_norm")
-def _native_layer_norm(
-    x: Atom, shape: Sequence[int], weight: Atom | None, bias: Atom | None, eps: float
-) -> tuple[Atom, ...]:
-    axes, dtype = _trailing_axes(x, shape), _parameter_dtype(x, tuple(shape), weight, bias)
-    y, center, variance = _standardized(x, axes, eps)
-    statistics = _statistics(center, variance, eps, dtype if x.device.type == "cpu" else y.dtype)
-    return p.convert(_affine(y, weight, bias, axes), x.dtype), *(kept(s, x, axes, True) for s in statistics)
-
-
-@lowers("rms_norm", layout=like_operands)
+@lowers("rms_norm", layout=like_input_format)
 def _rms_norm(x: Atom, shape: Sequence[int], weight: Atom | None = None, eps: float | None = None) -> Any:
     if x.dtype not in FLOAT or (weight is not None and weight.dtype not in FLOAT):
         return NotImplemented
@@ -103,23 +80,24 @@ def _rms_norm(x: Atom, shape: Sequence[int], weight: Atom | None = None, eps: fl
     return p.convert(_affine(wide * p.spread(scale, x.shape, axes), weight, None, axes), x.dtype)
 
 
-@lowers("native_group_norm", layout=like_input_format)
-def _native_group_norm(
+@lowers("group_norm", layout=like_input_format)
+def _group_norm(
     x: Atom,
-    weight: Atom | None,
-    bias: Atom | None,
-    batch: int,
-    channels: int,
-    area: int,
     groups: int,
-    eps: float,
-) -> tuple[Atom, ...]:
-    dtype = _parameter_dtype(x, (channels,), weight, bias)
-    y, center, variance = _standardized(p.reshape(x, (batch, groups, channels // groups, area)), (2, 3), eps)
+    weight: Atom | None = None,
+    bias: Atom | None = None,
+    eps: float = 1e-5,
+    cudnn: bool = True,
+) -> Atom:
+    batch, channels, *area = x.shape
+    require(
+        groups > 0 and channels % groups == 0, "cannot split {} channels into {} groups", channels, groups
+    )
+    _check_parameters(x, (channels,), weight, bias)
+    y = _standardized(p.reshape(x, (batch, groups, channels // groups, math.prod(area))), (2, 3), eps)[0]
     # The affine step keeps the grouped shape, and so stays in the kernel of the statistics.
     weight, bias = (None if v is None else p.reshape(v, y.shape[1:3]) for v in (weight, bias))
-    y = p.convert(_affine(y, weight, bias, (1, 2)), x.dtype)
-    return p.reshape(y, x.shape), *_statistics(center, variance, eps, dtype)
+    return p.reshape(p.convert(_affine(y, weight, bias, (1, 2)), x.dtype), x.shape)
 
 
 def _update_running(trace: Trace, running: Tensor | None, statistic: Atom, momentum: float) -> None:
@@ -146,7 +124,7 @@ def _batch_norm(
     x = trace.read(input)
     parameters = [None if t is None else trace.read(t) for t in (weight, bias, running_mean, running_var)]
     gain, offset, center, variance = parameters
-    _parameter_dtype(x, (x.shape[1],), *parameters)
+    _check_parameters(x, (x.shape[1],), *parameters)
     require((center is None) == (variance is None), "running_mean and running_var go together")
     axes = (0, *range(2, x.ndim))
     count = count_of(x, axes)

@@ -64,7 +64,8 @@ def _sum(x: Atom, dim: Any = None, keepdim: bool = False, dtype: torch.dtype | N
 
 @lowers("nansum", dtype_from_out=True)
 def _nansum(x: Atom, dim: Any = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Atom:
-    require(not (x.dtype.is_complex and x.device.type == "cpu"), "nansum does not support complex inputs")
+    is_complex = x.dtype.is_complex or (x.dtype in FLOAT and (dtype or x.dtype).is_complex)
+    require(not (is_complex and x.device.type == "cpu"), "nansum does not support complex numbers on the CPU")
     return _sum(p.where(p.isnan(x), 0, x) if x.dtype in INEXACT else x, dim, keepdim, dtype)
 
 
@@ -85,13 +86,14 @@ def _prod(x: Atom, dim: int | None = None, keepdim: bool = False, dtype: torch.d
 
 @lowers("logsumexp", casts_result=True)
 def _logsumexp(x: Atom, dim: Any, keepdim: bool = False) -> Atom:
+    require(dim or keepdim or not x.ndim, "logsumexp needs a dimension")
     dtype, _ = operator_dtypes(Kind.INT_TO_FLOAT, [x.type])
     return p.convert(reduce(p.logsumexp, widened(p.convert(x, dtype)), dim, keepdim), dtype)
 
 
 @lowers("trace")
 def _trace(x: Atom) -> Atom:
-    require(x.ndim == 2, "trace expects a matrix, got {}", x.type)
+    require(x.ndim == 2 and x.dtype not in BOOL, "trace expects a matrix of numbers, got {}", x.type)
     return _sum(p.slice(p.reshape(x, (x.type.numel,)), 0, 0, min(x.shape), x.shape[1] + 1))
 
 

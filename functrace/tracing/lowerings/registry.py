@@ -78,7 +78,13 @@ def find_lowering(name: str, overload: str) -> Lowering | None:
 
 
 # Operators written in Python that hand their argument, untouched, to a binding with a lowering.
-_FORWARDERS = {"__rsub__": "rsub", "__rdiv__": "mul", "__rtruediv__": "mul", "__rpow__": "pow"}
+_FORWARDERS = {
+    "__rsub__": "rsub",
+    "__rdiv__": "mul",
+    "__rtruediv__": "mul",
+    "__rpow__": "pow",
+    "huber_loss": "huber_loss",
+}
 
 
 def accepts_float_tracers(function: Any) -> bool:
