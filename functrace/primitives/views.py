@@ -58,7 +58,7 @@ def broadcast(x: Atom, shape: Shape, dims: Iterable[int], device: torch.device |
     if shape == x.shape and device == x.device:
         return x
     if isinstance(x, Literal):
-        return Literal(x.value, TensorType(shape, x.dtype, device))
+        return Literal(x.value, _infer_broadcast(x.type, shape, tuple(dims), device))
     return broadcast_p(x, shape=shape, dims=tuple(dims), device=device)
 
 
