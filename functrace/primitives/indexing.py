@@ -148,6 +148,7 @@ only_p = reduction(
     ALL,
     linear_jvp("only"),
     ("add", lambda _: -0.0),
+    transpose=lambda ct, operands, axes: [p.spread(ct, operands[0].shape, axes)],
 )
 
 # One element of each row along `axis`. It fuses as a reduction, where a gather needs its operand stored.
