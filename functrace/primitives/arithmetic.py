@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -74,8 +75,8 @@ _POWERS: dict[Number, str] = {
 }
 
 
-def _power_expression(_: torch.dtype, exponent: Number) -> str | None:
-    return _POWERS.get(exponent)
+def _power_expression(_: torch.dtype, exponent: Number) -> str:
+    return _POWERS.get(exponent, f"pow({{0}}, k({exponent}))")
 
 
 power_p = elementwise(
@@ -93,7 +94,8 @@ def power(x: Atom, exponent: Number) -> Atom:
         return full_like(x, 1)
     if exponent == 1:
         return x
-    return power_p(x, exponent=exponent) if exponent in _POWERS else pow(x, exponent)
+    is_ordinary = x.dtype in INEXACT and math.hypot(exponent.real, exponent.imag) < 2**24
+    return power_p(x, exponent=exponent) if is_ordinary or exponent in _POWERS else pow(x, exponent)
 
 
 def _pow_exponent_tangent(dy: Atom, x: Atom, y: Atom, z: Atom) -> Atom:
@@ -107,7 +109,7 @@ pow: Primitive = elementwise(
     torch.pow,
     NUMERIC,
     "pow({0}, {1})",
-    lambda dx, x, y, z: p.where(p.eq(y, 0), 0, dx * (y * pow(x, p.where(p.eq(y, 0), 1, y - 1)))),
+    lambda dx, x, y, z: p.where(p.eq(y, 0), 0, dx * (y * pow(x, p.where(p.eq(y, 0), 0, y - 1)))),
     _pow_exponent_tangent,
 )
 

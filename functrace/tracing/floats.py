@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from functrace import primitives as p
@@ -117,6 +118,21 @@ class FloatTracer:
 
     def __round__(self, digits: int | None = None) -> float:
         return round(float(self), digits)
+
+    def __divmod__(self, other: float) -> tuple[float, float]:
+        return divmod(float(self), concrete(other))
+
+    def __rdivmod__(self, other: float) -> tuple[float, float]:
+        return divmod(other, float(self))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(float(self), dtype=dtype)
+
+    def __copy__(self) -> FloatTracer:
+        return self
+
+    def __deepcopy__(self, memo: object) -> FloatTracer:
+        return self
 
     def __hash__(self) -> int:
         return hash(float(self))

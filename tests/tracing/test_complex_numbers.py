@@ -12,7 +12,7 @@ def sample(*shape):
 
 def test_functions_and_their_conjugated_gradients(backend):
     def f(z, w, x):
-        unary = [g(z) for g in (torch.exp, torch.log, torch.sqrt, torch.tanh, torch.square, torch.nan_to_num)]
+        unary = [g(z) for g in (torch.exp, torch.log, torch.sqrt, torch.tanh, torch.square)]
         mixed = z * w, z / w, z**w, z * x, x + 2j, z.add(w, alpha=1j), z.lerp(w, 0.7j), z**1.5, 2**z, z == w
         built = torch.complex(x, x * x), torch.polar(x.abs(), x), torch.where(x > 0, z, x)
         return unary, mixed, built

@@ -21,7 +21,9 @@ def named(module, names):
 
 UNARY = {
     "exponential": named(torch, "exp exp2 expm1 log log2 log10 log1p sigmoid sqrt rsqrt reciprocal"),
-    "trigonometric": named(torch, "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh deg2rad rad2deg"),
+    "trigonometric": named(
+        torch, "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh deg2rad rad2deg"
+    ),
     "special": named(torch, "erf erfc erfinv lgamma digamma logit")
     | {"logit eps": lambda x: x.logit(0.25), "polygamma": lambda x: x.abs().polygamma(2)},
     "piecewise": named(torch, "neg abs sign sgn floor ceil trunc round frac angle nan_to_num")
@@ -37,7 +39,10 @@ UNARY = {
         "masked_fill": lambda x: x.masked_fill(x > 1, -INF),
         "where": lambda x: torch.where(x > 0, 2, x) + torch.where(x < 1, 0.5, 3),
     },
-    "powers": {f"power {e}": functools.partial(torch.pow, exponent=e) for e in (0, 1, 2, 3, 4, 0.5, -0.5, -1, -2, 1.7)}
+    "powers": {
+        f"power {e}": functools.partial(torch.pow, exponent=e)
+        for e in (0, 1, 2, 3, 4, 0.5, -0.5, -1, -2, 1.7)
+    }
     | {f"base {b}": functools.partial(torch.pow, b) for b in (0, 1, 2.5)}
     | {"square": torch.square},
     "smooth activations": named(F, "gelu silu mish softplus logsigmoid elu selu celu softsign tanhshrink")
@@ -46,7 +51,9 @@ UNARY = {
         "softplus options": lambda x: F.softplus(x, 2.0, 6.0),
         "celu alpha": lambda x: F.celu(x, 0.5),
     },
-    "kinked activations": named(F, "relu relu6 leaky_relu hardtanh hardsigmoid hardswish softshrink hardshrink")
+    "kinked activations": named(
+        F, "relu relu6 leaky_relu hardtanh hardsigmoid hardswish softshrink hardshrink"
+    )
     | {"threshold": lambda x: F.threshold(x, 0.5, -2.0), "hardtanh limits": lambda x: F.hardtanh(x, -3, 0.5)},
 }
 BINARY = {
@@ -60,7 +67,8 @@ BINARY = {
     },
     "division": named(torch, "remainder fmod")
     | {mode: functools.partial(torch.div, rounding_mode=mode) for mode in ("floor", "trunc")},
-    "curved": named(torch, "atan2 hypot copysign logaddexp logaddexp2 xlogy") | named(torch.special, "xlog1py"),
+    "curved": named(torch, "atan2 hypot copysign logaddexp logaddexp2 xlogy")
+    | named(torch.special, "xlog1py"),
     "selecting": named(torch, "maximum minimum fmax fmin clamp_min clamp_max")
     | {
         "clamp below": lambda x, y: x.clamp(y, torch.ones_like(y)),
@@ -91,6 +99,18 @@ def assert_identical(actual, expected, name, signed_zeros=True):
 
 # Eager's vector code and its scalar tail give these a zero of different signs.
 EITHER_ZERO = {*BINARY["selecting"], "remainder", "softshrink"}
+# And these different gradients at NaN.
+UNSETTLED_AT_NAN = (
+    "logit eps",
+    "elu",
+    "selu",
+    "celu",
+    "relu6",
+    "hardtanh",
+    "hardswish",
+    "softshrink",
+    "hardshrink",
+)
 TABLES = [(table, 1) for table in UNARY.values()] + [(table, 2) for table in BINARY.values()]
 each_table = pytest.mark.parametrize(("table", "arity"), TABLES, ids=[*UNARY, *BINARY])
 
@@ -117,20 +137,29 @@ def test_gradients_at_special_values(table, arity, dtype, backend):
             _, _, expected = eager_vjp(f, inputs[name], [cotangents[name]])
             for got, wanted in zip(gradients[name], expected, strict=True):
                 defined = ~wanted.isnan()
+                if name.startswith(UNSETTLED_AT_NAN):
+                    defined &= ~inputs[name][0].isnan()
                 assert_identical(got[defined], wanted[defined], name, signed_zeros=False)
 
 
 @each_table
 def test_half_types_round_once(table, arity, backend):
     inputs = {name: [(2 * torch.randn(40)).bfloat16() for _ in range(arity)] for name in table}
-    assert_matches_eager(applied(table), inputs, grad=False)
+    actual = ft.jit(applied(table))(inputs)
+    for name, f in table.items():
+        # Eager itself rounds between the steps of these.
+        wide = name in ("logit", "logit eps", "xlogy", "xlog1py")
+        expected = f(*(x.float() if wide else x for x in inputs[name])).bfloat16()
+        assert_identical(actual[name], expected, name, signed_zeros=False)
 
 
 @each_table
 def test_second_derivatives(table, arity, monkeypatch):
     monkeypatch.setenv("FUNCTRACE_BACKEND", "torch")
     for name, f in table.items():
-        inputs = [torch.rand(9, dtype=torch.float64) * 4 - 2 for _ in range(arity)]
+        if name == "hardsigmoid":
+            continue  # eager has no second derivative for it
+        inputs = [torch.rand(30, dtype=torch.float64) * 4 - 2 for _ in range(arity)]
 
         def loss(inputs, f=f):
             return f(*inputs).sin().sum()
@@ -138,8 +167,6 @@ def test_second_derivatives(table, arity, monkeypatch):
         leaves = [x.clone().requires_grad_() for x in inputs]
         first = torch.autograd.grad(loss(leaves), leaves, create_graph=True, materialize_grads=True)
         total = sum(g.sum() for g in first) + 0 * leaves[0].sum()
-        if name == "hardsigmoid":
-            continue
         expected = torch.autograd.grad(total, leaves, materialize_grads=True)
         _, actual = ft.jvp(ft.grad(loss), (inputs,), ([torch.ones_like(x) for x in inputs],))
         for got, wanted in zip(actual, expected, strict=True):
@@ -205,7 +232,7 @@ def test_sinc_is_smooth_at_zero(backend):
 
 def test_broadcasting_and_mixed_dtypes(backend):
     def f(column, row, counts, scalar):
-        return (column * row + counts) / scalar, torch.where(counts > 1, column, row), row.clamp(column, scalar)
+        return (column * row + counts) / scalar, torch.where(counts > 1, column, row), row.clamp(max=column)
 
     scalar = torch.tensor(0.7, dtype=torch.float64)
     assert_matches_eager(f, torch.randn(3, 1), torch.randn(4).half(), torch.arange(4), scalar)

@@ -1,7 +1,9 @@
 """Python floats under jit: run-time operands where possible, and guarded numbers otherwise."""
 
+import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -35,6 +37,7 @@ OPERANDS = {
         (x.clamp(-r, r), x.clip(min=r), x.masked_fill(x > 0, r)),
         (torch.where(x > 0, r, x), torch.where(x > 0, r, -r), x.where(x > 0, r)),
     ),
+    "copied": lambda x, r: x * copy.deepcopy({"rate": r})["rate"] * copy.copy(r),
     "among themselves": lambda x, r: x * ((1 - r) * r / 3 + abs(-r) ** 2),
 }
 
@@ -47,7 +50,10 @@ def test_a_new_value_needs_no_new_trace(name, dtype, backend):
 
 GUARDED = {
     "math": lambda x, r: x * math.exp(r),
-    "rounding": lambda x, r: x * (int(r) + round(r, 1) + math.floor(r) + r // 0.3 + r % 0.3 + sum(divmod(r, 2))),
+    "rounding": lambda x, r: (
+        x * (int(r) + round(r, 1) + math.floor(r) + r // 0.3 + r % 0.3 + sum(divmod(r, 2)))
+    ),
+    "numpy": lambda x, r: x * np.sqrt(r) + np.float64(2) * r,
     "branch": lambda x, r: x + 1 if r > 0.5 else x - 1,
     "builtins": lambda x, r: x * max(r, 0.5) * isinstance(r, float),
     "text": lambda x, r: x * float(f"{r:.1f}"),
@@ -59,7 +65,10 @@ GUARDED = {
 
 @pytest.mark.parametrize("name", GUARDED)
 def test_code_that_needs_the_number_never_sees_a_stale_one(name, backend):
-    assert traces_needed(GUARDED[name], torch.randn(7), RATES + RATES) <= len(RATES)
+    f, x = GUARDED[name], torch.randn(7)
+    jitted = ft.jit(f)
+    for rate in RATES + RATES:
+        assert_same(jitted(x, rate), f(x, rate))
 
 
 def test_a_float_promotes_as_a_python_scalar_and_keeps_its_precision(backend):

@@ -10,7 +10,9 @@ FLOAT_OPERATORS = """add sub rsub mul div floor_divide remainder fmod pow atan2 
 maximum minimum fmax fmin eq ne lt le gt ge logical_and logical_or logical_xor"""
 INTEGER_OPERATORS = "floor_divide remainder pow bitwise_and bitwise_or bitwise_xor bitwise_left_shift"
 FAMILIES = pytest.mark.parametrize(
-    ("names", "dtype"), [(FLOAT_OPERATORS, torch.float32), (INTEGER_OPERATORS, torch.int32)], ids=["float", "int"]
+    ("names", "dtype"),
+    [(FLOAT_OPERATORS, torch.float32), (INTEGER_OPERATORS, torch.int32)],
+    ids=["float", "int"],
 )
 META = torch.device("meta")
 
@@ -67,7 +69,13 @@ def test_a_new_value_needs_no_new_trace(backend):
 
 def test_the_scalar_may_select_bound_and_fill(backend):
     def f(x, s):
-        return torch.where(x > s, s, x), torch.where(s > 0, x, s), x.clamp(s), x.masked_fill(x > 0, s), x.mul_(s)
+        return (
+            torch.where(x > s, s, x),
+            torch.where(s > 0, x, s),
+            x.clamp(s),
+            x.masked_fill(x > 0, s),
+            x.mul_(s),
+        )
 
     results = ft.jit(f)(torch.ones(2, 3, device=META), torch.tensor(0.5))
     assert {ft.TensorType.of(y) for y in results} == {ft.TensorType((2, 3), torch.float32, META)}
@@ -84,7 +92,10 @@ def test_gradients_stay_on_their_operands_devices(backend):
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_a_zero_dim_float16_yields_to_a_matrix_but_not_to_a_number(device, backend):
-    scalar, matrix = torch.tensor(1.5, dtype=torch.float16), torch.ones(2, 2, dtype=torch.bfloat16, device=device)
+    scalar, matrix = (
+        torch.tensor(1.5, dtype=torch.float16),
+        torch.ones(2, 2, dtype=torch.bfloat16, device=device),
+    )
     results = ft.jit(lambda s, m: (s + m, m + s, s + 2))(scalar, matrix)
     assert [y.dtype for y in results] == [torch.bfloat16, torch.bfloat16, torch.float16]
     assert [y.device.type for y in results] == [device, device, "cpu"]

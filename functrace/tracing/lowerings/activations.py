@@ -16,7 +16,7 @@ from functrace.ir import Atom, full_like
 from functrace.ir.types import FLOAT, INTEGER, REAL, require
 from functrace.tracing.lowerings.comparisons import clamped
 from functrace.tracing.lowerings.elementwise import ANALYTIC, elementwise_op
-from functrace.tracing.lowerings.operands import Value, align, axis_of, checked_cast, widened
+from functrace.tracing.lowerings.operands import Value, align, axis_of, scalar_like, widened
 
 Formula = Callable[..., Atom]
 
@@ -35,11 +35,6 @@ def _activation(name: str, accepts: Collection[torch.dtype] = FLOAT) -> Callable
     return register
 
 
-def _parameter(value: Value, x: Atom, dtype: torch.dtype | None = None) -> Atom:
-    """A scalar argument with the type of `x`, rounded to `dtype` on the way."""
-    return p.broadcast_to(p.convert(checked_cast(value, dtype or x.dtype), x.dtype), x.shape, x.device)
-
-
 _activation("relu", REAL)(p.relu)
 _activation("silu", ANALYTIC)(p.silu)
 _activation("mish")(lambda x: x * p.tanh(p.logaddexp(x, 0)))
@@ -53,16 +48,16 @@ def _gelu(x: Atom, approximate: str = "none") -> Atom:
 
 @_activation("leaky_relu")
 def _leaky_relu(x: Atom, negative_slope: Value = 0.01) -> Atom:
-    return p.where(x > 0, x, x * _parameter(negative_slope, x))
+    return p.where(x > 0, x, x * scalar_like(negative_slope, x))
 
 
 @_activation("elu")
 def _elu(x: Atom, alpha: Any = 1, scale: Any = 1, input_scale: Value = 1) -> Atom:
     negative = x <= 0
-    exponent = p.where(negative, x, 0) * _parameter(input_scale, x)
+    exponent = p.where(negative, x, 0) * scalar_like(input_scale, x)
     # The derivative of expm1 is its result plus one, which vanishes too early.
     curve = p.reroute(p.expm1(exponent), p.exp(exponent))
-    return p.where(negative, curve * _parameter(alpha * scale, x), x * _parameter(scale, x))
+    return p.where(negative, curve * scalar_like(alpha * scale, x), x * scalar_like(scale, x))
 
 
 @_activation("celu")
@@ -72,9 +67,9 @@ def _celu(x: Atom, alpha: Any = 1.0) -> Atom:
 
 @_activation("softplus")
 def _softplus(x: Atom, beta: Value = 1, threshold: Value = 20) -> Atom:
-    sharpness = _parameter(beta, x)
+    sharpness = scalar_like(beta, x)
     scaled = x * sharpness
-    linear = scaled > _parameter(threshold, x)
+    linear = scaled > scalar_like(threshold, x)
     return p.where(linear, x, p.log1p(p.exp(p.where(linear, 0, scaled))) / sharpness)
 
 
@@ -94,21 +89,21 @@ def _hardswish(x: Atom) -> Atom:
 @_activation("softshrink")
 def _softshrink(x: Atom, lambd: Any = 0.5) -> Atom:
     require(0 <= lambd <= torch.finfo(x.dtype).max, "softshrink needs a lambda that is not negative")
-    margin = _parameter(lambd, x)
+    margin = scalar_like(lambd, x)
     return p.where(p.abs(x) <= margin, p.stop_gradient(x * 0), p.where(x > 0, x - margin, x + margin))
 
 
 @elementwise_op("hardshrink", casts_result=False)
 def _hardshrink(x: Atom, lambd: Value = 0.5) -> Atom:
     require(x.dtype in FLOAT, "hardshrink is not implemented for {}", x.dtype)
-    return p.where(p.abs(x) <= _parameter(lambd, x), 0, x)
+    return p.where(p.abs(x) <= scalar_like(lambd, x), 0, x)
 
 
 @elementwise_op("threshold")
 def _threshold(x: Atom, threshold: Value, value: Value) -> Atom:
     require(x.dtype in REAL, "threshold is not implemented for {}", x.dtype)
     wide = widened(x)
-    return p.where(wide <= _parameter(threshold, wide), _parameter(value, x), x)
+    return p.where(wide <= scalar_like(threshold, wide), scalar_like(value, x), x)
 
 
 @elementwise_op("hardtanh", casts_result=False)
@@ -118,8 +113,8 @@ def _hardtanh(x: Atom, min_val: Any = -1, max_val: Any = 1) -> Atom:
         min_val, max_val = int(min_val), int(max_val)
         require(x.dtype.is_signed or min(min_val, max_val) >= 0, "an unsigned type has no negative limits")
     wide = widened(x)
-    inside = (wide > _parameter(min_val, wide)) & (wide < _parameter(max_val, wide))
-    low, high = _parameter(min_val, x), _parameter(max_val, x)
+    inside = (wide > scalar_like(min_val, wide)) & (wide < scalar_like(max_val, wide))
+    low, high = scalar_like(min_val, x), scalar_like(max_val, x)
     edge = clamped(x, low, high)
     # On a limit the value is still x's own, down to the sign of a zero.
     return p.where(inside, x, p.where(p.eq(x, edge), p.stop_gradient(x), edge))

@@ -10,12 +10,12 @@ import torch
 from functrace import primitives as p
 from functrace.ir import Atom, Shape
 from functrace.ir.promotion import CATEGORY, Kind, common_dtype, scalar_dtype
-from functrace.ir.strides import Strides
-from functrace.ir.types import BOOL, HALF, INEXACT, INTEGER, REAL, require
+from functrace.ir.strides import Strides, contiguous_strides
+from functrace.ir.types import BOOL, HALF, INEXACT, INTEGER, NUMERIC, REAL, require
 from functrace.tracing.floats import concrete
 from functrace.tracing.lowerings.elementwise import ANALYTIC, COMPUTABLE, elementwise_op
-from functrace.tracing.lowerings.operands import Value, checked_cast, operand_type, promote, widened
-from functrace.tracing.lowerings.registry import like_operands, lowers
+from functrace.tracing.lowerings.operands import Value, operand_type, promote, scalar_like, widened
+from functrace.tracing.lowerings.registry import Strided, like_operands, lowers
 from functrace.tracing.tracer import Layout
 
 
@@ -23,7 +23,7 @@ def _scaled(x: Atom, factor: Any, dtype: torch.dtype) -> Atom:
     """`x` times an `alpha=` or `value=`, which is rounded to `dtype` first."""
     if type(factor) is int and factor == 1:
         return x
-    return p.broadcast_to(widened(checked_cast(factor, dtype)), x.shape, x.device) * x
+    return scalar_like(factor, x, dtype) * x
 
 
 def _check_alpha(alpha: Any, dtype: torch.dtype) -> None:
@@ -135,23 +135,20 @@ def _constant_power(x: Atom, exponent: Any) -> Atom:
         return p.copy(p.power(p.convert(x, dtype), exponent))
     require(dtype in COMPUTABLE, "pow is not implemented for {}", dtype)
     base = widened(p.convert(x, dtype))
-    is_root = exponent in (0.5, -0.5) and dtype != torch.float16  # float16 has no shortcut through sqrt
-    if is_root or exponent in (2, 3, -1, -2):
-        return p.convert(p.power(base, exponent), dtype)
-    given = widened(
-        checked_cast(
-            exponent, dtype if dtype in HALF | INTEGER else torch.promote_types(dtype, torch.float64)
-        )
-    )
-    return p.convert(p.pow(base, p.broadcast_to(p.convert(given, base.dtype), x.shape, x.device)), dtype)
+    # Only these skip eager's general kernel, which rounds the exponent to the result's dtype.
+    shortcuts = (2, 3, -1, -2, 0.5, -0.5) if dtype == torch.bfloat16 else (2, 3, -1, -2)
+    if dtype in HALF | INTEGER and exponent not in shortcuts:
+        return p.convert(p.pow(base, scalar_like(exponent, base, dtype)), dtype)
+    return p.convert(p.power(base, exponent), dtype)
 
 
 @elementwise_op("pow")
-def _pow(x: Value, y: Value) -> Atom:
+def _pow(x: Value, y: Value) -> Atom | Strided:
     if isinstance(x, Atom) and not isinstance(y, Atom):
         return _constant_power(x, concrete(y))
-    (x, y), dtype = promote(Kind.DEFAULT, x, y, accepts=COMPUTABLE)
-    return p.convert(p.pow(x, y), dtype)
+    operands, dtype = promote(Kind.DEFAULT, x, y, accepts=COMPUTABLE)
+    result = p.convert(p.pow(*operands), dtype)
+    return result if isinstance(x, Atom) else Strided(result, contiguous_strides(result.shape))
 
 
 @elementwise_op("square")
@@ -161,7 +158,7 @@ def _square(x: Atom) -> Atom:
 
 @elementwise_op("addcmul")
 def _addcmul(x: Atom, left: Atom, right: Atom, value: Value = 1) -> Atom:
-    (x, left, right), dtype = promote(Kind.DEFAULT, x, left, right, accepts=COMPUTABLE)
+    (x, left, right), dtype = promote(Kind.DEFAULT, x, left, right, accepts=NUMERIC)
     return p.convert(x + _scaled(left, value, x.dtype) * right, dtype)
 
 
@@ -180,7 +177,7 @@ def _lerp(start: Atom, end: Atom, weight: Value) -> Atom:
         (start, end, weight), dtype = promote(Kind.DEFAULT, start, end, weight, accepts=ANALYTIC)
     else:
         (start, end), dtype = promote(Kind.DEFAULT, start, end, accepts=ANALYTIC)
-        weight = p.broadcast_to(checked_cast(weight, start.dtype), start.shape, start.device)
+        weight = scalar_like(weight, start)
     # Measuring from the nearer end makes weights of 0 and 1 exact.
     near_start = p.abs(weight) < 0.5
     step = p.where(near_start, weight, weight - 1) * (end - start)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom
+from functrace.ir import Atom, full_like
 from functrace.ir.promotion import Kind, common_dtype
 from functrace.ir.types import ALL, BOOL, FLOAT, HALF, ORDERED, REAL, require
 from functrace.tracing.lowerings.elementwise import COMPUTABLE, elementwise_op, promoting
@@ -73,6 +73,16 @@ def clamped(x: Atom, low: Atom | None, high: Atom | None) -> Atom:
     return p.stop_gradient(x if high is None else p.minimum(x, high))
 
 
+def _active_bound(x: Atom, low: Atom | None, high: Atom | None) -> Atom:
+    """The bound that eager gives the derivative to, and zero where neither gets it."""
+    bound: Atom = full_like(x, 0)
+    if low:
+        bound = p.where((x < low) & (low < high) if high else x < low, low, bound)
+    if high:
+        bound = p.where((x > high) | (high < low) if low else x > high, high, bound)
+    return bound
+
+
 def _clamp(x: Atom, min: Value | None = None, max: Value | None = None) -> Atom:
     bounds = [bound for bound in (min, max) if bound is not None]
     require(bounds, "clamp needs at least one bound")
@@ -84,12 +94,10 @@ def _clamp(x: Atom, min: Value | None = None, max: Value | None = None) -> Atom:
     x, *limits = align(*map(widened, converted))
     low, high = None if min is None else limits[0], None if max is None else limits[-1]
     inside = [compare(x, limit) for compare, limit in ((operator.ge, low), (operator.le, high)) if limit]
-    result = p.where(functools.reduce(operator.and_, inside), x, clamped(x, low, high))
-    if by_tensors and low:
-        result = p.where((x < low) & (low < high) if high else x < low, low, result)
-    if by_tensors and high:
-        result = p.where((x > high) | (high < low) if low else x > high, high, result)
-    return p.convert(result, dtype)
+    outside = clamped(x, low, high)
+    if by_tensors:
+        outside = p.reroute(outside, _active_bound(x, low, high))
+    return p.convert(p.where(functools.reduce(operator.and_, inside), x, outside), dtype)
 
 
 for _name, _rule in (

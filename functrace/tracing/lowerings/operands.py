@@ -72,6 +72,11 @@ def cast_like(value: Value, like: Atom) -> Atom:
     return p.broadcast_to(cast(value, like.dtype), like.shape, like.device)
 
 
+def scalar_like(value: Value, like: Atom, dtype: torch.dtype | None = None) -> Atom:
+    """`cast_like` through `checked_cast`. With `dtype`, the value is rounded to that on the way."""
+    return cast_like(checked_cast(value, dtype or like.dtype), like)
+
+
 def widened(x: Atom) -> Atom:
     """`x` in the dtype that it is computed in: single precision for the half types."""
     return p.convert(x, compute_dtype(x.dtype))

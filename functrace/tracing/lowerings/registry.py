@@ -84,6 +84,9 @@ _FORWARDERS = {
     "__rtruediv__": "mul",
     "__rpow__": "pow",
     "huber_loss": "huber_loss",
+    "__floordiv__": "floor_divide",
+    "__rfloordiv__": "floor_divide",
+    "__rmod__": "remainder",
 }
 
 
