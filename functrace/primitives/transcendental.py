@@ -53,7 +53,7 @@ logit = elementwise(
     torch.logit,
     FLOAT,
     "log({0} / (k(1) - {0}))",
-    lambda dx, x, y: dx / p.where((x < 0) | (x > 1), math.nan, p.abs(x * (1 - x))),
+    lambda dx, x, y: dx / p.where((x < 0) | (x > 1), math.nan, x * (1 - x)),
 )
 erfinv = elementwise(
     "erfinv", torch.erfinv, FLOAT, None, lambda dx, x, y: dx * (exp(y * y) * (math.sqrt(math.pi) / 2))

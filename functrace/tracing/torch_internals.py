@@ -143,6 +143,12 @@ class Signature(NamedTuple):
     composite: bool
 
 
+def _composite_key(op: Op) -> Any:
+    """Where torch keeps a definition of `op` in other operators. That of a `_foreach_` one is a loop."""
+    loops = op.name().startswith("aten::_foreach_")
+    return _C.DispatchKey.CompositeExplicitAutograd if loops else _C.DispatchKey.CompositeImplicitAutograd
+
+
 def signature_of(op: Op) -> Signature:
     schema = op._schema
     namespace, name = schema.name.split("::")
@@ -150,9 +156,7 @@ def signature_of(op: Op) -> Signature:
         argument for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write
     ]
     try:
-        composite = _C._dispatch_has_kernel_for_dispatch_key(
-            op.name(), _C.DispatchKey.CompositeImplicitAutograd
-        )
+        composite = _C._dispatch_has_kernel_for_dispatch_key(op.name(), _composite_key(op))
     except RuntimeError:  # operators outside the dispatcher, such as prim::device
         composite = False
     return Signature(
@@ -168,7 +172,7 @@ def signature_of(op: Op) -> Signature:
 
 def run_composite(op: Op, args: Any, kwargs: Any) -> Any:
     """Run torch's own definition of `op` in terms of other operators."""
-    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    return op._op_dk(_composite_key(op), *args, **kwargs)
 
 
 def storage_identity(tensor: torch.Tensor) -> int:

@@ -14,7 +14,7 @@ def test_functions_and_their_conjugated_gradients(backend):
     def f(z, w, x):
         unary = [g(z) for g in (torch.exp, torch.log, torch.sqrt, torch.tanh, torch.square)]
         mixed = z * w, z / w, z**w, z * x, x + 2j, z.add(w, alpha=1j), z.lerp(w, 0.7j), z**1.5, 2**z, z == w
-        built = torch.complex(x, x * x), torch.polar(x.abs(), x), torch.where(x > 0, z, x)
+        built = torch.complex(x, x * x), torch.polar(x.abs(), x), torch.where(x > 0, z, w)
         return unary, mixed, built
 
     assert_matches_eager(f, sample(5), sample(5), torch.randn(5, dtype=torch.float64))

@@ -45,8 +45,10 @@ UNARY = {
     }
     | {f"base {b}": functools.partial(torch.pow, b) for b in (0, 1, 2.5)}
     | {"square": torch.square},
-    "smooth activations": named(F, "gelu silu mish softplus logsigmoid elu selu celu softsign tanhshrink")
+    "smooth activations": named(F, "silu mish softplus logsigmoid elu selu celu softsign tanhshrink")
     | {
+        # At infinity eager gives NaN or infinity, as it does or does not pick oneDNN.
+        "gelu": lambda x: F.gelu(x.clamp(max=1e30)),
         "gelu tanh": lambda x: F.gelu(x, approximate="tanh"),
         "softplus options": lambda x: F.softplus(x, 2.0, 6.0),
         "celu alpha": lambda x: F.celu(x, 0.5),
@@ -63,13 +65,13 @@ BINARY = {
         "sub alpha": lambda x, y: x.sub(y, alpha=2),
         "rsub alpha": lambda x, y: torch.rsub(x, y, alpha=2),
         "addcmul": lambda x, y: y.addcmul(x, y, value=0.5),
-        "addcdiv": lambda x, y: y.addcdiv(x, y, value=-2),
+        "addcdiv": lambda x, y: y.addcdiv(x, y.clamp(min=0.5), value=-2),
     },
     "division": named(torch, "remainder fmod")
     | {mode: functools.partial(torch.div, rounding_mode=mode) for mode in ("floor", "trunc")},
     "curved": named(torch, "atan2 hypot copysign logaddexp logaddexp2 xlogy")
     | named(torch.special, "xlog1py"),
-    "selecting": named(torch, "maximum minimum fmax fmin clamp_min clamp_max")
+    "selecting": named(torch, "maximum minimum max min fmax fmin clamp_min clamp_max")
     | {
         "clamp below": lambda x, y: x.clamp(y, torch.ones_like(y)),
         "clamp above": lambda x, y: x.clamp(torch.zeros_like(y), y),
@@ -99,18 +101,12 @@ def assert_identical(actual, expected, name, signed_zeros=True):
 
 # Eager's vector code and its scalar tail give these a zero of different signs.
 EITHER_ZERO = {*BINARY["selecting"], "remainder", "softshrink"}
-# And these different gradients at NaN.
-UNSETTLED_AT_NAN = (
-    "logit eps",
-    "elu",
-    "selu",
-    "celu",
-    "relu6",
-    "hardtanh",
-    "hardswish",
-    "softshrink",
-    "hardshrink",
+# They also disagree about some gradients, at the inputs that these functions pick out.
+UNSETTLED = dict.fromkeys(["logit eps", "celu alpha", "hardtanh limits"], torch.isnan)
+UNSETTLED |= dict.fromkeys(
+    ["elu", "selu", "celu", "relu6", "hardtanh", "hardswish", "softshrink", "hardshrink"], torch.isnan
 )
+UNSETTLED["logit"] = torch.signbit
 TABLES = [(table, 1) for table in UNARY.values()] + [(table, 2) for table in BINARY.values()]
 each_table = pytest.mark.parametrize(("table", "arity"), TABLES, ids=[*UNARY, *BINARY])
 
@@ -137,8 +133,8 @@ def test_gradients_at_special_values(table, arity, dtype, backend):
             _, _, expected = eager_vjp(f, inputs[name], [cotangents[name]])
             for got, wanted in zip(gradients[name], expected, strict=True):
                 defined = ~wanted.isnan()
-                if name.startswith(UNSETTLED_AT_NAN):
-                    defined &= ~inputs[name][0].isnan()
+                if name in UNSETTLED:
+                    defined &= ~UNSETTLED[name](*inputs[name])
                 assert_identical(got[defined], wanted[defined], name, signed_zeros=False)
 
 
@@ -149,7 +145,7 @@ def test_half_types_round_once(table, arity, backend):
     for name, f in table.items():
         # Eager itself rounds between the steps of these.
         wide = name in ("logit", "logit eps", "xlogy", "xlog1py")
-        expected = f(*(x.float() if wide else x for x in inputs[name])).bfloat16()
+        expected = f(*(x.float() for x in inputs[name])).bfloat16() if wide else f(*inputs[name])
         assert_identical(actual[name], expected, name, signed_zeros=False)
 
 

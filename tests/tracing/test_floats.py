@@ -38,6 +38,7 @@ OPERANDS = {
         (torch.where(x > 0, r, x), torch.where(x > 0, r, -r), x.where(x > 0, r)),
     ),
     "copied": lambda x, r: x * copy.deepcopy({"rate": r})["rate"] * copy.copy(r),
+    "activations": lambda x, r: (torch.celu(x, r), torch.threshold(x, r, -r), x.log().nan_to_num(r)),
     "among themselves": lambda x, r: x * ((1 - r) * r / 3 + abs(-r) ** 2),
 }
 

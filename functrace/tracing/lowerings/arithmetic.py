@@ -159,7 +159,8 @@ def _square(x: Atom) -> Atom:
 @elementwise_op("addcmul")
 def _addcmul(x: Atom, left: Atom, right: Atom, value: Value = 1) -> Atom:
     (x, left, right), dtype = promote(Kind.DEFAULT, x, left, right, accepts=NUMERIC)
-    return p.convert(x + _scaled(left, value, x.dtype) * right, dtype)
+    factor_dtype = dtype if dtype.is_complex else x.dtype
+    return p.convert(x + _scaled(left, value, factor_dtype) * right, dtype)
 
 
 @elementwise_op("addcdiv")
