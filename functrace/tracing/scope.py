@@ -3,11 +3,29 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch
+
 from functrace.ir import building
 from functrace.tracing import torch_internals
 from functrace.tracing.dispatch import MODE
 from functrace.tracing.functions import FunctionMode
 from functrace.tracing.trace import Trace, state
+
+
+@contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """Autocast remembers its casts of parameters: tracers would get out, and stale tensors in.
+
+    The function may turn the cache on again, so it is also emptied at both ends.
+    """
+    enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()
+        torch.set_autocast_cache_enabled(enabled)
 
 
 @contextmanager
@@ -20,6 +38,7 @@ def tracing() -> Iterator[Trace]:
         stack.enter_context(building(trace.builder))
         stack.callback(setattr, state, "trace", parent)
         state.trace = trace
+        stack.enter_context(_without_autocast_cache())
         if parent is None:
             stack.enter_context(torch_internals.without_autograd())
             stack.enter_context(torch_internals.dispatching_to(MODE))
