@@ -79,3 +79,9 @@ def _attention(
     return trace.wrap(
         _in_products(q, k, v, mask, dropout_p, is_causal, scale, enable_gqa), None, requires_grad
     )
+
+
+@lowers("_nested_tensor_from_mask_left_aligned")
+def _suits_nested_tensors(x: Atom, mask: Atom) -> bool:
+    """nn.TransformerEncoder asks this about a path that it never takes while it is traced."""
+    return False

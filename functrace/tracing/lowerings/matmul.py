@@ -7,7 +7,7 @@ from typing import Any
 
 from functrace import primitives as p
 from functrace.ir import Atom, Number
-from functrace.ir.types import HALF, NUMERIC, require
+from functrace.ir.types import HALF, INEXACT, NUMERIC, require
 from functrace.tracing.lowerings.operands import broadcast_shape, cast_like, widened
 from functrace.tracing.lowerings.registry import lowers
 
@@ -116,6 +116,15 @@ def _addmv(addend: Atom, a: Atom, b: Atom, **factors: Number) -> Atom:
     _require_ranks((2, 1), a, b)
     shape = a.shape[:1]
     return p.reshape(_add_product(_column(p.broadcast_to(addend, shape)), a, _column(b), **factors), shape)
+
+
+@lowers("addr")
+def _addr(addend: Atom, a: Atom, b: Atom, **factors: Number) -> Any:
+    _require_ranks((1, 1), a, b)
+    if not addend.dtype == a.dtype == b.dtype or a.dtype not in NUMERIC:
+        return NotImplemented
+    require(a.dtype in INEXACT or all(type(x) is int for x in factors.values()), "factors must be integers")
+    return _add_product(addend, _column(a), p.transposed(_column(b)), **factors)
 
 
 @lowers("linear")

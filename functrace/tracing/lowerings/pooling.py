@@ -1,20 +1,23 @@
-"""Pooling and interpolation. The 1-D pools and the forms that take scale factors are torch's composites."""
+"""Pooling and interpolation. Most 1-D pools, and forms that take scale factors, are torch's composites."""
 
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from functrace import primitives as p
 from functrace.ir import Atom, Primitive, Shape
-from functrace.ir.strides import channel_strides, looks_channels_last
-from functrace.ir.types import INEXACT, require
+from functrace.ir.strides import Strides, channel_strides, looks_channels_last
+from functrace.ir.types import FLOAT, INEXACT, require
 from functrace.tracing import torch_internals
 from functrace.tracing.lowerings.operands import widened
 from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.trace import Trace
+from functrace.tracing.tracer import Layout
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,6 +60,24 @@ for _name in ("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubi
     _lower_planes(p.resample, _name, 2)
 
 
+@lowers("max_pool1d")
+def _max_pool1d(
+    x: Atom,
+    window: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> Atom:
+    """Eager has a kernel for this, with contiguous results, which the composite keeps from tracers."""
+    require(x.ndim in (2, 3) and x.dtype in FLOAT, "max_pool1d cannot take {}", x.type)
+    ((width,), (step,), (pad,), (gap,)) = window, stride or window, padding, dilation
+    kernel = p.PlaneKernel("max_pool2d_with_indices", ((1, width), (1, step), (0, pad), (1, gap), ceil_mode))
+    planes = p.reshape(x, (1, *x.shape[:-1], 1, x.shape[-1])[-4:])
+    size = _result_size(kernel, planes.shape, x.dtype, 2)
+    return p.reshape(p.max_pool(planes, kernel=kernel, size=size), (*x.shape[:-1], size[1]))
+
+
 def _global_average(x: Atom, output_size: list[int], rank: int) -> Any:
     """The composite would restride a mean in place."""
     if output_size != [1] * rank or x.ndim - rank not in (1, 2) or x.dtype not in INEXACT or not x.type.numel:
@@ -68,3 +89,29 @@ def _global_average(x: Atom, output_size: list[int], rank: int) -> Any:
 
 lowers("adaptive_avg_pool2d")(functools.partial(_global_average, rank=2))
 lowers("adaptive_avg_pool3d")(functools.partial(_global_average, rank=3))
+
+
+def _same_format(shape: Shape, operands: Sequence[Layout]) -> Strides:
+    return channel_strides(shape, len(shape) == 4 and looks_channels_last(*operands[0][:2]))
+
+
+@lowers("pixel_shuffle", layout=_same_format)
+def _pixel_shuffle(x: Atom, factor: int) -> Atom:
+    *stack, channels, height, width = x.shape
+    require(factor > 0 and channels % factor**2 == 0, "cannot shuffle {} by {}", x.type, factor)
+    channels //= factor**2
+    blocks = p.reshape(x, (math.prod(stack), channels, factor, factor, height, width))
+    return p.reshape(
+        p.permute(blocks, (0, 1, 4, 2, 5, 3)), (*stack, channels, height * factor, width * factor)
+    )
+
+
+@lowers("pixel_unshuffle", layout=_same_format)
+def _pixel_unshuffle(x: Atom, factor: int) -> Atom:
+    *stack, channels, height, width = x.shape
+    require(
+        factor > 0 and height % factor == width % factor == 0, "cannot unshuffle {} by {}", x.type, factor
+    )
+    height, width = height // factor, width // factor
+    blocks = p.reshape(x, (math.prod(stack), channels, height, factor, width, factor))
+    return p.reshape(p.permute(blocks, (0, 1, 3, 5, 2, 4)), (*stack, channels * factor**2, height, width))
