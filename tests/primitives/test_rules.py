@@ -130,5 +130,5 @@ def test_every_primitive_has_a_case():
     for case in CASES:
         program = program_of(case.body, case.inputs)
         forward = jvp_program(program, inexact(case.inputs), inexact(program.outputs))
-        covered.update(primitives_in(forward), primitives_in(vjp_program(program)))
+        covered.update(primitives_in(program), primitives_in(forward), primitives_in(vjp_program(program)))
     assert set(PRIMITIVES) - covered - TESTED_ELSEWHERE == set()
