@@ -6,6 +6,7 @@ Rules refer to each other across families, so they import this package as `p` an
 from functrace.primitives.activations import *
 from functrace.primitives.arithmetic import *
 from functrace.primitives.attention import *
+from functrace.primitives.bits import *
 from functrace.primitives.conversion import *
 from functrace.primitives.convolution import *
 from functrace.primitives.cumulative import *

@@ -126,6 +126,33 @@ scatter = _scatter("scatter", accumulate=False)
 scatter_add: Primitive = _scatter("scatter_add", accumulate=True)
 
 
+def _run_scatter_extremum(
+    x: torch.Tensor, updates: torch.Tensor, *indices: torch.Tensor, largest: bool
+) -> torch.Tensor:
+    result = x.clone(memory_format=torch.contiguous_format)
+    positions = _run_gather(torch.arange(x.numel(), device=x.device).view(x.shape), *indices)
+    result.view(-1).scatter_reduce_(
+        0, positions.reshape(-1), updates.reshape(-1), "amax" if largest else "amin"
+    )
+    return result
+
+
+def _batch_scatter_extremum(
+    batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], largest: bool
+) -> Atom:
+    indices = _with_batch_index(batching, operands[2:], batched[2:])
+    return scatter_extremum(*batching.lift_all(operands[:2], batched[:2]), *indices, largest=largest)
+
+
+# A scatter that keeps the largest, or smallest, value. It has no derivative: its lowering reroutes one.
+scatter_extremum = Primitive(
+    "scatter_extremum",
+    lambda *operands, largest: _infer_scatter(*operands),
+    _run_scatter_extremum,
+    batch=_batch_scatter_extremum,
+)
+
+
 def _infer_pick(x: TensorType, index: TensorType, axis: int) -> TensorType:
     result = reduced_type(x, (axis,))
     require(index == result.with_dtype(torch.int64), "cannot pick along axis {} of {} by {}", axis, x, index)

@@ -18,6 +18,8 @@ from functrace.ir.types import require
 from functrace.tracing import torch_internals
 from functrace.tracing.floats import concrete
 from functrace.tracing.lowerings import Lowering, Strided, find_lowering
+from functrace.tracing.lowerings.registry import like_operands
+from functrace.tracing.overlap import refuse_overlap
 from functrace.tracing.torch_internals import Op, Signature
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Layout, type_of
@@ -62,7 +64,14 @@ def _handler(op: Op) -> Handler:
     else:
         return fallback
 
+    writes = bool(signature.written) and not lowering.is_view
+    elementwise = lowering.layout is like_operands or name == "copy_"
+
     def handle(trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if writes:
+            for target in [kwargs[out] for out in signature.outs] or args[:1]:
+                if isinstance(target, torch.Tensor):
+                    refuse_overlap(trace, op, args, kwargs, target, same_is_fine=elementwise)
         result = attempt(trace, args, kwargs)
         return fallback(trace, args, kwargs) if result is NotImplemented else result
 

@@ -16,6 +16,7 @@ from functrace.ir.promotion import join, scalar_dtype
 from functrace.tracing import torch_internals
 from functrace.tracing.floats import FloatTracer, concrete
 from functrace.tracing.lowerings import accepts_float_tracers
+from functrace.tracing.scalar_indices import apply_scalar_indices
 from functrace.tracing.steps import Detach
 from functrace.tracing.trace import current_trace
 from functrace.tracing.tracer import Tracer
@@ -81,6 +82,19 @@ def _call_with_floats(function: Any, args: Sequence[Any], kwargs: dict[str, Any]
         return function(*args, **kwargs)
     finally:
         trace.pending_floats = None
+
+
+@intercepts(torch.Tensor.__getitem__)
+def _get_item(function: Any, tensor: torch.Tensor, subscript: Any) -> Any:
+    return function(*apply_scalar_indices(tensor, subscript))
+
+
+@intercepts(torch.Tensor.__setitem__)
+def _set_item(function: Any, tensor: torch.Tensor, subscript: Any, value: Any) -> None:
+    if type(value) is FloatTracer:
+        is_wide = tensor.dtype in (torch.float32, torch.float64)
+        value = value.tensor.to(tensor.dtype) if is_wide else float(value)
+    function(*apply_scalar_indices(tensor, subscript), value)
 
 
 @intercepts(torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)

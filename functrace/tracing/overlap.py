@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import optree
 import torch
 
 from functrace import primitives as p
 from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Shape
 from functrace.ir.origin import located
-from functrace.ir.strides import Strides
+from functrace.ir.strides import Strides, is_dense
 from functrace.tracing import torch_internals
+from functrace.tracing.steps import Lookup
+from functrace.tracing.torch_internals import Op
 from functrace.tracing.tracer import Storage, Tracer
 
 if TYPE_CHECKING:
@@ -21,13 +24,17 @@ if TYPE_CHECKING:
 
 
 class Footprint(NamedTuple):
-    """The memory of a tensor. Only tensors of one `space` can overlap; `start` is in bytes."""
+    """The memory of a tensor. Only tensors of one `space` can overlap; `start` is in bytes.
+
+    A footprint `floats` if it was selected by a run-time index, and so may start anywhere in its space.
+    """
 
     space: Hashable
     start: int
     shape: Shape
     strides: Strides
     dtype: torch.dtype
+    floats: bool = False
 
     @property
     def end(self) -> int:
@@ -37,7 +44,9 @@ class Footprint(NamedTuple):
         return self.start + (last + 1) * self.dtype.itemsize
 
     def meets(self, other: Footprint) -> bool:
-        return self.space == other.space and max(self.start, other.start) < min(self.end, other.end)
+        if self.space != other.space:
+            return False
+        return self.floats or other.floats or max(self.start, other.start) < min(self.end, other.end)
 
     def addresses(self) -> np.ndarray:
         grid = np.full((), self.start, np.int64)
@@ -59,10 +68,23 @@ def _storage_start(tensor: torch.Tensor) -> tuple[Hashable, int]:
     )
 
 
+def _floats(tensor: torch.Tensor | None) -> bool:
+    if not isinstance(tensor, Tracer):
+        return False
+    return any(type(step) is Lookup for step in tensor._alias.steps) or _floats(tensor._alias.storage.source)
+
+
 def footprint(tensor: torch.Tensor) -> Footprint:
     space, base = _storage_start(tensor)
     start = base + int(tensor.storage_offset()) * tensor.dtype.itemsize
-    return Footprint(space, start, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+    return Footprint(space, start, tuple(tensor.shape), tensor.stride(), tensor.dtype, _floats(tensor))
+
+
+def find_addresses(held: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each of `wanted`: whether it is among `held`, and if so at which position."""
+    order = np.argsort(held)
+    found = order[np.searchsorted(held, wanted, sorter=order).clip(max=len(held) - 1)]
+    return held[found] == wanted, found
 
 
 class Overlaps:
@@ -98,14 +120,14 @@ class Overlaps:
 
     def _copy(self, source: Storage, target: Storage) -> None:
         written, seen = _footprint_of(source), _footprint_of(target)
-        if written.dtype != seen.dtype or (written.shape, seen.shape) != (
-            source.value.shape,
-            target.value.shape,
-        ):
+        if source.source is target.source and source.value.type == target.value.type:
+            written = seen = written._replace(floats=False)
+        reshaped = (written.shape, seen.shape) != (source.value.shape, target.value.shape)
+        if written.dtype != seen.dtype or reshaped or written.floats or seen.floats:
             raise UnsupportedError(
                 located(
                     "This writes to a tensor that shares memory with another input of a different dtype, "
-                    "or one that is batched or resized.",
+                    "or one that is batched, resized or selected by a tensor.",
                     advice="Clone one of the two before the call.",
                 )
             )
@@ -115,10 +137,7 @@ class Overlaps:
         target.version += 1
 
     def _merged(self, new: Atom, written: Footprint, old: Atom, seen: Footprint) -> Atom:
-        fresh, wanted = written.addresses(), seen.addresses()
-        order = np.argsort(fresh)
-        found = order[np.searchsorted(fresh, wanted, sorter=order).clip(max=len(fresh) - 1)]
-        shared = fresh[found] == wanted
+        shared, found = find_addresses(written.addresses(), seen.addresses())
         if not shared.any():
             return old
         with torch_internals.untraced():
@@ -131,3 +150,56 @@ def _footprint_of(storage: Storage) -> Footprint:
     assert storage.source is not None
     with torch_internals.without_torch_function():
         return footprint(storage.source)
+
+
+def _may_collide(trace: Trace, target: torch.Tensor, other: torch.Tensor, same_is_fine: bool) -> bool:
+    written, read = trace.alias(target), trace.alias(other)
+    storages = written.storage, read.storage
+    if storages[0] is not storages[1] and not all(
+        storage.source is not None and storage.source.shape == storage.value.shape for storage in storages
+    ):
+        return False
+    if not all(is_dense(*alias.layout[:2]) for alias in (written, read)):
+        return False  # torch looks no further
+    one, two = footprint(target), footprint(other)
+    return not (one.floats or two.floats) and one.meets(two) and not (same_is_fine and one == two)
+
+
+def refuse_overlap(
+    trace: Trace,
+    op: Op,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    target: torch.Tensor,
+    same_is_fine: bool,
+) -> None:
+    """Raise if eager refuses to write to `target` because it shares memory with another operand.
+
+    Which operators do is torch's to say, so the call is tried on zeros that share memory in the same way.
+    `same_is_fine` skips that for an operand that is exactly the target.
+    """
+    flat = [x for arg in (*args, *kwargs.values()) for x in (arg if type(arg) is list else [arg])]
+    others = [x for x in flat if isinstance(x, torch.Tensor)]
+    del others[next(position for position, x in enumerate(others) if x is target)]
+    if not any(_may_collide(trace, target, other, same_is_fine) for other in others):
+        return
+    places = {id(x): footprint(x) for x in (target, *others)}
+    shared = [place for place in places.values() if place.space == places[id(target)].space]
+    base = min(place.start for place in shared) // 16 * 16
+
+    def blank(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return 1.0 if isinstance(value, float) and type(value) is not float else value
+        place = places[id(value)]
+        if place not in shared:
+            return torch.zeros(place.shape, dtype=place.dtype)
+        return memory.view(place.dtype).as_strided(*place[2:4], (place.start - base) // place.dtype.itemsize)
+
+    with torch_internals.untraced(), torch.random.fork_rng(devices=[]):
+        memory = torch.zeros((max(place.end for place in shared) - base) // 16 * 16 + 16, dtype=torch.uint8)
+        real_args, real_kwargs = optree.tree_map(blank, (tuple(args), kwargs))  # type: ignore[arg-type]
+        try:
+            op(*real_args, **real_kwargs)
+        except (RuntimeError, IndexError) as error:  # any other complaint is about the zeros
+            if "single memory location" in str(error):
+                raise

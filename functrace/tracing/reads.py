@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from functrace.ir.evaluate import literal_tensor, run_equations
 from functrace.ir.origin import located
 from functrace.ir.types import INEXACT
 from functrace.tracing import torch_internals
+from functrace.tracing.seeding import Seeding
 
 if TYPE_CHECKING:
     from functrace.tracing.trace import Trace
@@ -34,19 +36,22 @@ class Guard(NamedTuple):
     """One read: the equations it added to those already run, and the bits that it saw."""
 
     equations: list[Equation]
-    atom: Atom
-    expected: torch.Tensor
+    atom: Atom | None  # None in a guard that never holds
+    expected: torch.Tensor | None
 
     def holds(self, values: dict[Atom, torch.Tensor]) -> bool:
+        if self.atom is None or self.expected is None:
+            return False
         run_equations(self.equations, values)
         return torch.equal(_bytes(values[self.atom]), self.expected)
 
 
 def _must_be_reused(equation: Equation) -> bool:
     """Effects happen once, and a predicate computed again by a kernel could round the other way."""
-    if equation.effects:
-        return True
     decides = not any(output.dtype in INEXACT for output in equation.outputs)
+    if equation.effects:
+        # A check may be repeated, and must be where a derivative flows through it.
+        return decides or equation.effects != {Effect.CHECK}
     return decides and any(operand.dtype in INEXACT for operand in equation.operands)
 
 
@@ -67,6 +72,11 @@ class Reader:
         # Equations that the program must not run again: their results become its inputs.
         self.pinned: list[Equation] = []
         self.guards: list[Guard] = []
+        self.seeding: Seeding = trace.parent.reader.seeding if trace.parent else Seeding(self._forbid_reuse)
+
+    def _forbid_reuse(self) -> None:
+        if not self.guards or self.guards[0].atom is not None:
+            self.guards.insert(0, Guard([], None, None))
 
     def read(self, atom: Atom) -> torch.Tensor:
         if isinstance(atom, Literal):
@@ -84,7 +94,8 @@ class Reader:
                 self.pinned += filter(_must_be_reused, equations)
                 return parent.reader.read(self.values[atom])
         self._bind_inputs(atom, equations)
-        with torch_internals.untraced(), torch.no_grad():
+        draws = any(Effect.RANDOM in equation.effects for equation in equations)
+        with self.seeding.drawing() if draws else nullcontext(), torch_internals.untraced(), torch.no_grad():
             run_equations(equations, self.values)
             self.pinned += filter(_must_be_reused, equations)
             self.guards.append(Guard(equations, atom, _bytes(self.values[atom])))
@@ -112,7 +123,7 @@ class Reader:
             found.add(equation)
             stack += equation.operands
             if (
-                equation.effects
+                equation.effects - {Effect.CHECK}
                 and any(output.dtype in INEXACT for output in equation.outputs)
                 and (equation.primitive.nests or Effect.RANDOM not in equation.effects)
             ):

@@ -40,7 +40,9 @@ def tracing() -> Iterator[Trace]:
         state.trace = trace
         stack.enter_context(_without_autocast_cache())
         if parent is None:
+            stack.callback(trace.reader.seeding.release)
             stack.enter_context(torch_internals.without_autograd())
             stack.enter_context(torch_internals.dispatching_to(MODE))
             stack.enter_context(FunctionMode())
         yield trace
+        trace.reader.seeding.verify()

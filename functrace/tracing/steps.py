@@ -50,6 +50,19 @@ class Slice(NamedTuple):
         return p.update_slice(parent, new, self.axis, self.start, self.step)
 
 
+class Lookup(NamedTuple):
+    """One position along `axis`, known only at run time. The view's layout is that of position 0."""
+
+    axis: int
+    position: Atom
+
+    def apply(self, parent: Atom) -> Atom:
+        return p.gather(p.move_axis(parent, self.axis, 0), self.position)
+
+    def update(self, parent: Atom, new: Atom) -> Atom:
+        return p.move_axis(p.scatter(p.move_axis(parent, self.axis, 0), new, self.position), 0, self.axis)
+
+
 class Detach(NamedTuple):
     """`detach()`, or with `reverse_only` a view made under `torch.no_grad()`."""
 

@@ -7,16 +7,18 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from functrace import primitives as p
 from functrace.ir import Atom, Shape, zeros
 from functrace.ir.promotion import join
 from functrace.ir.types import require
-from functrace.tracing.lowerings.copies import common_format, like_first
+from functrace.tracing.lowerings.copies import common_format, like_first, strides_like
 from functrace.tracing.lowerings.creation import filled
 from functrace.tracing.lowerings.operands import Value, axes_of, axis_of
 from functrace.tracing.lowerings.registry import contiguous, lowers
 from functrace.tracing.steps import Slice
+from functrace.tracing.trace import Trace
 
 
 def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
@@ -97,6 +99,16 @@ for _rank in (1, 2, 3):
 @lowers("flip", layout=like_first)
 def _flip(x: Atom, dims: Sequence[int]) -> Atom:
     return p.flip(x, axes_of(dims, x.ndim) if dims else ())
+
+
+@lowers("rot90", takes_tensors=True)
+def _rot90(trace: Trace, x: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    first, second = (axis_of(dim, x.ndim) for dim in dims)
+    require(first != second, "expected rotation dims to be different")
+    flipped = p.flip(trace.read(x), [(), (second,), (first, second), (first,)][k % 4])
+    strides = strides_like(trace.alias(x).layout, None if k % 4 else torch.contiguous_format)
+    order = [first + second - axis if k % 2 and axis in (first, second) else axis for axis in range(x.ndim)]
+    return trace.wrap(p.permute(flipped, order), tuple(strides[axis] for axis in order), x.requires_grad)
 
 
 @lowers("roll")

@@ -14,14 +14,16 @@ from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Literal, Number, TensorType, zeros
 from functrace.ir.origin import located
 from functrace.ir.promotion import scalar_dtype
+from functrace.ir.strides import is_dense
 from functrace.ir.types import FLOAT, INTEGER, require
 from functrace.tracing import torch_internals
-from functrace.tracing.floats import FloatTracer, concrete
+from functrace.tracing.floats import FloatTracer
 from functrace.tracing.lowerings.copies import format_strides, full_device, like_first, strides_like
-from functrace.tracing.lowerings.operands import Value, cast
+from functrace.tracing.lowerings.operands import Value, cast, checked_cast
 from functrace.tracing.lowerings.registry import Strided, lowers
+from functrace.tracing.steps import Slice
 from functrace.tracing.trace import Trace, current_trace
-from functrace.tracing.tracer import type_of
+from functrace.tracing.tracer import Layout, type_of
 
 
 def new_type(
@@ -59,10 +61,10 @@ def _check_fits(value: Number, dtype: torch.dtype, count: int) -> None:
 
 def filled(value: Value, type: TensorType) -> Atom:
     """`value` over the whole of `type`. Unlike arithmetic, filling refuses a number that overflows."""
+    if isinstance(value, FloatTracer):
+        return p.broadcast_to(checked_cast(value, type.dtype), type.shape, type.device)
     if not isinstance(value, Atom):
-        if not isinstance(value, FloatTracer) or type.dtype not in (torch.float32, torch.float64):
-            value = concrete(value)
-            _check_fits(value, type.dtype, min(type.numel, 2))
+        _check_fits(value, type.dtype, min(type.numel, 2))
     return p.broadcast_to(cast(value, type.dtype), type.shape, type.device)
 
 
@@ -136,9 +138,24 @@ def _fill(x: Atom, value: Value) -> Atom:
     return scalar_like(value, x)
 
 
-@lowers("zero", layout=like_first)
-def _zero(x: Atom) -> Atom:
-    return zeros(x.type)
+@lowers("fill_", takes_tensors=True)
+def _fill_in_place(trace: Trace, x: Tensor, value: Any) -> Tensor:
+    """Unlike other writes, this one is allowed where several elements share a location."""
+    shape, strides, offset = trace.alias(x).layout
+    cuts = [Slice(axis, 0, 1) for axis, size in enumerate(shape) if size > 1 and not strides[axis]]
+    distinct = tuple(size if stride else min(size, 1) for size, stride in zip(shape, strides, strict=True))
+    # An expanded input has no smaller tensor behind it in the trace, so it is left to be refused.
+    is_input = not is_dense(*trace.alias(x).storage.layout[:2])
+    target = trace.view(x, Layout(distinct, strides, offset), *cuts) if cuts and not is_input else x
+    is_tensor = isinstance(value, Tensor)
+    contents = scalar_like(trace.read(value) if is_tensor else value, trace.read(target))
+    trace.write(target, contents, is_tensor and value.requires_grad)
+    return x
+
+
+@lowers("zero_", takes_tensors=True)
+def _zero(trace: Trace, x: Tensor) -> Tensor:
+    return _fill_in_place(trace, x, Literal(0, TensorType((), x.dtype)))
 
 
 def _computed_now(factory: Callable[..., Tensor], *args: Any, **options: Any) -> Atom:

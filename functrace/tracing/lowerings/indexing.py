@@ -173,6 +173,49 @@ def _scatter_add(x: Atom, dim: int, index: Atom, source: Atom) -> Atom:
     return _scatter_along(p.scatter_add, x, dim, index, source)
 
 
+def _scatter_extremum(
+    largest: bool, x: Atom, dim: int, index: Atom, source: Atom, include_self: bool
+) -> Atom:
+    axis, rows, index = axis_of(dim, x.ndim), _at_least_1d(x), _at_least_1d(index)
+    _corner(rows, index, but=axis)
+    updates, index = _corner(_at_least_1d(source), index), _checked(index, rows, axis, RuntimeError)
+    places = _coordinates(index, axis)
+    if not include_self:
+        # In eager's gradient, an element that is left out still counts as a tie.
+        neutral = Literal((p.lowest if largest else p.highest)(x.dtype), updates.type)
+        start = p.scatter(rows, neutral, *places)
+    else:
+        start = rows
+    result = p.scatter_extremum(p.stop_gradient(start), p.stop_gradient(updates), *places, largest=largest)
+    if x.dtype not in INEXACT:
+        return p.reshape(result, x.shape)
+    own, given = p.eq(rows, result), p.eq(updates, p.gather(result, *places))
+    ties = p.scatter_add(p.convert(own, x.dtype), p.convert(given, x.dtype), *places)
+    shares = p.scatter_add(p.where(own, start, 0), p.where(given, updates, 0), *places) / p.maximum(ties, 1)
+    return p.reshape(p.reroute(result, shares), x.shape)
+
+
+@lowers("scatter_reduce")
+def _scatter_reduce(
+    x: Atom, dim: int, index: Atom, source: Atom, reduce: str, include_self: bool = True
+) -> Atom:
+    if reduce == "prod":
+        raise UnsupportedError(located('functrace cannot trace scatter_reduce with reduce="prod".'))
+    require(source.dtype == x.dtype, "self and src must have one dtype")
+    if reduce in ("amax", "amin", "max", "min"):
+        return (
+            _scatter_extremum("max" in reduce, x, dim, index, source, include_self) if index.type.numel else x
+        )
+    require(reduce in ("sum", "mean"), "unknown reduction {}", reduce)
+    start = x if include_self else _scatter(x, dim, index, zeros(source.type))
+    total = _scatter_add(start, dim, index, source)
+    if reduce == "sum":
+        return total
+    counts = _scatter_add(Literal(include_self, x.type), dim, index, Literal(1, source.type))
+    counts = p.where(p.eq(counts, 0), 1, counts)
+    return total / counts if x.dtype in INEXACT else p.floor_divide(total, counts)
+
+
 def _flat(x: Atom) -> Atom:
     return p.reshape(x, [x.type.numel])
 

@@ -19,7 +19,7 @@ from functrace.tracing.lowerings.copies import strides_like
 from functrace.tracing.lowerings.creation import new_type, type_like
 from functrace.tracing.lowerings.operands import align, cast, cast_like, widened
 from functrace.tracing.lowerings.registry import like_operands, lowers
-from functrace.tracing.trace import Trace
+from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import type_of
 
 # Samplers. Under vmap, `out` and the tensor operands have extra leading dimensions.
@@ -62,6 +62,10 @@ def _draw(
     *arguments: Hashable,
     operands: Sequence[Atom] = (),
 ) -> Atom:
+    trace: Trace | None = current_trace()
+    while trace is not None and not trace.unreadable_draws:
+        trace = trace.parent
+    current_trace().reader.seeding.before_draw(generator, type.device, repeats=trace is not None)
     return p.draw(sampler, type, strides, operands, (generator, *arguments))
 
 

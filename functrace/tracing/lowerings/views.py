@@ -115,9 +115,9 @@ def _expand(trace: Trace, x: Tensor, size: Sequence[int], implicit: bool = False
             strides[axis] = old_strides[axis - extra]
         elif shape[axis] == 1 and old:
             strides[axis] = shape[axis + 1] * strides[axis + 1]
-    return trace.view(
-        x, Layout(shape, tuple(strides), offset), Select(lambda value: p.broadcast_to(value, shape))
-    )
+    repeats = shape != (1,) * extra + old
+    step = Select(lambda value: p.broadcast_to(value, shape)) if repeats else Reshape(shape)
+    return trace.view(x, Layout(shape, tuple(strides), offset), step)
 
 
 def _sliced(layout: Layout, cut: Slice) -> Layout:

@@ -17,9 +17,17 @@ CASES = [
     case("scatter", p.scatter, x, normal(3, 3, 2, seed=1), distinct),
     case("scatter by two", p.scatter, x, normal(3, 2, seed=1), distinct, torch.tensor([1, 1, 0])),
     case("scatter_add", p.scatter_add, x, normal(2, 2, 2, seed=1), repeated, per_row[:2]),
+    case(
+        "scatter_extremum",
+        lambda x, updates, index: p.scatter_extremum(x, updates, index, largest=True),
+        distinct,
+        per_row[:2],
+        per_row[2:],
+    ),
     case("pick", lambda x, index: p.pick(x, index, axis=1), x, per_row),
     case("place", lambda x, index: p.place(x, index, axis=1, size=3), normal(4, 2), per_row),
     case("only", lambda x: p.only_p(x, axes=(1,)), x),
+    case("bitcast", lambda index: p.bitcast(index, dtype=torch.int16), per_row),
     case(
         "repeat_positions",
         lambda x, counts, mask: [
