@@ -85,8 +85,19 @@ def _call_with_floats(function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 @intercepts(torch.Tensor.__getitem__)
-def _get_item(function: Any, tensor: torch.Tensor, subscript: Any) -> Any:
-    return function(*apply_scalar_indices(tensor, subscript))
+def _subscript(function: Any, tensor: torch.Tensor, subscript: Any, *value: Any) -> Any:
+    if type(subscript) is tuple and any(type(item) is list for item in subscript):
+        subscript = tuple(map(_index_from_list, subscript))
+    try:
+        return function(*apply_scalar_indices(tensor, subscript), *value)
+    except IndexError as error:  # torch checks some subscripts before it dispatches any operator
+        line = located("")
+        raise error if line in str(error) else IndexError(f"{error}\n{line}") from None
+
+
+def _index_from_list(item: Any) -> Any:
+    holds_tensors = type(item) is list and any(isinstance(x, torch.Tensor) for x in _flatten(item))
+    return _tensor_from_data(torch.tensor, item) if holds_tensors else item
 
 
 @intercepts(torch.Tensor.__setitem__)
@@ -94,7 +105,7 @@ def _set_item(function: Any, tensor: torch.Tensor, subscript: Any, value: Any) -
     if type(value) is FloatTracer:
         is_wide = tensor.dtype in (torch.float32, torch.float64)
         value = value.tensor.to(tensor.dtype) if is_wide else float(value)
-    function(*apply_scalar_indices(tensor, subscript), value)
+    _subscript(function, tensor, subscript, value)
 
 
 @intercepts(torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from functrace import primitives as p
+from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Shape
+from functrace.ir.origin import located
 
 
 class Step(Protocol):
@@ -82,6 +84,7 @@ class Select(NamedTuple):
     """
 
     view: Callable[[Atom], Atom]
+    repeats: bool = True  # whether it may pick an element more than once
 
     def apply(self, parent: Atom) -> Atom:
         return self.view(parent)
@@ -103,3 +106,24 @@ class Reinterpret(NamedTuple):
 
     def update(self, parent: Atom, new: Atom) -> Atom:
         return self.backward(new)
+
+
+def steps_for_writing(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+    """`steps`, with a view that repeats elements and all those after it as a single `Select`.
+
+    Taken one at a time, the repeats that a write leaves alone would put their old values back.
+    """
+    first = next((i for i, step in enumerate(steps) if isinstance(step, Select) and step.repeats), len(steps))
+    moves = [step for step in steps[first:] if not isinstance(step, Detach)]
+    if len(moves) < 2:
+        return steps
+    if not all(isinstance(step, Reshape | Permute | Slice | Lookup | Select) for step in moves):
+        message = "functrace cannot write through a reinterpreting view of a view that repeats elements."
+        raise UnsupportedError(located(message, advice="Reinterpret first, or write to the original tensor."))
+
+    def view(value: Atom) -> Atom:
+        for step in moves:
+            value = step.apply(value)
+        return value
+
+    return (*steps[:first], Select(view), *(step for step in steps[first:] if isinstance(step, Detach)))

@@ -38,7 +38,7 @@ from functrace.ir.types import require
 from functrace.tracing import torch_internals
 from functrace.tracing.overlap import Overlaps
 from functrace.tracing.reads import Reader
-from functrace.tracing.steps import Detach, Step
+from functrace.tracing.steps import Detach, Step, steps_for_writing
 from functrace.tracing.tracer import Alias, Layout, Storage, Tracer, leak_error, type_of
 
 
@@ -254,11 +254,11 @@ class Trace:
         )
         if self.stops_gradients:
             value = p.reroute(value, alias.current(), reverse_only=True)
-        parents = [storage.value]
-        for step in alias.steps[:-1]:
+        steps, parents = steps_for_writing(alias.steps), [storage.value]
+        for step in steps[:-1]:
             parents.append(step.apply(parents[-1]))
         whole = value
-        for step, parent in reversed(list(zip(alias.steps, parents, strict=False))):
+        for step, parent in reversed(list(zip(steps, parents, strict=False))):
             whole = step.update(parent, whole)
         detached = any(isinstance(step, Detach) for step in alias.steps)
         self._store(storage, whole, tracked=torch.is_grad_enabled() and not detached)

@@ -51,17 +51,18 @@ GROUPS = {
         F.one_hot(i, 5),
     ],
     "writes": lambda x, i: [
-        x.scatter(2, i[1:].view(1, 1, 3), x.cos()),
+        x.scatter(2, i[1:].view(1, 1, 3), x[:1, :1, :3].cos()),
         x.scatter(1, grid, -1.0),
-        x.scatter(2, i.view(4, 1, 1).expand(4, 3, 1), x.cos()),
-        x.scatter_add(0, grid, x.cos()),
+        x.scatter(2, i.view(4, 1, 1).expand(4, 3, 1), x[..., :1].cos()),
+        x.scatter_add(0, grid, x[:2, :2, :2].cos()),
         x.index_add(2, i, x[..., :4], alpha=0.5),
         x.index_copy(1, i[1:], x.cos()),
-        x.index_fill(0, i - 3, x[0, 0, 0]),
+        x.index_fill(0, i, x[0, 0, 0]),
+        x.index_fill(1, i[:2] - 3, 2.0),
         x.put(i, x[:, 0, 0], accumulate=True),
     ],
     "reducing writes": lambda x, i: [
-        x.round().scatter_reduce(0, grid, x.flip(0).round(), how, include_self=include_self)
+        x.round().scatter_reduce(0, grid, x.flip(0).round()[:2, :2, :2], how, include_self=include_self)
         for how in ("sum", "mean", "amax", "amin")
         for include_self in (True, False)
     ],

@@ -44,7 +44,7 @@ DRAWS = {
         torch.normal(1.0, x.abs()),
         torch.normal(x[0], x.abs()),
         torch.bernoulli(x.sigmoid()),
-        torch.bernoulli(x, 0.7),
+        torch.bernoulli(x.detach(), 0.7),
         torch.poisson(x.abs()),
         torch.multinomial(x[0].abs(), 3),
         torch.multinomial(x[0].abs().t(), 1),

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -87,11 +89,11 @@ def test_reads_on_every_backend(f, backend):
 
 @pytest.mark.parametrize(("f", "traces"), [(branch, 2), (mask, 3), (item, 4)])
 def test_only_a_new_reading_retraces(f, traces):
-    calls = []
-    jitted = ft.jit(lambda x: calls.append(None) or f(x))
+    calls = itertools.count()
+    jitted = ft.jit(lambda x: (next(calls), f(x)))
     for x in INPUTS * 2:
         jitted(x)
-    assert len(calls) == traces
+    assert next(calls) == traces
 
 
 def test_a_mask_with_the_same_count_reuses_the_trace():

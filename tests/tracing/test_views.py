@@ -19,8 +19,9 @@ VIEWS = [
     lambda x: x.permute(2, 0, 1)[1:5].mT,
     lambda x: x.unflatten(2, (2, 3)).movedim(0, -1).squeeze(),
     lambda x: x.narrow(1, 1, 2).unsqueeze(-1).expand(1, -1, -1, -1, 1),
-    lambda x: x.chunk(4, 2)[1].unbind(1)[2],
-    lambda x: x.split([1, 3])[1][0].t(),
+    lambda x: x[:, :1].expand(2, 4, 5, 6)[0, 1:, 2],
+    lambda x: x.unfold(2, 3, 1)[:, :, 1].detach(),
+    lambda x: x.unfold(2, 3, 1)[..., 0],
     lambda x: x.diagonal(),
     lambda x: x.diagonal(2, 2, 0)[1],
     lambda x: x.diagonal(-1, 0, 1),
@@ -38,11 +39,12 @@ OTHERS = [
     lambda x: x.mT.clone(),
     lambda x: x.to(torch.float32),
 ]
+PARTS = [lambda x: x.chunk(4, 2)[1].unbind(1)[2], lambda x: x.split([1, 3])[1][0].t()]
 REPEATING = [lambda x: x[:, :1].expand(2, 4, 5, 6), lambda x: x.unfold(2, 3, 1)]
 
 
 def read_all(x):
-    return [view(x) for view in VIEWS + OTHERS + REPEATING]
+    return [view(x) for view in VIEWS + OTHERS + PARTS + REPEATING]
 
 
 def test_reading(backend):
@@ -55,7 +57,7 @@ def test_layouts(x):
 
 
 @pytest.mark.parametrize("x", INPUTS.values(), ids=INPUTS)
-@pytest.mark.parametrize("view", VIEWS + OTHERS)
+@pytest.mark.parametrize("view", VIEWS + OTHERS + PARTS)
 def test_a_write_reaches_the_base_exactly_when_it_does_in_eager(view, x, monkeypatch):
     monkeypatch.setenv("FUNCTRACE_BACKEND", "torch")
 
@@ -65,7 +67,8 @@ def test_a_write_reaches_the_base_exactly_when_it_does_in_eager(view, x, monkeyp
         return x, earlier
 
     assert_matches_eager(f, x, grad=False)
-    assert_matches_eager(lambda x: f(x.clone()), x)
+    # Autograd refuses writes to the results of an operator that returns several views.
+    assert_matches_eager(lambda x: f(x.clone()), x, grad=view not in PARTS)
 
 
 def test_views_of_the_bits(backend):

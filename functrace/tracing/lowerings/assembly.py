@@ -12,11 +12,12 @@ from torch import Tensor
 from functrace import primitives as p
 from functrace.ir import Atom, Shape, zeros
 from functrace.ir.promotion import join
+from functrace.ir.strides import contiguous_strides
 from functrace.ir.types import require
 from functrace.tracing.lowerings.copies import common_format, like_first, strides_like
 from functrace.tracing.lowerings.creation import filled
 from functrace.tracing.lowerings.operands import Value, axes_of, axis_of
-from functrace.tracing.lowerings.registry import contiguous, lowers
+from functrace.tracing.lowerings.registry import Strided, contiguous, lowers
 from functrace.tracing.steps import Slice
 from functrace.tracing.trace import Trace
 
@@ -111,10 +112,15 @@ def _rot90(trace: Trace, x: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) ->
     return trace.wrap(p.permute(flipped, order), tuple(strides[axis] for axis in order), x.requires_grad)
 
 
-@lowers("roll")
-def _roll(x: Atom, shifts: Sequence[int], dims: Sequence[int] = ()) -> Atom:
-    if not dims:
-        return p.reshape(_roll(p.reshape(x, [x.type.numel]), shifts, [0]), x.shape)
+@lowers("roll", layout=common_format)
+def _roll(x: Atom, shifts: Sequence[int], dims: Sequence[int] = ()) -> Atom | Strided:
+    if dims:
+        return _rolled(x, shifts, dims)
+    flat = _rolled(p.reshape(x, [x.type.numel]), shifts, [0])
+    return Strided(p.reshape(flat, x.shape), contiguous_strides(x.shape))
+
+
+def _rolled(x: Atom, shifts: Sequence[int], dims: Sequence[int]) -> Atom:
     require(len(shifts) == len(dims) and x.shape, "shifts and dimensions must align")
     for shift, dim in zip(shifts, dims, strict=True):
         if x.type.numel:

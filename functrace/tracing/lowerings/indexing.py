@@ -69,7 +69,7 @@ def _one_hot(x: Atom, num_classes: int = -1) -> Atom:
 def _index_select(x: Atom, dim: int, index: Atom) -> Atom:
     axis, rows = axis_of(dim, x.ndim), _at_least_1d(x)
     # Eager's CPU kernel has two paths, which report a bad index with different classes.
-    error = RuntimeError if axis == 1 or (axis and x.ndim > 1) or not rows.shape[axis] else IndexError
+    error = RuntimeError if axis == 1 else IndexError
     result = p.gather(p.move_axis(rows, axis, 0), _checked(_vector(index), rows, axis, error))
     return p.move_axis(result, 0, axis) if x.shape else p.reshape(result, ())
 

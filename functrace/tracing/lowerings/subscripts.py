@@ -10,7 +10,13 @@ from torch import Tensor
 
 from functrace import primitives as p
 from functrace.ir import CPU, Atom, Shape, TensorType
-from functrace.ir.strides import Strides, contiguous_strides, dense_strides, elementwise_order
+from functrace.ir.strides import (
+    Strides,
+    contiguous_strides,
+    dense_strides,
+    elementwise_order,
+    reshaped_strides,
+)
 from functrace.ir.types import require
 from functrace.tracing.lowerings.copies import like_first
 from functrace.tracing.lowerings.data_dependent import true_coordinates
@@ -83,14 +89,16 @@ def _select(x: TensorType, given: dict[int, Atom]) -> _Selection:
 
 def _result_strides(selection: _Selection, x: Layout, indices: Sequence[Layout]) -> Strides:
     """Eager treats the tensor and the indices as the operands of one elementwise operator."""
-    rank, places = selection.indices[0].ndim, p.inverse_order(selection.gathered)
+    common, places = selection.indices[0].shape, p.inverse_order(selection.gathered)
     kept = [x.strides[axis] for axis in selection.order[len(selection.indices) :]]
-    operands = [[0] * rank + kept]
+    padded = tuple((common + (1,) * len(kept))[place] for place in places)
+    operands = [[([0] * len(common) + kept)[place] for place in places]]
     for shape, strides, _ in indices:
-        own = [stride if size != 1 else 0 for size, stride in zip(shape, strides, strict=True)]
-        operands.append([0] * (rank - len(own)) + own + [0] * len(kept))
-    arranged = [[strides[place] for place in places] for strides in operands]
-    return dense_strides(selection.shape, elementwise_order(selection.shape, arranged))
+        sizes = zip(shape, common[len(common) - len(shape) :], strides, strict=True)
+        expanded = [0] * (len(common) - len(shape)) + [s if size == full else 0 for size, full, s in sizes]
+        viewed = zip(padded, selection.shape, reshaped_strides(common, expanded, padded) or (), strict=True)
+        operands.append([stride if size == full else 0 for size, full, stride in viewed])
+    return dense_strides(selection.shape, elementwise_order(selection.shape, operands))
 
 
 @lowers("index", "_unsafe_index", takes_tensors=True)

@@ -44,7 +44,7 @@ def _diagonal_of(layout: Layout, offset: int, dim1: int, dim2: int) -> tuple[Lay
         (*(shape[axis] for axis in others), length),
         (*(strides[axis] for axis in others), strides[rows] + strides[columns]),
         start + (first_row * strides[rows] + first_column * strides[columns] if length else 0),
-    ), Select(view)
+    ), Select(view, repeats=False)
 
 
 @view_op("diagonal.default")
@@ -73,7 +73,9 @@ def _unfold(trace: Trace, x: Tensor, dim: int, size: int, step: int) -> Tensor:
         return p.move_axis(p.move_axis(gathered, 1, -1), 0, axis)
 
     new_strides = (*resized(strides, axis, strides[axis] * step), strides[axis])
-    return trace.view(x, Layout((*resized(shape, axis, windows[0]), size), new_strides, offset), Select(view))
+    return trace.view(
+        x, Layout((*resized(shape, axis, windows[0]), size), new_strides, offset), Select(view, size > step)
+    )
 
 
 def _strided_positions(trace: Trace, own: Layout, wanted: Layout, device: torch.device) -> Atom | None:
