@@ -85,6 +85,15 @@ def _infer_scatter(x: TensorType, updates: TensorType, *indices: TensorType) -> 
     return x
 
 
+def _last_written(rows: torch.Tensor, position: torch.Tensor, size: int) -> torch.Tensor:
+    """`rows`, each replaced by the last one that goes to the same position."""
+    if len(rows) < 2:
+        return rows
+    order = torch.arange(len(rows), device=rows.device)
+    last = order.new_zeros(size).scatter_reduce_(0, position, order, "amax")[position]
+    return rows if torch.equal(last, order) else rows[last]
+
+
 def _scatter(name: str, accumulate: bool) -> Primitive:
     def run_into(
         x: torch.Tensor, updates: torch.Tensor, *indices: torch.Tensor, out: torch.Tensor
@@ -92,14 +101,18 @@ def _scatter(name: str, accumulate: bool) -> Primitive:
         flat = tuple(index.reshape(-1) for index in indices)
         rows = updates.reshape(len(flat[0]), *x.shape[len(indices) :])
         out.copy_(x)
-        if accumulate and out.is_cpu and out.numel():
-            # index_put_ adds atomically across threads, so its sums would not repeat exactly.
-            position = flat[0]
-            for index, size in zip(flat[1:], x.shape[1:], strict=False):
-                position = position * size + index
-            out.view(-1, *rows.shape[1:]).index_add_(0, position, rows)
-            return out
-        return out.index_put_(flat, rows, accumulate)
+        if not (out.is_cpu and out.numel()):
+            return out.index_put_(flat, rows, accumulate)
+        # index_put_ lets threads race where an index repeats, so its results would not repeat exactly.
+        position = flat[0]
+        for index, size in zip(flat[1:], x.shape[1:], strict=False):
+            position = position * size + index
+        table = out.view(-1, *rows.shape[1:])
+        if accumulate:
+            table.index_add_(0, position, rows)
+        else:
+            table.index_put_((position,), _last_written(rows, position, len(table)))
+        return out
 
     def transpose(ct: Atom, operands: Sequence[Atom]) -> list[Tangent]:
         _, updates, *indices = operands

@@ -108,6 +108,20 @@ def _set_item(function: Any, tensor: torch.Tensor, subscript: Any, value: Any) -
     _subscript(function, tensor, subscript, value)
 
 
+@intercepts(torch.tensor_split, torch.Tensor.tensor_split)
+def _tensor_split(function: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch reads a tensor of cut points through raw memory."""
+    if args and isinstance(args[0], torch.Tensor) and args[0].ndim == 1 and args[0].dtype == torch.int64:
+        args = (_read_contents(torch.Tensor.tolist, args[0]), *args[1:])
+    return function(tensor, *map(concrete, args), **kwargs)
+
+
+@intercepts(torch.allclose, torch.Tensor.allclose)
+def _allclose(function: Any, *args: Any, **kwargs: Any) -> bool:
+    options = {key: concrete(value) for key, value in kwargs.items()}
+    return bool(torch.isclose(*map(concrete, args), **options).all())
+
+
 @intercepts(torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
 def _read_contents(function: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     trace = current_trace()

@@ -68,16 +68,17 @@ def _storage_start(tensor: torch.Tensor) -> tuple[Hashable, int]:
     )
 
 
-def _floats(tensor: torch.Tensor | None) -> bool:
+def floats(tensor: torch.Tensor | None) -> bool:
+    """Whether a run-time index selected `tensor`, so that its offset in memory is not known."""
     if not isinstance(tensor, Tracer):
         return False
-    return any(type(step) is Lookup for step in tensor._alias.steps) or _floats(tensor._alias.storage.source)
+    return any(type(step) is Lookup for step in tensor._alias.steps) or floats(tensor._alias.storage.source)
 
 
 def footprint(tensor: torch.Tensor) -> Footprint:
     space, base = _storage_start(tensor)
     start = base + int(tensor.storage_offset()) * tensor.dtype.itemsize
-    return Footprint(space, start, tuple(tensor.shape), tensor.stride(), tensor.dtype, _floats(tensor))
+    return Footprint(space, start, tuple(tensor.shape), tensor.stride(), tensor.dtype, floats(tensor))
 
 
 def find_addresses(held: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -161,7 +162,8 @@ def _may_collide(trace: Trace, target: torch.Tensor, other: torch.Tensor, same_i
         return False
     if not all(is_dense(*alias.layout[:2]) for alias in (written, read)):
         return False  # torch looks no further
-    one, two = footprint(target), footprint(other)
+    with torch_internals.without_torch_function():
+        one, two = footprint(target), footprint(other)
     return not (one.floats or two.floats) and one.meets(two) and not (same_is_fine and one == two)
 
 
@@ -183,7 +185,8 @@ def refuse_overlap(
     del others[next(position for position, x in enumerate(others) if x is target)]
     if not any(_may_collide(trace, target, other, same_is_fine) for other in others):
         return
-    places = {id(x): footprint(x) for x in (target, *others)}
+    with torch_internals.without_torch_function():
+        places = {id(x): footprint(x) for x in (target, *others)}
     shared = [place for place in places.values() if place.space == places[id(target)].space]
     base = min(place.start for place in shared) // 16 * 16
 

@@ -82,6 +82,11 @@ def check_supported(tensor: torch.Tensor) -> None:
         raise UnsupportedError(located("functrace cannot run inside a torch.func transform.", advice=advice))
 
 
+def _require_distinct(layout: Layout) -> None:
+    repeats = any(size > 1 and stride == 0 for size, stride in zip(*layout[:2], strict=True))
+    require(not repeats or 0 in layout.shape, "several elements of the written tensor share one location")
+
+
 class Trace:
     def __init__(self, parent: Trace | None) -> None:
         self.parent = parent
@@ -248,10 +253,7 @@ class Trace:
         alias = self.alias(tensor)
         storage = alias.storage
         require(value.type == alias.value.type, "cannot write {} into {}", value.type, alias.value.type)
-        overlaps = any(size > 1 and stride == 0 for size, stride in zip(*alias.layout[:2], strict=True))
-        require(
-            not overlaps or not value.type.numel, "several elements of the written tensor share one location"
-        )
+        _require_distinct(alias.layout)
         if self.stops_gradients:
             value = p.reroute(value, alias.current(), reverse_only=True)
         steps, parents = steps_for_writing(alias.steps), [storage.value]
@@ -275,6 +277,7 @@ class Trace:
     def replace(self, tensor: torch.Tensor, value: Atom, strides: Strides | None = None) -> None:
         """Resize `tensor` to hold `value`, as torch does to an `out=` tensor of another shape."""
         alias = self.own_alias(tensor, "resize")
+        _require_distinct(alias.layout)
         if alias.steps and alias.value.type.numel:
             raise UnsupportedError(
                 located("functrace cannot resize a view.", advice="Give it its final shape first.")

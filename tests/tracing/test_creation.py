@@ -19,6 +19,7 @@ GROUPS = {
         torch.full((2,), -1, dtype=torch.uint8),
         torch.full((2,), 2.9, dtype=torch.int32),
         torch.scalar_tensor(3),
+        torch.Tensor([1, 2]),
         torch.ones(2, out=torch.empty(0, dtype=torch.int16)),
     ],
     "like": lambda x: [
@@ -70,6 +71,8 @@ GROUPS = {
         x.mT.tril(-9),
         x[0].diag_embed(1, 0, 2),
         x[0, 0, 0].diag(-2),
+        x[0, 0].diag(1),
+        torch.block_diag(x[0, 0], x[1, 1, 1], x.sum()),
         x.slice_scatter(x[..., :2] * 2, 3, 1, None, 2),
         x.select_scatter(x[:, 0] * 2, 1, -1),
         x.diagonal_scatter(x[..., 0] * 2, 1, 2, 3),

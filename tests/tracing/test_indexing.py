@@ -70,6 +70,7 @@ GROUPS = {
         F.embedding(grid, x[0]),
         F.embedding(i.int(), x[0], padding_idx=-1),
         F.embedding(i, x[0], padding_idx=0, scale_grad_by_freq=True),
+        F.embedding(i, x[0] * 1, max_norm=1.8),
     ],
     "data-dependent shapes": lambda x, i: [
         x[x > 0],
@@ -86,6 +87,8 @@ GROUPS = {
         x.detach().round().unique(return_inverse=True, return_counts=True),
         grid.unique_consecutive(return_counts=True),
         F.one_hot(i),
+        i.unique(dim=0),
+        x.tensor_split(i[1:3], 2),
     ],
 }
 
@@ -138,6 +141,11 @@ def test_a_repeated_index_reads_the_old_row_and_passes_the_gradient_to_every_val
     assert_matches_eager(lambda x: written(x, [2, 0, 2, 2], x[[2, 0, 2, 2]] * 3 + 1), block)
 
 
+def test_the_last_of_many_writes_to_one_position_wins(backend):
+    index, values = torch.arange(60_000) % 3, torch.arange(60_000.0)
+    assert_same(ft.jit(lambda x, i, v: x.scatter(0, i, v))(torch.zeros(3), index, values), values[-3:])
+
+
 bad = torch.tensor([0, 9])
 REFUSED = [
     lambda x: x[bad],
@@ -183,6 +191,7 @@ REFUSED = [
     lambda x: x.repeat_interleave(rows - 1, 0),
     lambda x: x.repeat_interleave(rows, 0, output_size=4),
     lambda x: (-rows).bincount(),
+    lambda x: torch.index_select(x, 1, rows, out=x.new_zeros(1).expand(3)),
 ]
 
 
@@ -236,3 +245,11 @@ def test_zero_dim_cpu_tensors_among_the_indices(device):
 
     args = block.to(device), torch.tensor(1), rows[1:].to(device)
     assert_same(ft.jit(f)(*args), f(*args))
+
+
+def test_zero_dim_indices_and_masked_assignments_batch(backend):
+    def f(x, i):
+        return block[i].sin(), written(x, (i, slice(1, None)), x[0, :-1]), written(x, x > 0, 0.0)
+
+    looped = [torch.stack(parts) for parts in zip(*map(f, block, rows - 2), strict=True)]
+    assert_same(list(ft.vmap(f)(block, rows - 2)), looped)

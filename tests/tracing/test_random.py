@@ -46,6 +46,7 @@ DRAWS = {
         torch.bernoulli(x.sigmoid()),
         torch.bernoulli(x.detach(), 0.7),
         torch.poisson(x.abs()),
+        torch.binomial(torch.full(x.shape, 9.0), x.detach().float().sigmoid()),
         torch.multinomial(x[0].abs(), 3),
         torch.multinomial(x[0].abs().t(), 1),
         torch.multinomial(x[0, 0].abs(), 9, replacement=True),
@@ -229,3 +230,17 @@ def test_another_thread_s_draws_are_not_taken_for_seeding():
         finished.set()
         thread.join()
     assert_same(result, seeded(torch.rand, 9)[5:])
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_draws_under_vmap_equal_torch_s(randomness):
+    def f(x):
+        return F.dropout(x), x + torch.randn(5), torch.randperm(4), x.clone().uniform_()
+
+    x = INPUTS["contiguous"]
+    assert_same(*(seeded(vmap(f, randomness=randomness), x) for vmap in (ft.vmap, torch.vmap)))
+
+
+def test_seeding_under_vmap_is_refused():
+    with pytest.raises(UnsupportedError, match="Seed it before the call"):
+        ft.vmap(seeds_first, randomness="different")(INPUTS["contiguous"])

@@ -26,6 +26,10 @@ def mask(x):
     return x[x > 0].exp().mean()
 
 
+def compared(x):
+    return (x**3).sum() if torch.allclose(x, x.abs(), atol=0.1) else x.exp().sum()
+
+
 def loop(x):
     while x.abs().max() > 0.3:
         x = x * x.cos() / 2
@@ -43,7 +47,7 @@ def checked_then_read(x):
     return loss * 2 if loss > 0.7 else loss
 
 
-READERS = [branch, item, to_list, mask, loop, random_branch, checked_then_read]
+READERS = [branch, item, to_list, mask, compared, loop, random_branch, checked_then_read]
 
 
 def autograd(f):
@@ -134,3 +138,18 @@ def test_a_bad_index_met_by_a_guard_raises_eager_s_error():
     jitted(INPUTS[0], torch.tensor([1]))
     with pytest.raises(IndexError, match=r"test_value_reads\.py"):
         jitted(INPUTS[0], torch.tensor([6]))
+
+
+def test_an_asynchronous_assertion_is_checked_on_every_call_without_a_read(backend):
+    calls = itertools.count()
+
+    @ft.jit
+    def f(x):
+        next(calls)
+        torch.ops.aten._assert_async.msg(x[0] > 0, "the {first} element must be positive")
+        return x * 2
+
+    assert_same(f(INPUTS[2]), INPUTS[2] * 2)
+    with pytest.raises(RuntimeError, match=r"the \{first\} element"):
+        f(-INPUTS[2])
+    assert next(calls) == 1

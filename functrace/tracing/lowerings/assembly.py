@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from functrace import primitives as p
-from functrace.ir import Atom, Shape, zeros
+from functrace.ir import Atom, Shape, TensorType, zeros
 from functrace.ir.promotion import join
 from functrace.ir.strides import contiguous_strides
 from functrace.ir.types import require
@@ -166,6 +166,18 @@ def _diag_embed(x: Atom, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Ato
     matrices = p.where(p.eq(_above_diagonal(square, offset), 0), square, 0)
     others = [axis for axis in range(x.ndim + 1) if axis not in (row, column)]
     return p.permute(matrices, p.inverse_order([*others, row, column]))
+
+
+@lowers("block_diag")
+def _block_diag(tensors: Sequence[Atom]) -> Atom:
+    require(all(x.ndim <= 2 for x in tensors), "Input tensors must have 2 or fewer dimensions")
+    if not tensors:
+        return zeros(TensorType((1, 0), torch.get_default_dtype()))
+    blocks = [p.reshape(x, (1,) * (2 - x.ndim) + x.shape) for x in tensors]
+    widths = [block.shape[1] for block in blocks]
+    return _cat(
+        [_constant_pad(block, (sum(widths[:i]), sum(widths[i + 1 :]))) for i, block in enumerate(blocks)]
+    )
 
 
 @lowers("slice_scatter", layout=like_first)

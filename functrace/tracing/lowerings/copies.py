@@ -12,6 +12,7 @@ from functrace import primitives as p
 from functrace.ir import Atom, Shape
 from functrace.ir.strides import Strides, contiguous_strides, dense_strides, elementwise_order, is_dense
 from functrace.ir.types import require
+from functrace.tracing import torch_internals
 from functrace.tracing.lowerings.operands import cast
 from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.trace import Trace, current_trace
@@ -78,7 +79,9 @@ def _clone(trace: Trace, x: Tensor, memory_format: torch.memory_format | None = 
 @lowers("lift_fresh", takes_tensors=True)
 def _lift_fresh(trace: Trace, x: Tensor) -> Tensor:
     """`torch.tensor(data)`. One made from a NumPy array shares its memory, and is captured like any other."""
-    if x.untyped_storage().resizable():
+    with torch_internals.without_torch_function():
+        owns_memory = x.untyped_storage().resizable()
+    if owns_memory:
         return trace.wrap(trace.constant(x), x.stride())
     return trace.view(x, trace.alias(x).layout)
 
@@ -119,3 +122,14 @@ def _item(x: Atom) -> Any:
 @lowers("is_nonzero")
 def _is_nonzero(x: Atom) -> bool:
     return _item(p.convert(x, torch.bool))
+
+
+@lowers("is_same_size")
+def _is_same_size(x: Atom, other: Atom) -> bool:
+    return x.shape == other.shape
+
+
+@lowers("_assert_async")
+def _assert(x: Atom, message: str = "Expected Tensor with single nonzero value, but got zero") -> None:
+    holds = p.reshape(p.convert(x, torch.bool), ())
+    p.check(holds, holds, RuntimeError, message.replace("{", "{{").replace("}", "}}"))

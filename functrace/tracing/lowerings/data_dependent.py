@@ -93,12 +93,12 @@ def _bincount(x: Atom, weights: Atom | None = None, minlength: int = 0) -> Atom:
 def _groups(x: Atom, labels: Atom, return_inverse: bool, return_counts: bool) -> tuple[Atom, Atom, Atom]:
     """Values, inverse and counts, from a group's number for each element of `x`."""
     size = current_trace().item(p.max(labels, [0])) + 1 if x.type.numel else 0
-    # Reversed, so that the first of a group is written last: 0.0 and -0.0 are equal, but not the same.
-    values = p.scatter(zeros(x.type.with_shape([size])), p.flip(_flat(x), [0]), p.flip(labels, [0]))
+    beyond = Literal(x.type.numel, labels.type.with_shape([size]))
+    first = p.scatter_extremum(beyond, p.iota(labels.shape, 0, x.device), labels, largest=False)
     counts = p.scatter_add(zeros(labels.type.with_shape([size])), Literal(1, labels.type), labels)
     unasked = zeros(labels.type.with_shape([0]))
     return (
-        p.stop_gradient(values),
+        p.gather(_flat(x), first),
         p.reshape(labels, x.shape) if return_inverse else unasked,
         counts if return_counts else unasked,
     )
@@ -109,6 +109,11 @@ def _unique(
     x: Atom, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
 ) -> tuple[Atom, Atom, Atom]:
     return _groups(x, p.group_labels(_flat(x), consecutive=False), return_inverse, return_counts)
+
+
+@lowers("unique_dim")
+def _unique_dim(x: Atom, dim: int, *options: bool) -> tuple[Atom, Atom, Atom]:
+    return _unique(x, *options) if x.ndim == 1 and dim in (0, -1) else NotImplemented
 
 
 @lowers("unique_consecutive")

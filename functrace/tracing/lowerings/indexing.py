@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from functrace import primitives as p
@@ -12,7 +14,7 @@ from functrace.ir.types import INEXACT, require
 from functrace.tracing.lowerings.assembly import resized
 from functrace.tracing.lowerings.copies import like_first
 from functrace.tracing.lowerings.creation import filled, scalar_like
-from functrace.tracing.lowerings.operands import Value, axis_of, cast_like
+from functrace.tracing.lowerings.operands import Value, axis_of, cast_like, widened
 from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.trace import current_trace
 
@@ -52,6 +54,19 @@ def _embedding(
     if padding_idx >= 0:
         counted = p.where(p.spread(p.eq(index, padding_idx), rows.shape, [index.ndim]), 0, counted)
     return p.reroute(rows, counted, reverse_only=True)
+
+
+@lowers("embedding_renorm")
+def _embedding_renorm(weight: Atom, index: Atom, max_norm: float, norm_type: float) -> Atom:
+    if not 0 < norm_type < math.inf:
+        return NotImplemented
+    require(weight.ndim == 2, "'weight' must be 2-D")
+    index = _checked(_flat(index), weight, 0, IndexError, wrap=True)
+    rows = widened(p.gather(weight, index))
+    norms = p.power(p.sum(p.power(p.abs(rows), norm_type), [1]), 1 / norm_type)
+    limit = cast_like(max_norm, norms)
+    scales = p.spread(p.where(norms > limit, limit / (norms + 1e-7), 1), rows.shape, [1])
+    return p.scatter(weight, p.convert(rows * scales, weight.dtype), index)
 
 
 @lowers("one_hot")

@@ -34,7 +34,11 @@ def bernoulli(out: Tensor, probabilities: Tensor, generator: Generator | None) -
 
 
 def poisson(out: Tensor, rates: Tensor, generator: Generator | None) -> None:
-    out.copy_(torch.poisson(rates, generator))
+    out.copy_(torch.poisson(rates.contiguous(), generator))
+
+
+def binomial(out: Tensor, counts: Tensor, probabilities: Tensor, generator: Generator | None) -> None:
+    out.copy_(torch.binomial(counts.contiguous(), probabilities.contiguous(), generator))
 
 
 def permutation(out: Tensor, generator: Generator | None) -> None:
@@ -139,6 +143,11 @@ def _bernoulli(x: Atom, probability: float | None = None, generator: Any = None)
 @lowers("poisson")
 def _poisson(x: Atom, generator: Any = None) -> Atom:
     return _draw(poisson, x.type, None, generator, operands=[x])
+
+
+@lowers("binomial")
+def _binomial(counts: Atom, probabilities: Atom, generator: Any = None) -> Atom:
+    return _draw(binomial, counts.type, None, generator, operands=align(counts, probabilities))
 
 
 @lowers("multinomial", takes_tensors=True)

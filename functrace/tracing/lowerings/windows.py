@@ -13,7 +13,7 @@ from functrace import primitives as p
 from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Literal, TensorType, zeros
 from functrace.ir.origin import located
-from functrace.ir.strides import is_dense, memory_order
+from functrace.ir.strides import contiguous_strides, is_dense, memory_order
 from functrace.ir.types import require
 from functrace.tracing import torch_internals
 from functrace.tracing.lowerings.assembly import resized
@@ -21,7 +21,7 @@ from functrace.tracing.lowerings.copies import format_strides, like_first
 from functrace.tracing.lowerings.operands import axis_of
 from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.lowerings.views import view_op
-from functrace.tracing.overlap import Footprint, find_addresses, footprint
+from functrace.tracing.overlap import Footprint, find_addresses, floats
 from functrace.tracing.steps import Detach, Reinterpret, Select
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Layout, type_of
@@ -52,9 +52,15 @@ def _diagonal(trace: Trace, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int
     return trace.view(x, *_diagonal_of(trace.alias(x).layout, offset, dim1, dim2))
 
 
+@lowers("diagonal_copy")
+def _diagonal_copy(x: Atom, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Atom:
+    _, step = _diagonal_of(Layout(x.shape, contiguous_strides(x.shape)), offset, dim1, dim2)
+    return step.apply(x)
+
+
 @lowers("diagonal_scatter", layout=like_first)
 def _diagonal_scatter(x: Atom, source: Atom, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Atom:
-    _, step = _diagonal_of(Layout(x.shape, format_strides(x.shape, None)), offset, dim1, dim2)
+    _, step = _diagonal_of(Layout(x.shape, contiguous_strides(x.shape)), offset, dim1, dim2)
     return step.update(x, p.convert(source, x.dtype))
 
 
@@ -104,7 +110,7 @@ def _as_strided(
     own = trace.alias(x).layout
     wanted = Layout(tuple(size), tuple(stride), own.offset if offset is None else offset)
     require(len(size) == len(stride) and min(*size, *stride, wanted.offset, 0) == 0, "bad view {}", wanted)
-    is_placed = offset is None or not footprint(x).floats
+    is_placed = offset is None or not floats(x)
     positions = _strided_positions(trace, own, wanted, x.device) if is_placed else None
     if positions is None:
         message = "functrace can trace as_strided only where each address is one element of its input."
