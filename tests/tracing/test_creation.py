@@ -48,7 +48,7 @@ GROUPS = {
     "joins": lambda x: [
         torch.cat([x, x[:, :1].float(), torch.empty(0)], 1),
         torch.cat([x.contiguous(memory_format=torch.channels_last)] * 2, -1),
-        torch.stack([x, -x], -1),
+        [torch.stack([y, -y], dim) for y in (x, x[0]) for dim in (0, 1, -2, -1)],
         torch.stack([x.sum(), torch.tensor(2)]),
         x.flip(0, -1),
         x.mT.flip(1),
@@ -61,6 +61,7 @@ GROUPS = {
     "pads": lambda x: [
         F.pad(x, (1, 2, 0, 1), value=-3.5),
         F.pad(x, (-1, 2, 1, -2)),
+        F.pad(x.mT, (-1, 0)),
         F.pad(x.contiguous(memory_format=torch.channels_last), (1, 1)),
         [F.pad(x, (3, 1, -1, 2), mode) for mode in ("reflect", "replicate")],
         F.pad(x, (2, 1, 0, 2), "circular"),

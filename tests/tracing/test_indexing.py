@@ -183,6 +183,7 @@ REFUSED = [
     lambda x: x.index_add(1, bad, x[:, :2]),
     lambda x: x[0, 0].index_add(0, bad, x[0, 0, :2]),
     lambda x: x.index_add(0, rows, x[:2]),
+    lambda x: x.index_add(0, rows, x, alpha=1j),
     lambda x: x.index_copy(0, bad, x[:2]),
     lambda x: x.index_fill(0, bad, 1.0),
     lambda x: x.take(bad * 9),

@@ -25,6 +25,8 @@ DRAWS = {
         torch.randperm(9),
         torch.normal(2.0, 3.0, (20,)),
         torch.rand(3, out=x.new_empty(3)),
+        torch.normal(0.0, 1.0, (4,), out=x.new_empty(0)),
+        torch.bernoulli(torch.full((9,), 0.5), out=torch.empty(9, dtype=torch.bool)),
     ],
     "like": lambda x: [torch.rand_like(x), torch.randn_like(x), torch.randint_like(x, 2, 9)],
     "in place": lambda x: [

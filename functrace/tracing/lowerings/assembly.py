@@ -12,12 +12,13 @@ from torch import Tensor
 from functrace import primitives as p
 from functrace.ir import Atom, Shape, TensorType, zeros
 from functrace.ir.promotion import join
-from functrace.ir.strides import contiguous_strides
+from functrace.ir.strides import contiguous_strides, reshaped_strides
 from functrace.ir.types import require
 from functrace.tracing.lowerings.copies import common_format, like_first, strides_like
 from functrace.tracing.lowerings.creation import filled
 from functrace.tracing.lowerings.operands import Value, axes_of, axis_of
 from functrace.tracing.lowerings.registry import Strided, contiguous, lowers
+from functrace.tracing.lowerings.views import unsqueezed
 from functrace.tracing.steps import Slice
 from functrace.tracing.trace import Trace
 
@@ -39,12 +40,19 @@ def _cat(tensors: Sequence[Atom], dim: int = 0) -> Atom:
     return p.concat(parts, axis_of(dim, parts[0].ndim))
 
 
-@lowers("stack", casts_result=True)
-def _stack(tensors: Sequence[Atom], dim: int = 0) -> Atom:
-    shape = tensors[0].shape
-    require(all(x.shape == shape for x in tensors), "stack expects each tensor to be equal size")
+@lowers("stack", takes_tensors=True, casts_result=True)
+def _stack(trace: Trace, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    layouts = [trace.alias(x).layout for x in tensors]
+    shape = layouts[0].shape
+    require(all(x.shape == shape for x in layouts), "stack expects each tensor to be equal size")
     axis = axis_of(dim, len(shape) + 1)
-    return _cat([p.reshape(x, (*shape[:axis], 1, *shape[axis:])) for x in tensors], axis)
+    parts = [unsqueezed(layout, axis) for layout in layouts]
+    result = _cat([p.reshape(trace.read(x), parts[0].shape) for x in tensors], axis)
+    # Eager joins the tensors as they are and views the result, unless the new axis is the last.
+    joined = resized(shape, axis, len(tensors) * shape[axis]) if axis < len(shape) else result.shape
+    strides = common_format(joined, layouts if axis < len(shape) else parts)
+    requires_grad = any(x.requires_grad for x in tensors)
+    return trace.wrap(result, reshaped_strides(joined, strides, result.shape), requires_grad)
 
 
 def _padded_axes(x: Atom, pad: Sequence[int]) -> list[tuple[int, int, int]]:
@@ -53,7 +61,14 @@ def _padded_axes(x: Atom, pad: Sequence[int]) -> list[tuple[int, int, int]]:
     return [(x.ndim - 1 - i // 2, pad[i], pad[i + 1]) for i in range(0, len(pad), 2)]
 
 
-@lowers("constant_pad_nd", layout=common_format, takes_floats=True)
+@lowers("constant_pad_nd", takes_tensors=True, takes_floats=True)
+def _constant_pad_nd(trace: Trace, x: Tensor, pad: Sequence[int], value: Value = 0) -> Tensor:
+    layout, result = trace.alias(x).layout, _constant_pad(trace.read(x), pad, value)
+    if max(pad, default=0) > 0:
+        return trace.wrap(result, common_format(result.shape, [layout]), x.requires_grad)
+    return trace.wrap(result, strides_like(layout._replace(shape=result.shape)), x.requires_grad)
+
+
 def _constant_pad(x: Atom, pad: Sequence[int], value: Value = 0) -> Atom:
     for axis, before, after in _padded_axes(x, pad):
         x = p.slice(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))

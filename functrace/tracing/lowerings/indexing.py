@@ -14,7 +14,7 @@ from functrace.ir.types import INEXACT, require
 from functrace.tracing.lowerings.assembly import resized
 from functrace.tracing.lowerings.copies import like_first
 from functrace.tracing.lowerings.creation import filled, scalar_like
-from functrace.tracing.lowerings.operands import Value, axis_of, cast_like, widened
+from functrace.tracing.lowerings.operands import Value, axis_of, cast_like, checked_cast, widened
 from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.trace import current_trace
 
@@ -108,7 +108,7 @@ def _write_rows(
 def _index_add(x: Atom, dim: int, index: Atom, source: Atom, alpha: Value = 1) -> Atom:
     require(source.ndim == x.ndim, "source tensor shape must match self tensor shape")
     if type(alpha) is not int or alpha != 1:
-        source = source * cast_like(alpha, source)
+        source = source * cast_like(checked_cast(alpha, source.dtype), source)
     # Eager hands the first and last of several dimensions to scatter_add, and reports as that does.
     axis = axis_of(dim, x.ndim)
     scatters = x.ndim > 1 and axis in (0, x.ndim - 1) and index.dtype == torch.int64 and type(alpha) is int

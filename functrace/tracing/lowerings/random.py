@@ -115,6 +115,7 @@ def _randperm(n: int, generator: Any = None, dtype: torch.dtype | None = None, *
     return _draw(permutation, new_type([n], dtype or torch.int64, **options), None, generator)
 
 
+@lowers("normal.float_float_out", dtype_from_out=True)
 @lowers("normal")
 def _normal(mean: Any, std: Any = 1.0, size: Any = None, generator: Any = None, **options: Any) -> Atom:
     if size is not None:
@@ -133,10 +134,12 @@ def _normal(mean: Any, std: Any = 1.0, size: Any = None, generator: Any = None, 
     return p.stop_gradient(p.convert(noise + cast_like(mean, noise), type.dtype))
 
 
-@lowers("bernoulli")
-def _bernoulli(x: Atom, probability: float | None = None, generator: Any = None) -> Atom:
+@lowers("bernoulli", dtype_from_out=True)
+def _bernoulli(
+    x: Atom, probability: float | None = None, generator: Any = None, dtype: torch.dtype | None = None
+) -> Atom:
     if probability is None:
-        return _draw(bernoulli, x.type, None, generator, operands=[x])
+        return _draw(bernoulli, x.type.with_dtype(dtype or x.dtype), None, generator, operands=[x])
     return _draw(fill, x.type, None, generator, "bernoulli_", probability)
 
 

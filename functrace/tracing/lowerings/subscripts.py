@@ -118,6 +118,7 @@ def _index(trace: Trace, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 def _put_by_mask(x: Atom, axis: int, mask: Atom, values: Atom, accumulate: bool) -> Atom | None:
     """A `where`, which needs no count of the mask, if every selected position gets the same values."""
     rank = x.ndim - mask.ndim + 1
+    values = p.reshape(values, ()) if values.type.numel == 1 else values
     shape = (1,) * (rank - values.ndim) + values.shape
     if len(shape) != rank or shape[axis] != 1:
         return None

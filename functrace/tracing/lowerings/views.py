@@ -82,12 +82,16 @@ def _t(trace: Trace, x: Tensor) -> Tensor:
     return _transpose(trace, x, 0, -1)
 
 
+def unsqueezed(layout: Layout, axis: int) -> Layout:
+    shape, strides, offset = layout
+    stride = shape[axis] * strides[axis] if axis < len(shape) else 1
+    return Layout((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], stride, *strides[axis:]), offset)
+
+
 @view_op("unsqueeze")
 def _unsqueeze(trace: Trace, x: Tensor, dim: int) -> Tensor:
-    shape, strides, offset = trace.alias(x).layout
-    axis = axis_of(dim, len(shape) + 1)
-    stride = shape[axis] * strides[axis] if axis < len(shape) else 1
-    layout = Layout((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], stride, *strides[axis:]), offset)
+    old = trace.alias(x).layout
+    layout = unsqueezed(old, axis_of(dim, len(old.shape) + 1))
     return trace.view(x, layout, Reshape(layout.shape))
 
 
