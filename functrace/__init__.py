@@ -12,6 +12,7 @@ from functrace.api.derivatives import (
     vjp,
 )
 from functrace.api.execution import clear_caches
+from functrace.api.explain import explain
 from functrace.api.inspection import eval_shape, make_ir, result_type
 from functrace.api.jacobians import hessian, jacfwd, jacrev
 from functrace.api.jit import jit
@@ -28,6 +29,7 @@ __all__ = [
     "cond",
     "errors",
     "eval_shape",
+    "explain",
     "fori_loop",
     "grad",
     "hessian",

@@ -11,6 +11,7 @@ from functrace import backends
 from functrace.api import execution
 from functrace.api.random_state import RandomState, generators_of
 from functrace.api.residuals import split_program
+from functrace.backends import ResultStrides
 from functrace.ir import Program
 from functrace.ir.program import live_equations
 from functrace.ir.types import INEXACT
@@ -49,16 +50,26 @@ class FunctraceFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, program: Program, backend: str, is_derivative: bool, *operands: torch.Tensor
+        ctx: Any,
+        program: Program,
+        backend: str,
+        is_derivative: bool,
+        strides: ResultStrides,
+        *operands: torch.Tensor,
     ) -> Any:
-        active = tuple(ctx.needs_input_grad[3:])
+        active = tuple(ctx.needs_input_grad[4:])
         ctx.program, ctx.active, ctx.split = program, active, None
         ctx.random_state = RandomState(execution.derived(_generators, program))
         # One backend for both passes, so that a value computed in each has the same bits in each.
         ctx.backend = execution.derived(backends.choose, program, backend)
         if not is_derivative:
             ctx.split = execution.derived(split_program, program, active)
-        results = execution.run(ctx.split.forward if ctx.split else program, operands, ctx.backend)
+        results = execution.run(
+            ctx.split.forward if ctx.split else program,
+            operands,
+            ctx.backend,
+            ctx.split.strides(strides) if ctx.split else strides,
+        )
         outputs = results[: len(program.outputs)]
         ctx.save_for_backward(*operands, *(ctx.split.residuals(operands, results) if ctx.split else ()))
         ctx.set_materialize_grads(False)
@@ -83,13 +94,17 @@ class FunctraceFunction(torch.autograd.Function):
                     pullback.program, [*saved[:count], *given], ctx.backend, is_derivative=True
                 )
         gradients, nonzero = iter(results), iter(pullback.nonzero)
-        return None, None, None, *(next(gradients) if flag and next(nonzero) else None for flag in ctx.active)
+        return (None,) * 4 + tuple(next(gradients) if flag and next(nonzero) else None for flag in ctx.active)
 
 
 def call_with_history(
-    program: Program, operands: Sequence[torch.Tensor], backend: str, is_derivative: bool
+    program: Program,
+    operands: Sequence[torch.Tensor],
+    backend: str,
+    is_derivative: bool,
+    strides: ResultStrides,
 ) -> list[torch.Tensor]:
     savable = [
         operand.clone() if operand.is_inference() else operand for operand in execution.resolved(operands)
     ]
-    return list(FunctraceFunction.apply(program, backend, is_derivative, *savable))
+    return list(FunctraceFunction.apply(program, backend, is_derivative, strides, *savable))

@@ -45,7 +45,8 @@ def _gradient(function: Function, argnums: Argnums, has_aux: bool, keep_value: b
             function, args, kwargs, positions_of(argnums, len(args)), has_aux, _require_scalar
         )
         program = derived(grad_program, traced.program, traced.active, keep_value)
-        outputs = call_staged(traced.staged, traced.operands, program, is_derivative=True)
+        strides = traced.gradient_strides + (traced.staged.strides or ())[not keep_value :]
+        outputs = call_staged(traced.staged, traced.operands, program, is_derivative=True, strides=strides)
         count = sum(traced.active)
         grads = traced.inputs.build(outputs[:count])
         grads = grads[0] if isinstance(argnums, int) else grads
@@ -97,7 +98,7 @@ def _forward_pass(traced: Differentiated, reverse: bool) -> tuple[Any, Any, Kept
     split: Split = derived(split_program, traced.program, traced.active, reverse)
     backend = derived(backends.choose, traced.program, backends.requested("auto"))
     operands = staged.before_writes(traced.operands)
-    results = call(split.forward, operands, backend, is_derivative=True)
+    results = call(split.forward, operands, backend, True, split.strides(staged.strides))
     kept = Kept(split.residuals(operands, results))
     outputs = results[: len(traced.program.outputs)]
     staged.commit(traced.operands, outputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from functrace.api.staging import Computed, Function, Staged, lift, name_of, sta
 from functrace.errors import DifferentiationError, StructureError
 from functrace.ir import Program, TensorType
 from functrace.ir.origin import located
+from functrace.ir.strides import Strides, preserved_strides
 from functrace.ir.types import INEXACT
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import type_of
@@ -59,6 +61,17 @@ class Differentiated(NamedTuple):
     @property
     def program(self) -> Program:
         return self.staged.program
+
+    @property
+    def gradient_strides(self) -> tuple[Strides, ...]:
+        """A gradient lies in memory as its argument does, so that an update reads both in step."""
+        chosen = itertools.compress(self.operands, self.active)
+        return tuple(
+            [
+                x.stride() if x.is_contiguous() else preserved_strides(tuple(x.shape), x.stride())
+                for x in chosen
+            ]
+        )
 
     @property
     def output(self) -> TangentTree:

@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from functrace import backends
 from functrace.api import bridge
 from functrace.api.staging import Staged
+from functrace.backends import ResultStrides
 from functrace.errors import UnsupportedError
 from functrace.ir import Program
 from functrace.ir.origin import located
@@ -54,10 +55,12 @@ def execute(executable: backends.Executable, operands: Sequence[torch.Tensor]) -
     return executable(*operands)
 
 
-def run(program: Program, operands: Sequence[torch.Tensor], backend: str) -> list[torch.Tensor]:
+def run(
+    program: Program, operands: Sequence[torch.Tensor], backend: str, strides: ResultStrides = None
+) -> list[torch.Tensor]:
     """The program's outputs, as new tensors with no history. The operands must not need one."""
     operands = resolved(operands)
-    return execute(executable_for(program, tuple([x.stride() for x in operands]), backend), operands)
+    return execute(executable_for(program, tuple([x.stride() for x in operands]), backend, strides), operands)
 
 
 def needs_history(operands: Sequence[torch.Tensor]) -> bool:
@@ -65,17 +68,21 @@ def needs_history(operands: Sequence[torch.Tensor]) -> bool:
 
 
 def call(
-    program: Program, operands: Sequence[torch.Tensor], backend: str = "auto", is_derivative: bool = False
+    program: Program,
+    operands: Sequence[torch.Tensor],
+    backend: str = "auto",
+    is_derivative: bool = False,
+    strides: ResultStrides = None,
 ) -> list[torch.Tensor]:
     """Apply `program` wherever we are. The results of a derivative save only its operands for autograd."""
     trace = state.trace
     if trace is not None:
         trace.has_derivatives |= is_derivative
-        return trace.inline(program, operands)
+        return trace.inline(program, operands, strides)
     backend = backends.requested(backend)
     if needs_history(operands):
-        return bridge.call_with_history(program, operands, backend, is_derivative)
-    return run(program, operands, backend)
+        return bridge.call_with_history(program, operands, backend, is_derivative, strides)
+    return run(program, operands, backend, strides)
 
 
 def call_staged(
@@ -84,10 +91,17 @@ def call_staged(
     program: Program | None = None,
     backend: str = "auto",
     is_derivative: bool = False,
+    strides: ResultStrides = None,
 ) -> list[torch.Tensor]:
     """`call`, then the function's writes. A `program` derived from the staged one must return those last."""
     inputs = staged.before_writes(operands) if staged.writes and needs_history(operands) else operands
-    outputs = call(program or staged.program, inputs, backend, is_derivative or staged.has_derivatives)
+    outputs = call(
+        program or staged.program,
+        inputs,
+        backend,
+        is_derivative or staged.has_derivatives,
+        strides if program else staged.strides,
+    )
     staged.commit(operands, outputs)
     return outputs
 

@@ -141,7 +141,7 @@ class Jitted:
         static = (
             self._static_leaves(args, kwargs, tree) if self._static_positions or self._static_names else ()
         )
-        backend = backends.requested(self.backend)
+        backend = backends.requested(self.backend, backends.KERNELS)
         key: list[Hashable] = [tree, backend, _ambient_state()]
         arguments = []
         for position, leaf in enumerate(leaves):

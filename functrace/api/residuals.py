@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from functrace.backends import ResultStrides
 from functrace.compiler.recompute import save_less
 from functrace.ir import Atom, Program
 from functrace.ir.origin import located
+from functrace.ir.strides import contiguous_strides
 from functrace.tracing.trace import state
 from functrace.transforms.linearize import Linearized, linearize
 
@@ -23,6 +25,12 @@ class Split(NamedTuple):
     linearized: Linearized
     forward: Program
     sources: tuple[int, ...]
+
+    def strides(self, of_outputs: ResultStrides) -> ResultStrides:
+        """For `forward`'s results. A residual may lie in memory as it comes."""
+        count = len(self.linearized.nonzero)
+        own = of_outputs or tuple(contiguous_strides(output.shape) for output in self.forward.outputs[:count])
+        return own + (None,) * (len(self.forward.outputs) - count)
 
     def residuals(
         self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]

@@ -14,11 +14,12 @@ from functrace.api import pytrees
 from functrace.api.pytrees import Tree
 from functrace.ir import Atom, Program, TensorType
 from functrace.ir.origin import located
+from functrace.ir.strides import Strides, preserved_strides
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.reads import Guard
 from functrace.tracing.scope import tracing
 from functrace.tracing.trace import Trace, state
-from functrace.tracing.tracer import Tracer
+from functrace.tracing.tracer import Layout, Tracer
 
 Function = Callable[..., Any]
 Wrapper = TypeVar("Wrapper", bound=Function)
@@ -55,6 +56,7 @@ class Staged:
     writes: list[Write]
     guards: list[Guard]
     has_derivatives: bool
+    strides: tuple[Strides, ...] | None = None  # eager's, for each output
 
     @property
     def result_count(self) -> int:
@@ -131,6 +133,7 @@ def stage(name: str, body: Callable[[Trace], Any], pass_operands: bool = False) 
         leaves, tree = pytrees.flatten(body(trace))
         trace.mark()
         outputs: list[Atom] = []
+        layouts: list[Layout] = []
         arguments = set(trace.arguments) if pass_operands else ()
         inputs = {
             storage: var for var, storage in trace.externals.items() if var in arguments or storage.written
@@ -139,6 +142,7 @@ def stage(name: str, body: Callable[[Trace], Any], pass_operands: bool = False) 
         for position, leaf in enumerate(leaves):
             if type(leaf) is FloatTracer:
                 outputs.append(leaf.atom())
+                layouts.append(Layout((), ()))
                 leaves[position] = Computed(outputs[-1].type, is_tensor=False)
             elif isinstance(leaf, torch.Tensor):
                 alias = trace.alias(leaf)
@@ -146,6 +150,7 @@ def stage(name: str, body: Callable[[Trace], Any], pass_operands: bool = False) 
                     returned[position] = inputs[alias.storage]
                 else:
                     outputs.append(alias.current())
+                    layouts.append(alias.layout)
                     leaves[position] = Computed(outputs[-1].type)
         written = {var: storage for var, storage in trace.externals.items() if storage.written}
         program = trace.close(outputs + [storage.value for storage in written.values()], name)
@@ -156,7 +161,11 @@ def stage(name: str, body: Callable[[Trace], Any], pass_operands: bool = False) 
         leaves[position] = Passed(index[var])
     writes = [Write(index[var], storage.tracked) for var, storage in written.items()]
     captured = [trace.operand(var) for var in program.inputs[len(trace.arguments) :]]
-    return Staged(program, captured, tree, leaves, writes, trace.reader.guards, trace.has_derivatives)
+    layouts += (storage.layout for storage in written.values())
+    strides = tuple(preserved_strides(shape, strides) for shape, strides, _ in layouts)
+    return Staged(
+        program, captured, tree, leaves, writes, trace.reader.guards, trace.has_derivatives, strides
+    )
 
 
 def stage_call(

@@ -1,19 +1,37 @@
-"""Turning programs into callables."""
+"""Choosing a backend, and turning programs into callables with it."""
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
 
 import torch
 
+from functrace.backends.cpu import arena, toolchain
+from functrace.backends.cpu.codegen import generate
+from functrace.backends.cpu.driver import CpuDriver
+from functrace.backends.driver import Driver
+from functrace.backends.driver import Executable as Executable
+from functrace.compiler.kernel import Kernel
+from functrace.compiler.plan import Plan, plan_program
+from functrace.errors import BackendError
 from functrace.ir import Program
-from functrace.ir.evaluate import evaluate
-from functrace.ir.strides import Strides
+from functrace.ir.evaluate import CompiledProgram
+from functrace.ir.strides import Strides, contiguous_strides
 
-# (*operands) -> results that share memory with nothing else
-Executable = Callable[..., list[torch.Tensor]]
+# The strides to give each result, or None for any. None for the whole makes them all contiguous.
+ResultStrides = tuple[Strides | None, ...] | None
+
 NAMES = ("auto", "torch", "cpu")
+# What `jit` makes of "auto": kernels wherever they can run, however small the program.
+KERNELS = "kernels"
+# Each backend's driver, and the type of device that its kernels run on.
+_BACKENDS: dict[str, tuple[type[Driver], str | None]] = {"torch": (Driver, None), "cpu": (CpuDriver, "cpu")}
+# Work is counted in elements, and a torch call's overhead is about that of this many.
+_CALL_COST = 2000
+_WORTH_COMPILING = 1 << 21
 
 
 def validated(name: str) -> str:
@@ -22,20 +40,76 @@ def validated(name: str) -> str:
     return name
 
 
-def requested(name: str) -> str:
-    """`name`, unless it is "auto" and FUNCTRACE_BACKEND says otherwise."""
-    return validated(os.environ.get("FUNCTRACE_BACKEND") or name) if name == "auto" else name
+def requested(name: str, default: str = "auto") -> str:
+    """`name`. For "auto", that is FUNCTRACE_BACKEND if it is set, and otherwise `default`."""
+    if name == "auto":
+        name = validated(os.environ.get("FUNCTRACE_BACKEND") or name)
+    return default if name == "auto" else name
+
+
+def _work(program: Program) -> int:
+    total = 0
+    for equation in program.equations:
+        if not equation.primitive.aliases:
+            total += _CALL_COST + sum(output.type.numel for output in equation.outputs)
+        total += sum(map(_work, equation.subprograms)) * equation.params.get("length", 1)
+    return total
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"{reason} functrace will use torch ops, without fused kernels.", RuntimeWarning, stacklevel=2
+    )
 
 
 def choose(program: Program, name: str) -> str:
-    return "torch"
+    """The backend that runs `program`. It depends on nothing but the program and the machine."""
+    if name not in ("auto", KERNELS):
+        return name
+    atoms = [*program.inputs, *(output for equation in program.equations for output in equation.outputs)]
+    if {atom.device.type for atom in atoms} - {"cpu"} or (
+        name == "auto" and _work(program) < _WORTH_COMPILING
+    ):
+        return "torch"
+    try:
+        toolchain.current()
+    except BackendError as error:
+        _warn_once(str(error))
+        return "torch"
+    return "cpu"
 
 
-def compile_program(program: Program, strides: Sequence[Strides], backend: str) -> Executable:
-    return lambda *operands: [
-        x.detach().clone(memory_format=torch.contiguous_format) for x in evaluate(program, operands)
-    ]
+def plan_for(
+    program: Program, strides: Sequence[Strides], backend: str, results: ResultStrides = None
+) -> Plan:
+    if results is None:
+        results = tuple(contiguous_strides(output.shape) for output in program.outputs)
+    return plan_program(program, strides, results, _BACKENDS[backend][1])
+
+
+def compile_program(
+    program: Program, strides: Sequence[Strides], backend: str, results: ResultStrides = None
+) -> Executable:
+    """A function that runs `program` on operands with exactly these `strides`."""
+    backend = choose(program, backend)
+
+    def compile_nested(body: Program) -> CompiledProgram:
+        compiled = functools.lru_cache(maxsize=8)(lambda strides: compile_program(body, strides, backend))
+
+        def run(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            return compiled(tuple([operand.stride() for operand in operands]))(*operands)
+
+        return CompiledProgram(body, run)
+
+    return _BACKENDS[backend][0](plan_for(program, strides, backend, results), compile_nested).build()
+
+
+def kernel_source(kernel: Kernel, backend: str) -> tuple[str, str]:
+    """The name and the complete source that `backend` gives a kernel."""
+    generated = generate(kernel)
+    return generated.name, generated.source
 
 
 def release_memory() -> None:
-    pass
+    arena.release()

@@ -1,7 +1,201 @@
-"""Choosing which forward values a backward pass keeps, and which it computes again."""
+"""Choosing which forward values a backward pass keeps, and which it computes again.
 
-from functrace.transforms.linearize import Linearized
+Elementwise work is free inside a kernel, and memory traffic is not. So what passes from the forward to the
+backward half is a minimum cut, weighted by bytes, through the forward half's elementwise equations.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+
+from functrace import primitives as p
+from functrace.compiler.kinds import VIEWS, is_library_call
+from functrace.ir import Atom, Equation, Origin, Program, Var
+from functrace.ir.checker import checked
+from functrace.ir.types import ORDERED
+from functrace.transforms.linearize import Linearized, join_halves
+
+_TRANSPARENT = VIEWS - {p.fence} | {p.copy, p.reroute_p, p.split_p}
+# Below this, a residual costs less than finding the cut does.
+_WORTH_A_CUT = 1 << 16
+
+
+def _is_cheap(equation: Equation) -> bool:
+    primitive = equation.primitive
+    if primitive in _TRANSPARENT or primitive is p.iota_p:
+        return True
+    fusible = primitive.c is not None or primitive in (p.convert_p, p.place)
+    return (
+        fusible
+        and not equation.effects
+        and all(x.dtype in ORDERED for x in (*equation.operands, *equation.outputs))
+    )
+
+
+def _fuses(equation: Equation) -> bool:
+    primitive = equation.primitive
+    composite = primitive.expand is not None and primitive.run is not None and not is_library_call(primitive)
+    return (
+        composite
+        or primitive in p.COMBINERS
+        or primitive in (p.check_p, p.gather, p.fence)
+        or _is_cheap(equation)
+    )
+
+
+def _stored(early: Sequence[Equation], late: Sequence[Equation]) -> set[Atom]:
+    """The values that will be in memory whatever the cut: operands of torch calls, and those that outlive one."""
+    stored: set[Atom] = set()
+    stretch: dict[Atom, int] = {}
+    calls = 0
+    for equation in early:
+        stored.update(x for x in equation.operands if stretch.get(x, calls) != calls)
+        calls += not _fuses(equation)
+        stretch.update(dict.fromkeys(equation.outputs, calls))
+    for equation in reversed([*early, *late]):
+        if not _fuses(equation) or (
+            equation.primitive in _TRANSPARENT and not stored.isdisjoint(equation.outputs)
+        ):
+            stored.update(equation.operands)
+    return stored
+
+
+def _to_recompute(early: Sequence[Equation], late: Sequence[Equation], needed: Iterable[Var]) -> set[Atom]:
+    stored = _stored(early, late)
+    cheap = {
+        output: equation
+        for equation in early
+        if _is_cheap(equation) and (equation.primitive in _TRANSPARENT or stored.isdisjoint(equation.outputs))
+        for output in equation.outputs
+    }
+    sinks = dict.fromkeys(needed)
+    if all(var.type.nbytes < _WORTH_A_CUT or var not in cheap for var in sinks):
+        return set()
+    import networkx  # takes a tenth of a second, which small programs are spared
+
+    graph = networkx.Graph()
+    graph.add_nodes_from(sinks)
+    pending = list(sinks)
+    while pending:
+        var = pending.pop()
+        for operand in cheap[var].variables if var in cheap else ():
+            if operand not in graph:
+                pending.append(operand)
+            graph.add_edge(var, operand)
+    rank = {var: position for position, var in enumerate(graph)}
+    recomputed: set[Atom] = set()
+    for component in networkx.connected_components(graph):
+        if not cheap.keys().isdisjoint(component):
+            number = {var: position for position, var in enumerate(sorted(component, key=rank.__getitem__))}
+            nodes = tuple(
+                (
+                    # A value that is stored anyway is only read; any other must be written as well.
+                    var.type.nbytes * (2 if var in cheap else 1) + 1,
+                    tuple(number[operand] for operand in cheap[var].variables) if var in cheap else None,
+                    var in sinks,
+                )
+                for var in number
+            )
+            beyond = _beyond_the_cut(nodes)
+            recomputed.update(var for var, position in number.items() if position in beyond)
+    return recomputed
+
+
+@functools.lru_cache(maxsize=1024)
+def _beyond_the_cut(nodes: tuple[tuple[int, tuple[int, ...] | None, bool], ...]) -> frozenset[int]:
+    """Each node is (weight, operands or None if it cannot be recomputed, whether it is needed)."""
+    import networkx
+
+    graph = networkx.DiGraph()
+    source, sink = -1, -2
+    graph.add_nodes_from((source, sink))
+    for node, (weight, operands, is_needed) in enumerate(nodes):
+        graph.add_edge(2 * node, 2 * node + 1, capacity=weight)
+        graph.add_edges_from(
+            (start, 2 * node) for start in ([source] if operands is None else [2 * x + 1 for x in operands])
+        )
+        if is_needed:
+            graph.add_edge(2 * node + 1, sink)
+    _, (_, far_side) = networkx.minimum_cut(graph, source, sink, flow_func=networkx.flow.boykov_kolmogorov)
+    return frozenset(node for node in range(len(nodes)) if 2 * node in far_side)
+
+
+class _Copier:
+    """Gives late equations their own copies of the recomputed values, each made just before its first use."""
+
+    def __init__(self, early: Sequence[Equation], recomputed: set[Atom]) -> None:
+        self._producers = {
+            x: (position, e) for position, e in enumerate(early) for x in e.outputs if x in recomputed
+        }
+        self._copies: dict[Atom, Var] = {}
+
+    def rewritten(self, equation: Equation) -> list[Equation]:
+        missing: dict[int, Equation] = {}
+        pending = list(equation.operands)
+        while pending:
+            atom = pending.pop()
+            if (
+                atom in self._producers
+                and atom not in self._copies
+                and self._producers[atom][0] not in missing
+            ):
+                position, producer = self._producers[atom]
+                missing[position] = producer
+                pending += producer.operands
+        result = []
+        for _, original in sorted(missing.items()):
+            outputs = tuple(Var(output.type) for output in original.outputs)
+            result.append(
+                self._on_copies(
+                    original,
+                    outputs,
+                    original.origin._replace(backward=equation.origin.backward, recomputed=True),
+                )
+            )
+            self._copies.update(zip(original.outputs, outputs, strict=True))
+        return [*result, self._on_copies(equation, equation.outputs, equation.origin)]
+
+    def _on_copies(self, equation: Equation, outputs: tuple[Var, ...], origin: Origin) -> Equation:
+        operands = tuple(self._copies.get(operand, operand) for operand in equation.operands)
+        return Equation(equation.primitive, operands, outputs, equation.params, origin)
+
+
+def recompute_in_backward(program: Program) -> Program:
+    """For a simplified program that holds both halves of a gradient. Simplifying it again would undo this."""
+    early = [equation for equation in program.equations if not equation.origin.backward]
+    late = [equation for equation in program.equations if equation.origin.backward]
+    known = {*program.inputs, *(var for equation in early for var in equation.outputs)}
+    recomputed = _to_recompute(
+        early, late, (var for equation in late for var in equation.variables if var in known)
+    )
+    if not recomputed:
+        return program
+    copier = _Copier(early, recomputed)
+    equations = [
+        new for e in program.equations for new in (copier.rewritten(e) if e.origin.backward else [e])
+    ]
+    return checked(Program(program.inputs, equations, program.outputs, program.name).pruned())
 
 
 def save_less(linearized: Linearized) -> Linearized:
-    return linearized
+    """The same choice, for halves that run as separate programs."""
+    primal, tangent, nonzero = linearized
+    count = linearized.residual_count
+    recomputed = _to_recompute(primal.equations, tangent.equations, tangent.inputs[:count])
+    if not recomputed:
+        return linearized
+    copier = _Copier(primal.equations, recomputed)
+    rest = [new for equation in tangent.equations for new in copier.rewritten(equation)]
+    outputs = primal.outputs[: len(nonzero)]
+    halves = join_halves(
+        primal.name,
+        primal.inputs,
+        primal.equations,
+        outputs,
+        tangent.inputs[count:],
+        rest,
+        tangent.outputs,
+        nonzero,
+    )
+    return halves._replace(primal=halves.primal.pruned())

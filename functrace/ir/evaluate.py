@@ -1,6 +1,6 @@
 """The reference meaning of a program: its primitives' torch implementations, one at a time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -20,6 +20,14 @@ class CheckFailure(Exception):
 
     def at(self, equation: Equation) -> Exception:
         return self.error(located(self.message, equation.origin.location))
+
+
+class CompiledProgram(Program):
+    """A nested program as a backend hands it to a primitive's `run`: `evaluate` calls its compiled form."""
+
+    def __init__(self, program: Program, run: Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]) -> None:
+        super().__init__(program.inputs, program.equations, program.outputs, program.name)
+        self.run = run
 
 
 def scalar_tensor(value: Number, dtype: torch.dtype) -> torch.Tensor:
@@ -52,6 +60,8 @@ def value_of(atom: Atom, values: dict[Atom, torch.Tensor]) -> torch.Tensor:
 
 def evaluate(program: Program, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """The outputs of `program`. They may share memory with the operands and with each other."""
+    if isinstance(program, CompiledProgram):
+        return program.run(operands)
     values: dict[Atom, torch.Tensor] = dict(zip(program.inputs, operands, strict=True))
     run_equations(program.equations, values)
     return [value_of(output, values) for output in program.outputs]

@@ -44,6 +44,8 @@ class Origin(NamedTuple):
     regions: tuple[Region, ...] = ()
     # Set on the backward half of the outermost gradient, so the compiler can choose what crosses into it.
     backward: bool = False
+    # Set on a copy of a forward equation, made so that its result need not be kept.
+    recomputed: bool = False
 
 
 @functools.lru_cache(maxsize=4096)

@@ -74,9 +74,13 @@ class Printer:
 
 
 def _note(equation: Equation) -> str:
-    location, regions, backward = equation.origin
+    location, regions, backward, recomputed = equation.origin
     remat = regions and "remat " + ".".join(str(region.number) for region in regions)
-    return ", ".join(str(part) for part in (location, backward and "backward", remat) if part)
+    return ", ".join(
+        str(part)
+        for part in (location, "recomputed" if recomputed else backward and "backward", remat)
+        if part
+    )
 
 
 def format_program(program: Program) -> str:

@@ -56,6 +56,11 @@ def is_dense(shape: Shape, strides: Sequence[int]) -> bool:
     return same_strides(shape, strides, dense_strides(shape, memory_order(strides)))
 
 
+def preserved_strides(shape: Shape, strides: Strides) -> Strides:
+    """The strides of a copy that keeps the memory order, as `clone` does."""
+    return strides if is_dense(shape, strides) else dense_strides(shape, elementwise_order(shape, [strides]))
+
+
 def reshaped_strides(shape: Shape, strides: Sequence[int], target: Shape) -> Strides | None:
     """The strides of a view with shape `target`, or None if reshaping must copy."""
     if 0 in shape:

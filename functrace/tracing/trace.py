@@ -299,8 +299,13 @@ class Trace:
 
     # Programs
 
-    def inline(self, program: Program, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Apply a finished program to tensors of this trace."""
+    def inline(
+        self,
+        program: Program,
+        operands: Sequence[torch.Tensor],
+        strides: Sequence[Strides | None] | None = None,
+    ) -> list[torch.Tensor]:
+        """Apply a finished program to tensors of this trace. Its results get `strides`, or are contiguous."""
 
         def emit(equation: Equation, values: list[Atom]) -> Sequence[Atom]:
             self.builder.origin = self.enclose(equation.origin)
@@ -309,7 +314,7 @@ class Trace:
         self.mark()
         results = inline(program, [self.read(operand) for operand in operands], emit)
         requires_grad = any(operand.requires_grad for operand in operands)
-        return [self.wrap(result, None, requires_grad) for result in results]
+        return [self.wrap(x, strides[i] if strides else None, requires_grad) for i, x in enumerate(results)]
 
     def close(self, outputs: Sequence[Atom], name: str) -> Program:
         """The program. Its inputs are the arguments, then the captured tensors, then the pinned values."""

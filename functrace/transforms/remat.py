@@ -65,7 +65,7 @@ def recompute_regions(
             for level in settle(var, None):
                 fence(var, level)
         for equation in primal:
-            builder.origin = equation.origin
+            builder.origin = equation.origin._replace(recomputed=True)
             for output in equation.outputs:
                 for level in levels_of[output]:
                     if not _is_recomputed(equation, level):

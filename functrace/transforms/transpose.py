@@ -11,7 +11,7 @@ from functrace.primitives.rules import Linear, NotLinear, Tangent, total
 
 
 def _backward(origin: Origin) -> Origin:
-    return Origin(origin.location, origin.regions, backward=True)
+    return Origin(origin.location, origin.regions, True, origin.recomputed)
 
 
 class _Constants:

@@ -10,7 +10,12 @@ from torch import Tensor
 
 from functrace import primitives as p
 from functrace.ir import Atom, Shape
-from functrace.ir.strides import Strides, contiguous_strides, dense_strides, elementwise_order, is_dense
+from functrace.ir.strides import (
+    Strides,
+    contiguous_strides,
+    dense_strides,
+    preserved_strides,
+)
 from functrace.ir.types import require
 from functrace.tracing import torch_internals
 from functrace.tracing.lowerings.operands import cast
@@ -34,7 +39,7 @@ def strides_like(layout: Layout, memory_format: torch.memory_format | None = Non
     shape, strides, _ = layout
     if memory_format not in (None, torch.preserve_format):
         return format_strides(shape, memory_format)
-    return strides if is_dense(shape, strides) else dense_strides(shape, elementwise_order(shape, [strides]))
+    return preserved_strides(shape, strides)
 
 
 def like_first(_: Shape, operands: Sequence[Layout]) -> Strides:

@@ -1,0 +1,1 @@
+"""What the generators of C dialects share: types, helper functions, and scalar expressions."""

@@ -1,0 +1,183 @@
+"""A kernel as C.
+
+It becomes a function that computes a range of rows, which runtime.c calls once on each thread, and, if it
+accumulates across rows, a second function that combines the threads' totals.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from functrace.backends.c.expression import memory_type
+from functrace.backends.cpu.loops import Block, Loops
+from functrace.backends.cpu.reductions import BLOCK, Accumulation, RowReduction
+from functrace.backends.cpu.vectorize import cost_of
+from functrace.compiler.kernel import Check, Kernel, Reduce
+
+_FAILURE = "typedef struct { long long check, whole; double real; } Failure;"
+# About the cycles that it takes to hand work to another thread, in units of one operation on one element.
+_WORK_PER_THREAD = 100_000
+
+
+class CpuKernel(NamedTuple):
+    name: str
+    declarations: dict[str, str]
+    functions: str
+    imports: dict[str, int]
+    trips: int  # what the range of rows is a range of
+    max_threads: int
+    work_bytes: int  # for each thread
+    combines: bool
+
+    @property
+    def source(self) -> str:
+        return joined_source([self])
+
+
+def joined_source(kernels: Iterable[CpuKernel]) -> str:
+    """One translation unit, which needs no header."""
+    kernels = list(kernels)
+    declarations = {name: text for kernel in kernels for name, text in kernel.declarations.items()}
+    return "\n".join([_FAILURE, *declarations.values(), *(f"\n{kernel.functions}" for kernel in kernels), ""])
+
+
+class _Task(NamedTuple):
+    """Something to do at each position on `axes`, once `stage` passes over the row are complete."""
+
+    axes: frozenset[int]
+    stage: int
+    write: Callable[[], object]
+
+
+class _Generator:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.loops = loops = Loops(kernel)
+        reductions = {number: value for number, value in enumerate(kernel.body) if isinstance(value, Reduce)}
+        self._rows = {number: value for number, value in reductions.items() if kernel.reduces_row(value)}
+        self.accumulations = {
+            n: Accumulation(loops, n, value) for n, value in reductions.items() if n not in self._rows
+        }
+        stages = kernel.stages
+        self._tasks = [
+            _Task(
+                kernel.dependencies[number],
+                stages[number],
+                functools.partial(loops.value, number, loops.lanes),
+            )
+            for number, value in enumerate(kernel.body)
+            if isinstance(value, Check)
+        ]
+        for number, accumulation in self.accumulations.items():
+            axes = range(len(kernel.sizes) if accumulation.value.per_column else kernel.outer)
+            self._tasks.append(_Task(frozenset(axes), stages[number], accumulation.step))
+        self._tasks += [
+            _Task(store.address.axes, stages[store.value], functools.partial(loops.store, *store))
+            for store in kernel.stores
+            if store.value not in self.accumulations
+        ]
+
+    def rows_function(self, name: str) -> Block:
+        kernel, loops = self.kernel, self.loops
+        if kernel.outer:
+            self._outer_loops()
+            once = [task for task in self._tasks if not task.axes]
+            if once:
+                with loops.block("if (begin == 0)"):
+                    for task in once:
+                        task.write()
+        else:
+            self._row(self._tasks)
+        loops.report_failures()
+        written = {store.buffer for store in kernel.stores}
+        pointers = [
+            f"{'const ' * (number not in written)}{loops.library.type(memory_type(dtype))} *restrict b{number}"
+            for number, dtype in enumerate(kernel.buffers)
+        ]
+        function = loops.blocks[0]
+        function.header = (
+            f"void {name}(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure)"
+        )
+        function.items[:0] = [
+            f"{pointer} = buffers[{number}];" for number, pointer in enumerate(pointers)
+        ] + loops.preamble
+        return function
+
+    def _outer_loops(self) -> None:
+        """Rows are numbered across all outer axes. The last of those runs in a tight loop of its own."""
+        loops = self.loops
+        *leading, last = loops.outer
+        trips = loops.trips([last])
+        with loops.block("for (i64 row = begin, unflushed = 0; row < end;)", leading):
+            for depth, axis in enumerate(leading):
+                loops.line(
+                    f"const i64 i{axis} = row / {loops.trips(loops.outer[depth + 1 :])} % {self.kernel.sizes[axis]};"
+                )
+            loops.line(f"const i64 first = row % {trips};")
+            loops.line(f"i64 count = end - row < {trips} - first ? end - row : {trips} - first;")
+            if self.accumulations:
+                loops.line(f"if (count > {2 * BLOCK}) count = {2 * BLOCK};")
+            with loops.block(f"for (i64 t{last} = first; t{last} < first + count; t{last}++)", [last]):
+                loops.locate(last)
+                self._row([task for task in self._tasks if task.axes])
+            loops.line("row += count;")
+            if self.accumulations:
+                with loops.block(f"if ((unflushed += count) >= {BLOCK} || row == end)"):
+                    loops.line("unflushed = 0;")
+                    for accumulation in self.accumulations.values():
+                        accumulation.flush()
+
+    def _row(self, tasks: list[_Task]) -> None:
+        kernel, loops = self.kernel, self.loops
+        along = [task for task in tasks if not task.axes.isdisjoint(kernel.inner_axes)]
+        for stage in range(max(kernel.stages) + 1):
+            reductions = [
+                RowReduction(loops, n, value)
+                for n, value in self._rows.items()
+                if kernel.stages[n] == stage + 1
+            ]
+            steps = [reduction.step for reduction in reductions] + [
+                task.write for task in along if task.stage == stage
+            ]
+            if steps:
+                with loops.over_row():
+                    for step in steps:
+                        step()
+            for reduction in reductions:
+                reduction.finish()
+        for task in tasks:
+            if task not in along:
+                task.write()
+
+    def combine_function(self, name: str) -> Block:
+        function = Block(f"void {name}(void *const *buffers, i64 threads, char *work, i64 pitch)")
+        self.loops.blocks = [function]
+        for store in self.kernel.stores:
+            if store.value in self.accumulations:
+                self.accumulations[store.value].combine_threads(store)
+        return function
+
+
+@functools.lru_cache(maxsize=1024)
+def generate(kernel: Kernel) -> CpuKernel:
+    name = f"{kernel.schedule}_{hashlib.sha256(repr(kernel).encode()).hexdigest()[:16]}"
+    generator = _Generator(kernel)
+    functions = [generator.rows_function(name)]
+    if generator.accumulations:
+        functions.append(generator.combine_function(f"{name}_combine"))
+    loops = generator.loops
+    trips = loops.trips(loops.outer)
+    work = kernel.rows * kernel.row_length * (sum(map(cost_of, kernel.body)) + len(kernel.stores))
+    return CpuKernel(
+        name,
+        loops.library.declarations,
+        "\n\n".join("\n".join(function.render()) for function in functions),
+        loops.library.imports,
+        trips,
+        max(1, min(trips, work // _WORK_PER_THREAD)),
+        loops.work_bytes,
+        bool(generator.accumulations),
+    )

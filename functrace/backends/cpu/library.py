@@ -1,0 +1,92 @@
+"""The helpers that depend on the vector width: horizontal reductions and the math library."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from functrace.backends.c.library import PORTABLE, CType, Library
+from functrace.backends.cpu import host
+
+_ARITY = {"pow": 2, "atan2": 2, "hypot": 2, "fmod": 2, "nextafter": 2, "fma": 3}
+# The SLEEF functions that are accurate over their whole range, with their error bound in tenths of an ulp.
+_SLEEF = {"erfc": "u15", "hypot": "u05"} | dict.fromkeys(
+    (
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log2",
+        "log10",
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "atan2",
+        "tanh",
+        "erf",
+        "pow",
+    ),
+    "u10",
+)
+_SHUFFLE = """#if defined(__clang__) || __GNUC__ >= 12
+#define SHUFFLE(x, type, ...) __builtin_shufflevector(x, x, __VA_ARGS__)
+#else
+#define SHUFFLE(x, type, ...) __builtin_shuffle(x, (type){__VA_ARGS__})
+#endif"""
+
+
+class CpuLibrary(Library):
+    files = (Path(__file__).with_name("simd.inc"), PORTABLE)
+    qualifiers = "static inline __attribute__((always_inline))"
+
+    def __init__(self) -> None:
+        super().__init__()
+        # The function pointers that the loader must fill in, each with its address.
+        self.imports: dict[str, int] = {}
+
+    def tags(self, type: CType) -> Iterable[str]:
+        return (*super().tags(type), *host.simd().tags, *["wide"] * (type.lanes >= 8))
+
+    def undefined(self, name: str, type: CType) -> str:
+        if name.startswith("across_"):
+            return self._horizontal(name, type)
+        operands = "abc"[: _ARITY.get(name, 1)]
+        signature = f"T {name}({', '.join(f'T {x}' for x in operands)})"
+        native = CType(type.element, host.simd().nbytes * 8 // type.bits)
+        pointer = self._sleef(name, native, len(operands))
+        if pointer is None and type.lanes == 1:
+            return f"{signature} {{ return __builtin_{name}$f({', '.join(operands)}); }}"
+        if pointer is None:
+            lanes = ", ".join(f"{x}[l]" for x in operands)
+            return f"{signature} {{ T r; for (int l = 0; l < W; l++) r[l] = {name}<S>({lanes}); return r; }}"
+        if type == native:
+            return f"{signature} {{ return {pointer}({', '.join(operands)}); }}"
+        # Narrower values go through the same function, and so get the same bits.
+        lane = "{}" if type.lanes == 1 else "{}[{}]"
+        padded = (", ".join(lane.format(x, i % type.lanes) for i in range(native.lanes)) for x in operands)
+        call = f"{pointer}({', '.join(f'({native}){{{lanes}}}' for lanes in padded)})"
+        return f"{signature} {{ {native} wide = {call}; T r; __builtin_memcpy(&r, &wide, {type.nbytes}); return r; }}"
+
+    def _sleef(self, name: str, native: CType, arity: int) -> str | None:
+        if name not in _SLEEF or native.element not in ("f32", "f64"):
+            return None
+        symbol = f"Sleef_{name}{'f' if native.bits == 32 else 'd'}{native.lanes}_{_SLEEF[name]}"
+        address = host.torch_symbol(symbol)
+        if address is None:
+            return None
+        pointer, vector = f"Import_{symbol}", self.type(native)
+        self.imports[pointer] = address
+        self.declarations.setdefault(pointer, f"{vector} (*{pointer})({', '.join([vector] * arity)});")
+        return pointer
+
+    def _horizontal(self, name: str, type: CType) -> str:
+        """`across_add` and its like combine a vector's lanes pairwise."""
+        self.declarations.setdefault("SHUFFLE", _SHUFFLE)
+        combiner, steps = name.removeprefix("across_"), []
+        for bit in reversed(range(type.lanes.bit_length() - 1)):
+            partners = ", ".join(str(lane ^ (1 << bit)) for lane in range(type.lanes))
+            steps.append(f"  x = {combiner}(x, SHUFFLE(x, I, {partners}));\n")
+        return f"S {name}(T x) {{\n{''.join(steps)}  return x[0];\n}}"

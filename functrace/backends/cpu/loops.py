@@ -1,0 +1,272 @@
+"""A kernel's loops, and its values placed in them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from functrace.backends.c.expression import Expressions, memory_type, register_type
+from functrace.backends.c.library import CType
+from functrace.backends.cpu.library import CpuLibrary
+from functrace.backends.cpu.vectorize import choose_vectors, cost_of
+from functrace.compiler.kernel import Address, Apply, Check, Constant, Convert, Kernel, Load, Position
+
+# A value that a later pass over the row needs is kept if it costs more than this to compute again,
+_CHEAPER_THAN_KEEPING = 4
+# and while all that is kept for one row stays within the cache.
+_MAX_KEPT_BYTES = 1 << 19
+
+
+class Block:
+    """A C block. A value lives in the outermost block whose loops fix all the axes that it depends on."""
+
+    def __init__(self, header: str, axes: Iterable[int] = ()) -> None:
+        self.header = header
+        self.axes = frozenset(axes)
+        self.items: list[str | Block] = []
+        self.values: set[int] = set()
+
+    def render(self, indent: str = "") -> Iterator[str]:
+        yield f"{indent}{self.header} {{"
+        for item in self.items:
+            yield from item.render(indent + "  ") if isinstance(item, Block) else [f"{indent}  {item}"]
+        yield f"{indent}}}"
+
+
+class Loops:
+    """Writes into nested blocks. Value n is `xn`, buffer n is `bn`, and axis n is at `in` on its trip `tn`."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.library = CpuLibrary()
+        self.c = Expressions(self.library)
+        self.vector_axis, self.lanes = choose_vectors(kernel)
+        self.outer, self.inner = (
+            sorted(axes, key=lambda axis: axis == self.vector_axis)
+            for axes in (kernel.outer_axes, kernel.inner_axes)
+        )
+        self.blocks = [Block("")]
+        # Declarations for the top of the function, and the bytes of the thread's work area that they use.
+        self.preamble: list[str] = []
+        self.work_bytes = 0
+        self._kept: set[int] = set()
+        self._kept_bytes = 0
+        self._computed_in: dict[int, Block] = {}
+        self.library.type(CType("i64"))
+
+    def trips(self, axes: Iterable[int]) -> int:
+        sizes = self.kernel.sizes
+        return math.prod(
+            -(-sizes[axis] // self.lanes) if axis == self.vector_axis else sizes[axis] for axis in axes
+        )
+
+    def lanes_over(self, axes: Iterable[int]) -> int:
+        return self.lanes if self.vector_axis in axes else 1
+
+    def reserve(self, nbytes: int) -> int:
+        offset = self.work_bytes
+        self.work_bytes += -(-nbytes // 64) * 64 + 64
+        return offset
+
+    def array(self, name: str, type: CType, count: int) -> None:
+        """A thread's own array. A short one is a local, which the compiler may hold in registers."""
+        element = self.library.type(type)
+        if count <= 8:
+            self.preamble.append(f"{element} {name}[{count}];")
+        else:
+            self.preamble.append(
+                f"{element} *restrict {name} = ({element} *)(work + {self.reserve(count * type.nbytes)});"
+            )
+
+    def line(self, text: str) -> None:
+        self.blocks[-1].items.append(text)
+
+    @contextmanager
+    def block(self, header: str, axes: Iterable[int] = ()) -> Iterator[None]:
+        block = Block(header, axes)
+        self.blocks.append(block)
+        yield
+        self.blocks.pop()
+        self.blocks[-1].items.append(block)  # only now, so that what was hoisted out of it comes first
+
+    def locate(self, axis: int) -> None:
+        """Define the position on `axis` from its trip."""
+        size, position = self.kernel.sizes[axis], f"t{axis}"
+        if axis == self.vector_axis:
+            position = f"t{axis} * {self.lanes}"
+            if size % self.lanes:
+                position = f"{position} < {size - self.lanes} ? {position} : {size - self.lanes}"
+        self.line(f"const i64 i{axis} = {position};")
+
+    @contextmanager
+    def over_row(self, depth: int = 0) -> Iterator[None]:
+        """The loops over the inner axes. Inside them, `m` counts their trips."""
+        if depth == len(self.inner):
+            terms = (f"t{axis} * {self.trips(self.inner[i + 1 :])}" for i, axis in enumerate(self.inner))
+            self.line(f"const i64 m = {' + '.join(terms) or 0};")
+            yield
+            return
+        axis = self.inner[depth]
+        with self.block(f"for (i64 t{axis} = 0; t{axis} < {self.trips([axis])}; t{axis}++)", [axis]):
+            self.locate(axis)
+            with self.over_row(depth + 1):
+                yield
+
+    def fresh_lanes(self) -> str | None:
+        """The mask of the lanes that the previous vector has not covered, if vectors can overlap."""
+        axis = self.vector_axis
+        if axis is None or self.kernel.sizes[axis] % self.lanes == 0:
+            return None
+        type = CType("i32", self.lanes)
+        return self.c.call("le(k({0}), {1})", type, f"t{axis} * {self.lanes} - i{axis}", self._ramp(type, 1))
+
+    def _ramp(self, type: CType, step: int) -> str:
+        return f"({self.library.type(type)}){{{', '.join(str(lane * step) for lane in range(type.lanes))}}}"
+
+    def offset(self, address: Address, extra: Iterable[str] = ()) -> str:
+        terms = [
+            f"i{axis}" + f" * {stride}" * (stride != 1)
+            for axis, stride in enumerate(address.strides)
+            if stride
+        ]
+        return " + ".join([*terms, *extra, *[str(address.offset)] * bool(address.offset)]) or "0"
+
+    def _step(self, address: Address) -> int:
+        return 0 if self.vector_axis is None else address.strides[self.vector_axis]
+
+    def store(self, buffer: int, address: Address, number: int) -> None:
+        dtype, lanes, step = self.kernel.buffers[buffer], self.lanes_over(address.axes), self._step(address)
+        text, type = (
+            self.c.stored(self.value(number, lanes), dtype, lanes),
+            self.library.type(memory_type(dtype, lanes)),
+        )
+        if step in (0, 1):
+            self.line(f"*({type} *)(b{buffer} + {self.offset(address)}) = {text};")
+        else:
+            lanewise = " ".join(f"at[{lane * step}] = v[{lane}];" for lane in range(lanes))
+            self.line(
+                f"{{ {type} v = {text}; {memory_type(dtype)} *at = b{buffer} + {self.offset(address)}; {lanewise} }}"
+            )
+
+    def value(self, number: int, lanes: int) -> str:
+        """Value `number` with `lanes` lanes, after computing whatever it still lacks."""
+        missing: dict[int, bool] = {}  # whether each is read back from an earlier pass
+        pending = [number]
+        while pending:
+            each = pending.pop()
+            if each not in missing and each not in self._home(each).values:
+                missing[each] = self._keeps(each)
+                pending += () if missing[each] else self.kernel.body[each].args
+        for each, kept in sorted(missing.items()):
+            self.define(each, f"kept{each}[m]" if kept else self._expression(each))
+        return self._widened(number, lanes)
+
+    def define(self, number: int, text: str) -> None:
+        home, value = self._home(number), self.kernel.body[number]
+        home.items.append(f"const {self.library.type(self._type(number))} x{number} = {text};")
+        if isinstance(value, Check):
+            home.items.append(self._record_failure(number, value))
+        home.values.add(number)
+        if self.inner and self.inner[-1] in home.axes:
+            self._computed_in[number] = home
+
+    def _type(self, number: int) -> CType:
+        return register_type(
+            self.kernel.body[number].dtype, self.lanes_over(self.kernel.dependencies[number])
+        )
+
+    def _home(self, number: int) -> Block:
+        axes = self.kernel.dependencies[number]
+        return next((block for block in reversed(self.blocks) if block.axes & axes), self.blocks[0])
+
+    def _widened(self, number: int, lanes: int) -> str:
+        type = self._type(number)
+        return f"x{number}" if type.lanes == lanes else self.c.splat(f"x{number}", CType(type.element, lanes))
+
+    def _keeps(self, number: int) -> bool:
+        """Whether an earlier pass over the row leaves this value behind, deciding that now if need be."""
+        if number in self._kept or number not in self._computed_in:
+            return number in self._kept
+        type, count = self._type(number), self.trips(self.inner)
+        if self._kept_bytes + count * type.nbytes > _MAX_KEPT_BYTES or not self._is_dear(number):
+            return False
+        self._kept.add(number)
+        self._kept_bytes += count * type.nbytes
+        self.array(f"kept{number}", type, count)
+        self._computed_in[number].items.append(f"kept{number}[m] = x{number};")
+        return True
+
+    def _is_dear(self, number: int) -> bool:
+        cost, pending, seen = 0, [number], set()
+        while pending and cost <= _CHEAPER_THAN_KEEPING:
+            each = pending.pop()
+            if each in seen or each not in self._computed_in or each in self._home(each).values:
+                continue
+            seen.add(each)
+            value = self.kernel.body[each]
+            if each in self._kept:
+                cost += 1
+                continue
+            cost += (
+                self.lanes
+                if isinstance(value, Load) and self._step(value.address) not in (0, 1)
+                else cost_of(value)
+            )
+            pending += value.args
+        return cost > _CHEAPER_THAN_KEEPING
+
+    def _expression(self, number: int) -> str:
+        value, type = self.kernel.body[number], self._type(number)
+        if isinstance(value, Constant):
+            return self.c.constant(value)
+        if isinstance(value, Load):
+            return self.c.loaded(self._load(value, type.lanes), value.dtype, type.lanes)
+        if isinstance(value, Position):
+            first = self.c.splat(self.offset(value.address), type)
+            return first if type.lanes == 1 else f"{first} + {self._ramp(type, self._step(value.address))}"
+        operands = [self._widened(arg, type.lanes) for arg in value.args]
+        source = self.kernel.body[value.args[-1]].dtype
+        if isinstance(value, Apply):
+            return self.c.apply(value, source, type.lanes, operands)
+        if isinstance(value, Convert):
+            return self.c.convert(operands[0], source, value.dtype, type.lanes)
+        assert isinstance(value, Check), f"{value} is used before its pass"
+        return self.c.call("select({1}, {0}, k(0))", type, *operands)
+
+    def _load(self, load: Load, lanes: int) -> str:
+        type, step = self.library.type(memory_type(load.dtype, lanes)), self._step(load.address)
+        terms = list(zip(load.args, load.scales, strict=True))
+        varying = [(arg, scale) for arg, scale in terms if self._type(arg).lanes > 1]
+        offset = self.offset(
+            load.address, (f"x{arg} * {scale}" for arg, scale in terms if (arg, scale) not in varying)
+        )
+        if lanes == 1 or (step == 1 and not varying):
+            return f"*(const {type} *)(b{load.buffer} + {offset})"
+        places = (
+            " + ".join([str(lane * step), *(f"x{arg}[{lane}] * {scale}" for arg, scale in varying)])
+            for lane in range(lanes)
+        )
+        elements = ", ".join(f"at[{place}]" for place in places)
+        return f"({{ const {memory_type(load.dtype)} *at = b{load.buffer} + {offset}; ({type}){{{elements}}}; }})"
+
+    def _record_failure(self, number: int, check: Check) -> str:
+        """Failures are gathered without a branch, and reported when the thread is done."""
+        type = self._type(number)
+        flags = type.of("flag")
+        declaration = f"{self.library.type(flags)} failed{number} = {{0}}; {type} culprit{number} = {{0}};"
+        if declaration not in self.preamble:
+            self.preamble.append(declaration)
+        operand, valid = (self._widened(arg, type.lanes) for arg in check.args)
+        culprit = self.c.call("select({0}, {1}, {2})", type, valid, f"culprit{number}", operand)
+        return f"failed{number} |= {self.c.call('invert({0})', flags, valid)}; culprit{number} = {culprit};"
+
+    def report_failures(self) -> None:
+        for number, value in enumerate(self.kernel.body):
+            if isinstance(value, Check):
+                lanes = self._type(number).lanes
+                lane, field = "[l]" * (lanes > 1), "real" if value.dtype.is_floating_point else "whole"
+                report = (
+                    f"failure->{field} = culprit{number}{lane}; failure->check = {value.number + 1}; return;"
+                )
+                self.line(f"for (int l = 0; l < {lanes}; l++) if (failed{number}{lane}) {{ {report} }}")

@@ -1,0 +1,121 @@
+"""Loading kernels, and calling lists of them through runtime.c."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from functrace.backends.cpu.codegen import CpuKernel, joined_source
+from functrace.backends.cpu.toolchain import Toolchain, Unit
+from functrace.ir import Equation
+from functrace.ir.evaluate import CheckFailure
+
+# Starting the compiler takes about as long as compiling this much source does.
+_SOURCE_PER_PROCESS = 3000
+
+
+def address_of(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+
+
+def load_kernels(toolchain: Toolchain, kernels: Iterable[CpuKernel]) -> dict[str, ctypes.CDLL]:
+    """The library of each kernel, by name. Those not in the cache are compiled together, in a file per core."""
+    distinct = {kernel.name: kernel for kernel in kernels}
+    keys = {name: toolchain.key(kernel.source) for name, kernel in distinct.items()}
+    libraries = {name: library for name, key in keys.items() if (library := toolchain.load(key))}
+    missing = sorted(
+        (k for name, k in distinct.items() if name not in libraries), key=lambda k: -len(k.functions)
+    )
+    if missing:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        count = min(
+            cores, len(missing), 1 + sum(len(kernel.functions) for kernel in missing) // _SOURCE_PER_PROCESS
+        )
+        files: list[list[CpuKernel]] = [[] for _ in range(count)]
+        for kernel in missing:
+            min(files, key=lambda file: sum(len(other.functions) for other in file)).append(kernel)
+        units = [Unit(joined_source(file), [keys[kernel.name] for kernel in file]) for file in files]
+        for file, library in zip(files, toolchain.build(units), strict=True):
+            libraries.update({kernel.name: library for kernel in file})
+    for name, kernel in distinct.items():
+        for pointer, address in kernel.imports.items():
+            ctypes.c_void_p.in_dll(libraries[name], pointer).value = address
+    return libraries
+
+
+class Pointer(NamedTuple):
+    """An argument of a step: a byte offset from the address that a call puts in `slot`."""
+
+    slot: int
+    offset: int = 0
+
+
+class _Failure(ctypes.Structure):
+    _fields_ = (("check", ctypes.c_int64), ("whole", ctypes.c_int64), ("real", ctypes.c_double))
+
+
+class Steps:
+    """A list of native steps, in the format that runtime.c describes."""
+
+    def __init__(self, toolchain: Toolchain) -> None:
+        self._runtime = toolchain.runtime
+        self._code: list[int] = []
+        self.checks: list[Equation] = []
+
+    def add(self, function: str, arguments: Sequence[Pointer | int]) -> None:
+        self._code += (address_of(self._runtime, function), len(arguments))
+        for argument in arguments:
+            self._code += argument if isinstance(argument, Pointer) else (0, argument)
+
+    def launch(
+        self, kernel: CpuKernel, library: ctypes.CDLL, buffers: Sequence[Pointer], checks: Sequence[Equation]
+    ) -> None:
+        combine = address_of(library, f"{kernel.name}_combine") if kernel.combines else 0
+        header = (
+            address_of(library, kernel.name),
+            combine,
+            kernel.trips,
+            kernel.max_threads,
+            kernel.work_bytes,
+        )
+        self.add("ft_launch", [*header, len(self.checks), *buffers])
+        self.checks += checks
+
+    def encoded(self) -> bytes:
+        return struct.pack(f"{len(self._code) + 1}q", *self._code, 0)
+
+    def callable(self, slot_count: int) -> Any:
+        """A function of the addresses for slots 1 and up, which runs the steps."""
+        code, pack, checks = self.encoded(), struct.Struct(f"{slot_count + 1}Q").pack, self.checks
+        run, last_failure, threads = (
+            self._runtime.ft_run,
+            self._runtime.ft_last_failure,
+            torch.get_num_threads,
+        )
+        last_failure.restype = ctypes.POINTER(_Failure)
+
+        def call(*addresses: int) -> None:
+            if run(code, pack(0, *addresses), threads()):
+                raise _error(last_failure().contents, checks)
+
+        return call
+
+
+def _error(failure: _Failure, checks: Sequence[Equation]) -> Exception:
+    if failure.check < 0:
+        return MemoryError("functrace could not allocate a kernel's working memory")
+    check = checks[failure.check - 1]
+    dtype = check.outputs[0].dtype
+    culprit = (
+        failure.real
+        if dtype.is_floating_point
+        else bool(failure.whole)
+        if dtype == torch.bool
+        else failure.whole
+    )
+    return CheckFailure(check.params["error"], check.params["message"].format(culprit)).at(check)

@@ -1,0 +1,75 @@
+// Runs a list of native steps in one call from Python.
+//
+// The list is an array of integers that ends with 0. A step is a function, a count, and that many
+// arguments, each a slot number and a byte offset from that slot's address. Slot 0 holds 0, so it passes
+// plain numbers. native.py writes these lists. Build with -fno-strict-aliasing.
+
+#include <stdlib.h>
+
+typedef long long i64;
+typedef struct { i64 check, whole; double real; } Failure;
+typedef struct { i64 threads; Failure failure; } Context;
+typedef void Step(char **arguments, Context *context);
+
+enum { OUT_OF_MEMORY = -1, STACK_WORK = 32768 };
+
+static void run_steps(const i64 *code, char *const *slots, Context *context) {
+  while (*code && !context->failure.check) {
+    Step *step = (Step *)code[0];
+    const i64 count = code[1];
+    char *arguments[count];
+    for (i64 i = 0; i < count; i++) arguments[i] = (char *)((i64)slots[code[2 + 2 * i]] + code[3 + 2 * i]);
+    step(arguments, context);
+    code += 2 + 2 * count;
+  }
+}
+
+static _Thread_local Failure last_failure;
+
+// Returns whether a step failed. `ft_last_failure` then says how.
+int ft_run(const i64 *code, char *const *slots, int threads) {
+  Context context = {threads, {0, 0, 0}};
+  run_steps(code, slots, &context);
+  if (context.failure.check) last_failure = context.failure;
+  return context.failure.check != 0;
+}
+
+Failure *ft_last_failure(void) { return &last_failure; }
+
+typedef struct {
+  void (*rows)(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure);
+  void (*combine)(void *const *buffers, i64 threads, char *work, i64 pitch);
+  i64 trips, max_threads, work_bytes;
+  i64 first_check;  // added to the kernel's own check numbers
+  void *buffers[];
+} Launch;
+
+// Rows are dealt out in equal runs and combined in order, so results repeat for a given thread count.
+void ft_launch(char **arguments, Context *context) {
+  const Launch *launch = (const Launch *)arguments;
+  i64 threads = context->threads < launch->max_threads ? context->threads : launch->max_threads;
+  const i64 pitch = launch->work_bytes;
+  _Alignas(64) char stack[STACK_WORK];
+  char *work = threads * pitch <= STACK_WORK ? stack : aligned_alloc(64, threads * pitch);
+  if (!work) {
+    context->failure.check = OUT_OF_MEMORY;
+    return;
+  }
+  Failure failures[threads];
+  for (i64 thread = 0; thread < threads; thread++) failures[thread] = (Failure){0, 0, 0};
+  if (threads == 1) {
+    launch->rows(launch->buffers, 0, launch->trips, work, failures);
+  } else {
+#pragma omp parallel for num_threads(context->threads) schedule(static, 1)
+    for (i64 thread = 0; thread < threads; thread++)
+      launch->rows(launch->buffers, launch->trips * thread / threads, launch->trips * (thread + 1) / threads,
+                   work + thread * pitch, failures + thread);
+  }
+  for (i64 thread = threads - 1; thread >= 0; thread--)
+    if (failures[thread].check) {
+      context->failure = failures[thread];
+      context->failure.check += launch->first_check;
+    }
+  if (launch->combine && !context->failure.check) launch->combine(launch->buffers, threads, work, pitch);
+  if (work != stack) free(work);
+}

@@ -1,0 +1,81 @@
+// Helpers for GCC's and Clang's vector extensions. ../c/library.py explains the notation.
+// A function gives the same bits for every width, so a value computed twice is the same value.
+
+//: flag vector
+T k(S x) { return (T){0} - (x != 0); }
+T invert(T x) { return ~x; }
+
+//: number vector
+// Subtracting zero, unlike adding it, keeps the sign of -0.0.
+T k(S x) { return x - (T){0}; }
+B eq(T a, T b) { return CAST(a == b, B); }
+B ne(T a, T b) { return CAST(a != b, B); }
+B lt(T a, T b) { return CAST(a < b, B); }
+B le(T a, T b) { return CAST(a <= b, B); }
+T select(B m, T a, T b) { I wide = CAST(m, I); return (T)((wide & (I)a) | (~wide & (I)b)); }
+
+//: float vector
+I bits(T x) { return (I)x; }
+T from_bits(I x) { return (T)x; }
+
+//: float scalar
+I bits(T x) { I r; __builtin_memcpy(&r, &x, BITS / 8); return r; }
+T from_bits(I x) { T r; __builtin_memcpy(&r, &x, BITS / 8); return r; }
+
+// Inline assembly serves every width, and needs no header, which would take longer to parse than a kernel.
+//: float vector x86
+T fma(T a, T b, T c) { __asm__("vfmadd213$p %2, %1, %0" : "+v"(a) : "v"(b), "v"(c)); return a; }
+T sqrt(T x) { T r; __asm__("vsqrt$p %1, %0" : "=v"(r) : "v"(x)); return r; }
+
+//: float vector avx512
+T rint(T x) { T r; __asm__("vrndscale$p $8, %1, %0" : "=v"(r) : "v"(x)); return r; }
+T floor(T x) { T r; __asm__("vrndscale$p $9, %1, %0" : "=v"(r) : "v"(x)); return r; }
+T ceil(T x) { T r; __asm__("vrndscale$p $10, %1, %0" : "=v"(r) : "v"(x)); return r; }
+T trunc(T x) { T r; __asm__("vrndscale$p $11, %1, %0" : "=v"(r) : "v"(x)); return r; }
+T scale(T x, T n) { T r; __asm__("vscalef$p %2, %1, %0" : "=v"(r) : "v"(x), "v"(n)); return r; }
+
+//: float vector x86
+T rint(T x) { T r; __asm__("vround$p $8, %1, %0" : "=x"(r) : "x"(x)); return r; }
+T floor(T x) { T r; __asm__("vround$p $9, %1, %0" : "=x"(r) : "x"(x)); return r; }
+T ceil(T x) { T r; __asm__("vround$p $10, %1, %0" : "=x"(r) : "x"(x)); return r; }
+T trunc(T x) { T r; __asm__("vround$p $11, %1, %0" : "=x"(r) : "x"(x)); return r; }
+
+//: f32 vector x86 wide
+T from_f16(H x) { T r; __asm__("vcvtph2ps %1, %0" : "=v"(r) : "v"(x)); return r; }
+H to_f16(T x) { H r; __asm__("vcvtps2ph $0, %1, %0" : "=v"(r) : "v"(x)); return r; }
+
+//: f32
+T from_f16(H x) {
+  I wide = CAST(x, I), shifted = (wide & 0x7fff) << 13;
+  I finite = bits(from_bits(shifted) * 0x1p112f);
+  return from_bits(select<I>(lt<I>(shifted, k<I>(0x7c00 << 13)), finite, shifted | 0x7f800000) | ((wide >> 15) << 31));
+}
+H to_f16(T x) {
+  I size = bits(abs(x));
+  I subnormal = bits(abs(x) + 0.5f) - 0x3f000000;  // the addition rounds at the last place of a subnormal half
+  I normal = (size - (112 << 23) + 0xfff + ((size >> 13) & 1)) >> 13;
+  I result = select<I>(lt<I>(size, k<I>(113 << 23)), subnormal, minimum<I>(normal, k<I>(0x7c00)));
+  return CAST(select<I>(ne(x, x), k<I>(0x7e00), result) | ((bits(x) >> 16) & 0x8000), H);
+}
+// x * 2**n for a whole n in [-252, 252]. The first product is exact, so a subnormal result rounds once.
+T scale(T x, T n) {
+  I whole = bits(n + 0x1.8p23f) - 0x4b400000, half = whole >> 1;
+  return x * from_bits((half + 127) << 23) * from_bits((whole - half + 127) << 23);
+}
+
+// The two hottest functions are inlined. The rest come from SLEEF or from libm.
+// Their polynomials are minimax fits for relative error.
+T exp(T x) {
+  B vanishes = lt(x, k(-104));  // set aside, since underflow is slow on some processors
+  x = select(vanishes, k(0), select(lt(k(89), x), k(89), x));
+  T n = fma(x, k(0x1.715476p0f), k(0x1.8p23f)) - 0x1.8p23f;
+  T r = fma(n, k(-0x1.7f7d1cp-20f), fma(n, k(-0x1.62e4p-1f), x));
+  T tail = fma(fma(fma(fma(k(0.001381457f), r, k(0.008368738f)), r, k(0.04166839f)), r, k(0.16666521f)), r, k(0.49999994f));
+  return select(vanishes, k(0), scale(fma(tail, r * r, r) + 1, n));
+}
+T tanh(T x) {
+  T size = abs(x), s = x * x;
+  T tail = fma(fma(fma(fma(k(-0.0057049333f), s, k(0.020639041f)), s, k(-0.0537397f)), s, k(0.13331442f)), s, k(-0.3333328f));
+  T far = 1 - 2 / (exp(size + size) + 1);
+  return copysign(select(lt(size, k(0.625)), fma(tail * s, size, size), far), x);
+}

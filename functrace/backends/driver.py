@@ -1,0 +1,151 @@
+"""A plan as a generated Python function of straight-line calls. This alone is the `torch` backend."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from functrace.compiler.kernel_builder import Launch
+from functrace.compiler.plan import Call, Plan, Step
+from functrace.errors import FunctraceError
+from functrace.ir import Atom, Equation, Literal, Program, Var
+from functrace.ir.evaluate import CheckFailure, CompiledProgram, literal_tensor
+from functrace.ir.origin import located
+from functrace.ir.strides import Strides, same_strides
+
+# (*operands) -> results that share memory with nothing else
+Executable = Callable[..., list[torch.Tensor]]
+NestedCompiler = Callable[[Program], CompiledProgram]
+
+
+def with_strides(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:
+    if same_strides(tensor.shape, tensor.stride(), strides):
+        return tensor.as_strided(tensor.shape, strides)
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+class Driver:
+    """Writes the function. A backend with kernels overrides `runs_natively` and `write_native`."""
+
+    def __init__(self, plan: Plan, compile_nested: NestedCompiler) -> None:
+        self.plan = plan
+        self._compile_nested = compile_nested
+        self._namespace: dict[str, Any] = {"with_strides": with_strides}
+        self._names: dict[Atom, str] = {}
+        self._locals: set[Atom] = set()
+        self._lines: list[str] = []
+        self._equation_at: dict[int, Equation] = {}
+        self._read_natively: set[Atom] = set()
+
+    def runs_natively(self, step: Step) -> bool:
+        return isinstance(step, Launch)
+
+    def write_native(self, steps: Sequence[Step]) -> None:
+        """Run consecutive native steps."""
+        raise NotImplementedError
+
+    def native_reads(self, step: Step) -> Sequence[Atom]:
+        """The stored values whose memory a native step reads."""
+        return step.reads
+
+    def destination(self, var: Var) -> str | None:
+        """The tensor that a torch call should write `var` into, if one is planned."""
+        return None
+
+    def constant(self, value: Any) -> str:
+        name = f"c{len(self._namespace)}"
+        self._namespace[name] = value
+        return name
+
+    def name(self, atom: Atom) -> str:
+        if atom not in self._names:
+            if isinstance(atom, Literal):
+                with torch.inference_mode(False):
+                    self._names[atom] = self.constant(literal_tensor(atom))
+            else:
+                self._names[atom] = f"v{len(self._names)}"
+                self._locals.add(atom)
+        return self._names[atom]
+
+    def line(self, text: str, equation: Equation | None = None) -> None:
+        self._lines.append(f"    {text}")
+        if equation is not None:
+            self._equation_at[len(self._lines) + 1] = equation
+
+    def write_call(self, call: Call) -> None:
+        equation, primitive = call.equation, call.equation.primitive
+        params = {
+            k: self._compile_nested(v) if isinstance(v, Program) else v for k, v in equation.params.items()
+        }
+        operands = ", ".join(map(self.name, call.reads))
+        target = self.destination(call.writes[0]) if primitive.run_into else None
+        rule: Any = primitive.run_into if target else primitive.run
+        function = self.constant(functools.partial(rule, **params) if params else rule)
+        if target:
+            self.line(f"{function}({operands}, out={target})", equation)
+            return
+        results = ", ".join(map(self.name, call.writes))
+        self.line(f"{f'[{results}]' if primitive.multiple else results} = {function}({operands})", equation)
+        for var in self._read_natively.intersection(call.writes):
+            self._conform(var, self.plan.places[var].strides)
+
+    def _conform(self, atom: Atom, strides: Strides) -> None:
+        if atom.shape:
+            name = self.name(atom)
+            self.line(f"if {name}.stride() != {strides}: {name} = with_strides({name}, {strides})")
+
+    def parameters(self) -> list[str]:
+        return [self.name(var) for var in self.plan.program.inputs]
+
+    def build(self) -> Executable:
+        plan = self.plan
+        header = f"def run({', '.join(self.parameters())}):"
+        self._read_natively = {
+            atom for step in plan.steps if self.runs_natively(step) for atom in self.native_reads(step)
+        }
+        pairs = zip(plan.steps, plan.last_uses, strict=True)
+        for native, run in itertools.groupby(pairs, key=lambda pair: self.runs_natively(pair[0])):
+            together = list(run)
+            for batch in [together] if native else ([pair] for pair in together):
+                steps = [step for step, _ in batch]
+                if native:
+                    self.write_native(steps)
+                elif isinstance(steps[0], Call):
+                    self.write_call(steps[0])
+                if dead := [
+                    self._names[var] for _, released in batch for var in released if var in self._locals
+                ]:
+                    self.line(f"del {', '.join(dead)}")
+        written_natively = {var for step in plan.steps if self.runs_natively(step) for var in step.writes}
+        for output, strides in zip(plan.program.outputs, plan.result_strides, strict=True):
+            if strides is not None and not (
+                output in written_natively and plan.places[output].strides == strides
+            ):
+                self._conform(output, strides)
+        self.line(f"return [{', '.join(map(self.name, plan.program.outputs))}]")
+        exec(compile("\n".join([header, *self._lines]), "<functrace program>", "exec"), self._namespace)
+        return _locating_errors(self._namespace.pop("run"), self._equation_at)
+
+
+def _locating_errors(run: Executable, equation_at: dict[int, Equation]) -> Executable:
+    """An error from a torch call names the user's line that the call came from."""
+
+    def execute(*operands: Any) -> list[torch.Tensor]:
+        try:
+            return run(*operands)
+        except Exception as error:
+            frame = error.__traceback__ and error.__traceback__.tb_next
+            equation = equation_at.get(frame.tb_lineno) if frame else None
+            if equation is None or equation.primitive.nests or isinstance(error, FunctraceError):
+                raise
+            if isinstance(error, CheckFailure):
+                raise error.at(equation) from None
+            if error.args and isinstance(error.args[0], str):
+                error.args = (located(error.args[0], equation.origin.location), *error.args[1:])
+            raise
+
+    return execute

@@ -1,0 +1,153 @@
+"""Loop axes, and positions as affine functions of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from functrace import primitives as p
+from functrace.ir import Equation, Shape
+from functrace.ir.strides import contiguous_strides
+
+
+class Axis:
+    """A loop variable. It can later be split in two or identified with another: `parts` then stand for it."""
+
+    __slots__ = ("parts", "size")
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.parts: Sequence[Axis] = ()
+
+    def split(self, inner: int) -> None:
+        self.parts = (Axis(self.size // inner), Axis(inner))
+
+
+def leaves(axes: Iterable[Axis]) -> list[Axis]:
+    """The axes that now stand for `axes`, outermost first."""
+    result: list[Axis] = []
+    for axis in axes:
+        if axis.parts:
+            axis.parts = leaves(axis.parts)
+            result += axis.parts
+        else:
+            result.append(axis)
+    return result
+
+
+def extent(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def paired(left: Sequence[Axis], right: Sequence[Axis]) -> list[tuple[Axis, Axis]] | None:
+    """Two loop nests over the same elements, matched axis for axis by splitting them, if they can be."""
+    ours, theirs, pairs = list(left), list(right), []
+    while ours and theirs:
+        a, b = ours.pop(), theirs.pop()
+        if not a.parts and not b.parts:
+            if a.size == b.size:
+                pairs.append((a, b))
+                continue
+            larger, smaller = (a, b) if a.size > b.size else (b, a)
+            if larger.size % smaller.size:
+                return None
+            larger.split(smaller.size)
+        ours += leaves([a])
+        theirs += leaves([b])
+    return None if ours or theirs else pairs
+
+
+class Affine(NamedTuple):
+    """`offset + sum(coefficient * term)`. A term is an Axis, or in a kernel the number of an integer value."""
+
+    terms: dict[Hashable, int]
+    offset: int = 0
+
+    @staticmethod
+    def over(axes: Iterable[Axis]) -> Affine:
+        """The row-major position within a nest of loops."""
+        nest = list(axes)
+        return Affine(dict(zip(nest, contiguous_strides(tuple(axis.size for axis in nest)), strict=True)))
+
+    def resolved(self) -> Affine:
+        """The same function, of axes that have no parts."""
+        terms: dict[Hashable, int] = {}
+        for term, coefficient in self.terms.items():
+            inner = Affine.over(leaves([term])).terms if isinstance(term, Axis) and term.parts else {term: 1}
+            for leaf, step in inner.items():
+                terms[leaf] = terms.get(leaf, 0) + coefficient * step
+        return Affine({term: coefficient for term, coefficient in terms.items() if coefficient}, self.offset)
+
+    def as_nest(self, count: int) -> list[Axis] | None:
+        """The axes whose row-major position this is, if it visits each of `count` elements once."""
+        terms = self.resolved().terms
+        nest = sorted((term for term in terms if isinstance(term, Axis)), key=lambda axis: -terms[axis])
+        return (
+            nest if not self.offset and extent(nest) == count and Affine.over(nest).terms == terms else None
+        )
+
+
+# A position in a tensor: one coordinate for each dimension.
+Coordinates = list[Affine]
+ZERO = Affine({})
+
+
+def combined(coordinates: Sequence[Affine], strides: Sequence[int], offset: int = 0) -> Affine:
+    terms: dict[Hashable, int] = {}
+    for coordinate, stride in zip(coordinates, strides, strict=True):
+        offset += coordinate.offset * stride
+        for term, coefficient in coordinate.terms.items():
+            terms[term] = terms.get(term, 0) + coefficient * stride
+    return Affine(terms, offset).resolved()
+
+
+def flattened(coordinates: Coordinates, shape: Shape) -> Affine:
+    return combined(coordinates, contiguous_strides(shape))
+
+
+def unflattened(position: Affine, shape: Shape) -> Coordinates | None:
+    """The coordinates of a row-major position, splitting axes as needed. None if that takes a division."""
+    strides = contiguous_strides(shape)
+    terms: list[dict[Hashable, int]] = [{} for _ in shape]
+    offsets = [position.offset // stride % size for size, stride in zip(shape, strides, strict=True)]
+    low, high = list(offsets), list(offsets)
+    pending = list(position.resolved().terms.items())
+    while pending:
+        axis, coefficient = pending.pop()
+        dim = next(
+            (dim for dim, stride in enumerate(strides) if stride <= abs(coefficient) and shape[dim] > 1), None
+        )
+        if not isinstance(axis, Axis) or dim is None or coefficient % strides[dim]:
+            return None
+        step = coefficient // strides[dim]
+        if abs(step) * (axis.size - 1) >= shape[dim]:
+            inner, rest = divmod(shape[dim], abs(step))
+            if rest or inner < 2 or axis.size % inner:
+                return None
+            axis.split(inner)
+            pending += Affine({axis: coefficient}).resolved().terms.items()
+            continue
+        terms[dim][axis] = step
+        (high if step > 0 else low)[dim] += step * (axis.size - 1)
+    if any(least < 0 or most >= size for least, most, size in zip(low, high, shape, strict=True)):
+        return None
+    return [Affine(*coordinate) for coordinate in zip(terms, offsets, strict=True)]
+
+
+def pulled(view: Equation, coordinates: Coordinates) -> Coordinates | None:
+    """Where, in the operand of `view`, its result's element at `coordinates` is."""
+    primitive, params, source = view.primitive, view.params, view.operands[0]
+    if primitive is p.broadcast_p:
+        return [coordinates[dim] for dim in params["dims"]]
+    if primitive is p.permute_p:
+        return [coordinates[dim] for dim in p.inverse_order(params["order"])]
+    if primitive is p.reshape_p:
+        return unflattened(flattened(coordinates, params["shape"]), source.shape)
+    result = list(coordinates)
+    if primitive is p.slice_p:
+        result[params["axis"]] = combined([coordinates[params["axis"]]], [params["step"]], params["start"])
+    else:
+        for axis in params.get("axes", ()):
+            result[axis] = combined([coordinates[axis]], [-1], source.shape[axis] - 1)
+    return result

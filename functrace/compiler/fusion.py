@@ -1,0 +1,176 @@
+"""Partitioning a program into kernels and torch calls, and putting them in order.
+
+Every equation starts alone. From the last to the first, each joins its readers where one loop nest can run
+both and no third party stands between them, so values are computed as late as they can be.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+from functrace import primitives as p
+from functrace.compiler.axes import Axis, extent
+from functrace.compiler.groups import Group, Node, Read
+from functrace.compiler.kinds import VIEWS, is_fusible, through_views
+from functrace.ir import Atom, Effect, Equation, Program
+
+# How many vertices a search for a path may visit before it assumes one. It keeps fusion linear.
+_SEARCH_LIMIT = 64
+_ROUNDS = 4
+
+
+class _Vertex:
+    """A group or a torch call. `position` is its place in a topological order."""
+
+    def __init__(self, work: Group | Equation, position: int) -> None:
+        self.work = work
+        self.position = position
+        self.after: set[_Vertex] = set()
+        self.before: set[_Vertex] = set()
+
+    def precedes(self, other: _Vertex) -> None:
+        self.after.add(other)
+        other.before.add(self)
+
+
+class _Graph:
+    def __init__(self, program: Program, device_type: str | None) -> None:
+        self._producers = program.producers()
+        self._vertex_of: dict[Atom, _Vertex] = {}
+        self._nodes: dict[Atom, Node] = {}
+        self._reads: dict[Node, list[Read]] = {}
+        self._readers: defaultdict[Atom, list[tuple[Node, Read]]] = defaultdict(list)
+        self.vertices: set[_Vertex] = set()
+        last_effect: _Vertex | None = None
+        checks: list[_Vertex] = []
+        for position, equation in enumerate(program.equations):
+            if equation.primitive in VIEWS or equation.primitive is p.iota_p:
+                continue
+            vertex = self._add(equation, position, is_fusible(equation, device_type))
+            effects = equation.effects
+            # Checks may pass each other and draws, which only changes which error is raised. They precede output.
+            if effects - {Effect.CHECK}:
+                for earlier in filter(None, [last_effect, *(checks if Effect.IO in effects else ())]):
+                    earlier.precedes(vertex)
+                last_effect, checks = vertex, [] if Effect.IO in effects else checks
+            elif effects:
+                checks.append(vertex)
+
+    def _add(self, equation: Equation, position: int, fusible: bool) -> _Vertex:
+        work: Group | Equation = equation
+        if fusible:
+            node = self._nodes[equation.outputs[0]] = Node(equation, position)
+            self._reads[node] = node.reads(self._producers)
+            for read in self._reads[node]:
+                self._readers[read.source].append((node, read))
+            work = Group(node)
+        vertex = _Vertex(work, position)
+        self.vertices.add(vertex)
+        for operand in equation.operands:
+            if producer := self._vertex_of.get(through_views(operand, self._producers)[0]):
+                producer.precedes(vertex)
+        self._vertex_of.update(dict.fromkeys(equation.outputs, vertex))
+        return vertex
+
+    def fuse_with_readers(self) -> bool:
+        changed = False
+        refused: set[tuple[_Vertex, _Vertex]] = set()
+        for output in reversed(self._nodes):
+            readers = {self._vertex_of[node.output]: node for node, _ in self._readers.get(output, ())}
+            for reader in sorted(readers, key=lambda vertex: vertex.position)[:_SEARCH_LIMIT]:
+                pair = self._vertex_of[output], self._vertex_of[readers[reader].output]
+                if pair[0] is not pair[1] and pair not in refused:
+                    if self._merge(*pair, []):
+                        changed = True
+                    else:
+                        refused.add(pair)
+        return changed
+
+    def fuse_siblings(self) -> bool:
+        """Equations that read all of one stored tensor read it once."""
+        changed = False
+        for source, readers in self._readers.items():
+            whole = [(n, r.nest) for n, r in readers if r.nest and extent(n.domain) == source.type.numel]
+            for pair in itertools.pairwise(whole):
+                (a, a_nest), (b, b_nest) = sorted(
+                    pair, key=lambda item: self._vertex_of[item[0].output].position
+                )
+                first, second = self._vertex_of[a.output], self._vertex_of[b.output]
+                changed |= first is not second and self._merge(first, second, [(a_nest, b_nest)])
+        return changed
+
+    def _merge(self, first: _Vertex, second: _Vertex, links: list[tuple[list[Axis], list[Axis]]]) -> bool:
+        assert isinstance(first.work, Group) and isinstance(second.work, Group)
+        downstream = _between(first, second, forward=True)
+        upstream = _between(second, first, forward=False) if downstream else []
+        if downstream is None or upstream is None:
+            return False
+        used = []
+        for node, read in self._edges(first, second):
+            if read.nest is None:
+                return False
+            links.append((node.output_axes, read.nest))
+            used.append(node)
+        nodes = first.work.nodes
+        if not second.work.absorb(first.work, links, used):
+            return False
+        self._vertex_of.update({node.output: second for node in nodes})
+        _contract(first, second, upstream, downstream)
+        self.vertices.remove(first)
+        return True
+
+    def _edges(self, first: _Vertex, second: _Vertex) -> Iterator[tuple[Node, Read]]:
+        """Each read by `second` of a node of `first`, found from the smaller side."""
+        assert isinstance(first.work, Group) and isinstance(second.work, Group)
+        if (
+            len(first.work.nodes) == 1
+            and len(readers := self._readers.get(first.work.nodes[0].output, [])) < _SEARCH_LIMIT
+        ):
+            reads = [read for node, read in readers if self._vertex_of[node.output] is second]
+        else:
+            reads = [read for node in second.work.nodes for read in self._reads[node]]
+        return (
+            (self._nodes[read.source], read) for read in reads if self._vertex_of.get(read.source) is first
+        )
+
+
+def _between(start: _Vertex, end: _Vertex, forward: bool) -> list[_Vertex] | None:
+    """What `start` reaches among the vertices placed between it and `end`. None if one of them reaches `end`."""
+    low, high = sorted((start.position, end.position))
+    found: dict[_Vertex, None] = {}
+    pending = [start]
+    while pending:
+        vertex = pending.pop()
+        neighbours = vertex.after if forward else vertex.before
+        if (vertex is not start and end in neighbours) or len(found) > _SEARCH_LIMIT:
+            return None
+        fresh = [other for other in neighbours if low < other.position < high and other not in found]
+        found.update(dict.fromkeys(fresh))
+        pending += fresh
+    return sorted(found, key=lambda vertex: vertex.position) if len(found) <= _SEARCH_LIMIT else None
+
+
+def _contract(first: _Vertex, second: _Vertex, upstream: list[_Vertex], downstream: list[_Vertex]) -> None:
+    """Make `second` stand for both, and deal the affected positions out again so that the order stays valid."""
+    for other in first.before:
+        other.after.remove(first)
+        other.precedes(second)
+    for other in first.after:
+        other.before.remove(first)
+        if other is not second:
+            second.precedes(other)
+    positions = sorted(vertex.position for vertex in (first, second, *upstream, *downstream))
+    del positions[len(upstream)]
+    for vertex, position in zip((*upstream, second, *downstream), positions, strict=True):
+        vertex.position = position
+
+
+def fuse(program: Program, device_type: str | None) -> list[Group | Equation]:
+    """The program's work in an order in which it can run. Views and iotas are left to whoever reads them."""
+    graph = _Graph(program, device_type)
+    for _ in range(_ROUNDS):
+        if not (graph.fuse_with_readers() or graph.fuse_siblings()):
+            break
+    return [vertex.work for vertex in sorted(graph.vertices, key=lambda vertex: vertex.position)]

@@ -1,0 +1,170 @@
+"""The schedule that a backend runs: kernel launches and torch calls, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from functrace import primitives as p
+from functrace.compiler.fusion import fuse
+from functrace.compiler.groups import Group
+from functrace.compiler.kernel_builder import Launch, Surroundings, build_launch
+from functrace.compiler.kinds import VIEWS, materialize, through_views
+from functrace.compiler.layouts import Place, preferred_strides, result_strides
+from functrace.compiler.recompute import recompute_in_backward
+from functrace.compiler.simplify import simplify
+from functrace.ir import CPU, Atom, Equation, Literal, Origin, Program, TensorType, Var
+from functrace.ir.strides import Strides
+
+_RENUMBERING = (p.reshape_p, p.permute_p)
+
+
+class Call(NamedTuple):
+    """An equation run by torch. A 0-dim operand may stand in `reads` for its broadcast."""
+
+    equation: Equation
+    reads: tuple[Atom, ...]
+
+    @property
+    def writes(self) -> tuple[Var, ...]:
+        return self.equation.outputs
+
+
+Step = Launch | Call
+
+
+@dataclass
+class Plan:
+    program: Program
+    steps: list[Step]
+    # Where each value that a kernel can read lies. A torch call's result is brought to these strides.
+    places: Mapping[Atom, Place]
+    result_strides: Sequence[Strides | None]
+
+    @cached_property
+    def owners(self) -> dict[Atom, Atom]:
+        """For each result of a call that may be a view, the value whose memory it shares."""
+        owners: dict[Atom, Atom] = {}
+        for step in self.steps:
+            if isinstance(step, Call) and step.equation.primitive.aliases:
+                owners.update(dict.fromkeys(step.writes, owners.get(step.reads[0], step.reads[0])))
+        return owners
+
+    def owner(self, atom: Atom) -> Atom:
+        return self.owners.get(atom, atom)
+
+    @cached_property
+    def last_uses(self) -> list[list[Var]]:
+        """For each step, the temporaries that nothing needs after it, directly or through a view."""
+        last: dict[Atom, int] = {}
+        for position, step in enumerate(self.steps):
+            for atom in (*step.reads, *step.writes):
+                last[atom] = last[self.owner(atom)] = position
+        kept = {*self.program.inputs, *self.program.outputs, *map(self.owner, self.program.outputs)}
+        result: list[list[Var]] = [[] for _ in self.steps]
+        for atom, position in last.items():
+            if isinstance(atom, Var) and atom not in kept:
+                result[position].append(atom)
+        return result
+
+
+def _with_owned_results(program: Program) -> Program:
+    """Results belong to the caller, so each must be all of a block of memory that nothing else is."""
+    producers = program.producers()
+    equations, outputs = list(program.equations), []
+    taken: set[Atom] = set()
+    for output in program.outputs:
+        base = output
+        while (equation := producers.get(base)) and equation.primitive in _RENUMBERING:
+            base = equation.operands[0]
+        if (
+            equation is None
+            or base in taken
+            or equation.primitive.aliases
+            or equation.primitive in (*VIEWS, p.iota_p)
+        ):
+            copy = Var(output.type)
+            equations.append(
+                Equation(materialize, (output,), (copy,), {}, equation.origin if equation else Origin())
+            )
+            output = copy
+        else:
+            taken.add(base)
+        outputs.append(output)
+    return Program(program.inputs, equations, outputs, program.name)
+
+
+class _Scheduler:
+    def __init__(self, program: Program, input_strides: Sequence[Strides]) -> None:
+        self.producers = program.producers()
+        self.places: dict[Atom, Place] = {
+            var: Place(var, strides) for var, strides in zip(program.inputs, input_strides, strict=True)
+        }
+        self.steps: list[Step] = []
+        self._made: set[Atom] = set()
+
+    def call(self, equation: Equation) -> None:
+        reads = self._unbroadcast(equation) if equation.primitive.elementwise else equation.operands
+        self.make_views(reads)
+        self.steps.append(Call(equation, reads))
+        self.places.update(
+            {x: Place(x, s) for x, s in zip(equation.outputs, result_strides(equation), strict=True)}
+        )
+
+    def make_views(self, atoms: Iterable[Atom]) -> None:
+        """Views and iotas become tensors only where torch needs them."""
+        for atom in atoms:
+            source, chain = through_views(atom, self.producers)
+            producer = self.producers.get(source)
+            for equation in ([producer] if producer and producer.primitive is p.iota_p else []) + chain[::-1]:
+                if equation.outputs[0] not in self._made:
+                    self._made.add(equation.outputs[0])
+                    self.steps.append(Call(equation, equation.operands))
+
+    def _unbroadcast(self, equation: Equation) -> tuple[Atom, ...]:
+        """torch takes a 0-dim CPU tensor beside a tensor on any device, so it is neither moved nor expanded."""
+
+        def scalar(atom: Atom) -> Atom:
+            if isinstance(atom, Literal):
+                return Literal(atom.value, TensorType((), atom.dtype, CPU))
+            source = through_views(atom, self.producers)[0]
+            return atom if source.shape else source
+
+        scalars = tuple(map(scalar, equation.operands))
+        whole = any(a is b for a, b in zip(scalars, equation.operands, strict=True))
+        return scalars if whole and equation.primitive is not p.make_complex else equation.operands
+
+
+def plan_program(
+    program: Program,
+    input_strides: Sequence[Strides],
+    strides_of_results: Sequence[Strides | None],
+    device_type: str | None,
+) -> Plan:
+    """Plan `program` with kernels for devices of `device_type`, or with none. A result with no strides may have any."""
+    program = simplify(program, fuses=device_type is not None)
+    if device_type is not None:
+        program = recompute_in_backward(program)
+    program = _with_owned_results(program)
+    scheduler = _Scheduler(program, input_strides)
+    work = fuse(program, device_type)
+    producers = scheduler.producers
+    stored = {through_views(output, producers)[0] for output in program.outputs}
+    for item in work:
+        equations = [node.equation for node in item.nodes] if isinstance(item, Group) else [item]
+        sources = {
+            through_views(operand, producers)[0] for equation in equations for operand in equation.operands
+        }
+        stored |= sources.difference(equation.outputs[0] for equation in equations if equation.outputs)
+    surroundings = Surroundings(
+        producers, scheduler.places, preferred_strides(program, strides_of_results), stored
+    )
+    for item in work:
+        if isinstance(item, Group):
+            scheduler.steps.append(build_launch(item, surroundings))
+        else:
+            scheduler.call(item)
+    scheduler.make_views(program.outputs)
+    return Plan(program, scheduler.steps, scheduler.places, strides_of_results)
