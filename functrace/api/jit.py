@@ -161,7 +161,11 @@ class Jitted:
                 variants[:] = [other for other in variants if other is not variant]
             elif (operands := variant.operands_for(arguments)) is not None:
                 return variant.run(operands, backend)
+        earlier = [other.references for group in list(self._variants.values()) for other in group]
+        intact = [references for references in earlier if references.unchanged()]
         staged = self._stage(leaves, tree, static, arguments)
+        for references in intact:
+            references.accept_changes()  # they are the function's own, such as a line appended to a log
         roots = [leaf for leaf in leaves if not isinstance(leaf, torch.Tensor)]
         variant = _Variant(staged, arguments, [self._function, *roots])
         variants[:] = [variant, *variants[: _MAX_VARIANTS - 1]]

@@ -78,6 +78,9 @@ class References:
         self._slots: list[tuple[Any, str]] = []
         self._containers: list[Any] = []
         _Walk(self).run(roots)
+        self.accept_changes()
+
+    def accept_changes(self) -> None:
         self._snapshot = self._read()
 
     def _read(self) -> list[Any]:

@@ -51,7 +51,7 @@ def _usable(configured: str) -> Path:
     message = f"functrace cannot keep kernels in {folder} ({reason}), so each process compiles its own."
     warnings.warn(f"{message} Set FUNCTRACE_CACHE_DIR to a folder of your own.", RuntimeWarning, stacklevel=2)
     temporary, owner = tempfile.mkdtemp(prefix="functrace-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(temporary, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(temporary, ignore_errors=True) if os.getpid() == owner else None)
     return Path(temporary)
 
 

@@ -203,9 +203,8 @@ def _choose_outer(choices: list[Axes], order: list[Axis]) -> Axes:
 
 def _strides_following(node: Node, order: list[Axis]) -> Strides:
     """Dense strides for a node's result, in the kernel's memory order."""
-    ranks = [
-        min((order.index(axis) for axis in c.resolved().terms), default=-1) for c in node.output_coordinates
-    ]  # type: ignore[arg-type]
+    terms = [coordinate.resolved().terms for coordinate in node.output_coordinates]
+    ranks = [next((rank for rank, axis in enumerate(order) if axis in own), -1) for own in terms]
     moving = iter(sorted((dim for dim, rank in enumerate(ranks) if rank >= 0), key=ranks.__getitem__))
     return dense_strides(
         node.output.shape, [next(moving) if rank >= 0 else dim for dim, rank in enumerate(ranks)]

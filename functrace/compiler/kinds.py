@@ -15,8 +15,8 @@ from functrace.primitives.rules import elementwise
 VIEWS = frozenset({p.broadcast_p, p.reshape_p, p.permute_p, p.slice_p, p.flip_p, p.fence})
 
 # Gives a result memory of its own.
-materialize = elementwise("materialize", torch.clone, ALL, "{0}")
-materialize.infer = lambda x: x
+materialize = elementwise("materialize", torch.clone, ALL, "{0}", lambda dx, x, y: dx)
+materialize.infer = lambda x: x  # of any dtype
 
 
 def is_library_call(primitive: Primitive) -> bool:

@@ -19,6 +19,7 @@ from functrace.ir import CPU, Atom, Equation, Literal, Origin, Program, TensorTy
 from functrace.ir.strides import Strides
 
 _RENUMBERING = (p.reshape_p, p.permute_p)
+_ONE_DEVICE_ONLY = (p.make_complex, p.copysign)
 
 
 class Call(NamedTuple):
@@ -134,7 +135,7 @@ class _Scheduler:
 
         scalars = tuple(map(scalar, equation.operands))
         whole = any(a is b for a, b in zip(scalars, equation.operands, strict=True))
-        return scalars if whole and equation.primitive is not p.make_complex else equation.operands
+        return scalars if whole and equation.primitive not in _ONE_DEVICE_ONLY else equation.operands
 
 
 def plan_program(

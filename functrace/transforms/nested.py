@@ -90,11 +90,11 @@ def build_body(
 def inline_here(program: Program, operands: Sequence[Atom]) -> list[Atom]:
     """`inline`, inside the remat regions and the pass of the equation that is being rewritten."""
     builder = current_builder()
-    location, regions, backward = builder.origin
+    location, regions, backward, _ = builder.origin
 
     def emit(equation: Equation, values: list[Atom]) -> Sequence[Atom]:
         own = equation.origin
-        builder.origin = Origin(own.location or location, regions + own.regions, backward)
+        builder.origin = Origin(own.location or location, regions + own.regions, backward, own.recomputed)
         return replay(equation, values)
 
     return inline(program, operands, emit)

@@ -117,7 +117,12 @@ def test_special_values(table, arity, dtype, backend):
     inputs = {name: grid(SPECIAL, arity, dtype) for name in table}
     actual = ft.jit(applied(table))(inputs)
     for name, expected in applied(table)(inputs).items():
-        assert_identical(actual[name], expected, name, signed_zeros=name not in EITHER_ZERO)
+        settled = torch.ones_like(expected, dtype=torch.bool)
+        if name in ("remainder", "fmod"):
+            # Where a finite quotient overflows, eager's vector loop gives NaN and its scalar tail is exact.
+            x, y = inputs[name]
+            settled = ~((x / y).isinf() & x.isfinite() & (y != 0))
+        assert_identical(actual[name][settled], expected[settled], name, signed_zeros=name not in EITHER_ZERO)
 
 
 @each_table
@@ -228,9 +233,14 @@ def test_sinc_is_smooth_at_zero(backend):
 
 def test_broadcasting_and_mixed_dtypes(backend):
     def f(column, row, counts, scalar):
-        return (column * row + counts) / scalar, torch.where(counts > 1, column, row), row.clamp(max=column)
+        # The quotient is float32, and so is the precision of the divisor's gradient.
+        return (
+            (column * row + counts) / scalar.double(),
+            torch.where(counts > 1, column, row),
+            row.clamp(max=column),
+        )
 
-    scalar = torch.tensor(0.7, dtype=torch.float64)
+    scalar = torch.tensor(0.7)
     assert_matches_eager(f, torch.randn(3, 1), torch.randn(4).half(), torch.arange(4), scalar)
     assert_matches_eager(f, torch.randn(0, 1), torch.randn(4).half(), torch.arange(4), scalar)
 

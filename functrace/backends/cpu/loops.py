@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 from functrace.backends.c.expression import Expressions, memory_type, register_type
@@ -61,7 +61,7 @@ class Loops:
             -(-sizes[axis] // self.lanes) if axis == self.vector_axis else sizes[axis] for axis in axes
         )
 
-    def lanes_over(self, axes: Iterable[int]) -> int:
+    def lanes_over(self, axes: Collection[int]) -> int:
         return self.lanes if self.vector_axis in axes else 1
 
     def reserve(self, nbytes: int) -> int:

@@ -45,6 +45,19 @@ class Unit(NamedTuple):
     flags: tuple[str, ...] = ()
 
 
+def _start(command: Sequence[str]) -> subprocess.Popen[str]:
+    """In a process group of its own, so that the compiler's children can be stopped with it."""
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    )
+
+
 class Toolchain:
     """A compiler that is known to work, because the runtime has been built with it."""
 
@@ -97,16 +110,7 @@ class Toolchain:
                         str(file.with_suffix(".so")),
                         "-lm",
                     ]
-                    pipes = {
-                        "stdin": subprocess.DEVNULL,
-                        "stdout": subprocess.PIPE,
-                        "stderr": subprocess.STDOUT,
-                    }
-                    processes.append(
-                        subprocess.Popen(
-                            command, text=True, errors="replace", start_new_session=True, **pipes
-                        )
-                    )  # type: ignore[call-overload]
+                    processes.append(_start(command))
                 return [self._finish(*job) for job in zip(processes, units, files, strict=True)]
         except (OSError, subprocess.TimeoutExpired) as error:
             raise BackendError(f"Compiling with {self._command[0]} failed: {error}.") from error
