@@ -1,7 +1,9 @@
 """JAX-style function transforms for plain PyTorch code."""
 
-from functrace import errors
+from functrace import errors, testing
+from functrace.api import autograd_functions, autograd_grad  # noqa: F401 (they register interceptors)
 from functrace.api.control_flow import cond, fori_loop, scan, while_loop
+from functrace.api.custom_rules import custom_jvp, custom_vjp
 from functrace.api.derivatives import (
     grad,
     jvp,
@@ -27,6 +29,8 @@ __all__ = [
     "TensorType",
     "clear_caches",
     "cond",
+    "custom_jvp",
+    "custom_vjp",
     "errors",
     "eval_shape",
     "explain",
@@ -44,6 +48,7 @@ __all__ = [
     "result_type",
     "scan",
     "stop_gradient",
+    "testing",
     "value_and_grad",
     "vjp",
     "vmap",

@@ -143,3 +143,7 @@ def broadcast_prefix(prefix: Any, tree: Any, name: str, of: str) -> list[Any]:
 
 def is_number(leaf: Any) -> bool:
     return isinstance(leaf, bool | int | float | complex | np.number | np.bool_)
+
+
+def is_traced_float(leaf: Any) -> bool:
+    return type(leaf) is FloatTracer

@@ -28,7 +28,9 @@ _VALUES = (bool, int, float, complex, str, bytes)
 _MODULE_STATE = frozenset(
     {"training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
 )
-_ALWAYS_FOLLOWED = frozenset({"forward", "__call__", "__wrapped__", "__getitem__", "__getattr__"})
+_ALWAYS_FOLLOWED = frozenset(
+    {"forward", "backward", "setup_context", "__call__", "__wrapped__", "__getitem__", "__getattr__"}
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _LIBRARIES = sys.stdlib_module_names | {"torch", "functrace", "numpy", "optree"}
 _NUMPY = os.path.dirname(np.__file__) + os.sep

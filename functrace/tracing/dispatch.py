@@ -34,8 +34,6 @@ class DispatchMode:
         trace = current_trace()
         trace.mark()
         kwargs = kwargs or {}
-        if torch_internals.inside_autograd_function():
-            raise UnsupportedError(located("functrace cannot trace a torch.autograd.Function."))
         if trace.pending_floats:
             args, kwargs = trace.pending_floats.restore(args, kwargs)
         try:

@@ -10,7 +10,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from functrace import primitives as p
-from functrace.errors import UnsupportedError
+from functrace.errors import ConcretizationError, UnsupportedError
+from functrace.ir import Literal
 from functrace.ir.origin import located
 from functrace.ir.promotion import join, scalar_dtype
 from functrace.tracing import torch_internals
@@ -23,12 +24,12 @@ from functrace.tracing.tracer import Tracer
 
 # (the torch function, *its arguments) -> its result
 Interceptor = Callable[..., Any]
-_INTERCEPTORS: dict[Any, Interceptor] = {}
+INTERCEPTORS: dict[Any, Interceptor] = {}
 
 
 def intercepts(*functions: Any) -> Callable[[Interceptor], Interceptor]:
     def register(interceptor: Interceptor) -> Interceptor:
-        _INTERCEPTORS.update(dict.fromkeys(functions, interceptor))
+        INTERCEPTORS.update(dict.fromkeys(functions, interceptor))
         return interceptor
 
     return register
@@ -39,7 +40,7 @@ class FunctionMode(TorchFunctionMode):
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        interceptor = _INTERCEPTORS.get(function)
+        interceptor = INTERCEPTORS.get(function)
         if interceptor is not None:
             return interceptor(function, *args, **kwargs)
         if current_trace().has_floats:
@@ -197,6 +198,23 @@ def _set_requires_grad(function: Any, tensor: torch.Tensor, requires_grad: bool 
     return function(tensor, requires_grad)
 
 
+@intercepts(torch_internals.is_all_true)
+def _validate(function: Any, valid: torch.Tensor) -> torch.Tensor:
+    """Where torch's validation has no single verdict to read, as under vmap, it becomes a run-time check."""
+    trace = current_trace()
+    trace.mark()
+    flags = trace.read(valid)
+    verdict = (
+        p.min(flags, range(flags.ndim)) if flags.type.numel else Literal(True, flags.type.with_shape(()))
+    )
+    try:
+        trace.concrete(verdict)
+    except ConcretizationError:
+        p.check(flags, flags, ValueError, "A distribution got a parameter or a value outside its support.")
+        verdict = Literal(True, verdict.type)
+    return trace.wrap(verdict)
+
+
 def _refuse(what: str, advice: str) -> Interceptor:
     def refuse(*_: Any, **__: Any) -> Any:
         raise UnsupportedError(located(f"functrace cannot trace {what}.", advice=advice))
@@ -204,8 +222,8 @@ def _refuse(what: str, advice: str) -> Interceptor:
     return refuse
 
 
-intercepts(torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)(
-    _refuse("torch.autograd inside a function", "Use functrace.grad or functrace.vjp there.")
+intercepts(torch.Tensor.backward, torch.autograd.backward)(
+    _refuse("backward() inside a function", "Use functrace.grad or torch.autograd.grad there.")
 )
 intercepts(torch.Tensor.register_hook, torch.Tensor.retain_grad)(
     _refuse("gradient hooks", "Use functrace.custom_vjp to change or observe a gradient.")

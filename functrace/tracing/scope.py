@@ -9,6 +9,7 @@ from functrace.ir import building
 from functrace.tracing import torch_internals
 from functrace.tracing.dispatch import MODE
 from functrace.tracing.functions import FunctionMode
+from functrace.tracing.patches import PATCHES
 from functrace.tracing.trace import Trace, state
 
 
@@ -44,5 +45,6 @@ def tracing() -> Iterator[Trace]:
             stack.enter_context(torch_internals.without_autograd())
             stack.enter_context(torch_internals.dispatching_to(MODE))
             stack.enter_context(FunctionMode())
+            stack.enter_context(PATCHES)
         yield trace
         trace.reader.seeding.verify()

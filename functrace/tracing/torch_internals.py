@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils.checkpoint
 
 from functrace.errors import BackendError
 
@@ -24,7 +25,10 @@ REQUIRED = (
     "_C._disabled_torch_function_impl",
     "_C._is_any_autocast_enabled",
     "_C._len_torch_function_stack",
-    "_C._is_fwd_grad_enabled",
+    "_C._dispatch_tls_is_dispatch_key_excluded",
+    "_is_all_true",
+    "autograd.function._SingleLevelFunction",
+    "utils.checkpoint._checkpoint_without_reentrant_generator",
     "_C._functorch.is_functorch_wrapped_tensor",
     "autograd.forward_ad._current_level",
     "Tensor._make_wrapper_subclass",
@@ -93,9 +97,10 @@ def default_device() -> torch.device | None:
     return torch.get_default_device() if _C._len_torch_function_stack() else None
 
 
-def inside_autograd_function() -> bool:
-    """torch turns forward-mode AD off while the `forward` of an autograd.Function runs."""
-    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+def bypasses_autograd() -> bool:
+    """Whether operators now skip autograd and reach a dispatch mode, as those of traced code do."""
+    excluded = _C._dispatch_tls_is_dispatch_key_excluded
+    return excluded(_C.DispatchKey.AutogradFunctionality) and not excluded(_C.DispatchKey.Python)
 
 
 def inside_dual_level() -> bool:
@@ -195,3 +200,26 @@ def stamped_state(state: bytes, stamp: int) -> bytes:
         return state
     word = int.from_bytes(state[_FIRST_WORD], "little") ^ (stamp % 0xFFFFFF + 1)
     return state[: _FIRST_WORD.start] + word.to_bytes(3, "little") + state[_FIRST_WORD.stop :]
+
+
+def patch_function_apply(handler: Callable[..., Any]) -> Callable[[], None]:
+    """Send every autograd.Function's `apply` to `handler(original, cls, *arguments)`. Returns the undo."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return handler(super(base, cls).apply, cls, *args, **kwargs)
+
+    base.apply = classmethod(apply)
+    return lambda: delattr(base, "apply")
+
+
+def patch_checkpoint(handler: Callable[..., Any]) -> Callable[[], None]:
+    """Send the generator behind a non-reentrant checkpoint to `handler(original, *arguments)`."""
+    module, name = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+    original = getattr(module, name)
+    setattr(module, name, functools.partial(handler, original))
+    return lambda: setattr(module, name, original)
+
+
+# How torch.distributions validates its arguments.
+is_all_true = getattr(torch, "_is_all_true", None)

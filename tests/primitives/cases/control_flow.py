@@ -11,7 +11,9 @@ w, h, xs = normal(3), normal(3, seed=1), normal(4, 3, seed=2)
 
 
 def scanned(step, consts, carries, stacks, reverse=False):
-    body = build_body([types_of(consts), types_of(carries), rows_of(stacks)], lambda *x: step(*sum(x, [])))
+    body = build_body(
+        [types_of(consts), types_of(carries), rows_of(stacks)], lambda a, b, c: step(*a, *b, *c)
+    )
     return scan(body, consts, carries, stacks, stacks[0].shape[0], reverse)
 
 

@@ -1,0 +1,72 @@
+"""The calls that no mode sees: `autograd.Function.apply`, and `torch.utils.checkpoint`.
+
+Both are replaced only while some thread is tracing, and the replacements defer to torch on every other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction
+
+from functrace.tracing import torch_internals
+from functrace.tracing.functions import INTERCEPTORS
+from functrace.tracing.trace import current_trace, state
+
+
+def _is_traced() -> bool:
+    return state.trace is not None and torch_internals.bypasses_autograd()
+
+
+def _apply(original: Callable[..., Any], function: type, /, *args: Any, **kwargs: Any) -> Any:
+    if not _is_traced():
+        return original(*args, **kwargs)
+    if function is CheckpointFunction:
+        checkpointed, _, *arguments = args
+        with current_trace().region(None):
+            return checkpointed(*arguments)
+    return INTERCEPTORS[torch.autograd.Function](function, *args, **kwargs)
+
+
+def _checkpoint(original: Callable[..., Iterator[None]], /, *args: Any, **kwargs: Any) -> Iterator[None]:
+    """The generator that a non-reentrant checkpoint advances before its function runs, and again after."""
+    return _region(args[2]) if _is_traced() else original(*args, **kwargs)
+
+
+def _region(context_fn: Callable[[], tuple[Any, Any]]) -> Iterator[None]:
+    context = context_fn()[0]
+    # A dispatch mode here is selective checkpointing, which chooses what to save and changes no value.
+    with (
+        current_trace().region(None),
+        contextlib.nullcontext() if hasattr(context, "__torch_dispatch__") else context,
+    ):
+        yield
+
+
+class _Patches:
+    """A context that any number of threads may be in."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._undo.callback(torch_internals.patch_function_apply(_apply))
+                self._undo.callback(torch_internals.patch_checkpoint(_checkpoint))
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+PATCHES = _Patches()

@@ -1,0 +1,293 @@
+"""`custom`: a program whose derivative the user wrote.
+
+The equation stays in the program through every other transform, and the compiler sees only its expansion.
+The programs of a derivative are not nested programs of the equation: their effects happen only if it is
+differentiated.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+from functrace import primitives as p
+from functrace.errors import DifferentiationError, UnsupportedError
+from functrace.ir import Atom, Effect, Primitive, Program, TensorType, current_builder, zeros
+from functrace.ir.builder import build_program
+from functrace.ir.origin import located
+from functrace.ir.program import dependents
+from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense, total
+from functrace.transforms import nested
+from functrace.transforms.jvp import push_forward
+from functrace.transforms.nested import Flags, build_body, inline_here, parts, place, select, types_of
+from functrace.transforms.transpose import pull_back
+from functrace.transforms.vmap import emit_batched, is_batched
+
+Pushed = tuple[list[Atom], list[Tangent]]
+
+
+class Call(NamedTuple):
+    """One `custom` equation as it is being differentiated. `tangents` has one item per covered operand."""
+
+    primal: Program
+    rule: CustomRule
+    operands: Sequence[Atom]
+    tangents: Sequence[Tangent]
+    reverse: bool
+    split: bool
+
+    def again(self) -> list[Atom]:
+        return custom(self.primal, self.rule, self.operands)
+
+    def leading_inputs(self, program: Program) -> list[Atom]:
+        """What a derivative's program takes first: the operands, then the function's own results.
+
+        Those stand for a rule's call of its own function, which keeps the rule at every higher order.
+        """
+        own = program.inputs[len(self.operands) :][: len(self.primal.outputs)]
+        read = {*program.outputs, *(x for equation in program.equations for x in equation.operands)}
+        return [*self.operands, *([zeros(x.type) for x in own] if read.isdisjoint(own) else self.again())]
+
+
+class Derivative(Protocol):
+    def emit(self, call: Call) -> Pushed:
+        """The results, and a tangent for each differentiable one."""
+
+
+@dataclass(frozen=True)
+class CustomRule:
+    name: str
+    derivative: Derivative
+    covered: Flags  # the operands that the derivative accounts for
+    differentiable: Flags  # the results that it gives a tangent
+    # Whether the other operands, which the function closes over, have their ordinary derivatives or none.
+    sees_closure: bool = True
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def custom(primal: Program, rule: CustomRule, operands: Sequence[Atom]) -> list[Atom]:
+    return list(custom_p.many(*operands, primal=primal, rule=rule))
+
+
+@dataclass(frozen=True)
+class JvpDerivative:
+    """`program` maps the leading inputs and the covered tangents to the results and their tangents."""
+
+    program: Program
+
+    def emit(self, call: Call) -> Pushed:
+        program, count = self.program, len(call.primal.outputs)
+        leading = call.leading_inputs(program)
+        seeds = program.inputs[len(leading) :]
+        if call.split and not dependents(program.equations, seeds).isdisjoint(program.outputs[:count]):
+            # A loop in the rule makes both at once. The rule is linear, so it equals its own derivative.
+            point = [*leading, *(zeros(seed.type) for seed in seeds)]
+            direction = [*[None] * len(leading), *call.tangents]
+            outputs, tangents = push_forward(program, point, direction, call.reverse, split=True)
+            return outputs[:count], tangents[count:]
+        results = inline_here(program, [*leading, *map(dense, call.tangents, seeds)])
+        return results[:count], list(results[count:])
+
+
+@dataclass(frozen=True)
+class Backward:
+    """`program` maps residuals and cotangents to a gradient for each tangent operand, as torch defines it."""
+
+    name: str
+    program: Program
+    residuals: int
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class VjpDerivative:
+    """`forward` maps the leading inputs to the results and the residuals."""
+
+    forward: Program
+    backward: Backward
+    nonzero: Flags  # the covered operands that `backward` gives a gradient
+
+    def emit(self, call: Call) -> Pushed:
+        results = inline_here(self.forward, call.leading_inputs(self.forward))
+        outputs, residuals = parts(results, len(call.primal.outputs))
+        tangents = select(call.tangents, self.nonzero)
+        if not any(tangents):
+            return outputs, [None] * sum(call.rule.differentiable)
+        program = self.backward.program
+        backward = replace(
+            self.backward, program=program.pruned(select(program.outputs, nested.present(tangents)))
+        )
+        operands = [*residuals, *filter(None, tangents)]
+        if call.reverse:
+            return outputs, list(custom_linear_p.many(*operands, backward=backward))
+        return outputs, list(_expand_linear(*operands, backward=backward))
+
+
+@dataclass(frozen=True)
+class FailedDerivative:
+    """Tracing the rule raised `error`, which matters only if the function is differentiated."""
+
+    error: Exception = field(compare=False)
+    description: str
+
+    def emit(self, call: Call) -> Pushed:
+        raise copy.copy(self.error)
+
+
+@dataclass(frozen=True)
+class _BatchedDerivative:
+    """The derivative of an equation before `vmap`, to be batched when it is needed."""
+
+    primal: Program
+    rule: CustomRule
+    batching: Batching
+
+    def emit(self, call: Call) -> Pushed:
+        active, types = nested.present(call.tangents), self.primal.input_types
+        nonzero: list[bool] = []
+
+        def body(*inputs: Atom) -> list[Atom]:
+            operands, seeds = parts(inputs, len(types))
+            inner = Call(self.primal, self.rule, operands, place(seeds, active), call.reverse, call.split)
+            outputs, tangents = self.rule.derivative.emit(inner)
+            nonzero.extend(nested.present(tangents))
+            return [*outputs, *filter(None, tangents)]
+
+        program = build_program(types + select(select(types, self.rule.covered), active), body)
+        results = emit_batched(program, [*call.operands, *filter(None, call.tangents)], self.batching)
+        models = [
+            *call.primal.outputs,
+            *select(select(call.primal.outputs, self.rule.differentiable), nonzero),
+        ]
+        outputs, tangents = parts(list(map(self._like, results, models)), len(call.primal.outputs))
+        return outputs, place(tangents, nonzero)
+
+    def _like(self, result: Atom, model: Atom) -> Atom:
+        if is_batched(result, model):  # the rule gives every example the value that the function does
+            return p.reshape(p.slice(result, 0, 0, 1), model.shape)
+        return self.batching.lift(result, result.ndim == model.ndim)
+
+
+def _closure_tangents(call: Call, tangents: Sequence[Tangent]) -> Sequence[Tangent]:
+    """The ordinary derivative in the values that the function closes over."""
+    primal, rule = call.primal, call.rule
+    loose = [
+        None if flag or not rule.sees_closure else dx for dx, flag in zip(tangents, rule.covered, strict=True)
+    ]
+    if dependents(primal.equations, select(primal.inputs, nested.present(loose))).isdisjoint(primal.outputs):
+        return [None] * len(primal.outputs)
+    if primal.effects - {Effect.CHECK}:
+        message = (
+            f"{rule.name} draws random numbers or has other effects, and closes over a differentiated value."
+        )
+        advice = "Pass that value as an argument, so that the custom rule covers it."
+        raise UnsupportedError(located(message, current_builder().origin.location, advice))
+    here = build_program(primal.input_types, lambda *inputs: inline_here(primal, inputs))
+    return push_forward(here, call.operands, loose, call.reverse, call.split)[1]
+
+
+def _jvp(
+    tangents: Sequence[Tangent],
+    operands: Sequence[Atom],
+    reverse: bool,
+    primal: Program,
+    rule: CustomRule,
+    split: bool = False,
+) -> Pushed:
+    call = Call(primal, rule, operands, select(tangents, rule.covered), reverse, split)
+    outputs, own = (
+        rule.derivative.emit(call) if any(call.tangents) else (call.again(), [None] * len(primal.outputs))
+    )
+    shares = zip(place(own, rule.differentiable), _closure_tangents(call, tangents), strict=True)
+    return outputs, list(map(total, shares))
+
+
+def _batch(
+    batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], primal: Program, rule: CustomRule
+) -> list[Atom]:
+    body = nested.batched_body(primal, tuple(batched), batching)
+    # The rule may make a tangent differ between examples where the result does not.
+    wanted = [flag and any(batched) for flag in rule.differentiable]
+    lifted = build_body(
+        [types_of(operands)], lambda inputs: nested.apply_batched(body, inputs, batching, wanted)
+    )
+    return custom(lifted, replace(rule, derivative=_BatchedDerivative(primal, rule, batching)), operands)
+
+
+def _infer(*operands: TensorType, primal: Program, rule: CustomRule) -> list[TensorType]:
+    nested.require_inputs(primal, operands)
+    return primal.output_types
+
+
+custom_p = Primitive(
+    "custom",
+    _infer,
+    joint_jvp=_jvp,
+    split_jvp=lambda *arguments, **params: _jvp(*arguments, **params, split=True),
+    batch=_batch,
+    expand=lambda *operands, primal, rule: inline_here(primal, operands),
+    multiple=True,
+    nests=True,
+)
+
+
+def _conjugated(values: Sequence[Atom]) -> list[Atom]:
+    return [p.conj(value) for value in values]
+
+
+def _transpose_linear(
+    cotangents: Sequence[Tangent], operands: Sequence[Atom], backward: Backward
+) -> list[Any]:
+    residuals = operands[: backward.residuals]
+    if any(isinstance(x, Linear) for x in residuals):
+        raise NotLinear
+    given = list(map(dense, cotangents, backward.program.inputs[backward.residuals :]))
+    gradients = inline_here(backward.program, [*residuals, *_conjugated(given)])
+    return [*[None] * len(residuals), *_conjugated(gradients)]
+
+
+def _expand_linear(*operands: Atom, backward: Backward) -> list[Atom]:
+    """Forward mode, from a backward function that is linear in its cotangents: transpose it back."""
+    residuals, tangents = parts(operands, backward.residuals)
+    program = backward.program
+    linear = [Linear(x.type) for x in program.inputs[len(residuals) :]]
+    here = build_program(program.input_types, lambda *inputs: inline_here(program, inputs))
+    try:
+        shares = pull_back(here, [*residuals, *linear], _conjugated(tangents))[len(residuals) :]
+    except DifferentiationError as error:
+        message = (
+            f"Forward mode needs the backward function of {backward.name} to be linear in its cotangents."
+        )
+        raise DifferentiationError(f"{message} {error}\nUse reverse mode, or a custom_jvp.") from None
+    return _conjugated(list(map(dense, shares, linear)))
+
+
+def _batch_linear(
+    batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], backward: Backward
+) -> Sequence[Atom]:
+    """The backward function runs on each example's cotangent, also for an operand that all of them share."""
+    count, program = backward.residuals, backward.program
+    body = nested.batched_body(program, (*batched[:count], *[True] * (len(program.inputs) - count)), batching)
+    everything = [True] * len(body.flags)
+    program = build_body(
+        [body.program.input_types], lambda x: nested.apply_batched(body, x, batching, everything)
+    )
+    tangents = batching.lift_all(operands[count:], batched[count:])
+    return custom_linear_p.many(*operands[:count], *tangents, backward=replace(backward, program=program))
+
+
+# (residuals, tangents) -> tangents: a linear map that is known only by its transpose.
+custom_linear_p: Primitive = Primitive(
+    "custom_linear",
+    lambda *operands, backward: backward.program.input_types[backward.residuals :],
+    transpose=_transpose_linear,
+    batch=_batch_linear,
+    expand=_expand_linear,
+    multiple=True,
+)
