@@ -19,7 +19,24 @@ from functrace.ir import CPU, Atom, Equation, Literal, Origin, Program, TensorTy
 from functrace.ir.strides import Strides
 
 _RENUMBERING = (p.reshape_p, p.permute_p)
-_ONE_DEVICE_ONLY = (p.make_complex, p.copysign)
+# torch takes a 0-dim CPU operand for these on every device, and on either side.
+_TAKE_CPU_SCALARS = (
+    p.add,
+    p.sub,
+    p.mul,
+    p.div,
+    p.pow,
+    p.eq,
+    p.ne,
+    p.lt,
+    p.le,
+    p.where,
+    p.maximum,
+    p.minimum,
+    p.bitwise_and,
+    p.bitwise_or,
+    p.bitwise_xor,
+)
 
 
 class Call(NamedTuple):
@@ -125,7 +142,7 @@ class _Scheduler:
                     self.steps.append(Call(equation, equation.operands))
 
     def _unbroadcast(self, equation: Equation) -> tuple[Atom, ...]:
-        """torch takes a 0-dim CPU tensor beside a tensor on any device, so it is neither moved nor expanded."""
+        """The operands, with broadcast scalars as they are: neither moved nor expanded."""
 
         def scalar(atom: Atom) -> Atom:
             if isinstance(atom, Literal):
@@ -135,7 +152,8 @@ class _Scheduler:
 
         scalars = tuple(map(scalar, equation.operands))
         whole = any(a is b for a, b in zip(scalars, equation.operands, strict=True))
-        return scalars if whole and equation.primitive not in _ONE_DEVICE_ONLY else equation.operands
+        allowed = equation.outputs[0].device == CPU or equation.primitive in _TAKE_CPU_SCALARS
+        return scalars if whole and allowed else equation.operands
 
 
 def plan_program(
