@@ -16,7 +16,7 @@ from functrace.backends import ResultStrides
 from functrace.errors import UnsupportedError
 from functrace.ir import Program
 from functrace.ir.origin import located
-from functrace.tracing import torch_internals
+from functrace.tracing import opaque, torch_internals
 from functrace.tracing.trace import check_supported, state
 from functrace.tracing.tracer import Tracer, leak_error
 
@@ -116,5 +116,6 @@ def clear_caches() -> None:
     """Forget every trace and compiled program, and free pooled memory. Kernels stay cached on disk."""
     Generation.current += 1
     derived.cache_clear()
+    opaque.clear_caches()
     executable_for.cache_clear()
     backends.release_memory()

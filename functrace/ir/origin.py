@@ -6,6 +6,7 @@ import functools
 import linecache
 import os
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
@@ -50,7 +51,8 @@ class Origin(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def is_library_file(file: str) -> bool:
-    return file.startswith(_LIBRARY_FOLDERS) or file == functools.__file__ or file.endswith("contextlib.py")
+    plumbing = file in (functools.__file__, threading.__file__) or file.endswith("contextlib.py")
+    return plumbing or file.startswith(_LIBRARY_FOLDERS)
 
 
 def user_location() -> Location | None:

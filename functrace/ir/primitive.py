@@ -41,6 +41,7 @@ class Primitive:
                 or a function (dtype) -> expression
     strides     (*operand types) -> the strides that `run` gives each result, if not contiguous
     run_into    (*tensors, out) -> None, where torch can write into a planned buffer
+    effects_of  () -> the effects, where they depend on the parameters
     """
 
     name: str
@@ -56,6 +57,7 @@ class Primitive:
     strides: Rule | None = None
     run_into: Rule | None = None
     effects: frozenset[Effect] = frozenset()
+    effects_of: Rule | None = None
     multiple: bool = False
     elementwise: bool = False
     # Whether parameters may hold nested programs.

@@ -133,6 +133,8 @@ class Equation:
 
     @property
     def effects(self) -> frozenset[Effect]:
+        if self.primitive.effects_of:
+            return self.primitive.effects_of(**self.params)
         if not self.primitive.nests:
             return self.primitive.effects
         return self.primitive.effects.union(*(program.effects for program in self.subprograms))

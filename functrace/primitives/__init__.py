@@ -17,6 +17,7 @@ from functrace.primitives.losses import *
 from functrace.primitives.markers import *
 from functrace.primitives.matmul import *
 from functrace.primitives.normalization import *
+from functrace.primitives.opaque import opaque as opaque
 from functrace.primitives.pooling import *
 from functrace.primitives.random import *
 from functrace.primitives.reduction import *

@@ -19,6 +19,7 @@ from functrace.tracing import torch_internals
 from functrace.tracing.floats import concrete
 from functrace.tracing.lowerings import Lowering, Strided, find_lowering
 from functrace.tracing.lowerings.registry import like_operands
+from functrace.tracing.opaque import emit_opaque
 from functrace.tracing.overlap import refuse_overlap
 from functrace.tracing.torch_internals import Op, Signature
 from functrace.tracing.trace import Trace, current_trace
@@ -153,8 +154,7 @@ def _fall_back(
     if signature.composite:
         with torch_internals.redispatching_to(MODE):
             return torch_internals.run_composite(op, args, kwargs)
-    advice = "Compute it outside the transformed function, or rewrite it in other operators."
-    raise UnsupportedError(located(f"functrace cannot trace the operator {op}.", advice=advice))
+    return emit_opaque(op, signature, trace, args, kwargs)
 
 
 def _as_eager_would(error: Exception, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Exception:
@@ -175,12 +175,13 @@ def _as_eager_would(error: Exception, op: Op, args: Sequence[Any], kwargs: dict[
 
     line = located("")
     if not line or line not in str(error):
-        with torch_internals.untraced(), torch.random.fork_rng(devices=[]):
-            real_args, real_kwargs = optree.tree_map(blank, (tuple(args), kwargs))  # type: ignore[arg-type]
-            try:
-                op(*real_args, **real_kwargs)
-            except Exception as eager_error:
-                error = eager_error
+        if op.namespace == "aten":  # the user's own operators never see made-up values
+            with torch_internals.untraced(), torch.random.fork_rng(devices=[]):
+                real_args, real_kwargs = optree.tree_map(blank, (tuple(args), kwargs))  # type: ignore[arg-type]
+                try:
+                    op(*real_args, **real_kwargs)
+                except Exception as eager_error:
+                    error = eager_error
         if error.args and isinstance(error.args[0], str):
             error.args = (f"{error.args[0]}\n{line}", *error.args[1:])
     error.__dict__["_functrace_located"] = True

@@ -17,6 +17,8 @@ REQUIRED = (
     "_C._AutoDispatchBelowADInplaceOrView",
     "_C._DisableTorchDispatch",
     "_C._DisableAutocast",
+    "_C._SetExcludeDispatchKeyGuard",
+    "autograd.Variable._execution_engine",
     "_C.DisableTorchFunction",
     "_C._RestorePythonTLSSnapshot",
     "_C._push_on_torch_dispatch_stack",
@@ -71,6 +73,28 @@ def make_wrapper(
 def without_autograd() -> Any:
     """Autograd records nothing, and composite operators reach a dispatch mode whole."""
     return _C._AutoDispatchBelowADInplaceOrView()
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Undo `without_autograd`."""
+    keys, excluded = _C.DispatchKey, _C._SetExcludeDispatchKeyGuard
+    with excluded(keys.AutogradFunctionality, False), excluded(keys.ADInplaceOrView, False):
+        yield
+
+
+def run_backward(roots: Any, cotangents: Any, leaves: Any) -> tuple[torch.Tensor | None, ...]:
+    """`torch.autograd.grad` on this thread, with the formulas that are meant to be differentiated again."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    with torch.autograd.set_multithreading_enabled(False):
+        return engine.run_backward(
+            tuple(roots), tuple(cotangents), True, True, tuple(leaves), True, accumulate_grad=False
+        )
+
+
+def is_shallow_copy() -> bool:
+    """In a handler of `detach`: whether C++ is copying a tensor's handle, and no operator was called."""
+    return not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.PythonTLSSnapshot)
 
 
 def without_torch_function() -> Any:
@@ -142,8 +166,10 @@ class Signature(NamedTuple):
     namespace: str
     name: str
     overload: str
+    arguments: tuple[str, ...]
     outs: tuple[str, ...]  # the keyword arguments that receive results
     written: tuple[str, ...]  # every argument that the schema says is written
+    returns: int
     returns_alias: bool
     composite: bool
 
@@ -168,8 +194,10 @@ def signature_of(op: Op) -> Signature:
         namespace,
         name,
         schema.overload_name,
+        tuple(argument.name for argument in schema.arguments),
         tuple(argument.name for argument in written if argument.kwarg_only),
         tuple(argument.name for argument in written),
+        len(schema.returns),
         any(result.alias_info and not result.alias_info.is_write for result in schema.returns),
         composite,
     )

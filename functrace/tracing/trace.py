@@ -132,6 +132,12 @@ class Trace:
     def stops_gradients(self) -> bool:
         return self.heeds_no_grad and not torch.is_grad_enabled()
 
+    def before_draw(self, generator: torch.Generator | None, device: torch.device) -> None:
+        repeating: Trace | None = self
+        while repeating is not None and not repeating.unreadable_draws:
+            repeating = repeating.parent
+        self.reader.seeding.before_draw(generator, device, repeats=repeating is not None)
+
     # Inputs
 
     def argument(self, source: torch.Tensor, requires_grad: bool = False) -> Tracer:

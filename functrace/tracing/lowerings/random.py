@@ -66,10 +66,7 @@ def _draw(
     *arguments: Hashable,
     operands: Sequence[Atom] = (),
 ) -> Atom:
-    trace: Trace | None = current_trace()
-    while trace is not None and not trace.unreadable_draws:
-        trace = trace.parent
-    current_trace().reader.seeding.before_draw(generator, type.device, repeats=trace is not None)
+    current_trace().before_draw(generator, type.device)
     return p.draw(sampler, type, strides, operands, (generator, *arguments))
 
 

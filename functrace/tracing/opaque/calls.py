@@ -1,0 +1,176 @@
+"""One call of an operator, with its tensors taken out, and the outcome of making it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from functrace.ir import TensorType
+from functrace.ir.strides import is_dense, same_strides
+from functrace.primitives.opaque import Laid
+from functrace.tracing import torch_internals
+from functrace.tracing.torch_internals import Op, Signature
+from functrace.tracing.trace import check_supported
+
+# Their schemas do not say that they update the running statistics.
+_SECRET_WRITERS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
+
+
+@dataclass(frozen=True)
+class _Hole:
+    """The place of a tensor among arguments or results."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class _Constant:
+    """Any other value. Its text keeps 1, 1.0 and True apart, and equates NaNs."""
+
+    text: Any
+    value: Any = field(compare=False, repr=False)
+
+
+def _frozen(value: Any, position_of: Callable[[Tensor], int]) -> Any:
+    if isinstance(value, Tensor):
+        return _Hole(position_of(value))
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple, *(_frozen(item, position_of) for item in value))
+    return _Constant(repr(value) if isinstance(value, int | float | complex) else value, value)
+
+
+def _filled(template: Any, tensors: Sequence[Tensor]) -> Any:
+    if isinstance(template, tuple):
+        return template[0](_filled(item, tensors) for item in template[1:])
+    return tensors[template.position] if isinstance(template, _Hole) else template.value
+
+
+def _leaves(template: Any) -> Iterator[Any]:
+    if isinstance(template, tuple):
+        for item in template[1:]:
+            yield from _leaves(item)
+    else:
+        yield template
+
+
+def laid(tensor: Tensor) -> Laid:
+    return Laid(TensorType.of(tensor), tensor.stride())
+
+
+class Outcome(NamedTuple):
+    """What a call returns. Its tensors are the operands that it wrote to, and then the new ones."""
+
+    template: Any
+    tensors: tuple[Laid, ...]
+
+    def filled(self, tensors: Sequence[Tensor]) -> Any:
+        return _filled(self.template, tensors)
+
+    def agrees_with(self, other: Outcome) -> bool:
+        """Strides may differ: they decide what is a view of what, and no value."""
+        types = [[tensor.type for tensor in outcome.tensors] for outcome in (self, other)]
+        return self.template == other.template and types[0] == types[1]
+
+    def __str__(self) -> str:
+        shown = [
+            self.tensors[leaf.position].type if isinstance(leaf, _Hole) else leaf.value
+            for leaf in _leaves(self.template)
+        ]
+        return f"({', '.join(map(str, shown))})"
+
+
+class Call(NamedTuple):
+    op: Op
+    signature: Signature
+    template: Any  # of the positional arguments, and then of the keyword arguments
+    keywords: tuple[str, ...]
+    operands: tuple[Laid, ...]
+    written: tuple[int, ...]  # positions among the operands
+    default_dtype: torch.dtype
+
+    @staticmethod
+    def of(
+        op: Op, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Call, list[Tensor]]:
+        """The call, and the tensors that were taken out of it."""
+        tensors: list[Tensor] = []
+
+        def take(tensor: Tensor) -> int:
+            tensors.append(tensor)
+            return len(tensors) - 1
+
+        template = _frozen((*args, *kwargs.values()), take)
+        targets = signature.written
+        if signature.namespace == "aten" and signature.name in _SECRET_WRITERS:
+            targets += ("running_mean", "running_var")
+        names = [*signature.arguments[: len(args)], *kwargs]
+        written = tuple(
+            leaf.position
+            for name, argument in zip(names, template[1:], strict=True)
+            for leaf in _leaves(argument)
+            if name in targets and isinstance(leaf, _Hole)
+        )
+        operands = tuple(map(laid, tensors))
+        return Call(
+            op, signature, template, (*kwargs,), operands, written, torch.get_default_dtype()
+        ), tensors
+
+    @property
+    def generators(self) -> list[torch.Generator]:
+        values = (leaf.value for leaf in _leaves(self.template) if isinstance(leaf, _Constant))
+        return [value for value in values if isinstance(value, torch.Generator)]
+
+    def arguments(self, operands: Sequence[Tensor]) -> tuple[Sequence[Any], dict[str, Any]]:
+        values = _filled(self.template, operands)
+        count = len(values) - len(self.keywords)
+        return values[:count], dict(zip(self.keywords, values[count:], strict=True))
+
+    def make(self, operands: Sequence[Tensor], **overrides: Any) -> tuple[Outcome, list[Tensor]]:
+        """Call the operator on `operands` themselves. Also returns the outcome's tensors."""
+        args, kwargs = self.arguments(operands)
+        tensors = [operands[position] for position in self.written]
+
+        def position_of(tensor: Tensor) -> int:
+            for position in range(len(self.written)):
+                if tensors[position] is tensor:
+                    return position
+            tensors.append(tensor)
+            return len(tensors) - 1
+
+        template = _frozen(self.op(*args, **kwargs | overrides), position_of)
+        for tensor in tensors:
+            if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+                check_supported(tensor)
+        return Outcome(template, tuple(map(laid, tensors))), tensors
+
+    def run(self, operands: Sequence[Tensor]) -> tuple[Outcome, list[Tensor]]:
+        """`make` as a pure function, whose results share memory with nothing."""
+        given = [
+            _as_in_eager(x, wanted, position in self.written)
+            for position, (x, wanted) in enumerate(zip(operands, self.operands, strict=True))
+        ]
+        outcome, results = self.make(given)
+        taken = set(map(torch_internals.storage_identity, operands))
+        for position, result in enumerate(results):
+            memory = torch_internals.storage_identity(result)
+            if memory in taken or result.is_conj() or result.is_neg() or not _is_dense(laid(result)):
+                results[position] = result.clone()
+            taken.add(memory)
+        return outcome, results
+
+
+def _is_dense(tensor: Laid) -> bool:
+    return is_dense(tensor.type.shape, tensor.strides)
+
+
+def _as_in_eager(x: Tensor, wanted: Laid, copy: bool) -> Tensor:
+    """Kernels may insist on the layout that their caller arranged, and random numbers follow it."""
+    if not _is_dense(wanted):
+        return x.clone() if copy else x
+    if not copy and same_strides(wanted.type.shape, x.stride(), wanted.strides):
+        return x
+    return torch.empty_strided(x.shape, wanted.strides, dtype=x.dtype, device=x.device).copy_(x)

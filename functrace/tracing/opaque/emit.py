@@ -1,0 +1,69 @@
+"""Recording a call as an opaque equation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from functrace.errors import UnsupportedError
+from functrace.ir import CPU, Atom, Effect
+from functrace.ir.origin import located
+from functrace.primitives.opaque import opaque
+from functrace.tracing.opaque.calls import Call
+from functrace.tracing.opaque.operators import TorchOperator, late_formulas
+from functrace.tracing.opaque.outcomes import find_outcome, from_types
+from functrace.tracing.overlap import refuse_overlap
+from functrace.tracing.torch_internals import Op, Signature
+from functrace.tracing.trace import Trace
+from functrace.tracing.tracer import type_of
+
+# They tell where tensors lie in memory, and traced values lie nowhere.
+_ABOUT_MEMORY = frozenset({"is_set_to", "is_pinned", "record_stream"})
+
+
+def emit_opaque(
+    op: Op, signature: Signature, trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    if signature.returns_alias or torch.Tag.inplace_view in op.tags or signature.name in _ABOUT_MEMORY:
+        message = f"functrace cannot trace the operator {op}, which works on a tensor's memory."
+        advice = "Compute it outside the transformed function, or rewrite it in other operators."
+        raise UnsupportedError(located(message, advice=advice))
+    call, tensors = Call.of(op, signature, args, kwargs)
+    if signature.namespace == "aten":
+        for position in call.written:
+            refuse_overlap(trace, op, args, kwargs, tensors[position], same_is_fine=False)
+    operands = [trace.read(tensor) for tensor in tensors]
+    operator = TorchOperator(call, find_outcome(trace, call, operands))
+    if Effect.RANDOM in operator.effects:
+        device = operator.results[0].type.device if operator.results else CPU
+        trace.before_draw(next(iter(call.generators), None), device)
+    requires_grad = any(tensor.requires_grad for tensor in tensors)
+    return deliver(trace, operator, tensors, opaque.many(*operands, op=operator), requires_grad)
+
+
+def deliver(
+    trace: Trace,
+    operator: TorchOperator,
+    tensors: Sequence[torch.Tensor],
+    values: Sequence[Atom],
+    requires_grad: bool = False,
+) -> Any:
+    """Carry out the call's writes to `tensors`, and return what it returns, given the results' `values`."""
+    results = [tensors[position] for position in operator.call.written]
+    for position, (value, (_, strides)) in enumerate(zip(values, operator.results, strict=True)):
+        if position >= len(operator.call.written):
+            results.append(trace.wrap(value, strides, requires_grad))
+        elif value.type == type_of(results[position]):
+            is_self = operator.call.signature.name.endswith("_") and position == 0
+            trace.write(results[position], value, requires_grad and is_self)
+        else:
+            trace.replace(results[position], value, strides)
+    return operator.outcome.filled(results)
+
+
+def clear_caches() -> None:
+    from_types.cache_clear()
+    late_formulas().differentiable_results.cache_clear()
+    late_formulas().traced_formula.cache_clear()

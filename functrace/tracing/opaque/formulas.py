@@ -1,0 +1,150 @@
+"""Tracing torch's own derivative formula for an operator.
+
+Autograd records one call on tracers, whose results are handed to it ready-made so that nothing is computed
+or drawn again. What its engine then runs is traced like any other torch code.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from functrace.ir import Atom, Literal, Program, TensorType, build_program, inline
+from functrace.primitives.opaque import Formula, Laid, opaque
+from functrace.tracing import torch_internals
+from functrace.tracing.dispatch import MODE
+from functrace.tracing.opaque.calls import laid
+from functrace.tracing.opaque.emit import deliver
+from functrace.tracing.opaque.operators import Helper, TorchOperator
+from functrace.tracing.scope import tracing
+from functrace.tracing.trace import Trace, is_scalar_operand
+from functrace.tracing.tracer import Layout, Tracer
+
+T = TypeVar("T")
+_NO_VALUES = "a derivative formula is traced for all values at once"
+
+
+def _memoized_apart(function: Callable[..., T]) -> functools._lru_cache_wrapper[T]:
+    """A new thread has none of the caller's traces, modes, hooks, autocast or inference mode."""
+
+    def apart(*args: Any) -> T:
+        results: list[T] = []
+        errors: list[BaseException] = []
+
+        def work() -> None:
+            try:
+                results.append(function(*args))
+            except BaseException as error:
+                errors.append(error)
+
+        thread = threading.Thread(target=work, name="functrace-formula", daemon=True)
+        thread.start()
+        thread.join()
+        if errors:
+            raise errors.pop()
+        return results[0]
+
+    return functools.lru_cache(maxsize=1024)(apart)
+
+
+class _UnderAutograd:
+    """The dispatch mode while autograd is at work."""
+
+    def __init__(self, trace: Trace, operator: TorchOperator, results: Sequence[Atom]) -> None:
+        self._trace, self._operator, self._results = trace, operator, results
+        self.recording = True
+        self.operands: Sequence[Tensor] = ()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.detach.default and torch_internals.is_shallow_copy():
+            # Autograd is saving or unpacking a tensor. Higher derivatives must pass through.
+            view = self._trace.view(args[0], self._trace.alias(args[0]).layout)
+            return Tracer.over(view._alias)
+        if not self.recording:
+            return MODE.__torch_dispatch__(op, types, args, kwargs)
+        with torch.no_grad():  # which tensors require grad is autograd's to say
+            if op is self._operator.call.op and self.operands:
+                operands, self.operands = self.operands, ()
+                return deliver(self._trace, self._operator, operands, self._results)
+            return MODE.__torch_dispatch__(op, types, args, kwargs)
+
+
+class _Recorded(NamedTuple):
+    trace: Trace
+    leaves: list[Tensor]
+    results: list[Tensor]
+
+
+def _placeholder(trace: Trace, tensor: Laid, requires_grad: bool = False) -> Tracer:
+    tracer = trace.placeholder(tensor.type, _NO_VALUES, Layout(tensor.type.shape, tensor.strides))
+    return Tracer.over(tracer._alias, requires_grad)
+
+
+@contextmanager
+def _recorded(operator: TorchOperator, active: Sequence[bool]) -> Iterator[_Recorded]:
+    """A trace whose arguments are the operands and the results, in which autograd has seen the call."""
+    with tracing() as trace:
+        trace.heeds_no_grad = False
+        leaves = [_placeholder(trace, x, flag) for x, flag in zip(operator.operands, active, strict=True)]
+        mode = _UnderAutograd(trace, operator, [trace.read(_placeholder(trace, y)) for y in operator.results])
+        with torch_internals.dispatching_to(mode):
+            with torch_internals.with_autograd():
+                written = operator.call.written
+                operands = [x.clone() if index in written else x for index, x in enumerate(leaves)]
+                mode.operands = operands
+                _, results = operator.call.make(operands)
+            mode.recording = False
+            yield _Recorded(trace, list(itertools.compress(leaves, active)), results)
+
+
+@_memoized_apart
+def differentiable_results(operator: TorchOperator, active: tuple[bool, ...]) -> tuple[bool, ...]:
+    with _recorded(operator, active) as recorded:
+        return tuple(result.requires_grad for result in recorded.results)
+
+
+@_memoized_apart
+def traced_formula(operator: TorchOperator, active: tuple[bool, ...], present: tuple[bool, ...]) -> Formula:
+    with _recorded(operator, active) as (trace, leaves, results):
+        roots = list(itertools.compress(results, present))
+        if any("WarnNotImplemented" in root.grad_fn.name() for root in roots if root.grad_fn):
+            raise NotImplementedError("no autograd kernel is registered for it")
+        cotangents = [trace.placeholder(TensorType.of(root), _NO_VALUES) for root in roots]
+        gradients = torch_internals.run_backward(roots, cotangents, leaves)
+        program = trace.close([trace.read(x) for x in gradients if x is not None], "formula")
+    return Formula(_without_captures(program, trace), tuple(x is not None for x in gradients))
+
+
+class _Captured(Helper):
+    """A tensor that a formula written in Python refers to. It is read each time."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self.results = tensor, (laid(tensor),)
+
+    def run(self) -> list[Tensor]:
+        return [self._tensor.detach().clone()]
+
+    def __str__(self) -> str:
+        return "captured_tensor"
+
+
+def _without_captures(program: Program, trace: Trace) -> Program:
+    def constant(tensor: Tensor) -> Atom:
+        if is_scalar_operand(tensor):
+            return Literal(tensor.item(), TensorType.of(tensor))
+        return opaque(op=_Captured(tensor))
+
+    count = len(trace.arguments)
+    captured = [trace.operand(var) for var in program.inputs[count:]]
+    return build_program(
+        program.input_types[:count],
+        lambda *inputs: inline(program, [*inputs, *map(constant, captured)]),
+        program.name,
+    )

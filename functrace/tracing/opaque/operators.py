@@ -1,0 +1,81 @@
+"""The `op` parameters of opaque equations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from functrace.errors import UnsupportedError
+from functrace.ir import Effect
+from functrace.ir.evaluate import CheckFailure
+from functrace.primitives.opaque import Formula, Laid
+from functrace.tracing.opaque.calls import Call, Outcome
+
+
+def late_formulas() -> ModuleType:
+    """Imported late: tracing a formula takes the whole tracer, which this module is a part of."""
+    from functrace.tracing.opaque import formulas
+
+    return formulas
+
+
+@dataclass(frozen=True)
+class TorchOperator:
+    """An ATen or custom operator, as a pure function from its tensors to those of its outcome."""
+
+    call: Call
+    outcome: Outcome
+
+    @property
+    def operands(self) -> Sequence[Laid]:
+        return self.call.operands
+
+    @property
+    def results(self) -> Sequence[Laid]:
+        return self.outcome.tensors
+
+    @property
+    def generators(self) -> list[torch.Generator]:
+        return self.call.generators
+
+    @cached_property
+    def effects(self) -> frozenset[Effect]:
+        if torch.Tag.nondeterministic_seeded in self.call.op.tags:
+            return frozenset({Effect.RANDOM})
+        # An operator with no results can only be checking. One of the user's may count, log or draw.
+        ordered = self.call.signature.namespace != "aten" or not self.call.signature.returns + len(
+            self.results
+        )
+        return frozenset({Effect.CHECK} if ordered else ())
+
+    def run(self, *operands: Tensor) -> list[Tensor]:
+        outcome, results = self.call.run(operands)
+        if not outcome.agrees_with(self.outcome):
+            message = f"{self} returned {outcome}, but it was traced to return {self.outcome}."
+            raise CheckFailure(UnsupportedError, message)
+        return results
+
+    def differentiable(self, active: tuple[bool, ...]) -> tuple[bool, ...]:
+        return late_formulas().differentiable_results(self, active)
+
+    def formula(self, active: tuple[bool, ...], present: tuple[bool, ...]) -> Formula:
+        return late_formulas().traced_formula(self, active, present)
+
+    def __str__(self) -> str:
+        return str(self.call.op).removesuffix(".default")
+
+
+class Helper:
+    """An operator of the tracer's own, with no effect and no derivative."""
+
+    operands: Sequence[Laid] = ()
+    results: Sequence[Laid] = ()
+    effects: frozenset[Effect] = frozenset()
+
+    def differentiable(self, active: tuple[bool, ...]) -> tuple[bool, ...]:
+        return (False,) * len(self.results)

@@ -1,0 +1,94 @@
+"""Differentiating and batching opaque equations.
+
+The tangent of one is a linear map known only by its transpose, which is torch's formula. That is asked for
+once it is known which results have a cotangent: a formula given zeros for the others may divide by zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from functrace import primitives as p
+from functrace.errors import DifferentiationError, UnsupportedError
+from functrace.ir import Atom, Effect, Primitive, TensorType, build_program, current_builder, zeros
+from functrace.ir.origin import located
+from functrace.primitives.opaque import Operator
+from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
+from functrace.transforms.linearize import linearize
+from functrace.transforms.nested import Flags, build_body, inline_here, parts, place, present, reject, select
+from functrace.transforms.reverse import emit_primal, emit_pullback
+from functrace.transforms.scan import rows_of, scan
+
+
+def _asking_torch(op: Operator, question: Callable[..., Any], *flags: Flags) -> Any:
+    try:
+        return question(*flags)
+    except Exception as error:
+        message = f"{op} has no derivative that can be traced: {str(error).strip()}"
+        advice = "Give it one with functrace.custom_vjp, or apply functrace.stop_gradient to its operands."
+        raise DifferentiationError(located(message, current_builder().origin.location, advice)) from error
+
+
+def _jvp(
+    tangents: Sequence[Tangent], operands: Sequence[Atom], results: Sequence[Atom], op: Operator
+) -> list[Tangent]:
+    active = present(tangents)
+    differentiable = _asking_torch(op, op.differentiable, active)
+    if not any(differentiable):
+        return [None] * len(results)
+    outgoing = opaque_tangent.many(*operands, *results, *filter(None, tangents), op=op, active=active)
+    return place(outgoing, differentiable)
+
+
+def _infer_tangent(*_: TensorType, op: Operator, active: Flags) -> list[TensorType]:
+    return [result.type for result in select(op.results, op.differentiable(active))]
+
+
+def _transpose_tangent(
+    cotangents: Sequence[Tangent], operands: Sequence[Atom], op: Operator, active: Flags
+) -> list[Tangent]:
+    point = operands[: len(op.operands) + len(op.results)]
+    if any(isinstance(x, Linear) for x in point):
+        raise NotLinear
+    reaching = present(place(cotangents, op.differentiable(active)))
+    program, nonzero = _asking_torch(op, op.formula, active, reaching)
+    gradients = inline_here(program, [*point, *map(p.conj, filter(None, cotangents))])
+    return [*[None] * len(point), *place(map(p.conj, gradients), nonzero)]
+
+
+def _expand_tangent(*operands: Atom, op: Operator, active: Flags) -> list[Atom]:
+    """Forward mode: the formula is linear in its cotangents, so its own pullback is the map it came from."""
+    point, tangents = parts(operands, len(op.operands) + len(op.results))
+    program, nonzero = _asking_torch(op, op.formula, active, op.differentiable(active))
+    cotangents = [zeros(type) for type in program.input_types[len(point) :]]
+    here = build_program(program.input_types, lambda *inputs: inline_here(program, inputs))
+    linearized = linearize(here, [False] * len(point) + [True] * len(cotangents))
+    _, residuals = emit_primal(linearized, [*point, *cotangents])
+    return list(map(dense, emit_pullback(linearized, residuals, select(tangents, nonzero)), cotangents))
+
+
+# (operands, results, tangents of the active operands) -> tangents of the differentiable results
+opaque_tangent: Primitive = Primitive(
+    "opaque_tangent", _infer_tangent, transpose=_transpose_tangent, expand=_expand_tangent, multiple=True
+)
+
+
+def _batch(batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], op: Operator) -> Any:
+    if Effect.RANDOM in op.effects and batching.randomness != "different":
+        if batching.randomness == "same" and not any(batched):
+            return p.opaque.many(*operands, op=op)
+        problem = f'vmap cannot draw from {op} here while randomness="{batching.randomness}".'
+        advice = 'Pass randomness="different" for a draw per example.'
+        raise UnsupportedError(located(problem, current_builder().origin.location, advice))
+
+    def step(shared: list[Atom], rows: list[Atom]) -> Sequence[Atom]:
+        sources = {False: iter(shared), True: iter(rows)}
+        return p.opaque.many(*(next(sources[flag]) for flag in batched), op=op)
+
+    shared, stacks = reject(operands, batched), select(operands, batched)
+    body = build_body([[x.type for x in shared], rows_of(stacks)], step)
+    return scan(body, shared, [], stacks, batching.size, False)
+
+
+p.opaque.jvp, p.opaque.batch = _jvp, _batch

@@ -1,0 +1,17 @@
+import torch
+
+import functrace as ft
+from functrace.ir import inline
+from tests.support.programs import case, normal
+
+
+def traced(name, f, *inputs):
+    return case(name, lambda *atoms: inline(ft.make_ir(f)(*inputs), atoms), *inputs)
+
+
+CASES = [
+    traced("opaque solve", torch.linalg.solve, normal(3, 3), normal(3, 2, seed=1)),
+    traced("opaque with several results", torch.linalg.qr, normal(3, 2)),
+    traced("opaque complex", torch.fft.fft, normal(4, dtype=torch.complex128)),
+    traced("opaque in place", lambda x: x.clone().i0_(), normal(3)),
+]
