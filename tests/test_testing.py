@@ -66,7 +66,7 @@ def test_a_disagreement_is_located(check):
 
     with pytest.raises(
         AssertionError,
-        match=rf"6 elements of output\[1\]. The worst is output\[1\]\[1, 2\]: got 10.0, expected 5.0",
+        match=r"6 elements of output\[1\]. The worst is output\[1\]\[1, 2\]: got 10.0, expected 5.0",
     ):
         check(f, (torch.arange(6.0).view(2, 3),))
 

@@ -115,6 +115,8 @@ class _Application:
                 self.dirty[position] = next(x for x, arg in zip(self._args, args, strict=True) if arg is item)
 
         def backward(*cotangents: torch.Tensor) -> list[torch.Tensor | None]:
+            if not cotangents or not any(self._needs):
+                return [None] * sum(self._needs)
             given = iter(cotangents)
             grads = [
                 next(given).clone() if flag else torch.zeros_like(x) if isinstance(x, torch.Tensor) else None
@@ -124,8 +126,7 @@ class _Application:
             return _gradients(name, rule(context, *grads), args, self._needs)
 
         types = [type_of(x) for x in select(items, flags)]
-        wanted = backward if any(self._needs) and types else lambda *_: [None] * sum(self._needs)
-        found = attempt(name, lambda: stage_backward(name, types, wanted))
+        found = attempt(name, lambda: stage_backward(name, types, backward))
         self._backward, saved = (found, []) if isinstance(found, FailedDerivative) else (found[:2], found[2])
         return result, [trace.wrap(trace.read(x)) for x in saved]
 

@@ -64,7 +64,7 @@ def _emit_gradients(
         return [values.get(output, output) for output in outputs]
 
     program: Program = build_body([[x.type for x in free], [x.type for x in inner]], body)
-    chosen = [var for var in (*free, *inner) if var in inputs]
+    chosen: list[Atom] = [var for var in (*free, *inner) if var in inputs]
     linearized = linearize(program, [var in inputs for var in (*free, *inner)])
     _, residuals = emit_primal(linearized, [*free, *(Literal(-0.0, x.type) for x in inner)])
     gradients = dict(zip(chosen, emit_pullback(linearized, residuals, cotangents), strict=True))

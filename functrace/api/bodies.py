@@ -142,15 +142,15 @@ class Closure:
 
     def require_separate(self, others: Sequence[torch.Tensor]) -> None:
         """Each written tensor is threaded through by itself, so no write may show in another operand."""
+        if not self.written:
+            return
         with torch_internals.without_torch_function():
-            pairs = itertools.chain(
-                itertools.combinations(self.written, 2), itertools.product(self.written, others)
+            places = [footprint(tensor) for tensor in (*self.written, *others)]
+        if any(places[i].meets(other) for i in range(len(self.written)) for other in places[i + 1 :]):
+            message = (
+                "A loop or a branch writes to a tensor that shares memory with another one that it uses."
             )
-            if any(footprint(x).meets(footprint(y)) for x, y in pairs):
-                message = (
-                    "A loop or a branch writes to a tensor that shares memory with another one that it uses."
-                )
-                raise UnsupportedError(located(message, advice="Clone one of them, or return the new value."))
+            raise UnsupportedError(located(message, advice="Clone one of them, or return the new value."))
 
     def require_loopable(self, others: Sequence[torch.Tensor]) -> None:
         self.require_separate([*self.fixed, *others])

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from functrace import primitives as p
-from functrace.errors import ConcretizationError, UnsupportedError
+from functrace.errors import UnsupportedError
 from functrace.ir import Literal
 from functrace.ir.origin import located
 from functrace.ir.promotion import join, scalar_dtype
@@ -19,7 +19,7 @@ from functrace.tracing.floats import FloatTracer, concrete
 from functrace.tracing.lowerings import accepts_float_tracers
 from functrace.tracing.scalar_indices import apply_scalar_indices
 from functrace.tracing.steps import Detach
-from functrace.tracing.trace import current_trace
+from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Tracer
 
 # (the torch function, *its arguments) -> its result
@@ -200,19 +200,17 @@ def _set_requires_grad(function: Any, tensor: torch.Tensor, requires_grad: bool 
 
 @intercepts(torch_internals.is_all_true)
 def _validate(function: Any, valid: torch.Tensor) -> torch.Tensor:
-    """Where torch's validation has no single verdict to read, as under vmap, it becomes a run-time check."""
+    """In a batch, a loop or a branch that may not be taken, torch's validation becomes a run-time check."""
     trace = current_trace()
+    enclosing: Trace | None = trace
+    while enclosing is not None and not (enclosing.unreadable or enclosing.unreadable_draws):
+        enclosing = enclosing.parent
+    if enclosing is None:
+        return function(valid)
     trace.mark()
     flags = trace.read(valid)
-    verdict = (
-        p.min(flags, range(flags.ndim)) if flags.type.numel else Literal(True, flags.type.with_shape(()))
-    )
-    try:
-        trace.concrete(verdict)
-    except ConcretizationError:
-        p.check(flags, flags, ValueError, "A distribution got a parameter or a value outside its support.")
-        verdict = Literal(True, verdict.type)
-    return trace.wrap(verdict)
+    p.check(flags, flags, ValueError, "A distribution got a parameter or a value outside its support.")
+    return trace.wrap(Literal(True, flags.type.with_shape(())))
 
 
 def _refuse(what: str, advice: str) -> Interceptor:

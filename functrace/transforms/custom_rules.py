@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from functrace import primitives as p
@@ -229,7 +230,7 @@ custom_p = Primitive(
     "custom",
     _infer,
     joint_jvp=_jvp,
-    split_jvp=lambda *arguments, **params: _jvp(*arguments, **params, split=True),
+    split_jvp=partial(_jvp, split=True),
     batch=_batch,
     expand=lambda *operands, primal, rule: inline_here(primal, operands),
     multiple=True,

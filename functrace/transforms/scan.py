@@ -207,16 +207,16 @@ def _carry_history(
     carries: int,
 ) -> list[Atom]:
     """The values that the carries which are not linear, such as a counter, have before each step."""
-    inputs, values, flags = (parts(items, consts, carries) for items in (body.inputs, operands, linear))
+    flags = parts(linear, consts, carries)
     if all(flags[1]):
         return []
     reached = dependents(body.equations, select(body.inputs, linear))
     known = Program(
         reject(body.inputs, linear),
         [equation for equation in body.equations if reached.isdisjoint(equation.operands)],
-        [*reject(body.outputs, flags[1]), *reject(inputs[1], flags[1])],
+        [*reject(body.outputs, flags[1]), *reject(body.inputs[consts:], flags[1])],
     )
-    fixed, state, xs = map(reject, values, flags)
+    fixed, state, xs = map(reject, parts(operands, consts, carries), flags)
     return scan(known.pruned(), fixed, state, xs, length, reverse)[len(state) :]
 
 

@@ -258,6 +258,32 @@ def test_the_untaken_branch_fails_no_check(indices, backend):
         ft.vmap(lookup)(torch.tensor([*indices[1:], -4]))
 
 
+def test_a_distribution_validates_only_in_the_branch_taken():
+    def entropy(taken, scale):
+        return ft.cond(taken, lambda: torch.distributions.Normal(0.0, scale, True).entropy(), lambda: scale)
+
+    assert entropy(False, torch.tensor(-1.0)) == -1
+    with pytest.raises(ValueError, match="outside its support"):
+        entropy(True, torch.tensor(-1.0))
+
+
+def test_a_module_updates_its_buffers_at_each_step():
+    ours, theirs = (torch.nn.BatchNorm1d(3).double() for _ in range(2))
+    for t, module in ((ft, ours), (loops, theirs)):
+        t.scan(lambda c, x, module=module: (module(c * x).sin(), None), xs, xs)[0].sum().backward()
+    assert_same((dict(ours.state_dict()), ours.weight.grad), (dict(theirs.state_dict()), theirs.weight.grad))
+
+
+def test_jit_guards_a_value_read_from_a_loop():
+    def f(t, h):
+        total = indexed(t, h, xs)
+        return total if total.sum() > 0 else total.exp()
+
+    jitted = ft.jit(ft.grad(lambda h: f(ft, h).sum()))
+    for x in (h, -h, h * 0.9):
+        assert_same(jitted(x), torch.func.grad(lambda h: f(loops, h).sum())(x))
+
+
 def test_a_batched_predicate_does_not_copy_shared_weights_per_example():
     def loss(weights, xs):
         return ft.vmap(lambda x: ft.cond(x[0] > 0, lambda: x @ weights, lambda: x.sin() @ weights))(xs).sum()

@@ -30,7 +30,7 @@ def recurrent_loss(w, h, xs, wrap=lambda f: f):
 
 
 def stacked_by_gradient(loss):
-    forward = named(ft.make_ir(ft.grad(loss, (0, 1, 2)))(w, h, xs), "scan")[0]
+    forward = named(ft.make_ir(ft.value_and_grad(loss, (0, 1, 2)))(w, h, xs), "scan")[0]
     return [output.shape for output in forward.outputs[forward.params["carries"] :]]
 
 
