@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +12,11 @@ from functrace import primitives as p
 from functrace.errors import DifferentiationError, StructureError, UnsupportedError
 from functrace.ir import Atom, Effect, Equation, Literal, Program, Var, current_builder, full_like, replay
 from functrace.ir.origin import located
-from functrace.ir.program import dependents
+from functrace.ir.program import dependents, live_equations
 from functrace.ir.types import FLOAT, INEXACT
 from functrace.primitives.rules import Tangent
 from functrace.tracing.functions import intercepts
 from functrace.tracing.trace import Trace, current_trace
-from functrace.tracing.tracer import Tracer
 from functrace.transforms.linearize import linearize
 from functrace.transforms.nested import build_body
 from functrace.transforms.reverse import emit_primal, emit_pullback
@@ -71,16 +71,37 @@ def _emit_gradients(
     return [gradients[var] for var in inputs]
 
 
-def _require_local(trace: Trace, inputs: Sequence[torch.Tensor]) -> None:
-    """Paths that run through an enclosing trace are not among this one's equations."""
-    outer = trace.parent
-    while outer is not None:
-        roots = [x._alias.value for x in inputs if isinstance(x, Tracer) and x._alias.storage.trace is outer]
-        reached = dependents(outer.builder.equations, roots).difference(roots)
-        if any(isinstance(x, Tracer) and x._alias.value in reached for x in trace.sources.values()):
-            message = "torch.autograd.grad cannot follow a path that starts outside this transform or body."
-            raise UnsupportedError(located(message, advice=_USE_OURS))
-        outer = outer.parent
+def _history(tensors: Sequence[torch.Tensor]) -> set[Any]:
+    """The autograd nodes, and the ids of the leaves, that the real `tensors` were computed from."""
+    pending, found = [edge for x in tensors if x.grad_fn for edge in x.grad_fn.next_functions], set()
+    while pending:
+        node = pending.pop()[0]
+        if node is not None and node not in found:
+            found.update([node, id(getattr(node, "variable", None))])
+            pending += node.next_functions
+    return found
+
+
+def _has_outside_path(trace: Trace, inputs: Sequence[Atom], outputs: Sequence[Atom]) -> bool:
+    """Whether `inputs` also reach `outputs` through another tensor that was handed to this trace."""
+    sources: dict[Atom, Any] = {var: storage.source for var, storage in trace.externals.items()}
+    live = live_equations(trace.builder.equations, outputs)
+    read = {*outputs, *(operand for equation in live for operand in equation.operands)}
+    used = {var: x for var, x in sources.items() if var in read and x.requires_grad}
+    roots = [var for var in dict.fromkeys(inputs) if var in sources]
+    parent = trace.parent
+    if parent is None:
+        history, counts = _history(list(used.values())), Counter(map(id, used.values()))
+        return any(
+            counts[id(sources[var])] > (var in used) or (sources[var].grad_fn or id(sources[var])) in history
+            for var in roots
+        )
+    outer = {var: parent.alias(sources[var]).value for var in (*roots, *used)}
+    for root in roots:
+        reached = dependents(parent.builder.equations, [outer[root]])
+        if any(outer[var] in reached for var in used if var is not root):
+            return True
+    return bool(roots) and _has_outside_path(parent, [outer[x] for x in roots], [outer[x] for x in used])
 
 
 def _cotangent(trace: Trace, position: int, output: Atom, given: torch.Tensor | None) -> Atom:
@@ -124,7 +145,9 @@ def _grad(
         raise UnsupportedError(
             located("torch.autograd.grad cannot tell this constant from others.", advice=advice)
         )
-    _require_local(trace, inputs)
+    if _has_outside_path(trace, xs, ys):
+        message = "torch.autograd.grad cannot follow a path that starts outside this transform or body."
+        raise UnsupportedError(located(message, advice="Compute the tensors on that path inside it."))
     given = [grad_outputs] if isinstance(grad_outputs, torch.Tensor) else grad_outputs or [None] * len(ys)
     if len(given) != len(ys):
         raise StructureError(located(f"There are {len(given)} grad_outputs for {len(ys)} outputs."))

@@ -7,6 +7,7 @@ import inspect
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
@@ -111,6 +112,9 @@ class _CustomFunction:
         self.forward: Function | None = None
         self._function = f
         self._nondiff = {nondiff_argnums} if isinstance(nondiff_argnums, int) else set(nondiff_argnums)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args = self._positional(args, kwargs)

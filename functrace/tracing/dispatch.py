@@ -10,7 +10,7 @@ import optree
 import torch
 
 from functrace import primitives as p
-from functrace.errors import FunctraceError, UnsupportedError
+from functrace.errors import FunctraceError
 from functrace.ir import Atom
 from functrace.ir.origin import located
 from functrace.ir.promotion import can_cast

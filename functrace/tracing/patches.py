@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
+from functrace.errors import UnsupportedError
+from functrace.ir.origin import located
 from functrace.tracing import torch_internals
 from functrace.tracing.functions import INTERCEPTORS
 from functrace.tracing.trace import current_trace, state
@@ -29,6 +31,9 @@ def _apply(original: Callable[..., Any], function: type, /, *args: Any, **kwargs
         checkpointed, _, *arguments = args
         with current_trace().region(None):
             return checkpointed(*arguments)
+    if function.__name__ == "BackwardHookFunction":
+        advice = "Use functrace.custom_vjp to change a gradient."
+        raise UnsupportedError(located("functrace cannot trace a module's backward hooks.", advice=advice))
     return INTERCEPTORS[torch.autograd.Function](function, *args, **kwargs)
 
 

@@ -107,6 +107,7 @@ class Trace:
         self.pending_floats: Any = None
         self.has_derivatives = False
         self._region_count = 0
+        self._held: set[Atom] = set()
         self._captured: dict[int, Alias] = {}
         self._overlaps = Overlaps(self)
 
@@ -186,6 +187,7 @@ class Trace:
     def _external(self, var: Var, layout: Layout, source: torch.Tensor | None) -> Alias:
         storage = Storage(self, var, layout, source)
         alias = Alias(storage, (), layout, var)
+        self._held.add(var)
         if source is not None:
             self.externals[var] = storage
             self._overlaps.add(storage)
@@ -235,6 +237,7 @@ class Trace:
         """A new tensor that holds `value`."""
         if self.stops_gradients:
             value = p.stop_gradient(value, reverse_only=True)
+        value = self.unshared(value) if requires_grad else value
         layout = Layout(value.shape, contiguous_strides(value.shape) if strides is None else strides)
         alias = Alias(Storage(self, value, layout), (), layout, value)
         return Tracer.over(alias, requires_grad and torch.is_grad_enabled())
@@ -250,9 +253,15 @@ class Trace:
             steps += (Detach(reverse_only=True),)
             value = steps[-1].apply(value)
         detached = any(isinstance(step, Detach) for step in steps)
-        return Tracer.over(
-            Alias(alias.storage, alias.steps + steps, layout, value), tensor.requires_grad and not detached
-        )
+        requires_grad = tensor.requires_grad and not detached
+        value = self.unshared(value) if requires_grad else value
+        return Tracer.over(Alias(alias.storage, alias.steps + steps, layout, value), requires_grad)
+
+    def unshared(self, value: Atom) -> Atom:
+        """`value` in a variable of its own, by which `torch.autograd.grad` tells tensors apart."""
+        value = p.copy(value) if value in self._held else value
+        self._held.add(value)
+        return value
 
     def write(self, tensor: torch.Tensor, value: Atom, requires_grad: bool = False) -> None:
         """Make `value` the contents of `tensor`, as every view of its storage will see."""
@@ -262,6 +271,7 @@ class Trace:
         _require_distinct(alias.layout)
         if self.stops_gradients:
             value = p.reroute(value, alias.current(), reverse_only=True)
+        value = self.unshared(value) if requires_grad else value
         steps, parents = steps_for_writing(alias.steps), [storage.value]
         for step in steps[:-1]:
             parents.append(step.apply(parents[-1]))

@@ -144,6 +144,19 @@ def test_a_closed_over_value_has_its_ordinary_derivative(kind):
     assert_same(ft.grad(lambda w: ft.grad(loss)(x, w).sum())(w), torch.full_like(w, 5))
 
 
+def test_a_method_can_have_a_rule():
+    class Layer:
+        scale = 3
+
+        @ft.custom_jvp
+        def apply(self, x):
+            return x
+
+        apply.defjvp(lambda xs, ts: (xs[1], xs[0].scale * ts[1]))
+
+    assert ft.grad(Layer().apply)(x[0]) == 3
+
+
 def test_a_pullback_can_be_a_residual():
     f = ft.custom_vjp(torch.tanh)
     f.defvjp(lambda x: ft.vjp(torch.tanh, x), lambda pullback, ct: pullback(2 * ct))

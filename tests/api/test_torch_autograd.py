@@ -314,6 +314,14 @@ def of_intermediates(x, w):
     return torch.autograd.grad([(a * b).sum(), b.exp().sum()], [a, b], create_graph=True)
 
 
+def of_aliases(x, w):
+    x = leaf(x)
+    same, copied = x.reshape(2, 3), torch.zeros_like(x).copy_(x)
+    return torch.autograd.grad(
+        (same.sin() + x * w + copied.exp()).sum(), (same, x, copied), create_graph=True
+    )
+
+
 def without_graph(x, w):
     x = leaf(x)
     return torch.autograd.grad((x * w).sin().sum(), x, retain_graph=True)[0] * x
@@ -343,6 +351,7 @@ def through_function_and_scan(x, w):
         force,
         laplacian,
         of_intermediates,
+        of_aliases,
         without_graph,
         with_unused,
         through_dropout,
@@ -381,3 +390,14 @@ def test_autograd_grad_refuses_a_path_that_it_cannot_see():
 
     with pytest.raises(UnsupportedError, match="starts outside"):
         ft.grad(f)(w)
+    parameter = w.clone().requires_grad_()
+    for other in (parameter, parameter.sin().exp()):
+        with pytest.raises(UnsupportedError, match="starts outside"):
+            ft.jit(lambda a, b: torch.autograd.grad((a * b).sum(), a))(parameter, other)
+
+
+def test_backward_hooks_of_a_module_are_refused():
+    module = torch.nn.Tanh()
+    module.register_full_backward_hook(lambda *_: None)
+    with pytest.raises(UnsupportedError, match="backward hooks"):
+        ft.grad(lambda x: module(x).sum())(x)
