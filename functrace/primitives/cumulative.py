@@ -88,7 +88,10 @@ def _as_rows(x: Atom, axes: Shape) -> Atom:
 def _product_before(rows: Atom) -> Atom:
     last = rows.ndim - 1
     ones = Literal(1, rows.type.with_shape((*rows.shape[:last], 1)))
-    return cumprod(p.concat([ones, p.slice(rows, last, 0, rows.shape[last] - 1)], last), axis=last)
+    factors = p.concat([ones, p.slice(rows, last, 0, rows.shape[last] - 1)], last)
+    products = cumprod(factors, axis=last)
+    past_zero = cumsum(p.convert(p.eq(factors, 0), torch.int32), axis=last) > 0
+    return p.reroute(p.where(past_zero, 0, products), products)
 
 
 def _jvp_prod(tangents: Sequence[Atom], operands: Sequence[Atom], y: Atom, axes: Shape) -> Tangent:

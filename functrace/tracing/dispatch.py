@@ -151,10 +151,15 @@ def _fall_back(
     op: Op, signature: Signature, trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     args, kwargs = concrete(tuple(args)), {key: concrete(value) for key, value in kwargs.items()}
-    if signature.composite:
-        with torch_internals.redispatching_to(MODE):
-            return torch_internals.run_composite(op, args, kwargs)
-    return emit_opaque(op, signature, trace, args, kwargs)
+    if not signature.composite:
+        return emit_opaque(op, signature, trace, args, kwargs)
+    with torch_internals.redispatching_to(MODE):
+        result = torch_internals.run_composite(op, args, kwargs)
+        if len(signature.outs) == 1 and isinstance(result, torch.Tensor):
+            # Under a dispatch mode, matrix_rank's kernel returns a new tensor and leaves `out` alone.
+            target = kwargs[signature.outs[0]]
+            return target if result is target else target.resize_(result.shape).copy_(result)
+    return result
 
 
 def _as_eager_would(error: Exception, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Exception:

@@ -107,11 +107,19 @@ class Overlaps:
         for other in self._neighbours(storage):
             self._copy(storage, other)
 
-    def _neighbours(self, storage: Storage) -> list[Storage]:
+    def is_alone(self, storage: Storage) -> bool:
+        """Whether no other input lies in the same block of memory, into which it could grow."""
+        self._sort()
+        return len(self._spaces[_footprint_of(storage).space]) == 1
+
+    def _sort(self) -> None:
         for pending in self._unsorted:
             place = _footprint_of(pending)
             self._spaces.setdefault(place.space, {})[pending] = place
         self._unsorted.clear()
+
+    def _neighbours(self, storage: Storage) -> list[Storage]:
+        self._sort()
         own = _footprint_of(storage)
         return [
             other

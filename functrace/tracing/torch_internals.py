@@ -176,6 +176,9 @@ class Signature(NamedTuple):
 
 def _composite_key(op: Op) -> Any:
     """Where torch keeps a definition of `op` in other operators. That of a `_foreach_` one is a loop."""
+    # These take a view and clone it. narrow_copy has a kernel of its own.
+    if torch.Tag.view_copy in op.tags and not op._schema.is_mutable and "narrow" not in op.name():
+        return _C.DispatchKey.CompositeExplicitAutogradNonFunctional
     loops = op.name().startswith("aten::_foreach_")
     return _C.DispatchKey.CompositeExplicitAutograd if loops else _C.DispatchKey.CompositeImplicitAutograd
 

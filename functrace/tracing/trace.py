@@ -294,7 +294,10 @@ class Trace:
         """Resize `tensor` to hold `value`, as torch does to an `out=` tensor of another shape."""
         alias = self.own_alias(tensor, "resize")
         _require_distinct(alias.layout)
-        if alias.steps and alias.value.type.numel:
+        is_view = alias.steps or (
+            alias.storage.source is not None and not self._overlaps.is_alone(alias.storage)
+        )
+        if is_view and alias.value.type.numel:
             raise UnsupportedError(
                 located("functrace cannot resize a view.", advice="Give it its final shape first.")
             )

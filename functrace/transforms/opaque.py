@@ -11,8 +11,10 @@ from typing import Any
 
 from functrace import primitives as p
 from functrace.errors import DifferentiationError, UnsupportedError
-from functrace.ir import Atom, Effect, Primitive, TensorType, build_program, current_builder, zeros
+from functrace.ir import Atom, Effect, Equation, Literal, Primitive, Program, TensorType
+from functrace.ir.builder import build_program, current_builder, replay, rewrite
 from functrace.ir.origin import located
+from functrace.ir.program import dependents
 from functrace.primitives.opaque import Operator
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
 from functrace.transforms.linearize import linearize
@@ -57,12 +59,24 @@ def _transpose_tangent(
     return [*[None] * len(point), *place(map(p.conj, gradients), nonzero)]
 
 
+def _without_checks_on(program: Program, inputs: Sequence[Atom]) -> Program:
+    reached = dependents(program.equations, inputs)
+
+    def emit(equation: Equation, values: list[Atom]) -> Sequence[Atom]:
+        dropped = equation.primitive is p.check_p and equation.operands[1] in reached
+        return values[:1] if dropped else replay(equation, values)
+
+    return rewrite(program, emit)
+
+
 def _expand_tangent(*operands: Atom, op: Operator, active: Flags) -> list[Atom]:
     """Forward mode: the formula is linear in its cotangents, so its own pullback is the map it came from."""
     point, tangents = parts(operands, len(op.operands) + len(op.results))
     program, nonzero = _asking_torch(op, op.formula, active, op.differentiable(active))
-    cotangents = [zeros(type) for type in program.input_types[len(point) :]]
-    here = build_program(program.input_types, lambda *inputs: inline_here(program, inputs))
+    # Any cotangents would do but zeros: the formula of logcumsumexp takes their logarithms.
+    cotangents = [Literal(1, type) for type in program.input_types[len(point) :]]
+    unchecked = _without_checks_on(program, program.inputs[len(point) :])
+    here = build_program(program.input_types, lambda *inputs: inline_here(unchecked, inputs))
     linearized = linearize(here, [False] * len(point) + [True] * len(cotangents))
     _, residuals = emit_primal(linearized, [*point, *cotangents])
     return list(map(dense, emit_pullback(linearized, residuals, select(tangents, nonzero)), cotangents))

@@ -145,6 +145,10 @@ def test_overflow_beyond_a_zero_stays_out_of_the_gradient(backend):
     assert_same(gradients, (torch.tensor([1.0, 2, 0, 0, 0, 0]), torch.zeros(6)))
 
 
+def test_an_infinity_among_zeros_stays_out_of_the_gradient_of_a_product(backend):
+    assert_matches_eager(torch.prod, torch.tensor([0, torch.inf, 0, 2]))
+
+
 def test_gradient_of_amin_finds_computed_ties(backend):
     rise, run = torch.randn(2, 32, 5)
     rise[:, 4], run[:, 4] = rise[:, 0], run[:, 0]

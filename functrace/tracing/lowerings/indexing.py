@@ -7,9 +7,7 @@ import math
 import torch
 
 from functrace import primitives as p
-from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Literal, Primitive, TensorType, zeros
-from functrace.ir.origin import located
 from functrace.ir.types import INEXACT, require
 from functrace.tracing.lowerings.assembly import resized
 from functrace.tracing.lowerings.copies import like_first
@@ -178,7 +176,7 @@ def _scatter_along(scatter: Primitive, x: Atom, dim: int, index: Atom, source: V
 @lowers("scatter", takes_floats=True)
 def _scatter(x: Atom, dim: int, index: Atom, source: Value, reduce: str | None = None) -> Atom:
     if reduce == "multiply":
-        raise UnsupportedError(located('functrace cannot trace scatter with reduce="multiply".'))
+        return NotImplemented
     require(reduce in (None, "add"), "reduce argument must be either add or multiply")
     return _scatter_along(p.scatter_add if reduce else p.scatter, x, dim, index, source)
 
@@ -215,7 +213,7 @@ def _scatter_reduce(
     x: Atom, dim: int, index: Atom, source: Atom, reduce: str, include_self: bool = True
 ) -> Atom:
     if reduce == "prod":
-        raise UnsupportedError(located('functrace cannot trace scatter_reduce with reduce="prod".'))
+        return NotImplemented
     require(source.dtype == x.dtype, "self and src must have one dtype")
     if reduce in ("amax", "amin", "max", "min"):
         return (

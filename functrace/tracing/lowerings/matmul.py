@@ -111,6 +111,10 @@ def _addbmm(addend: Atom, a: Atom, b: Atom, **factors: Number) -> Atom:
     return _add_product(addend, p.transposed(_rows(p.transposed(a))), _rows(b), **factors)
 
 
+# Eager resizes the addend where it would have to be broadcast, which only an opaque equation can follow.
+lowers("addbmm_")(lambda *_, **__: NotImplemented)
+
+
 @lowers("addmv")
 def _addmv(addend: Atom, a: Atom, b: Atom, **factors: Number) -> Atom:
     _require_ranks((2, 1), a, b)

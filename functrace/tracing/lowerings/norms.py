@@ -124,6 +124,8 @@ def _batch_norm(
     x = trace.read(input)
     parameters = [None if t is None else trace.read(t) for t in (weight, bias, running_mean, running_var)]
     gain, offset, center, variance = parameters
+    if x.ndim == 1 and not x.type.numel:  # eager looks at no shape, and ties the result to the parameters
+        return NotImplemented
     _check_parameters(x, (x.shape[1],), *parameters)
     require((center is None) == (variance is None), "running_mean and running_var go together")
     axes = (0, *range(2, x.ndim))

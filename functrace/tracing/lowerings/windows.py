@@ -17,14 +17,14 @@ from functrace.ir.strides import contiguous_strides, is_dense, memory_order
 from functrace.ir.types import require
 from functrace.tracing import torch_internals
 from functrace.tracing.lowerings.assembly import resized
-from functrace.tracing.lowerings.copies import format_strides, like_first
+from functrace.tracing.lowerings.copies import format_strides, like_first, strides_like
 from functrace.tracing.lowerings.operands import axis_of
 from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.lowerings.views import view_op
 from functrace.tracing.overlap import Footprint, find_addresses, floats
 from functrace.tracing.steps import Detach, Reinterpret, Select
 from functrace.tracing.trace import Trace
-from functrace.tracing.tracer import Layout, type_of
+from functrace.tracing.tracer import Alias, Layout, Storage, Tracer, type_of
 
 
 def _diagonal_of(layout: Layout, offset: int, dim1: int, dim2: int) -> tuple[Layout, Select]:
@@ -119,6 +119,25 @@ def _as_strided(
     return trace.view(
         x, wanted, Select(lambda x: p.gather(p.reshape(p.permute(x, order), [x.type.numel]), positions))
     )
+
+
+@lowers("as_strided_scatter", takes_tensors=True)
+def _as_strided_scatter(
+    trace: Trace,
+    x: Tensor,
+    source: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    offset: int | None = None,
+) -> Tensor:
+    """Eager writes to a copy of the whole storage, in which `x` keeps its place."""
+    layout = trace.alias(x).layout
+    value = p.copy(trace.read(x))
+    result = Tracer.over(Alias(Storage(trace, value, layout), (), layout, value))
+    window = _as_strided(trace, result, size, stride, offset)
+    trace.write(window, p.convert(trace.read(source), x.dtype))
+    requires_grad = x.requires_grad or source.requires_grad
+    return trace.wrap(trace.read(result), strides_like(layout), requires_grad)
 
 
 @view_op("view.dtype")

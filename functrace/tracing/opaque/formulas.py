@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from functrace import primitives as p
 from functrace.ir import Atom, Literal, Program, TensorType, build_program, inline
 from functrace.primitives.opaque import Formula, Laid, opaque
 from functrace.tracing import torch_internals
@@ -67,6 +68,8 @@ class _UnderAutograd:
             # Autograd is saving or unpacking a tensor. Higher derivatives must pass through.
             view = self._trace.view(args[0], self._trace.alias(args[0]).layout)
             return Tracer.over(view._alias)
+        if op is torch.ops.aten.allclose.default and self._operator.call.signature.namespace == "aten":
+            return self._assert_close(args, kwargs)
         if not self.recording:
             return MODE.__torch_dispatch__(op, types, args, kwargs)
         with torch.no_grad():  # which tensors require grad is autograd's to say
@@ -74,6 +77,13 @@ class _UnderAutograd:
                 operands, self.operands = self.operands, ()
                 return deliver(self._trace, self._operator, operands, self._results)
             return MODE.__torch_dispatch__(op, types, args, kwargs)
+
+    def _assert_close(self, args: Sequence[Any], kwargs: Any) -> bool:
+        """The formulas of complex decompositions ask this only in order to raise, which can wait."""
+        close = self._trace.read(MODE.__torch_dispatch__(torch.ops.aten.isclose.default, (), args, kwargs))
+        message = f"The loss depends on the phase of the vectors from {self._operator}, which is arbitrary."
+        p.check(close, close, RuntimeError, message)
+        return True
 
 
 class _Recorded(NamedTuple):

@@ -19,11 +19,11 @@ from functrace.tracing.opaque.calls import Call, Outcome
 from functrace.tracing.opaque.operators import Helper
 from functrace.tracing.trace import Trace
 
-# Their meta kernels describe another device's results, or none.
-_MISDESCRIBED = frozenset(
-    {
-        "_fft_c2c",
-    }
+# Operators whose names hold one of these have meta kernels that give other types or strides than eager does.
+_MISDESCRIBED = (
+    *("_fft_", "_linalg_svd", "linalg_eig.", "linalg_solve_triangular", "nonzero_static"),
+    *("batch_norm", "layer_norm", "embedding_bag", "max_unpool", "nll_loss2d", "channel_shuffle"),
+    *("heaviside", "ldexp", "native_dropout_backward"),
 )
 _READS_VALUES = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output})
 
@@ -63,18 +63,23 @@ def from_types(call: Call) -> Outcome | str:
     own = call.signature.namespace == "aten"
     if own and not _READS_VALUES.isdisjoint(call.op.tags):
         return "its result depends on the values of its operands"
+    # Only torch's own operators are known to do no harm when they are run on made-up values.
+    methods = [_from_meta_kernel, _from_zeros] if own else [_from_meta_kernel]
+    if not call.operands or call.signature.outs or any(part in str(call.op) for part in _MISDESCRIBED):
+        methods.reverse()
+    errors: list[Exception] = []
     with torch_internals.untraced(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        if own and (not call.operands or call.signature.name in _MISDESCRIBED):
-            return _from_zeros(call)
-        try:
-            return _from_meta_kernel(call)
-        except FunctraceError:
-            raise
-        except Exception as error:
-            # Only torch's own operators are known to do no harm when they are run on made-up values.
-            if not own:
-                return f"it has no fake kernel that works without values ({str(error).splitlines()[0]})"
-        return _from_zeros(call)
+        for method in methods:
+            try:
+                return method(call)
+            except FunctraceError:
+                raise
+            except Exception as error:
+                errors.append(error)
+    if own and not any(isinstance(error, NotImplementedError) for error in errors):
+        raise errors[0]
+    reason = str(errors[0]).partition("\n")[0]
+    return f"no meta or fake kernel tells what it returns ({reason})"
 
 
 class _Probe(Helper):
