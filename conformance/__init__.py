@@ -1,0 +1,1 @@
+"""functrace against eager torch, on torch's own database of operators and sample inputs."""

@@ -1,0 +1,53 @@
+"""Check functrace against eager torch on the OpInfo database. A full run writes docs/operators.md."""
+
+import argparse
+import os
+import re
+import sys
+from pathlib import Path
+
+os.environ["FUNCTRACE_CHECK_IR"] = "1"  # read when functrace is imported
+
+import torch
+
+from conformance import report
+from conformance.samples import entries
+from conformance.verdicts import WRONG, Settings
+from conformance.workers import run_entries
+
+PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m conformance", description=__doc__)
+    parser.add_argument("patterns", nargs="*", help="regular expressions for the names of entries")
+    for name, default in Settings._field_defaults.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
+    parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 4))
+    options = parser.parse_args()
+    settings = Settings(*(getattr(options, name) for name in Settings._fields))
+    torch.set_num_threads(1)  # a thread pool does not survive a fork
+    names = [x for x in entries() if any(re.fullmatch(pattern, x) for pattern in options.patterns or [".*"])]
+    if not names:
+        parser.error("no entry has such a name")
+
+    results: report.Results = {}
+    for name, verdicts in run_entries(names, settings, options.jobs):
+        results[name] = verdicts
+        for x in {x.aspect: x for x in reversed(verdicts) if x.kind == WRONG}.values():
+            detail = " ".join(x.detail.split())[:200]
+            print(f"WRONG {name}: {x.aspect}, {x.backend}, {x.label}: {detail}", flush=True)
+    print(report.summary(results))
+    failed = any(verdict.kind == WRONG for verdicts in results.values() for verdict in verdicts)
+    if options.patterns:
+        print(f"\n{report.reasons(results)}")
+        return failed
+    PAGE.parent.mkdir(exist_ok=True)
+    PAGE.write_text(report.page(results, settings))
+    if missed := report.missed_targets(results):
+        print(f"Below the target: {', '.join(missed)}")
+    return failed or bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
