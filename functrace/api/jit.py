@@ -14,6 +14,7 @@ import torch
 
 from functrace import backends
 from functrace.api import execution, pytrees
+from functrace.api.modules import jit_module
 from functrace.api.random_state import RandomState, generators_of
 from functrace.api.references import References
 from functrace.api.staging import Function, Staged, lift, name_of, stage, wraps
@@ -250,6 +251,17 @@ def jit(
     if f is None:
         options = {"static_argnums": static_argnums, "static_argnames": static_argnames}
         return functools.partial(jit, backend=backend, donate_argnums=donate_argnums, **options)  # type: ignore[arg-type]
+    if isinstance(f, torch.nn.Module):
+        return jit_module(
+            f,
+            jit(
+                None,
+                backend=backend,
+                static_argnums=static_argnums,
+                static_argnames=static_argnames,
+                donate_argnums=donate_argnums,
+            ),
+        )
     argnums = [static_argnums] if isinstance(static_argnums, int) else static_argnums
     return Jitted(
         f, backend, argnums, [static_argnames] if isinstance(static_argnames, str) else static_argnames

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,39 +29,57 @@ _dict_order = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
 _dict_order.__enter__()
 
 
-def _register_dataclass(cls: type) -> None:
-    names = [field.name for field in dataclasses.fields(cls)]
+def register(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any], **options: Any) -> None:
+    with contextlib.suppress(ValueError):  # another thread was first
+        optree.register_pytree_node(cls, flatten, unflatten, namespace=_NAMESPACE, **options)
 
-    def unflatten(present: Any, values: Any) -> Any:
-        instance = cls.__new__(cls)  # type: ignore[call-overload]
-        for name, value in zip(present, values, strict=True):
-            object.__setattr__(
-                instance, name, value
-            )  # as __post_init__ has already run, and it may be frozen
-        return instance
+
+def _register_dataclass(cls: type) -> None:
+    """One that is also a dict, as a model's output often is, has items that mirror its attributes."""
+    names = [field.name for field in dataclasses.fields(cls)]
+    mapping: Any = next((kind for kind in (OrderedDict, dict) if issubclass(cls, kind)), None)
 
     def flatten(instance: Any) -> Any:
         present = tuple(vars(instance) if hasattr(instance, "__dict__") else names)
-        return [getattr(instance, name) for name in present], present, present
+        values = [getattr(instance, name) for name in present]
+        items = dict(mapping.items(instance)) if mapping else {}
+        own = tuple(key for key, x in items.items() if key not in present or x is not getattr(instance, key))
+        return values + [items[key] for key in own], (present, own, tuple(items)), present + own
 
-    with contextlib.suppress(ValueError):  # another thread was first
-        optree.register_pytree_node(
-            cls, flatten, unflatten, path_entry_type=optree.GetAttrEntry, namespace=_NAMESPACE
-        )
+    def unflatten(structure: Any, values: Any) -> Any:
+        present, own, keys = structure
+        # Without __init__: __post_init__ has already run, and the instance may be frozen.
+        instance = cls.__new__(cls)  # type: ignore[call-overload]
+        for name, value in zip(present, values, strict=False):
+            object.__setattr__(instance, name, value)
+        if keys:
+            items = dict(zip(present + own, values, strict=True))
+            for key in keys:
+                mapping.__setitem__(instance, key, items[key])
+        return instance
+
+    register(cls, flatten, unflatten, path_entry_type=optree.GetAttrEntry)
 
 
-def _is_unregistered_node(leaf: Any) -> bool:
-    return dataclasses.is_dataclass(type(leaf)) and not isinstance(leaf, torch.nn.Module | torch.Tensor)
+def _register_if_node(cls: type) -> bool:
+    if cls in _PLAIN_LEAVES or issubclass(cls, torch.Tensor):
+        return False
+    is_dataclass = dataclasses.is_dataclass(cls) and not issubclass(cls, torch.nn.Module)
+    rules = torch_internals.pytree_rules(cls)
+    # The constructor of a dataclass that is a dict may inspect its leaves, which need not be tensors here.
+    if rules and not (is_dataclass and issubclass(cls, dict)):
+        register(cls, rules[0], lambda context, values: rules[1](list(values), context))
+    elif is_dataclass:
+        _register_dataclass(cls)
+    return is_dataclass or rules is not None
 
 
 def flatten(tree: Any) -> tuple[list[Any], Tree]:
     leaves, structure = optree.tree_flatten(tree, namespace=_NAMESPACE)
     if _PLAIN_LEAVES.issuperset(map(type, leaves)):
         return leaves, structure
-    unknown = {type(leaf) for leaf in leaves if _is_unregistered_node(leaf)}
-    for cls in unknown:
-        _register_dataclass(cls)
-    return flatten(tree) if unknown else (leaves, structure)
+    registered = [cls for cls in set(map(type, leaves)) if _register_if_node(cls)]
+    return flatten(tree) if registered else (leaves, structure)
 
 
 def flatten_arguments(tree: Any) -> tuple[list[Any], Tree]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import operator
 import os
 import sys
@@ -20,14 +21,16 @@ import numpy as np
 import torch
 
 from functrace.ir.origin import is_library_file
+from functrace.tracing.floats import FloatTracer
+from functrace.tracing.torch_internals import MODULE_STATE, global_module_hooks
+from functrace.tracing.tracer import Tracer
 
 _MAX_OBJECTS = 20_000
 _MAX_ITEMS = 4096  # longer containers are guarded by their length alone
 _MISSING = object()
 _VALUES = (bool, int, float, complex, str, bytes)
-_MODULE_STATE = frozenset(
-    {"training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
-)
+_TRACED = frozenset({Tracer, FloatTracer})
+_GLOBAL_HOOKS = global_module_hooks()
 _ALWAYS_FOLLOWED = frozenset(
     {"forward", "backward", "setup_context", "__call__", "__wrapped__", "__getitem__", "__getattr__"}
 )
@@ -64,42 +67,55 @@ def _contents(cell: types.CellType) -> Any:
 
 
 def _items(container: Any) -> list[Any]:
-    if len(container) > _MAX_ITEMS:
-        return [len(container)]
     return (
         [*dict.keys(container), *dict.values(container)] if isinstance(container, dict) else list(container)
     )
 
 
 class References:
-    """A snapshot of everything that `roots` refer to."""
+    """A snapshot of everything that `roots` refer to.
+
+    A model has thousands of these values, so each kind is read by a loop that runs in C.
+    """
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self._cells: list[types.CellType] = []
-        self._entries: list[tuple[Any, str]] = []
+        self._namespaces: list[Any] = []
+        self._names: list[str] = []
         self._slots: list[tuple[Any, str]] = []
         self._containers: list[Any] = []
+        self._attributes: list[dict[str, Any]] = []
         _Walk(self).run(roots)
+        self._sized = self._containers + self._attributes
         self.accept_changes()
 
     def accept_changes(self) -> None:
+        self._lengths = list(map(len, self._sized))
+        filled = [x for x in self._containers if 0 < len(x) <= _MAX_ITEMS]
+        self._views = [
+            view for x in filled for view in ((dict.keys(x), dict.values(x)) if isinstance(x, dict) else (x,))
+        ]
         self._snapshot = self._read()
+        # The function assigned a traced value to an attribute, which a call that skips it would not do.
+        self._was_assigned = not _TRACED.isdisjoint(map(type, self._snapshot))
 
     def _read(self) -> list[Any]:
-        values = [namespace.get(name, _MISSING) for namespace, name in self._entries]
+        try:
+            values = list(map(operator.getitem, self._namespaces, self._names))
+        except KeyError:
+            values = [
+                space.get(name, _MISSING) for space, name in zip(self._namespaces, self._names, strict=True)
+            ]
         values += map(_contents, self._cells)
-        for owner, name in self._slots:
-            values.append(getattr(owner, name, _MISSING))
-        for container in self._containers:
-            values += _items(container)
-            values.append(_MISSING)
+        values += [getattr(owner, name, _MISSING) for owner, name in self._slots]
+        values += itertools.chain.from_iterable(self._views)
         return values
 
     def unchanged(self) -> bool:
+        if self._was_assigned or list(map(len, self._sized)) != self._lengths:
+            return False
         now, then = self._read(), self._snapshot
-        return len(now) == len(then) and (
-            all(map(operator.is_, now, then)) or all(map(_equivalent, now, then))
-        )
+        return all(map(operator.is_, now, then)) or all(map(_equivalent, now, then))
 
 
 class _Walk:
@@ -127,7 +143,8 @@ class _Walk:
         for name in names:
             if (id(namespace), name) not in self._guarded:
                 self._guarded.add((id(namespace), name))
-                self._references._entries.append((namespace, name))
+                self._references._namespaces.append(namespace)
+                self._references._names.append(name)
                 self._queue.append(namespace[name])
 
     def _visit(self, value: Any) -> None:
@@ -164,7 +181,7 @@ class _Walk:
         if issubclass(kind, dict | list | tuple | set | collections.deque):
             if not issubclass(kind, tuple):
                 self._references._containers.append(value)
-            self._queue += _items(value)
+            self._queue += _items(value) if len(value) <= _MAX_ITEMS else ()
         self._queue.append(kind)
         for name in vars(kind).get("__slots__", ()) if _is_users_class(kind) else ():
             if isinstance(vars(kind).get(name), types.MemberDescriptorType):
@@ -173,10 +190,12 @@ class _Walk:
         if kind.__dictoffset__ and kind.__module__ != "logging":
             attributes = object.__getattribute__(value, "__dict__")
             self._namespaces.append(attributes)
+            self._references._attributes.append(attributes)
             if issubclass(kind, torch.nn.Module):
-                settings = kind.__module__.startswith(
-                    "torch."
-                )  # such as Dropout.p, read by code we do not walk
-                self._guard(
-                    attributes, [n for n in attributes if n in _MODULE_STATE or (settings and n[0] != "_")]
-                )
+                self._visit_module(kind, attributes)
+
+    def _visit_module(self, kind: type, attributes: dict[str, Any]) -> None:
+        """Torch's code is not walked, so all that a layer of torch's may read is guarded, like Dropout.p."""
+        is_layer = any(x is not torch.nn.Module and x.__module__.startswith("torch.") for x in kind.__mro__)
+        self._guard(attributes, [n for n in attributes if n in MODULE_STATE or (is_layer and n[0] != "_")])
+        self._queue += _GLOBAL_HOOKS

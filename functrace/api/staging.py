@@ -11,11 +11,14 @@ import numpy as np
 import torch
 
 from functrace.api import pytrees
+from functrace.api.objects import flatten_result
 from functrace.api.pytrees import Tree
 from functrace.ir import Atom, Program, TensorType
 from functrace.ir.origin import located
 from functrace.ir.strides import Strides, preserved_strides
+from functrace.tracing import torch_internals
 from functrace.tracing.floats import FloatTracer
+from functrace.tracing.overlap import footprint
 from functrace.tracing.reads import Guard
 from functrace.tracing.scope import tracing
 from functrace.tracing.trace import Trace, state
@@ -63,9 +66,13 @@ class Staged:
         return len(self.program.outputs) - len(self.writes)
 
     def before_writes(self, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """`operands`, with copies of those about to be written, to keep for a backward pass."""
-        written = {write.operand for write in self.writes}
-        return [operand.clone() if index in written else operand for index, operand in enumerate(operands)]
+        """`operands` to keep for a backward pass, with copies of those whose storage is about to change."""
+        if not self.writes:
+            return list(operands)
+        with torch_internals.without_torch_function():
+            spaces = [footprint(operand).space for operand in operands]
+        written = {spaces[write.operand] for write in self.writes}
+        return [x.clone() if space in written else x for x, space in zip(operands, spaces, strict=True)]
 
     def commit(self, operands: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         """Apply the function's writes, whose values are the last of `outputs`."""
@@ -130,7 +137,7 @@ def stage(name: str, body: Callable[[Trace], Any], pass_operands: bool = False) 
     With `pass_operands`, an operand that the function returns comes back as itself and not as a copy.
     """
     with tracing() as trace:
-        leaves, tree = pytrees.flatten(body(trace))
+        leaves, tree = flatten_result(body(trace))
         trace.mark()
         outputs: list[Atom] = []
         layouts: list[Layout] = []

@@ -10,6 +10,7 @@ import torch
 from functrace import primitives as p
 from functrace.api import pytrees
 from functrace.api.execution import call_staged, derived
+from functrace.api.objects import require_no_hidden_tracers
 from functrace.api.staging import Computed, Function, Staged, lift, name_of, stage, wraps
 from functrace.errors import StructureError
 from functrace.ir import Atom, Program
@@ -154,6 +155,7 @@ def vmap(
             lone = isinstance(result, torch.Tensor) and isinstance(out_dims, tuple) and len(out_dims) == 1
             outs.extend(_resolved(out_dims[0] if lone else out_dims, result, "out_dims", "output", extra=1))
             results, structure = pytrees.flatten(result)
+            require_no_hidden_tracers(results, "vmap")
             return structure.unflatten(
                 x if dim is None else pytrees.as_tensor(x) for x, dim in zip(results, outs, strict=True)
             )

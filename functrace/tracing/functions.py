@@ -19,7 +19,7 @@ from functrace.tracing.floats import FloatTracer, concrete
 from functrace.tracing.lowerings import accepts_float_tracers
 from functrace.tracing.scalar_indices import apply_scalar_indices
 from functrace.tracing.steps import Detach
-from functrace.tracing.trace import Trace, current_trace
+from functrace.tracing.trace import current_trace
 from functrace.tracing.tracer import Tracer
 
 # (the torch function, *its arguments) -> its result
@@ -202,15 +202,15 @@ def _set_requires_grad(function: Any, tensor: torch.Tensor, requires_grad: bool 
 def _validate(function: Any, valid: torch.Tensor) -> torch.Tensor:
     """In a batch, a loop or a branch that may not be taken, torch's validation becomes a run-time check."""
     trace = current_trace()
-    enclosing: Trace | None = trace
-    while enclosing is not None and not (enclosing.unreadable or enclosing.unreadable_draws):
-        enclosing = enclosing.parent
-    if enclosing is None:
+    if trace.has_single_values:
         return function(valid)
     trace.mark()
     flags = trace.read(valid)
     p.check(flags, flags, ValueError, "A distribution got a parameter or a value outside its support.")
     return trace.wrap(Literal(True, flags.type.with_shape(())))
+
+
+_HOOK_ADVICE = "Use functrace.custom_vjp to change or observe a gradient."
 
 
 def _refuse(what: str, advice: str) -> Interceptor:
@@ -223,18 +223,44 @@ def _refuse(what: str, advice: str) -> Interceptor:
 intercepts(torch.Tensor.backward, torch.autograd.backward)(
     _refuse("backward() inside a function", "Use functrace.grad or torch.autograd.grad there.")
 )
-intercepts(torch.Tensor.register_hook, torch.Tensor.retain_grad)(
-    _refuse("gradient hooks", "Use functrace.custom_vjp to change or observe a gradient.")
-)
-intercepts(torch.Tensor.data.__set__)(  # type: ignore[attr-defined]
-    _refuse("an assignment to .data", "Write in place instead: tensor.data.copy_(value).")
-)
-intercepts(torch.Tensor.grad.__get__, torch.Tensor.grad.__set__)(  # type: ignore[union-attr]
-    _refuse("the .grad attribute", "Pass gradients in as arguments, and return them as results.")
-)
+intercepts(torch.Tensor.register_hook, torch.Tensor.retain_grad)(_refuse("gradient hooks", _HOOK_ADVICE))
+_refuse_grad = _refuse("the .grad attribute", "Pass gradients in as arguments, and return them as results.")
+intercepts(torch.Tensor.grad.__set__)(_refuse_grad)  # type: ignore[union-attr]
 intercepts(torch.Tensor.data_ptr, torch.Tensor.untyped_storage, torch.Tensor.__dlpack__)(
     _refuse("access to a tensor's memory", "Do this outside the transformed function.")
 )
+
+
+@intercepts(torch.Tensor.grad.__get__)  # type: ignore[union-attr]
+def _get_grad(function: Any, tensor: torch.Tensor) -> None:
+    """`module.to(...)` looks for gradients to convert, and `_set_data` allows none that has one to change."""
+    if not torch_internals.is_converting_module():
+        _refuse_grad()
+
+
+@intercepts(torch.Tensor.grad_fn.__get__)  # type: ignore[union-attr]
+def _get_grad_fn(function: Any, tensor: torch.Tensor) -> Any:
+    """A tracer has none, and torch would take that as a reason to drop a module's backward hook."""
+    node = function(tensor)
+    if node is None and type(tensor) is Tracer and tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
+        _refuse("grad_fn, which a module's backward hooks need too", _HOOK_ADVICE)()
+    return node
+
+
+@intercepts(torch.Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(function: Any, tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """`w.data -= step`, and `module.to(...)` to where it already is, assign the memory that is there."""
+    trace = current_trace()
+    trace.mark()
+    old, new = trace.alias(tensor), trace.alias(value)
+    steps = [[step for step in alias.steps if not isinstance(step, Detach)] for alias in (old, new)]
+    if old.storage is new.storage and old.layout == new.layout and steps[0] == steps[1]:
+        return
+    if not torch_internals.is_converting_module():
+        _refuse("an assignment to .data", "Write in place instead: tensor.data.copy_(value).")()
+    if old.storage.source is not None or not isinstance(tensor, Tracer):
+        _refuse("a change of a module's dtype or device", "Convert the module before the call.")()
+    trace.rebind(tensor, trace.wrap(new.current(), new.layout.strides, tensor.requires_grad))
 
 
 @intercepts(torch.Tensor.__deepcopy__)

@@ -1,6 +1,6 @@
-"""The calls that no mode sees: `autograd.Function.apply`, and `torch.utils.checkpoint`.
+"""The calls that no mode sees: `autograd.Function.apply`, `checkpoint`, and `torch.compiler.is_compiling`.
 
-Both are replaced only while some thread is tracing, and the replacements defer to torch on every other.
+They are replaced only while some thread is tracing, and the replacements defer to torch on every other.
 """
 
 from __future__ import annotations
@@ -52,6 +52,17 @@ def _region(context_fn: Callable[[], tuple[Any, Any]]) -> Iterator[None]:
         yield
 
 
+def _patch_is_compiling() -> Callable[[], None]:
+    """Libraries ask this before they read a mask to take a shortcut, which under vmap they cannot."""
+    original = torch.compiler.is_compiling
+
+    def is_compiling() -> bool:
+        return (state.trace is not None and not state.trace.has_single_values) or original()
+
+    torch.compiler.is_compiling = is_compiling
+    return lambda: setattr(torch.compiler, "is_compiling", original)
+
+
 class _Patches:
     """A context that any number of threads may be in."""
 
@@ -65,6 +76,7 @@ class _Patches:
             if not self._users:
                 self._undo.callback(torch_internals.patch_function_apply(_apply))
                 self._undo.callback(torch_internals.patch_checkpoint(_checkpoint))
+                self._undo.callback(_patch_is_compiling())
             self._users += 1
 
     def __exit__(self, *_: object) -> None:

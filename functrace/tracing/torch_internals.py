@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils._pytree
 import torch.utils.checkpoint
 
 from functrace.errors import BackendError
@@ -33,6 +35,8 @@ REQUIRED = (
     "utils.checkpoint._checkpoint_without_reentrant_generator",
     "_C._functorch.is_functorch_wrapped_tensor",
     "autograd.forward_ad._current_level",
+    "utils._pytree.SUPPORTED_NODES",
+    "nn.Module._apply",
     "Tensor._make_wrapper_subclass",
 )
 
@@ -250,6 +254,35 @@ def patch_checkpoint(handler: Callable[..., Any]) -> Callable[[], None]:
     original = getattr(module, name)
     setattr(module, name, functools.partial(handler, original))
     return lambda: setattr(module, name, original)
+
+
+def pytree_rules(cls: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The functions that flatten and unflatten `cls`, if it is registered with torch's pytree."""
+    node = torch.utils._pytree.SUPPORTED_NODES.get(cls)
+    return node and (node.flatten_fn, node.unflatten_fn)
+
+
+def is_converting_module() -> bool:
+    """Whether this call comes from `module.to(...)`, `module.double()` or the like."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not torch.nn.Module._apply.__code__:
+        frame = frame.f_back
+    return frame is not None
+
+
+# The attributes that torch's own code reads when any module is called.
+MODULE_STATE = frozenset(
+    {"training", "_parameters", "_buffers", "_modules"}
+    | {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"}
+)
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    return [
+        hooks
+        for name, hooks in vars(torch.nn.modules.module).items()
+        if name.startswith("_global_") and name.endswith("_hooks")
+    ]
 
 
 # How torch.distributions validates its arguments.

@@ -139,6 +139,12 @@ class Trace:
             repeating = repeating.parent
         self.reader.seeding.before_draw(generator, device, repeats=repeating is not None)
 
+    @property
+    def has_single_values(self) -> bool:
+        """False anywhere inside a batch, a loop's body or a branch."""
+        own = not (self.unreadable or self.unreadable_draws)
+        return own and (self.parent is None or self.parent.has_single_values)
+
     # Inputs
 
     def argument(self, source: torch.Tensor, requires_grad: bool = False) -> Tracer:
