@@ -242,7 +242,12 @@ def _get_grad(function: Any, tensor: torch.Tensor) -> None:
 def _get_grad_fn(function: Any, tensor: torch.Tensor) -> Any:
     """A tracer has none, and torch would take that as a reason to drop a module's backward hook."""
     node = function(tensor)
-    if node is None and type(tensor) is Tracer and tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
+    if (
+        node is None
+        and type(tensor) is Tracer
+        and tensor.requires_grad
+        and not isinstance(tensor, torch.nn.Parameter)
+    ):
         _refuse("grad_fn, which a module's backward hooks need too", _HOOK_ADVICE)()
     return node
 
