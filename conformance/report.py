@@ -35,7 +35,8 @@ which fuse. The rest become *opaque* equations, which `explain` lists as `.fallb
 - Its derivative is torch's own formula, traced, to any order that torch supports. Forward mode is the
   transpose of that formula, so it needs the formula to have a derivative itself.
 - `vmap` loops over it.
-- Calls of custom operators keep their order and are never merged, dropped or recomputed by `remat`.
+- Calls of custom operators keep their order and are never merged, dropped or recomputed by `remat`. Tag one
+  that draws random numbers with `torch.Tag.nondeterministic_seeded`, or reading its result draws twice.
 
 ## Conformance
 

@@ -16,6 +16,7 @@ from functrace.ir.origin import located
 from functrace.ir.promotion import can_cast
 from functrace.ir.types import require
 from functrace.tracing import torch_internals
+from functrace.tracing.definitions import DEFINITIONS
 from functrace.tracing.floats import concrete
 from functrace.tracing.lowerings import Lowering, Strided, find_lowering
 from functrace.tracing.lowerings.registry import like_operands
@@ -151,10 +152,14 @@ def _fall_back(
     op: Op, signature: Signature, trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     args, kwargs = concrete(tuple(args)), {key: concrete(value) for key, value in kwargs.items()}
+    if signature.namespace == "profiler":  # a `record_function` times the tracing
+        return op(*args, **kwargs)
     if not signature.composite:
         return emit_opaque(op, signature, trace, args, kwargs)
     with torch_internals.redispatching_to(MODE):
-        result = torch_internals.run_composite(op, args, kwargs)
+        result = DEFINITIONS[op](*args, **kwargs) if op in DEFINITIONS else NotImplemented
+        if result is NotImplemented:
+            result = torch_internals.run_composite(op, args, kwargs)
         if len(signature.outs) == 1 and isinstance(result, torch.Tensor):
             # Under a dispatch mode, matrix_rank's kernel returns a new tensor and leaves `out` alone.
             target = kwargs[signature.outs[0]]

@@ -11,7 +11,7 @@ from typing import Any
 
 from functrace import primitives as p
 from functrace.errors import DifferentiationError, UnsupportedError
-from functrace.ir import Atom, Effect, Equation, Literal, Primitive, Program, TensorType
+from functrace.ir import Atom, Effect, Equation, Literal, Primitive, Program, TensorType, zeros
 from functrace.ir.builder import build_program, current_builder, replay, rewrite
 from functrace.ir.origin import located
 from functrace.ir.program import dependents
@@ -88,6 +88,24 @@ opaque_tangent: Primitive = Primitive(
 )
 
 
+def _transpose(cotangents: Sequence[Tangent], operands: Sequence[Atom], op: Operator) -> list[Tangent]:
+    """The operator is linear in some operands if its formula for them reads neither them nor the results."""
+    active = tuple(isinstance(x, Linear) for x in operands)
+    differentiable = _asking_torch(op, op.differentiable, active)
+    if any(reject(cotangents, differentiable)):
+        raise NotLinear
+    program = _asking_torch(op, op.formula, active, present(cotangents)).program
+    unknown = select(
+        program.inputs, [*active, *[True] * len(op.results), *[False] * sum(present(cotangents))]
+    )
+    if not dependents(program.equations, unknown).isdisjoint(program.outputs):
+        raise NotLinear
+    point = [zeros(x.type) if flag else x for x, flag in zip(operands, active, strict=True)]
+    point += [zeros(result.type) for result in op.results]
+    shares = _transpose_tangent(select(cotangents, differentiable), point, op, active)[len(point) :]
+    return place(shares, active)
+
+
 def _batch(batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], op: Operator) -> Any:
     if Effect.RANDOM in op.effects and batching.randomness != "different":
         if batching.randomness == "same" and not any(batched):
@@ -105,4 +123,4 @@ def _batch(batching: Batching, operands: Sequence[Atom], batched: Sequence[bool]
     return scan(body, shared, [], stacks, batching.size, False)
 
 
-p.opaque.jvp, p.opaque.batch = _jvp, _batch
+p.opaque.jvp, p.opaque.transpose, p.opaque.batch = _jvp, _transpose, _batch

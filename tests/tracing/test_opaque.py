@@ -89,6 +89,9 @@ FORMS = {
     "no meta kernel": lambda x: torch.geqrf(x.detach()),
     "needs a contiguous operand": lambda x: torch.pdist(x.T.contiguous()),
     "is its own view": lambda x: (y := torch.linalg.inv(x), y.mT.view(-1).mul_(torch.arange(9)))[0].detach(),
+    "lengths in lists": lambda x: F.ctc_loss(x[:, None].log_softmax(2), torch.tensor([[1, 2]]), [3], [2]),
+    "weight norm": lambda x: torch._weight_norm(x, x[:, :1] + 1),
+    "profiled": torch.profiler.record_function("name")(torch.sin),
     "custom": lambda x: cube(x.T.contiguous()),
 }
 
@@ -124,6 +127,29 @@ def test_a_pushforward_can_be_transposed():
     x, ct = normal(3, 3), normal(3, 3, seed=1)
     transposed = ft.linear_transpose(ft.linearize(torch.linalg.inv, x)[1], x)
     assert_same(transposed(ct), ft.vjp(torch.linalg.inv, x)[1](ct))
+
+
+def test_operators_can_be_transposed_where_they_are_linear():
+    a, x, ct = normal(3, 3), normal(3, 3, seed=1), normal(3, 3, seed=2)
+    for f in (lambda x: torch.linalg.solve(a, x), lambda x: torch.fft.fft(x * 1j).real):
+        assert_same(ft.linear_transpose(f, x)(ct), ft.vjp(f, x)[1](ct))
+    for f in (lambda x: torch.linalg.solve(x, a), torch.special.i0):
+        with pytest.raises(DifferentiationError, match="not linear"):
+            ft.linear_transpose(f, x)
+
+
+def test_a_custom_operator_is_never_stale():
+    @torch.library.custom_op("functrace_tests::reversal", mutates_args=())
+    def reversal(x: Tensor) -> Tensor:
+        return x.clone()
+
+    x, strength = normal(3), [1.0]
+    with pytest.raises(ConcretizationError, match="fake"):
+        ft.vmap(reversal)(x)
+    reversal.register_fake(torch.empty_like)
+    reversal.register_autograd(lambda _, ct: -strength[0] * ct)
+    for strength[0] in (1.0, 2.0):
+        assert_same(ft.vmap(ft.grad(reversal))(x), torch.full_like(x, -strength[0]))
 
 
 def test_unused_results_stay_out_of_the_formula():
@@ -211,6 +237,14 @@ def test_draws_are_eagers_and_the_derivative_does_not_repeat_them(backend):
         return F.rrelu(x.T, training=True), torch.distributions.Gamma(x.exp(), 1.0).rsample(), torch.rand(2)
 
     assert_matches_eager(f, normal(3, 4))
+
+
+def test_a_draw_that_is_read_keeps_its_derivative(backend):
+    def f(x):
+        gamma = torch.distributions.Gamma(x.exp(), 1.0, validate_args=True)
+        return gamma.log_prob(gamma.rsample())
+
+    assert_matches_eager(f, normal(4))
 
 
 def test_an_explicit_generator_is_replayed_for_a_double_backward():

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from functrace.errors import UnsupportedError
 from functrace.ir import TensorType
+from functrace.ir.origin import located
 from functrace.ir.strides import is_dense, same_strides
 from functrace.primitives.opaque import Laid
 from functrace.tracing import torch_internals
@@ -40,6 +42,8 @@ def _frozen(value: Any, position_of: Callable[[Tensor], int]) -> Any:
         return _Hole(position_of(value))
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple, *(_frozen(item, position_of) for item in value))
+    if isinstance(value, torch.ScriptObject):
+        raise UnsupportedError(located("functrace cannot trace an operator on TorchScript objects."))
     return _Constant(repr(value) if isinstance(value, int | float | complex) else value, value)
 
 
@@ -83,6 +87,9 @@ class Outcome(NamedTuple):
         return f"({', '.join(map(str, shown))})"
 
 
+NOTHING = Outcome(_Constant(None, None), ())
+
+
 class Call(NamedTuple):
     op: Op
     signature: Signature
@@ -118,6 +125,10 @@ class Call(NamedTuple):
         return Call(
             op, signature, template, (*kwargs,), operands, written, torch.get_default_dtype()
         ), tensors
+
+    @property
+    def is_custom(self) -> bool:
+        return self.signature.namespace != "aten"
 
     @property
     def generators(self) -> list[torch.Generator]:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from functrace import primitives as p
 from functrace.errors import UnsupportedError
 from functrace.ir import CPU, Atom, Effect
 from functrace.ir.origin import located
 from functrace.primitives.opaque import opaque
 from functrace.tracing.opaque.calls import Call
-from functrace.tracing.opaque.operators import TorchOperator, late_formulas
+from functrace.tracing.opaque.operators import Drawn, TorchOperator, late_formulas
 from functrace.tracing.opaque.outcomes import find_outcome, from_types
 from functrace.tracing.overlap import refuse_overlap
 from functrace.tracing.torch_internals import Op, Signature
@@ -31,16 +33,26 @@ def emit_opaque(
         advice = "Compute it outside the transformed function, or rewrite it in other operators."
         raise UnsupportedError(located(message, advice=advice))
     call, tensors = Call.of(op, signature, args, kwargs)
-    if signature.namespace == "aten":
+    if not call.is_custom:
         for position in call.written:
             refuse_overlap(trace, op, args, kwargs, tensors[position], same_is_fine=False)
     operands = [trace.read(tensor) for tensor in tensors]
     operator = TorchOperator(call, find_outcome(trace, call, operands))
+    active = tuple(tensor.requires_grad for tensor in tensors)
+    if call.is_custom and any(active) and trace.heeds_no_grad:
+        operator = replace(operator, revision=late_formulas().current_revision(operator, active))
     if Effect.RANDOM in operator.effects:
-        device = operator.results[0].type.device if operator.results else CPU
-        trace.before_draw(next(iter(call.generators), None), device)
-    requires_grad = any(tensor.requires_grad for tensor in tensors)
-    return deliver(trace, operator, tensors, opaque.many(*operands, op=operator), requires_grad)
+        values: Sequence[Atom] = _draw(trace, operator, operands)
+    else:
+        values = opaque.many(*operands, op=operator)
+    return deliver(trace, operator, tensors, values, any(active))
+
+
+def _draw(trace: Trace, operator: TorchOperator, operands: Sequence[Atom]) -> Sequence[Atom]:
+    device = operator.results[0].type.device if operator.results else CPU
+    trace.before_draw(next(iter(operator.generators), None), device)
+    results = opaque.many(*map(p.stop_gradient, operands), op=operator)
+    return opaque.many(*operands, *results, op=Drawn(operator)) if operands else results
 
 
 def deliver(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -68,7 +68,7 @@ class _UnderAutograd:
             # Autograd is saving or unpacking a tensor. Higher derivatives must pass through.
             view = self._trace.view(args[0], self._trace.alias(args[0]).layout)
             return Tracer.over(view._alias)
-        if op is torch.ops.aten.allclose.default and self._operator.call.signature.namespace == "aten":
+        if op is torch.ops.aten.allclose.default and not self._operator.call.is_custom:
             return self._assert_close(args, kwargs)
         if not self.recording:
             return MODE.__torch_dispatch__(op, types, args, kwargs)
@@ -132,6 +132,16 @@ def traced_formula(operator: TorchOperator, active: tuple[bool, ...], present: t
     return Formula(_without_captures(program, trace), tuple(x is not None for x in gradients))
 
 
+def current_revision(operator: TorchOperator, active: tuple[bool, ...]) -> Hashable:
+    """The whole formula, traced afresh: a backward function can be replaced, or read a global."""
+    try:
+        return traced_formula.__wrapped__(
+            operator, active, differentiable_results.__wrapped__(operator, active)
+        )
+    except Exception as error:  # which matters only if the derivative is asked for
+        return str(error)
+
+
 class _Captured(Helper):
     """A tensor that a formula written in Python refers to. It is read each time."""
 
@@ -140,6 +150,14 @@ class _Captured(Helper):
 
     def run(self) -> list[Tensor]:
         return [self._tensor.detach().clone()]
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, _Captured) and other._tensor is self._tensor and other.results == self.results
+        )
+
+    def __hash__(self) -> int:
+        return id(self._tensor)
 
     def __str__(self) -> str:
         return "captured_tensor"

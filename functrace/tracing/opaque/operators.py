@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import ModuleType
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from functrace.errors import UnsupportedError
-from functrace.ir import Effect
+from functrace.ir import Effect, Program, Var
 from functrace.ir.evaluate import CheckFailure
 from functrace.primitives.opaque import Formula, Laid
 from functrace.tracing.opaque.calls import Call, Outcome
@@ -30,6 +30,8 @@ class TorchOperator:
 
     call: Call
     outcome: Outcome
+    # What a derivative written in Python does at present. Programs are cached by their equality.
+    revision: Hashable = None
 
     @property
     def operands(self) -> Sequence[Laid]:
@@ -48,9 +50,7 @@ class TorchOperator:
         if torch.Tag.nondeterministic_seeded in self.call.op.tags:
             return frozenset({Effect.RANDOM})
         # An operator with no results can only be checking. One of the user's may count, log or draw.
-        ordered = self.call.signature.namespace != "aten" or not self.call.signature.returns + len(
-            self.results
-        )
+        ordered = self.call.is_custom or not (self.call.signature.returns or self.results)
         return frozenset({Effect.CHECK} if ordered else ())
 
     def run(self, *operands: Tensor) -> list[Tensor]:
@@ -68,6 +68,40 @@ class TorchOperator:
 
     def __str__(self) -> str:
         return str(self.call.op).removesuffix(".default")
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """Takes a random operator's operands and results, and gives the results their derivative.
+
+    The draw itself has none, so that a read can turn its results into inputs of the program.
+    """
+
+    source: TorchOperator
+    effects: frozenset[Effect] = frozenset()
+
+    @property
+    def operands(self) -> Sequence[Laid]:
+        return (*self.source.operands, *self.results)
+
+    @property
+    def results(self) -> Sequence[Laid]:
+        return self.source.results
+
+    def run(self, *operands: Tensor) -> list[Tensor]:
+        return [result.clone() for result in operands[len(self.source.operands) :]]
+
+    def differentiable(self, active: tuple[bool, ...]) -> tuple[bool, ...]:
+        return self.source.differentiable(active[: len(self.source.operands)])
+
+    def formula(self, active: tuple[bool, ...], present: tuple[bool, ...]) -> Formula:
+        count = len(self.source.operands)
+        program, nonzero = self.source.formula(active[:count], present)
+        inputs = [*program.inputs[:count], *(Var(y.type) for y in self.results), *program.inputs[count:]]
+        return Formula(Program(inputs, program.equations, program.outputs, program.name), nonzero)
+
+    def __str__(self) -> str:
+        return f"results_of_{self.source}"
 
 
 class Helper:

@@ -15,7 +15,7 @@ from functrace.ir import CPU, Atom, TensorType
 from functrace.ir.origin import located
 from functrace.primitives.opaque import Laid, opaque
 from functrace.tracing import torch_internals
-from functrace.tracing.opaque.calls import Call, Outcome
+from functrace.tracing.opaque.calls import NOTHING, Call, Outcome
 from functrace.tracing.opaque.operators import Helper
 from functrace.tracing.trace import Trace
 
@@ -60,7 +60,9 @@ def _from_zeros(call: Call) -> Outcome:
 @functools.lru_cache(maxsize=4096)
 def from_types(call: Call) -> Outcome | str:
     """The outcome, if the operands' types decide it, and otherwise the reason why they do not."""
-    own = call.signature.namespace == "aten"
+    if not call.signature.returns and not call.written:
+        return NOTHING
+    own = not call.is_custom
     if own and not _READS_VALUES.isdisjoint(call.op.tags):
         return "its result depends on the values of its operands"
     # Only torch's own operators are known to do no harm when they are run on made-up values.
@@ -102,7 +104,8 @@ class _Probe(Helper):
 
 
 def find_outcome(trace: Trace, call: Call, operands: Sequence[Atom]) -> Outcome:
-    outcome = from_types(call)
+    # A custom operator's fake kernel can be registered, or replaced, at any time.
+    outcome = from_types.__wrapped__(call) if call.is_custom else from_types(call)
     if isinstance(outcome, Outcome):
         return outcome
     problem = f"{call.op} must run while tracing, because {outcome}."
