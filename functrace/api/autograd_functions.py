@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from functrace import primitives as p
 from functrace.api import pytrees
 from functrace.api.execution import call_staged
 from functrace.api.rule_tracing import attempt, stage_backward
-from functrace.api.staging import Staged, stage
+from functrace.api.staging import stage
 from functrace.errors import StructureError
-from functrace.ir import Atom, Program, Var
+from functrace.ir import Atom, Effect, Program, Var, inline
 from functrace.ir.origin import located, user_location
 from functrace.ir.types import INEXACT
 from functrace.tracing.functions import intercepts
@@ -130,14 +131,14 @@ class _Application:
         self._backward, saved = (found, []) if isinstance(found, FailedDerivative) else (found[:2], found[2])
         return result, [trace.wrap(trace.read(x)) for x in saved]
 
-    def rule(self, staged: Staged) -> CustomRule:
-        program, count = staged.program, len(self._differentiable)
+    def rule(self, program: Program, result_count: int) -> CustomRule:
+        count = len(self._differentiable)
         covered = [
             flag for x, flag in zip(self._args, self._needs, strict=True) if isinstance(x, torch.Tensor)
         ]
-        covered += [False] * len(staged.captured)
+        covered += [False] * (len(program.inputs) - len(covered))
         differentiable = (*self._differentiable, *[False] * (len(program.outputs) - count))
-        derivative = self._derivative(program, program.outputs[count : staged.result_count])
+        derivative = self._derivative(program, program.outputs[count:result_count])
         return CustomRule(
             self._function.__name__, derivative, tuple(covered), differentiable, sees_closure=False
         )
@@ -154,15 +155,33 @@ class _Application:
         )
 
 
+def _computed_beforehand(forward: Program, inputs: Sequence[Atom]) -> tuple[Program, list[Atom]]:
+    """Emit `forward` here, and return a program that only hands its results on, with its operands.
+
+    A draw inside a `custom` equation could not be read, and a distribution validates its own samples.
+    """
+    values = dict(zip(forward.outputs, inline(forward, list(map(p.stop_gradient, inputs))), strict=True))
+    computed: dict[Atom, Var] = {
+        x: Var(x.type) for x in values if isinstance(x, Var) and x not in forward.inputs
+    }
+    outputs = [computed.get(x, x) for x in forward.outputs]
+    passing = Program([*forward.inputs, *computed.values()], [], outputs, forward.name)
+    return passing, [*inputs, *map(values.__getitem__, computed)]
+
+
 @intercepts(torch.autograd.Function)
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
     application = _Application(function, args, kwargs)
     with torch.no_grad():
         staged = stage(function.__name__, application.body)
-    rule = application.rule(staged)
-    program = build_body(
-        [staged.program.input_types], lambda x: custom(staged.program, rule, x), rule.name, user_location()
-    )
+
+    def emit(inputs: list[Atom]) -> list[Atom]:
+        primal = staged.program
+        if Effect.RANDOM in primal.effects:
+            primal, inputs = _computed_beforehand(primal, inputs)
+        return custom(primal, application.rule(primal, staged.result_count), inputs)
+
+    program = build_body([staged.program.input_types], emit, function.__name__, user_location())
     operands = [x for x in args if isinstance(x, torch.Tensor)] + staged.captured
     result = staged.results(operands, call_staged(staged, operands, program))[0]
     items = list(result) if isinstance(result, tuple) else [result]

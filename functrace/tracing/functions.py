@@ -210,6 +210,14 @@ def _validate(function: Any, valid: torch.Tensor) -> torch.Tensor:
     return trace.wrap(Literal(True, flags.type.with_shape(())))
 
 
+@intercepts(torch.Tensor.__bool__)
+def _truth(function: Any, tensor: torch.Tensor) -> bool:
+    """The constraints on matrices return early unless a first test passes, which is validation too."""
+    if current_trace().has_single_values or not torch_internals.is_checking_constraint():
+        return function(tensor)
+    return function(_validate(torch_internals.is_all_true, tensor))
+
+
 _HOOK_ADVICE = "Use functrace.custom_vjp to change or observe a gradient."
 
 

@@ -7,6 +7,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -262,12 +263,21 @@ def pytree_rules(cls: type) -> tuple[Callable[..., Any], Callable[..., Any]] | N
     return node and (node.flatten_fn, node.unflatten_fn)
 
 
-def is_converting_module() -> bool:
-    """Whether this call comes from `module.to(...)`, `module.double()` or the like."""
+def _has_caller(matches: Callable[[CodeType], bool]) -> bool:
     frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code is not torch.nn.Module._apply.__code__:
+    while frame is not None and not matches(frame.f_code):
         frame = frame.f_back
     return frame is not None
+
+
+def is_converting_module() -> bool:
+    """Whether this call comes from `module.to(...)`, `module.double()` or the like."""
+    return _has_caller(lambda code: code is torch.nn.Module._apply.__code__)
+
+
+def is_checking_constraint() -> bool:
+    """Whether this call comes from a constraint of torch.distributions."""
+    return _has_caller(lambda code: code.co_filename == torch.distributions.constraints.__file__)
 
 
 # The attributes that torch's own code reads when any module is called.
