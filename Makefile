@@ -1,14 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
+TORCH_VENV ?= .venv-torch-$(TORCH)
+PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench conformance
+.PHONY: demo test test-torch lint bench conformance
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+# The tests under another version of torch, in a venv of their own: make test-torch TORCH=2.11.0
+test-torch:
+	$(if $(TORCH),,$(error Name a version, as in make test-torch TORCH=2.11.0))
+	$(MAKE) test VENV=$(TORCH_VENV) PIN=torch==$(TORCH)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -27,5 +34,5 @@ $(BIN)/python:
 
 # One stamp for each extra in pyproject.toml.
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet $(PIN) --editable ".[$*]"
 	touch $@
