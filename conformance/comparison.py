@@ -48,7 +48,7 @@ def _agree(ours: Any, eager: Any, exact: Callable[[], Any], is_derivative: bool)
         return close
     wide = _real(wide).double()
     largest = lambda x: x.abs().nan_to_num(0, 0).max().item()
-    if largest(eager - wide) > unit**0.5 * largest(wide):  # more than rounding: other draws, or a step
+    if largest(eager - wide) > unit**0.5 * max(largest(wide), 1):  # other draws, or across a step
         return close
     allowed = _SLACK * max(largest(eager - wide), unit * largest(wide))
     return close | ((ours - wide).abs() <= allowed)

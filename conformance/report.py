@@ -46,10 +46,11 @@ which fuse. The rest become *opaque* equations, which `explain` lists as `.fallb
 
 An entry counts in a row if eager can run that check, and matches only if every sample does.
 
-- **Samples.** Up to {samples} per dtype, chosen by a seed, run on the `torch` backend, and {compiled} of them on the
-  `cpu` backend too. Values use float32, float64, bfloat16, int64, bool and complex128; `vjp` float32, float64
-  and complex128; `jvp` and second order the last two; the other rows float64. The last three rows depend on
-  tracing alone and run on the `torch` backend.
+- **Samples.** Up to {samples} per dtype, chosen by a seed, and one more with its tensors transposed or strided
+  in memory. All run under `jit` on the `torch` backend. On the `cpu` backend the first {compiled} run, and the
+  extra one in float32, except for the last three rows, which depend on tracing alone.
+- **Dtypes.** Where the entry supports them, values use float32, float64, bfloat16, int64, bool and
+  complex128; `vjp` float32, float64 and complex128; `jvp` and second order the last two; the rest float64.
 - **Tolerance.** The defaults of `torch.testing.assert_close`. A result outside them still matches if it is
   within four times eager's own largest error, or four rounding units of the largest element, of eager's result
   in float64. A derivative may be finite where eager's is NaN.
@@ -94,6 +95,7 @@ def summary(results: Results) -> str:
 
 def _reason(message: str) -> str:
     """An error message without its particulars, so that entries with one cause share a row."""
+    message = re.sub(r"\S+ INTERNAL ASSERT.*", "an assertion inside torch fails", message)
     message = re.sub(r"aten\.[\w.]*\w|(?<=derivative for )\S+|'\w+'", "…", message)
     return textwrap.shorten(re.sub(r"\b\d+\b", "N", message), 170, placeholder=" …").replace("|", "\\|")
 

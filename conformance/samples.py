@@ -59,8 +59,20 @@ def sample_of(raw: Any, label: str) -> Sample:
     return Sample(label, leaves, differentiable, tree, raw.output_process_fn_grad)
 
 
+def _rearranged(sample: Sample) -> Sample:
+    """With each tensor's dimensions in the reverse order in memory, and gaps in a vector."""
+
+    def rearrange(x: Any) -> Any:
+        if not torch.is_tensor(x) or x.layout != torch.strided:
+            return x
+        order = tuple(reversed(range(x.ndim)))
+        return x.repeat_interleave(2)[::2] if x.ndim == 1 else x.permute(order).contiguous().permute(order)
+
+    return sample._replace(label=f"{sample.label} rearranged", leaves=list(map(rearrange, sample.leaves)))
+
+
 def samples_of(entry: Any, dtype: torch.dtype, count: int, seed: int, redraw: int = 0) -> list[Sample]:
-    """`count` samples chosen by `seed`. With `redraw`, the same ones hold other values."""
+    """`count` samples chosen by `seed`, then the first in another layout. `redraw` changes their values."""
     for seeder in (torch.manual_seed, random.seed, np.random.seed):
         seeder(2 * seed + redraw)
     requires_grad = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
@@ -71,4 +83,5 @@ def samples_of(entry: Any, dtype: torch.dtype, count: int, seed: int, redraw: in
     if raws:
         raws.insert(0, raws.pop(next((i for i, size in enumerate(sizes) if size > 1), 0)))
     name = str(dtype).removeprefix("torch.")
-    return [sample_of(raw, f"{name} sample {number}") for number, raw in raws[:count]]
+    samples = [sample_of(raw, f"{name} sample {number}") for number, raw in raws[:count]]
+    return samples + [_rearranged(sample) for sample in samples[:1]]

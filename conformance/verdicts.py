@@ -22,7 +22,7 @@ DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.bool,
 
 class Settings(NamedTuple):
     samples: int = 4  # for each dtype
-    compiled_samples: int = 1  # how many of those the cpu backend runs too
+    compiled_samples: int = 2  # how many of those the cpu backend runs too
     seed: int = 0
 
 
@@ -42,6 +42,9 @@ def _checks_of(entry: Any, settings: Settings) -> Iterator[tuple[Check, bool]]:
         samples = samples_of(entry, dtype, settings.samples, settings.seed)
         others = samples_of(entry, dtype, settings.samples, settings.seed, 1) if dtype == widest else []
         for number, sample in enumerate(samples):
+            # Strides are a part of what is compiled, so the rearranged sample takes a turn too.
+            is_rearranged = number == len(samples) - 1 and dtype == torch.float32
+            on_cpu = number < settings.compiled_samples or (is_rearranged and settings.compiled_samples > 0)
             families = [checks.value_checks(entry, sample)]
             if dtype != torch.bfloat16:
                 families.append(checks.derivative_checks(entry, sample, higher=dtype != torch.float32))
@@ -55,10 +58,7 @@ def _checks_of(entry: Any, settings: Settings) -> Iterator[tuple[Check, bool]]:
                 with contextlib.suppress(Exception):  # making a check runs only eager code
                     found.extend(family)
                 for check in found:
-                    yield (
-                        check,
-                        number < settings.compiled_samples and check.aspect not in ("strides", "writes"),
-                    )
+                    yield check, on_cpu and check.aspect not in ("strides", "writes")
 
 
 def _observed(function: Callable[..., Any], arguments: Any) -> tuple[Any, Any]:

@@ -11,6 +11,7 @@ from conformance.verdicts import MATCH, RAISES, WRONG, Settings, Verdict, verdic
 
 # Each of these was once wrong, in a way that some other entry could be too.
 ONCE_WRONG = [
+    *("addr", "nn.functional.batch_norm", "nn.functional.glu"),
     *(
         "addbmm",
         "as_strided_copy",
@@ -30,7 +31,7 @@ def problems(names, settings, allowed):
 
 def test_no_entry_of_a_seeded_slice_is_wrong():
     names = random.Random(0).sample(list(samples.entries()), 16)
-    assert problems(names, Settings(samples=2), [MATCH, RAISES]) == []
+    assert problems(names, Settings(samples=2, compiled_samples=1), [MATCH, RAISES]) == []
 
 
 def test_entries_that_were_once_wrong_match():

@@ -3,7 +3,7 @@
 A definition may return NotImplemented to leave a call to torch's.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,8 +21,8 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
 def _ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
-    input_lengths: Sequence[int],
-    target_lengths: Sequence[int],
+    input_lengths: list[int],
+    target_lengths: list[int],
     blank: int = 0,
     reduction: int = _MEAN,
     zero_infinity: bool = False,

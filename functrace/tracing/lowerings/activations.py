@@ -17,6 +17,7 @@ from functrace.ir.types import FLOAT, INTEGER, REAL, require
 from functrace.tracing.lowerings.comparisons import clamped
 from functrace.tracing.lowerings.elementwise import ANALYTIC, elementwise_op
 from functrace.tracing.lowerings.operands import Value, align, axis_of, scalar_like, widened
+from functrace.tracing.lowerings.registry import like_operands, lowers
 
 Formula = Callable[..., Atom]
 
@@ -128,8 +129,9 @@ def _prelu(x: Atom, weight: Atom) -> Atom:
     return p.convert(p.where(positive, wide, slope * p.where(positive, 0, wide)), x.dtype)
 
 
-@_activation("glu")
+@lowers("glu", layout=lambda shape, operands: like_operands(shape, [operands[0]._replace(shape=shape)]))
 def _glu(x: Atom, dim: int = -1) -> Atom:
+    require(x.dtype in FLOAT, "glu is not implemented for {}", x.dtype)
     axis = axis_of(dim, x.ndim)
-    value, gate = p.split(x, axis, [x.shape[axis] // 2] * 2)
-    return value * p.sigmoid(gate)
+    value, gate = p.split(widened(x), axis, [x.shape[axis] // 2] * 2)
+    return p.convert(value * p.sigmoid(gate), x.dtype)

@@ -9,7 +9,7 @@ from functrace import primitives as p
 from functrace.ir import Atom, Number
 from functrace.ir.types import HALF, INEXACT, NUMERIC, require
 from functrace.tracing.lowerings.operands import broadcast_shape, cast_like, widened
-from functrace.tracing.lowerings.registry import lowers
+from functrace.tracing.lowerings.registry import like_operands, lowers
 
 
 def _rows(x: Atom) -> Atom:
@@ -122,7 +122,7 @@ def _addmv(addend: Atom, a: Atom, b: Atom, **factors: Number) -> Atom:
     return p.reshape(_add_product(_column(p.broadcast_to(addend, shape)), a, _column(b), **factors), shape)
 
 
-@lowers("addr")
+@lowers("addr", layout=lambda shape, operands: like_operands(shape, operands[:1]))
 def _addr(addend: Atom, a: Atom, b: Atom, **factors: Number) -> Any:
     _require_ranks((1, 1), a, b)
     if not addend.dtype == a.dtype == b.dtype or a.dtype not in NUMERIC:
