@@ -1,6 +1,6 @@
 """JAX-style function transforms for plain PyTorch code."""
 
-from functrace import errors, testing
+from functrace import errors, policies, testing
 from functrace.api import autograd_functions, autograd_grad  # noqa: F401 (they register interceptors)
 from functrace.api.control_flow import cond, fori_loop, scan, while_loop
 from functrace.api.custom_rules import custom_jvp, custom_vjp
@@ -18,7 +18,7 @@ from functrace.api.explain import explain
 from functrace.api.inspection import eval_shape, make_ir, result_type
 from functrace.api.jacobians import hessian, jacfwd, jacrev
 from functrace.api.jit import jit
-from functrace.api.remat import remat
+from functrace.api.remat import checkpoint_name, remat
 from functrace.api.vmap import vmap
 from functrace.ir import Program, TensorType
 
@@ -27,6 +27,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Program",
     "TensorType",
+    "checkpoint_name",
     "clear_caches",
     "cond",
     "custom_jvp",
@@ -44,6 +45,7 @@ __all__ = [
     "linear_transpose",
     "linearize",
     "make_ir",
+    "policies",
     "remat",
     "result_type",
     "scan",

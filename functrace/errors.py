@@ -5,6 +5,7 @@ Where eager torch would raise, functrace raises an instance of eager's built-in 
 
 __all__ = [
     "BackendError",
+    "BudgetError",
     "ConcretizationError",
     "DifferentiationError",
     "FunctraceError",
@@ -40,3 +41,11 @@ class StructureError(FunctraceError, TypeError, ValueError, RuntimeError):
 
 class BackendError(FunctraceError, RuntimeError):
     """The requested backend cannot run here."""
+
+
+class BudgetError(FunctraceError, RuntimeError):
+    """No schedule was found within a `remat` budget. A budget of `minimum` bytes is accepted."""
+
+    def __init__(self, message: str, minimum: int = 0) -> None:
+        super().__init__(message)
+        self.minimum = minimum

@@ -9,11 +9,11 @@ import torch
 
 from functrace import backends
 from functrace.api import execution
-from functrace.api.random_state import RandomState, generators_of
 from functrace.api.residuals import split_program
 from functrace.backends import ResultStrides
 from functrace.ir import Program
 from functrace.ir.program import live_equations
+from functrace.ir.random_state import RandomState, generators_of
 from functrace.ir.types import INEXACT
 from functrace.primitives import reroute_p
 from functrace.transforms.linearize import linearize

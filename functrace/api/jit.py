@@ -15,11 +15,11 @@ import torch
 from functrace import backends
 from functrace.api import execution, pytrees
 from functrace.api.modules import jit_module
-from functrace.api.random_state import RandomState, generators_of
 from functrace.api.references import References
 from functrace.api.staging import Function, Staged, lift, name_of, stage, wraps
 from functrace.ir import Atom
 from functrace.ir.evaluate import scalar_tensor
+from functrace.ir.random_state import RandomState, generators_of
 from functrace.tracing import torch_internals
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.overlap import footprint

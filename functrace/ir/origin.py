@@ -9,9 +9,11 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+
+from functrace.ir.types import TensorType
 
 _LIBRARY_FOLDERS = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -33,11 +35,36 @@ class Location(NamedTuple):
         return f"  {self} in {self.function}" + (f":  {text}" if text else "")
 
 
+class Value(NamedTuple):
+    """What a `remat` policy is asked about: a result of `primitive`, and its names from `checkpoint_name`."""
+
+    primitive: str
+    type: TensorType
+    names: frozenset[str]
+    line: Location | None
+
+
+Policy = Callable[[Value], bool]
+
+
+def nothing_saveable(value: Value) -> bool:
+    """Keep only the arguments."""
+    return False
+
+
+def everything_saveable(value: Value) -> bool:
+    """Keep whatever would be kept without `remat`."""
+    return True
+
+
 class Region(NamedTuple):
-    """One call of a `remat` function. `policy` picks the equations whose results may be saved."""
+    """One call of a `remat` function."""
 
     number: int
-    policy: Callable[[Any], bool] | None = None
+    policy: Policy = nothing_saveable
+    budget: int | None = None
+    # The bytes of the budget that a pullback or a grad_fn holds while this program runs.
+    held: int = 0
 
 
 class Origin(NamedTuple):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from functrace.ir.origin import Origin
+from functrace.ir.origin import Origin, Region
 from functrace.ir.types import BOOL, COMPLEX, INTEGER, Number, Shape, TensorType
 
 if TYPE_CHECKING:
@@ -169,6 +169,12 @@ class Program:
     @cached_property
     def effects(self) -> frozenset[Effect]:
         return frozenset().union(*(equation.effects for equation in self.equations))
+
+    @cached_property
+    def budgets(self) -> tuple[Region, ...]:
+        """The regions that have a budget, each before those inside it. Nested programs have their own."""
+        stacks = {equation.origin.regions: None for equation in self.equations}
+        return tuple({region: None for stack in stacks for region in stack if region.budget is not None})
 
     def producers(self) -> dict[Atom, Equation]:
         return {output: equation for equation in self.equations for output in equation.outputs}

@@ -26,6 +26,9 @@ def _identity(name: str) -> Primitive:
 copy = _identity("copy")
 # Hides a value's identity from simplification, so that what remat computes from it is computed again.
 fence = _identity("fence")
+# Carries a name for remat policies. With no `run`, the compiler replaces it by its operand.
+name_p = _identity("name")
+name_p.run, name_p.expand = None, lambda x, name: x
 
 
 def _infer_reroute(value: TensorType, source: TensorType, **_: Any) -> TensorType:

@@ -7,15 +7,19 @@ from typing import Any
 
 import torch
 
+from functrace import primitives as p
 from functrace.errors import UnsupportedError
-from functrace.ir import Atom, Effect, Primitive, TensorType, current_builder
+from functrace.ir import Atom, Effect, Equation, Primitive, TensorType, current_builder
 from functrace.ir.evaluate import CheckFailure
 from functrace.ir.origin import located
+from functrace.ir.random_state import RandomState
 from functrace.ir.strides import Strides, contiguous_strides, is_dense
 from functrace.primitives.rules import Batching
 
 # (out, *operands, *arguments): fills `out` with the very call that eager makes, so the numbers are eager's.
 Sampler = Callable[..., object]
+
+_STATE_BYTES = {"cpu": torch.default_generator.get_state().numel(), "cuda": 16}
 
 
 def _run(
@@ -33,6 +37,11 @@ def _result_strides(*_: TensorType, type: TensorType, strides: Strides, **__: An
     return strides if is_dense(type.shape, strides) else contiguous_strides(type.shape)
 
 
+def _for_each_example(batching: Batching, type: TensorType, strides: Strides) -> dict[str, Any]:
+    extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(type.shape, strides, strict=True))
+    return {"type": type.with_shape((batching.size, *type.shape)), "strides": (extent, *strides)}
+
+
 def _batch(
     batching: Batching,
     operands: Sequence[Atom],
@@ -43,9 +52,8 @@ def _batch(
     strides: Strides,
 ) -> Atom:
     if batching.randomness == "different":
-        whole = type.with_shape((batching.size, *type.shape))
-        extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(type.shape, strides, strict=True))
-        return draw(sampler, whole, (extent, *strides), batching.lift_all(operands, batched), arguments)
+        whole = _for_each_example(batching, type, strides)
+        return draw_p(*batching.lift_all(operands, batched), sampler=sampler, arguments=arguments, **whole)
     if batching.randomness == "same" and not any(batched):
         return draw(sampler, type, strides, operands, arguments)
     problem = (
@@ -78,3 +86,66 @@ def draw(
     """A fresh draw. The numbers depend on the whole shape and on the strides, so both are parameters."""
     strides = contiguous_strides(type.shape) if strides is None else strides
     return draw_p(*operands, sampler=sampler, arguments=arguments, type=type, strides=strides)
+
+
+# Replaying a draw. Its first argument is the generator, or None for the device's own.
+
+
+def _generator(arguments: tuple, device: torch.device) -> torch.Generator:
+    if arguments and isinstance(arguments[0], torch.Generator):
+        return arguments[0]
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+def generator_of(equation: Equation) -> torch.Generator:
+    return _generator(equation.params["arguments"], equation.outputs[0].device)
+
+
+def state_type(generator: torch.Generator) -> TensorType:
+    return TensorType((_STATE_BYTES[generator.device.type],), torch.uint8)
+
+
+def _batch_state(batching: Batching, *_: Any, generator: torch.Generator) -> Atom:
+    """There is one state. Where each example has its own draw, batching it tells `redraw` so."""
+    return batching.lift(generator_state(generator=generator), batching.randomness != "different")
+
+
+# The state that the next draw starts from.
+generator_state: Primitive = Primitive(
+    "generator_state",
+    state_type,
+    lambda generator: generator.get_state(),
+    batch=_batch_state,
+    effects=frozenset({Effect.RANDOM}),
+)
+
+
+def _run_redraw(state: torch.Tensor, *operands: torch.Tensor, arguments: tuple, **params: Any) -> Any:
+    type = params["type"]
+    if not state.any():  # saved by a branch that was not taken, so nothing reads the result
+        return torch.zeros(type.shape, dtype=type.dtype, device=type.device)
+    state = state.clone(memory_format=torch.contiguous_format)
+    if type.device.type == "cpu":
+        return _run(*operands, arguments=(torch.Generator().set_state(state), *arguments[1:]), **params)
+    # CUDA's fused dropout takes no generator, so the real one is lent to the draw.
+    generator = _generator(arguments, type.device)
+    with RandomState([generator]).replayed():
+        generator.set_state(state)
+        return _run(*operands, arguments=arguments, **params)
+
+
+def _batch_redraw(
+    batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], **params: Any
+) -> Atom:
+    # Each row is the one state, or zeros for an example that took another branch.
+    state = p.max(operands[0], (0,)) if batched[0] else operands[0]
+    if batching.randomness != "different":
+        return redraw(state, *operands[1:], **params)
+    whole = _for_each_example(batching, params["type"], params["strides"])
+    return redraw(state, *batching.lift_all(operands[1:], batched[1:]), **params | whole)
+
+
+# redraw(state, *operands) is what `draw` gave from that state. It is pure: no generator moves.
+redraw: Primitive = Primitive(
+    "redraw", draw_p.infer, _run_redraw, draw_p.jvp, batch=_batch_redraw, strides=_result_strides
+)

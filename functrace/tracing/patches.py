@@ -29,7 +29,7 @@ def _apply(original: Callable[..., Any], function: type, /, *args: Any, **kwargs
         return original(*args, **kwargs)
     if function is CheckpointFunction:
         checkpointed, _, *arguments = args
-        with current_trace().region(None):
+        with current_trace().region():
             return checkpointed(*arguments)
     if function.__name__ == "BackwardHookFunction":
         advice = "Use functrace.custom_vjp to change a gradient."
@@ -46,7 +46,7 @@ def _region(context_fn: Callable[[], tuple[Any, Any]]) -> Iterator[None]:
     context = context_fn()[0]
     # A dispatch mode here is selective checkpointing, which chooses what to save and changes no value.
     with (
-        current_trace().region(None),
+        current_trace().region(),
         contextlib.nullcontext() if hasattr(context, "__torch_dispatch__") else context,
     ):
         yield

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -31,7 +31,7 @@ from functrace.ir import (
 )
 from functrace.ir.checker import checked
 from functrace.ir.evaluate import scalar_tensor
-from functrace.ir.origin import located, user_location
+from functrace.ir.origin import Policy, located, nothing_saveable, user_location
 from functrace.ir.program import live_equations
 from functrace.ir.strides import Strides, contiguous_strides
 from functrace.ir.types import require
@@ -120,9 +120,9 @@ class Trace:
         return origin._replace(regions=self.regions + origin.regions) if self.regions else origin
 
     @contextmanager
-    def region(self, policy: Callable[[Equation], bool] | None) -> Iterator[None]:
+    def region(self, policy: Policy = nothing_saveable, budget: int | None = None) -> Iterator[None]:
         outer = self.regions
-        self.regions += (Region(self._region_count, policy),)
+        self.regions += (Region(self._region_count, policy, budget),)
         self._region_count += 1
         try:
             yield

@@ -53,7 +53,7 @@ def split_tangents(
     nonzero = tuple(tangent in linear for tangent in tangents)
     results = [tangent for tangent in tangents if tangent is not None and tangent in linear]
     rest = live_equations([e for e in equations if e not in in_primal], results)
-    rest = recompute_regions(inputs, primal, rest)
+    primal, rest = recompute_regions(inputs, primal, rest)
     return join_halves(name, inputs, primal, outputs, linear_inputs, rest, results, nonzero)
 
 

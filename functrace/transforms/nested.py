@@ -27,6 +27,7 @@ from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, Tangent
 from functrace.transforms.jvp import push_forward
 from functrace.transforms.linearize import Linearized, join_halves, linearize
+from functrace.transforms.remat import saving_nothing_under_budgets
 from functrace.transforms.transpose import pull_back
 from functrace.transforms.vmap import emit_batched, is_batched
 
@@ -174,7 +175,9 @@ def apply_jvp(
     return outputs, place(tangents, body.flags)
 
 
-linearized_body = memoized(linearize)
+@memoized
+def linearized_body(body: Program, active: Flags, reverse: bool) -> Linearized:
+    return linearize(saving_nothing_under_budgets(body), active, reverse)
 
 
 def _is_view(equation: Equation) -> bool:

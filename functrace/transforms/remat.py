@@ -3,42 +3,69 @@
 A region is a mark on equations (`Origin.regions`), not a nested program, so no other transform needs a
 rule for it. A *level* is a stack of regions. The tangent work of a level reads that level's own copy of
 each value made in its innermost region; everything else comes from the level outside, through a fence.
+A region that may save everything, as one with a budget does, is left to the compiler.
 """
 
+import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from functrace import primitives as p
-from functrace.ir import Atom, Builder, Equation, Region, Var, building, replay
+from functrace.ir import Atom, Builder, Effect, Equation, Program, Region, Var, building, replay
+from functrace.ir.origin import Value, everything_saveable, nothing_saveable
 
 Level = tuple[Region, ...]
 
 
-def _is_recomputed(equation: Equation | None, level: Level) -> bool:
-    if equation is None or equation.effects or equation.origin.regions[: len(level)] != level:
-        return False
-    policy = level[-1].policy
-    return not (policy and policy(equation))
+def _level_of(equation: Equation) -> Level:
+    return tuple([region for region in equation.origin.regions if region.policy is not everything_saveable])
+
+
+def _names(primal: Sequence[Equation]) -> dict[Atom, frozenset[str]]:
+    """A name also goes to what the named value only renumbers, since derivatives read that and not the name."""
+    names: dict[Atom, frozenset[str]] = {}
+    for equation in reversed(primal):
+        if equation.primitive in (p.name_p, p.copy, p.reshape_p, p.permute_p):
+            given = names.pop(equation.outputs[0], frozenset())
+            if equation.primitive is p.name_p:
+                given |= {equation.params["name"]}
+            names[equation.operands[0]] = names.get(equation.operands[0], frozenset()) | given
+    return names
+
+
+def _is_repeatable(equation: Equation) -> bool:
+    if equation.primitive is p.draw_p:
+        return equation.outputs[0].type.nbytes > p.state_type(p.generator_of(equation)).nbytes
+    return not equation.effects or (equation.primitive.nests and equation.effects == {Effect.CHECK})
 
 
 def recompute_regions(
     inputs: Sequence[Var], primal: Sequence[Equation], rest: Sequence[Equation]
-) -> list[Equation]:
-    """`rest`, preceded by copies of the `primal` equations whose results it may not save."""
+) -> tuple[list[Equation], list[Equation]]:
+    """`primal`, and `rest` preceded by copies of the `primal` equations whose results it may not save."""
     known = {*inputs, *(var for equation in primal for var in equation.outputs)}
     wanted: defaultdict[Atom, dict[Level, None]] = defaultdict(dict)
     for equation in rest:
-        if equation.origin.regions:
+        if equation.origin.regions and (level := _level_of(equation)):
             for var in known.intersection(equation.operands):
-                wanted[var][equation.origin.regions] = None
+                wanted[var][level] = None
     if not wanted:
-        return list(rest)
+        return list(primal), list(rest)
+    names = _names(primal)
+
+    @functools.cache
+    def is_recomputed(equation: Equation | None, level: Level) -> bool:
+        if equation is None or _level_of(equation)[: len(level)] != level or not _is_repeatable(equation):
+            return False
+        primitive, line = equation.primitive.name, equation.origin.location
+        values = (Value(primitive, x.type, names.get(x, frozenset()), line) for x in equation.outputs)
+        return not any(map(level[-1].policy, values))
 
     def settle(var: Var, equation: Equation | None) -> list[Level]:
         """The levels that need `var`, outermost first. One that does not recompute it asks the next."""
         levels = dict(wanted.get(var, {}))
         for level in list(levels):
-            while len(level) > 1 and not _is_recomputed(equation, level):
+            while len(level) > 1 and not is_recomputed(equation, level):
                 level = level[:-1]
                 levels[level] = None
         return sorted(levels, key=len)
@@ -48,37 +75,67 @@ def recompute_regions(
         for output in equation.outputs:
             levels_of[output] = settle(output, equation)
             for level in levels_of[output]:
-                if _is_recomputed(equation, level):
+                if is_recomputed(equation, level):
                     for operand in equation.variables:
                         wanted[operand][level] = None
 
     copies: dict[tuple[Atom, Level], Atom] = {}
+    forward = Builder()
+    states: dict[Equation, Atom] = {}
 
     def at(atom: Atom, level: Level) -> Atom:
         return copies.get((atom, level), atom)
 
-    def fence(var: Var, level: Level) -> None:
-        copies[var, level] = p.fence(at(var, level[:-1]), level=tuple(region.number for region in level))
+    def fenced(atom: Atom, level: Level) -> Atom:
+        return p.fence(atom, level=tuple(region.number for region in level))
+
+    def repeat(equation: Equation, level: Level) -> Sequence[Atom]:
+        operands = [at(operand, level) for operand in equation.operands]
+        if equation.primitive is not p.draw_p:
+            return replay(equation, operands)
+        if equation not in states:
+            forward.origin = equation.origin
+            with building(forward):
+                states[equation] = p.generator_state(generator=p.generator_of(equation))
+        return [p.redraw(fenced(states[equation], level), *operands, **equation.params)]
 
     with building(Builder()) as builder:
         for var in inputs:
             for level in settle(var, None):
-                fence(var, level)
+                copies[var, level] = fenced(at(var, level[:-1]), level)
         for equation in primal:
             builder.origin = equation.origin._replace(recomputed=True)
             for output in equation.outputs:
                 for level in levels_of[output]:
-                    if not _is_recomputed(equation, level):
-                        fence(output, level)
+                    if not is_recomputed(equation, level):
+                        copies[output, level] = fenced(at(output, level[:-1]), level)
                     elif (output, level) not in copies:
-                        results = replay(equation, [at(operand, level) for operand in equation.operands])
-                        copies.update(
-                            {(old, level): new for old, new in zip(equation.outputs, results, strict=True)}
-                        )
+                        for old, new in zip(equation.outputs, repeat(equation, level), strict=True):
+                            copies[old, level] = new
+            forward.equations.append(equation)
 
     for equation in rest:
-        operands = tuple(at(operand, equation.origin.regions) for operand in equation.operands)
+        level = _level_of(equation)
+        operands = tuple(at(operand, level) for operand in equation.operands)
         builder.equations.append(
             Equation(equation.primitive, operands, equation.outputs, equation.params, equation.origin)
         )
-    return builder.equations
+    return forward.equations, builder.equations
+
+
+def with_budgets_changed(program: Program, change: Callable[[Region], Region]) -> Program:
+    """`program`, with `change` applied to each region that has a budget."""
+    if not program.budgets:
+        return program
+    changed = {region: change(region) for region in program.budgets}
+
+    def marked(e: Equation) -> Equation:
+        regions = tuple([changed.get(region, region) for region in e.origin.regions])
+        return Equation(e.primitive, e.operands, e.outputs, e.params, e.origin._replace(regions=regions))
+
+    return Program(program.inputs, map(marked, program.equations), program.outputs, program.name)
+
+
+def saving_nothing_under_budgets(program: Program) -> Program:
+    """For halves that run apart, where what passes between them is out of the compiler's reach."""
+    return with_budgets_changed(program, lambda region: region._replace(policy=nothing_saveable))

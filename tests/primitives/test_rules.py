@@ -122,7 +122,7 @@ def primitives_in(program):
 
 
 # Their derivatives are by design not those of their values, or are not defined in both modes.
-TESTED_ELSEWHERE = {"while", "custom", "custom_linear", "reroute", "draw"}
+TESTED_ELSEWHERE = {"generator_state", "redraw", "while", "custom", "custom_linear", "reroute", "draw"}
 
 
 def test_every_primitive_has_a_case():

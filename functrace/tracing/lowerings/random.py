@@ -54,8 +54,11 @@ def multinomial(
     out.copy_(torch.multinomial(rows, out.shape[-1], replacement, generator=generator).view(out.shape))
 
 
-def fused_dropout_mask(out: Tensor, _: None, rate: float, dtype: torch.dtype) -> None:
-    out.copy_(torch.native_dropout(torch.empty_like(out, dtype=dtype), rate, True)[1])
+def fused_dropout_mask(out: Tensor, generator: Generator | None, rate: float, dtype: torch.dtype) -> None:
+    if out.is_cpu:  # what native_dropout does there, in a form that a replay can give a generator
+        out.bernoulli_(1 - rate, generator=generator)
+    else:
+        out.copy_(torch.native_dropout(torch.empty_like(out, dtype=dtype), rate, True)[1])
 
 
 def _draw(

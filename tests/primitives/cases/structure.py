@@ -17,6 +17,7 @@ CASES = [
     case("split", lambda x: p.split(x, 2, (1, 0, 3))[1:], x),
     case("materialize", materialize, x),
     case("copy", p.copy, x),
+    case("name", lambda x: p.name_p(x, name="kept"), x),
     case("fence", lambda x: p.fence(x, level=(0,)), x),
     case("to_device", lambda x: p.to_device_p(x, device=torch.device("cpu")), x),
 ]
