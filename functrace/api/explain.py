@@ -9,6 +9,7 @@ from typing import Any
 
 from functrace import backends
 from functrace.api.jit import Jitted
+from functrace.api.modules import jitted_function
 from functrace.api.staging import Function, stage_call
 from functrace.compiler.buffers import memory_profile
 from functrace.compiler.kernel_builder import Launch
@@ -163,7 +164,8 @@ def _recomputed(plan: Plan) -> Iterable[ValueReport]:
 def explain(f: Function, *args: Any, backend: str = "auto", **kwargs: Any) -> Explanation:
     """A report on how `jit(f)(*args, **kwargs)` would run. It compiles nothing and runs nothing."""
     staged, operands = stage_call(f, args, kwargs, pass_operands=True)
-    name = f.backend if backend == "auto" and isinstance(f, Jitted) else backends.validated(backend)
+    jitted = jitted_function(f)
+    name = jitted.backend if backend == "auto" and isinstance(jitted, Jitted) else backends.validated(backend)
     backend = backends.choose(staged.program, backends.requested(name, backends.KERNELS))
     plan = backends.plan_for(
         staged.program, [operand.stride() for operand in operands], backend, staged.strides

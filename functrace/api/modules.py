@@ -20,29 +20,30 @@ from functrace.tracing.trace import state
 Compile = Callable[[Function], Function]
 
 
-def _compiled_forward(module: nn.Module, compile: Compile) -> Function:
-    """`module.forward`, with its assignments of tensors to attributes carried out after each run."""
+class _Jit:
+    """`module.forward`, compiled, with its assignments of tensors to attributes carried out after each run."""
 
-    @compile
-    @functools.wraps(module.forward)
-    def traced(*args: Any, **kwargs: Any) -> tuple[Any, list[Store]]:
-        snapshot = Snapshot([module, *pytrees.flatten((args, kwargs))[0]])
-        try:
-            result = module.forward(*args, **kwargs)
-        finally:
-            stores = snapshot.take_back_tracers()
-        return result, stores
+    def __init__(self, module: nn.Module, compile: Compile) -> None:
+        @compile
+        @functools.wraps(module.forward)
+        def traced(*args: Any, **kwargs: Any) -> tuple[Any, list[Store]]:
+            snapshot = Snapshot([module, *pytrees.flatten((args, kwargs))[0]])
+            try:
+                result = module.forward(*args, **kwargs)
+            finally:
+                stores = snapshot.take_back_tracers()
+            return result, stores
 
-    @functools.wraps(module.forward)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if state.trace is not None:
-            return module.forward(*args, **kwargs)
-        result, stores = traced(*args, **kwargs)
-        for store in stores:
-            store.apply()
-        return result
+        @functools.wraps(module.forward)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if state.trace is not None:
+                return module.forward(*args, **kwargs)
+            result, stores = traced(*args, **kwargs)
+            for store in stores:
+                store.apply()
+            return result
 
-    return forward
+        self.module, self.compile, self.traced, self.forward = module, compile, traced, forward
 
 
 class _Forward:
@@ -53,11 +54,6 @@ class _Forward:
 
     def __set__(self, instance: JittedModule, forward: Function) -> None:
         raise AttributeError("The forward of a jitted module cannot be replaced. Replace it before jit.")
-
-
-class _Jit:
-    def __init__(self, module: nn.Module, compile: Compile) -> None:
-        self.module, self.compile, self.forward = module, compile, _compiled_forward(module, compile)
 
 
 class JittedModule:
@@ -95,3 +91,8 @@ def jit_module(module: nn.Module, compile: Compile) -> nn.Module:
     object.__setattr__(jitted, "__dict__", vars(module))
     object.__setattr__(jitted, "_jit", _Jit(module, compile))
     return jitted
+
+
+def jitted_function(f: Function) -> Function:
+    """For a jitted module, the jitted function behind it. Anything else as it is."""
+    return f._jit.traced if isinstance(f, JittedModule) else f

@@ -109,6 +109,10 @@ def test_it_works_inside_other_transforms():
     assert_same(per_example(jit(module), ft), per_example(module, torch.func))
 
 
+def test_explain_reports_the_backend_that_it_was_given():
+    assert ft.explain(jit(nn.Linear(3, 2)), torch.randn(3)).backend == "torch"
+
+
 class Rounder(nn.Module):
     def forward(self, x, step):
         assert type(step) is float
