@@ -1,0 +1,81 @@
+"""Each workload as every library runs it. A contender is a function of no arguments that returns results."""
+
+import functools
+import types
+
+import optree
+import torch
+
+import functrace as ft
+from benchmarks import workloads
+
+OURS = ("functrace jit", "functrace")
+PEERS = ("eager", "torch.func", "torch.compile", "JAX")
+NAMES = (*workloads.WORKLOADS, *workloads.COMPOSED)
+
+
+def _python_scan(step, carry, xs):
+    ys = []
+    for x in xs:
+        carry, y = step(carry, x)
+        ys.append(y)
+    return carry, torch.stack(ys)
+
+
+def _namespace(xp, library, scan):
+    return types.SimpleNamespace(xp=xp, grad=library.grad, vmap=library.vmap, hessian=library.hessian, scan=scan)
+
+
+def _backward(loss):
+    def run(params, *data):
+        leaves, tree = optree.tree_flatten(params)
+        leaves = [leaf.detach().requires_grad_() for leaf in leaves]
+        value = loss(tree.unflatten(leaves), *data)
+        return value.detach(), tree.unflatten(torch.autograd.grad(value, leaves))
+
+    return run
+
+
+def functrace_function(name):
+    """The function that functrace compiles for a workload, and its arguments."""
+    if name in workloads.COMPOSED:
+        return workloads.COMPOSED[name](_namespace(torch, ft, ft.scan))
+    loss, params, data = workloads.WORKLOADS[name]()
+    return ft.value_and_grad(loss), (params, *data)
+
+
+def _jax(name):
+    import jax
+
+    from benchmarks import jax_workloads
+
+    if name in workloads.COMPOSED:
+        function, args = workloads.COMPOSED[name](_namespace(jax.numpy, jax, jax.lax.scan))
+    else:
+        _, params, data = workloads.WORKLOADS[name]()
+        function, args = jax.value_and_grad(getattr(jax_workloads, name)), (params, *data)
+    arrays = jax.block_until_ready(optree.tree_map(lambda x: jax.numpy.asarray(x.numpy()), args))
+    compiled = jax.jit(function)
+    return lambda: jax.block_until_ready(compiled(*arrays))
+
+
+def _torch(name, library):
+    if name in workloads.COMPOSED:
+        # Plain autograd has no vmap or hessian, and torch.compile would unroll all 2,000 steps of a Python loop.
+        if library == "eager" or (library, name) == ("torch.compile", "ode"):
+            return None
+        function, args = workloads.COMPOSED[name](_namespace(torch, torch.func, _python_scan))
+        return functools.partial(torch.compile(function) if library == "torch.compile" else function, *args)
+    loss, params, data = workloads.WORKLOADS[name]()
+    if library == "torch.func":
+        both = torch.func.grad_and_value(loss)
+        return lambda: both(params, *data)[::-1]
+    return functools.partial(_backward(torch.compile(loss) if library == "torch.compile" else loss), params, *data)
+
+
+def contender(name, library):
+    """None if the library has no way to run the workload."""
+    if library in OURS:
+        function, args = functrace_function(name)
+        return functools.partial(ft.jit(function) if library == "functrace jit" else function, *args)
+    return _jax(name) if library == "JAX" else _torch(name, library)
