@@ -23,7 +23,9 @@ def _python_scan(step, carry, xs):
 
 
 def _namespace(xp, library, scan):
-    return types.SimpleNamespace(xp=xp, grad=library.grad, vmap=library.vmap, hessian=library.hessian, scan=scan)
+    return types.SimpleNamespace(
+        xp=xp, grad=library.grad, vmap=library.vmap, hessian=library.hessian, scan=scan
+    )
 
 
 def _backward(loss):
@@ -70,7 +72,9 @@ def _torch(name, library):
     if library == "torch.func":
         both = torch.func.grad_and_value(loss)
         return lambda: both(params, *data)[::-1]
-    return functools.partial(_backward(torch.compile(loss) if library == "torch.compile" else loss), params, *data)
+    return functools.partial(
+        _backward(torch.compile(loss) if library == "torch.compile" else loss), params, *data
+    )
 
 
 def contender(name, library):

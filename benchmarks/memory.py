@@ -44,9 +44,13 @@ def main():
     rows = []
     for name in GRADIENTS:  # each in a new process, so that its first call counts, with tracing and compiling
         command = [sys.executable, "-m", "benchmarks.memory", "--rows", str(options.rows), "--only", name]
-        rise, size = map(int, subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+        rise, size = map(
+            int, subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+        )
         rows.append([f"`{name}`", f"{rise / 2**20:.0f}", f"{rise / size:.3f}"])
-    print(f"{machine()}; cross_entropy at {options.rows} x 32064, whose gradient is {size / 2**20:.0f} MiB.\n")
+    print(
+        f"{machine()}; cross_entropy at {options.rows} x 32064, whose gradient is {size / 2**20:.0f} MiB.\n"
+    )
     print_table(["call", "rise in MiB", "rise / gradient"], rows)
 
 

@@ -17,7 +17,9 @@ def machine_rates():
     """Bytes per second of a copy, counting both directions, and flops of a large float32 torch.mm."""
     source, target = torch.ones(1 << 26), torch.empty(1 << 26)
     a, product = torch.randn(2048, 2048), torch.empty(2048, 2048)
-    seconds = interleaved({"copy": lambda: target.copy_(source), "mm": lambda: torch.mm(a, a, out=product)}, 3)
+    seconds = interleaved(
+        {"copy": lambda: target.copy_(source), "mm": lambda: torch.mm(a, a, out=product)}, 3
+    )
     return 2 * source.nbytes / seconds["copy"], 2 * 2048**3 / seconds["mm"]
 
 
@@ -58,7 +60,9 @@ def main():
         times = [f"{seconds[x] * 1e3:.3g}" if x in seconds else "-" for x in (*OURS, *options.peers)]
         share = share_of_machine(name, results, seconds[OURS[0]], bandwidth, flops)
         rows.append([f"`{name}`", *times, *(f"{best / seconds[ours]:.2f}x" for ours in OURS), share])
-    print_table(["workload", "jit", "no jit", *options.peers, "jit vs best", "no jit vs best", "jit reaches"], rows)
+    print_table(
+        ["workload", "jit", "no jit", *options.peers, "jit vs best", "no jit vs best", "jit reaches"], rows
+    )
     if options.json:
         options.json.write_text(json.dumps(measured, indent=1))
 

@@ -33,13 +33,17 @@ def check_results(label, actual, expected, tolerance=1e-3):
         got, wanted = np.asarray(got), np.asarray(wanted)
         error = np.abs(got - wanted).max() / np.abs(wanted).max()
         if got.shape != wanted.shape or not error <= tolerance:
-            raise SystemExit(f"{label} is wrong: shape {got.shape} for {wanted.shape}, relative error {error:.1e}")
+            raise SystemExit(
+                f"{label} is wrong: shape {got.shape} for {wanted.shape}, relative error {error:.1e}"
+            )
 
 
 def machine():
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    model = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
+    model = next(
+        (line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine()
+    )
     capability = torch.backends.cpu.get_cpu_capability()
     return f"{model}, {torch.get_num_threads()} threads, {capability}, torch {torch.__version__}"
 
@@ -48,4 +52,6 @@ def print_table(header, rows):
     """A Markdown table."""
     widths = [max(len(str(row[column])) for row in (header, *rows)) for column in range(len(header))]
     for row in (header, ["-" * width for width in widths], *rows):
-        print("| " + " | ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)) + " |")
+        print(
+            "| " + " | ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
+        )

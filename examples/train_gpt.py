@@ -84,7 +84,9 @@ def adam_step(value_and_grad):
 def check_gradients(params, batch):
     ours, theirs = ft.grad(loss_of)(params, batch), autograd_value_and_grad(params, batch)[1]
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-6)
-    errors = optree.tree_leaves(optree.tree_map(lambda a, b: (a - b).abs().max() / b.abs().max(), ours, theirs))
+    errors = optree.tree_leaves(
+        optree.tree_map(lambda a, b: (a - b).abs().max() / b.abs().max(), ours, theirs)
+    )
     print(f"All {len(errors)} gradients match torch.autograd (largest relative error {max(errors):.1e}).")
 
 
@@ -150,7 +152,9 @@ def main(argv=None):
     final = statistics.mean(losses[-20:])
     print(f"\nLoss: {losses[0]:.3f} at the start, {final:.3f} at the end.")
     print(f"\nA sample:\n{sample(state[0], alphabet, windows[0], 400)}\n")
-    times = step_times({"functrace": step, "eager": adam_step(autograd_value_and_grad)}, state, next_batch(), 1e-3, 9.0)
+    times = step_times(
+        {"functrace": step, "eager": adam_step(autograd_value_and_grad)}, state, next_batch(), 1e-3, 9.0
+    )
     print(
         f"One training step: {times['functrace'] * 1e3:.1f} ms with functrace, {times['eager'] * 1e3:.1f} ms "
         f"in eager torch ({times['eager'] / times['functrace']:.2f}x)."

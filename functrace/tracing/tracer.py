@@ -96,6 +96,18 @@ class Tracer(torch.Tensor):
         ]
         raise leak_error(next(x for x in candidates if isinstance(x, Tracer)))
 
+    def tolist(self) -> Any:
+        return super(Tracer, self._while_traced()).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return super(Tracer, self._while_traced()).numpy(force=force)
+
+    def _while_traced(self) -> Tracer:
+        """For the methods that never reach the dispatcher, and that only a trace's function mode can serve."""
+        if not torch.overrides.has_torch_function((self,)):
+            raise leak_error(self)
+        return self
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Tracer({self._alias.value.type})"
 

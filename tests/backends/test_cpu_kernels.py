@@ -1,0 +1,145 @@
+"""The numerics of generated C."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import functrace as ft
+from functrace.ir.types import ORDERED
+from tests.support.eager import assert_matches_eager, assert_same
+
+DTYPES = sorted(ORDERED, key=str)
+
+
+def compiled(f):
+    return ft.jit(f, backend="cpu")
+
+
+def floats_across_the_range(step):
+    """Every `step`-th float32 bit pattern: both signs, subnormals, infinities and NaNs."""
+    patterns = torch.arange(-(2**31), 2**31, step).int().view(torch.float32)
+    return torch.cat(
+        [patterns, torch.tensor([0.0, -0.0, torch.inf, -torch.inf, 88.72283, 88.72284, -103.97208])]
+    )
+
+
+FUNCTIONS = (
+    "exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc"
+)
+
+
+@pytest.mark.parametrize("name", [*FUNCTIONS.split(), "sqrt", "rsqrt"])
+def test_math_is_within_4_ulp_across_its_range(name):
+    f, x = getattr(torch, name), floats_across_the_range(8191)
+    actual, expected = compiled(f)(x), f(x.double()).float()
+    assert torch.equal(actual.isnan(), expected.isnan()) and torch.equal(actual.isinf(), expected.isinf())
+    actual, expected = actual[~expected.isnan()], expected[~expected.isnan()]
+    assert torch.equal(actual.signbit(), expected.signbit())
+    assert (actual.view(torch.int32) - expected.view(torch.int32)).abs().max() <= 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [1, 4, 64])
+def test_half_conversions_are_exact(dtype, width):
+    """The width decides between the portable bit tricks and the processor's instructions."""
+    every = torch.arange(-(2**15), 2**15).short().view(dtype)
+    wide = every.float()
+    between = torch.cat([(wide[1:] + wide[:-1]) / 2, wide[:1], floats_across_the_range(65521)[:65536]])
+    spaced = [torch.cat([x.view(-1, width)] * 2, 1)[:, :width] for x in (every, between)]
+    f = lambda half, single: (half.float(), single.to(dtype))
+    assert_same(compiled(f)(*spaced), f(*spaced), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("size", [1, 3, 37])
+def test_every_dtype_converts_to_every_other(size):
+    values = torch.tensor([0.0, 1.0, 2.5, 100.75, 127.0, 3.0, 0.25] * 6)[:size]
+    inputs = [values.to(dtype) for dtype in DTYPES] + [torch.tensor([-3, 300, -129, 2**40 + 5] * 10)[:size]]
+    f = lambda inputs: [[x.to(dtype) for dtype in DTYPES] for x in inputs]
+    assert_same(compiled(f)(inputs), f(inputs), rtol=0, atol=0)
+
+
+def test_a_value_has_the_same_bits_at_every_vector_width():
+    f = compiled(lambda x: torch.tanh(x) * torch.exp(x) + torch.sin(x * 50) / torch.log(x.abs()))
+    x = 3 * torch.randn(70)
+    whole = f(x)
+    for size in (1, 3, 5, 9, 17):
+        assert torch.equal(f(x[:size]), whole[:size])
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((1 << 22,), 0), ((4, 1 << 20), 1), ((1 << 19, 8), 0), ((2, 1 << 17, 16), 1)]
+)
+def test_long_sums_do_not_drift(shape, dim):
+    x = torch.full(shape, 0.1)
+    assert_same(compiled(lambda x: x.sum(dim))(x), x.double().sum(dim).float())
+
+
+@pytest.mark.parametrize("width", [1, 2, 7, 30, 31, 33, 1025])
+def test_rows_and_columns_of_any_length(width, monkeypatch):
+    monkeypatch.setenv("FUNCTRACE_BACKEND", "cpu")
+
+    def f(x, gain):
+        y = (x * gain).softmax(1)
+        return y, y.sum(0), x.amax(1), y.square().sum(), (x > 0).sum(0), (x > 1).any(1)
+
+    assert_matches_eager(f, torch.randn(301, width).double(), torch.randn(width).double())
+
+
+def test_results_repeat_for_a_thread_count_and_agree_across_them():
+    f, x = compiled(lambda x: (x.sum(), x.sum(0), x.softmax(1))), torch.rand(1001, 515)
+    before = torch.get_num_threads()
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            assert_same(f(x), f(x), rtol=0, atol=0)
+            assert_same(f(x), (x.double().sum().float(), x.double().sum(0).float(), x.softmax(1)))
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_a_bad_index_in_any_thread_is_reported_and_the_next_call_works():
+    f, table = compiled(lambda table, rows: table[rows].sum()), torch.ones(10, 64)
+    for position in (0, 19_999):
+        rows = torch.zeros(20_000, dtype=torch.int64)
+        rows[position] = 1 << 40
+        with pytest.raises(IndexError, match=rf"{1 << 40}[\s\S]*test_cpu_kernels.py"):
+            f(table, rows)
+    assert f(table, torch.zeros(20_000, dtype=torch.int64)) == 64 * 20_000
+
+
+def test_a_later_call_never_overwrites_a_result():
+    f = compiled(lambda x: [(h := torch.tanh(x @ x)) @ h, h.t(), h.sum(0)])
+    x = torch.randn(64, 64)
+    first = f(x)
+    kept = [result.clone() for result in first]
+    f(x + 1)
+    assert_same(first, kept, rtol=0, atol=0)
+
+
+def test_each_kernels_source_compiles_on_its_own(tmp_path):
+    report = ft.explain(
+        ft.grad(lambda x: x.softmax(1).log().sum(0).sin().sum()), torch.randn(90, 40), backend="cpu"
+    )
+    assert report.kernels
+    for kernel in report.kernels:
+        (tmp_path / "kernel.c").write_text(kernel.source)
+        subprocess.run(
+            ["cc", "-fsyntax-only", "-Werror=implicit-function-declaration", "-Wno-psabi", "kernel.c"],
+            cwd=tmp_path,
+            check=True,
+        )
+
+
+@pytest.mark.parametrize("capability", ["avx2", "default"])
+def test_narrower_instruction_sets(capability):
+    if capability == "avx2" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        pytest.skip("the other tests already run on this machine's widest instruction set")
+    chosen = "(4_ulp and (exp] or tanh] or sin])) or half_conv or same_bits or (any_length and 33) or (every_dtype and 37)"
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", __file__, "-k", chosen]
+    result = subprocess.run(
+        command, env={**os.environ, "ATEN_CPU_CAPABILITY": capability}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout
