@@ -63,8 +63,9 @@ def _jax(name):
 
 def _torch(name, library):
     if name in workloads.COMPOSED:
-        # Plain autograd has no vmap or hessian, and torch.compile would unroll all 2,000 steps of a Python loop.
-        if library == "eager" or (library, name) == ("torch.compile", "ode"):
+        # Plain autograd has no vmap or hessian, torch.compile would unroll the 2,000 steps of `ode`,
+        # and it raises on the third derivatives of `pinn`.
+        if library == "eager" or (library == "torch.compile" and name in ("ode", "pinn")):
             return None
         function, args = workloads.COMPOSED[name](_namespace(torch, torch.func, _python_scan))
         return functools.partial(torch.compile(function) if library == "torch.compile" else function, *args)

@@ -25,10 +25,10 @@ from functrace.ir import (
     current_builder,
 )
 from functrace.ir.builder import build_program, inline, rewrite
-from functrace.ir.checker import checked
 from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.promotion import JOIN
 from functrace.ir.types import FLOAT, HALF, INEXACT, INTEGER, ORDERED
+from functrace.transforms.prune import prune_deeply
 
 
 def _is(atom: Atom, value: float) -> bool:
@@ -245,4 +245,4 @@ def _outer_product(a: Atom, b: Atom) -> Atom:
 
 def simplify(program: Program, fuses: bool = False) -> Program:
     """With `fuses`, composite primitives are also expanded into those that kernels can run."""
-    return checked(rewrite(program, _Simplifier(program, fuses).visit))
+    return prune_deeply(rewrite(program, _Simplifier(program, fuses).visit))

@@ -39,7 +39,23 @@ def step(rng, values):
     axes = sorted(rng.sample(range(x.ndim), rng.randint(1, x.ndim))) if x.ndim else []
     reduce = rng.choice([p.sum, p.sum, p.max, p.min])
     kind = rng.choice(
-        "map map pair pair pair reduce center center reshape permute slice flip spread index pick".split()
+        [
+            "map",
+            "map",
+            "pair",
+            "pair",
+            "pair",
+            "reduce",
+            "center",
+            "center",
+            "reshape",
+            "permute",
+            "slice",
+            "flip",
+            "spread",
+            "index",
+            "pick",
+        ]
     )
     if kind == "pair":
         y = rng.choice([y for y in values if y.type.numel == x.type.numel])

@@ -1,4 +1,4 @@
-"""A plan on the CPU: each run of kernels is one native call, and temporaries live in an arena."""
+"""A plan on the CPU: each run of native steps is one native call, and temporaries live in an arena."""
 
 from __future__ import annotations
 
@@ -9,25 +9,32 @@ from typing import Any
 import torch
 
 from functrace.backends.cpu import arena, toolchain
-from functrace.backends.cpu.codegen import generate
 from functrace.backends.cpu.native import Pointer, Steps, load_kernels
+from functrace.backends.cpu.steps import ARENA_SLOT, NativePlan
 from functrace.backends.driver import Driver, Executable, NestedCompiler
-from functrace.compiler.buffers import lay_out_arena, writes_in_place
-from functrace.compiler.kernel_builder import Launch
-from functrace.compiler.plan import Plan, Step
-from functrace.ir import CPU, Atom, Var
+from functrace.compiler.plan import Plan, Step, plan_program
+from functrace.ir import CPU, Atom, Program, Var
+from functrace.ir.strides import Strides, contiguous_strides
 
-_ARENA_SLOT = 1
+
+def _plan_body(body: Program, strides: Sequence[Strides]) -> Plan:
+    return plan_program(body, strides, [contiguous_strides(output.shape) for output in body.outputs], "cpu")
 
 
 class CpuDriver(Driver):
     def __init__(self, plan: Plan, compile_nested: NestedCompiler) -> None:
         super().__init__(plan, compile_nested)
         self._toolchain = toolchain.current()
-        kernels = (generate(step.kernel) for step in plan.steps if isinstance(step, Launch))
-        self._libraries = load_kernels(self._toolchain, kernels)
-        self._arena = lay_out_arena(plan, lambda step, var: writes_in_place(step) and var.device == CPU)
+        self._native = NativePlan(plan, _plan_body)
+        self._libraries = load_kernels(self._toolchain, self._native.kernels)
+        self._arena = self._native.arena
         self._windows: dict[Var, int] = {}
+
+    def runs_natively(self, step: Step) -> bool:
+        return self._native.is_native(step)
+
+    def native_reads(self, step: Step) -> Sequence[Atom]:
+        return [self._native.places[atom].base for atom in step.reads if isinstance(atom, Var)]
 
     def parameters(self) -> list[str]:
         return ["arena", "windows", *super().parameters()]
@@ -52,26 +59,16 @@ class CpuDriver(Driver):
         return self.name(var)
 
     def write_native(self, steps: Sequence[Step]) -> None:
-        native = Steps(self._toolchain)
+        steps = [step for step in steps if id(step) not in self._native.views]
+        if not steps:
+            return
+        for var in (var for step in steps for var in step.writes if var not in self._arena.offsets):
+            self.destination(var)
+        native = Steps(self._toolchain, self._libraries)
         slots: dict[Var, int] = {}
-
-        def pointer(var: Var) -> Pointer:
-            if var in self._arena.offsets:
-                return Pointer(_ARENA_SLOT, self._arena.offsets[var])
-            return Pointer(slots.setdefault(var, _ARENA_SLOT + 1 + len(slots)))
-
-        for step in steps:
-            assert isinstance(step, Launch)
-            for var in step.writes:
-                if var not in self._arena.offsets:
-                    self.destination(var)
-            kernel = generate(step.kernel)
-            native.launch(
-                kernel,
-                self._libraries[kernel.name],
-                [pointer(var) for var in step.reads + step.writes],
-                step.checks,
-            )
+        self._native.encode(
+            steps, native, lambda var: Pointer(slots.setdefault(var, ARENA_SLOT + 1 + len(slots)))
+        )
         addresses = "".join(f", {self.name(var)}.data_ptr()" for var in slots)
         self.line(f"{self.constant(native.callable(1 + len(slots)))}(arena{addresses})")
 

@@ -38,3 +38,15 @@ def torch_symbol(name: str) -> int | None:
         except (OSError, AttributeError):
             continue
     return None
+
+
+@functools.cache
+def blas_is_narrow() -> bool:
+    """Whether torch multiplies matrices with narrower vectors than the processor has, as MKL does on AMD."""
+    if "avx512" not in simd().tags or not torch.backends.mkl.is_available():
+        return False
+    try:
+        with open("/proc/cpuinfo") as info:
+            return "AuthenticAMD" in info.read(256)
+    except OSError:
+        return False

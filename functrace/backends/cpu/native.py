@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -62,9 +62,12 @@ class _Failure(ctypes.Structure):
 class Steps:
     """A list of native steps, in the format that runtime.c describes."""
 
-    def __init__(self, toolchain: Toolchain) -> None:
+    def __init__(self, toolchain: Toolchain, libraries: Mapping[str, ctypes.CDLL]) -> None:
+        self.toolchain, self.libraries = toolchain, libraries
         self._runtime = toolchain.runtime
         self._code: list[int] = []
+        # What the steps hold the addresses of.
+        self.referents: list[object] = []
         self.checks: list[Equation] = []
 
     def add(self, function: str, arguments: Sequence[Pointer | int]) -> None:
@@ -73,17 +76,12 @@ class Steps:
             self._code += argument if isinstance(argument, Pointer) else (0, argument)
 
     def launch(
-        self, kernel: CpuKernel, library: ctypes.CDLL, buffers: Sequence[Pointer], checks: Sequence[Equation]
+        self, kernel: CpuKernel, buffers: Sequence[Pointer | int], checks: Sequence[Equation] = ()
     ) -> None:
+        library = self.libraries.get(kernel.name, self.toolchain.runtime)
         combine = address_of(library, f"{kernel.name}_combine") if kernel.combines else 0
-        header = (
-            address_of(library, kernel.name),
-            combine,
-            kernel.trips,
-            kernel.max_threads,
-            kernel.work_bytes,
-        )
-        self.add("ft_launch", [*header, len(self.checks), *buffers])
+        sizes = (kernel.trips, kernel.max_threads, kernel.work_bytes)
+        self.add("ft_launch", [address_of(library, kernel.name), combine, *sizes, len(self.checks), *buffers])
         self.checks += checks
 
     def encoded(self) -> bytes:
@@ -91,7 +89,7 @@ class Steps:
 
     def callable(self, slot_count: int) -> Any:
         """A function of the addresses for slots 1 and up, which runs the steps."""
-        code, pack, checks = self.encoded(), struct.Struct(f"{slot_count + 1}Q").pack, self.checks
+        code, pack = self.encoded(), struct.Struct(f"{slot_count + 1}Q").pack
         run, last_failure, threads = (
             self._runtime.ft_run,
             self._runtime.ft_last_failure,
@@ -101,7 +99,7 @@ class Steps:
 
         def call(*addresses: int) -> None:
             if run(code, pack(0, *addresses), threads()):
-                raise _error(last_failure().contents, checks)
+                raise _error(last_failure().contents, self.checks)
 
         return call
 

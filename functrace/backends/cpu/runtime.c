@@ -5,6 +5,7 @@
 // plain numbers. native.py writes these lists. Build with -fno-strict-aliasing.
 
 #include <stdlib.h>
+#include <string.h>
 
 typedef long long i64;
 typedef struct { i64 check, whole; double real; } Failure;
@@ -57,7 +58,7 @@ void ft_launch(char **arguments, Context *context) {
   }
   Failure failures[threads];
   for (i64 thread = 0; thread < threads; thread++) failures[thread] = (Failure){0, 0, 0};
-  if (threads == 1) {
+  if (threads <= 1) {
     launch->rows(launch->buffers, 0, launch->trips, work, failures);
   } else {
 #pragma omp parallel for num_threads(context->threads) schedule(static, 1)
@@ -72,4 +73,64 @@ void ft_launch(char **arguments, Context *context) {
     }
   if (launch->combine && !context->failure.check) launch->combine(launch->buffers, threads, work, pitch);
   if (work != stack) free(work);
+}
+
+// Copies a strided block. Its buffers are the source and the target, then in bytes: the length of the
+// contiguous runs, the number of dimensions around them, and each one's size and two strides.
+void ft_copy_runs(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure) {
+  const struct {
+    const char *source;
+    char *target;
+    i64 run, rank;
+    struct { i64 size, source, target; } dimensions[];
+  } *copy = (const void *)buffers;
+  const i64 last = copy->rank - 1, length = copy->dimensions[last].size;
+  const i64 source_step = copy->dimensions[last].source, target_step = copy->dimensions[last].target;
+  for (i64 trip = begin, count; trip < end; trip += count) {
+    const char *source = copy->source;
+    char *target = copy->target;
+    for (i64 d = last, rest = trip; d >= 0; rest /= copy->dimensions[d--].size) {
+      source += rest % copy->dimensions[d].size * copy->dimensions[d].source;
+      target += rest % copy->dimensions[d].size * copy->dimensions[d].target;
+    }
+    count = end - trip < length - trip % length ? end - trip : length - trip % length;
+#define RUNS(bytes) for (i64 i = 0; i < count; i++) memcpy(target + i * target_step, source + i * source_step, bytes)
+    if (copy->run == 4) RUNS(4);
+    else if (copy->run == 8) RUNS(8);
+    else RUNS(copy->run);
+  }
+}
+
+// Runs a body `length` times. Slot 1 is its arena, and each later slot starts at `start` and moves `step`
+// bytes a trip. A carry instead alternates between `start` and the arena's `spare`, so that the last trip
+// writes to `start`. Its first value is at `start`, and is moved aside if the first trip writes there.
+typedef struct {
+  const i64 *body;
+  i64 length, arena_bytes, first_check, slot_count;
+  struct { char *start; i64 role, step, spare, bytes; } slots[];
+} Loop;
+
+enum { ADVANCES, CARRY_IN, CARRY_OUT };
+
+void ft_loop(char **arguments, Context *context) {
+  const Loop *loop = (const Loop *)arguments;
+  char *slots[2 + loop->slot_count], *arena = aligned_alloc(64, loop->arena_bytes);
+  if (!arena) {
+    context->failure.check = OUT_OF_MEMORY;
+    return;
+  }
+  slots[0] = 0, slots[1] = arena;
+  for (i64 trip = 0; trip < loop->length && !context->failure.check; trip++) {
+    const int writes_start = (loop->length - trip) % 2;
+    for (i64 i = 0; i < loop->slot_count; i++) {
+      const i64 role = loop->slots[i].role;
+      char *start = loop->slots[i].start, *spare = arena + loop->slots[i].spare;
+      if (role == CARRY_IN && trip == 0 && writes_start) memcpy(spare, start, loop->slots[i].bytes);
+      if (role == ADVANCES) slots[2 + i] = start + trip * loop->slots[i].step;
+      else slots[2 + i] = writes_start == (role == CARRY_OUT) ? start : spare;
+    }
+    run_steps(loop->body, slots, context);
+  }
+  if (context->failure.check > 0) context->failure.check += loop->first_check;
+  free(arena);
 }

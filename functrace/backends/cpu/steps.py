@@ -1,0 +1,239 @@
+"""Which steps of a plan need no Python, and how each is written into a list of native steps."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from functrace import primitives as p
+from functrace.backends.cpu.codegen import CpuKernel, generate
+from functrace.backends.cpu.matmul import native_product
+from functrace.backends.cpu.native import Pointer, Steps
+from functrace.compiler.buffers import Arena, lay_out_arena, writes_in_place
+from functrace.compiler.kernel_builder import Launch
+from functrace.compiler.kinds import VIEWS
+from functrace.compiler.layouts import Place, viewed
+from functrace.compiler.plan import Call, Plan, Step
+from functrace.ir import CPU, Atom, Literal, Program, Shape, Var
+from functrace.ir.evaluate import scalar_tensor
+from functrace.ir.strides import Strides, contiguous_strides, same_strides
+from functrace.transforms.scan import scan_p
+
+ARENA_SLOT = 1
+# The address of a stored value's first element.
+Locator = Callable[[Var], Pointer]
+Encoder = Callable[[Steps, Locator], None]
+Planner = Callable[[Program, Sequence[Strides]], Plan]
+
+_BYTES_PER_THREAD = 1 << 17
+# In elements: a native loop cannot be interrupted, so one that would take many seconds stays in Python.
+_MAX_LOOP_WORK = 1 << 34
+_ADVANCES, _CARRY_IN, _CARRY_OUT = range(3)
+
+
+class NativePlan:
+    """A plan's native steps, the kernels that they need, and the arena for its temporaries."""
+
+    def __init__(self, plan: Plan, plan_body: Planner) -> None:
+        self.plan = plan
+        self.kernels: list[CpuKernel] = []
+        self.places = dict(plan.places)
+        self._plan_body = plan_body
+        self._encoders: dict[int, Encoder] = {}
+        self.work = 0
+        for step in plan.steps:
+            if encoder := self._encoder(step):
+                self._encoders[id(step)] = encoder
+                self.work += 100 + sum(atom.type.numel for atom in (*step.reads, *step.writes))
+        # A view that only native steps read need not become a tensor.
+        self.views: set[int] = set()
+        in_python = set(plan.program.outputs)
+        for step in reversed(plan.steps):
+            if self._is_placed_view(step) and in_python.isdisjoint(step.writes):
+                self.views.add(id(step))
+            elif id(step) not in self._encoders:
+                in_python.update(step.reads)
+        self.arena: Arena = lay_out_arena(
+            plan,
+            lambda step, var: (writes_in_place(step) or id(step) in self._encoders) and var.device == CPU,
+        )
+
+    def is_native(self, step: Step) -> bool:
+        return id(step) in self._encoders or id(step) in self.views
+
+    def encode(self, steps: Iterable[Step], into: Steps, outside: Locator) -> None:
+        """`outside` locates the values that are not in the arena."""
+        offsets = self.arena.offsets
+        for step in steps:
+            if encoder := self._encoders.get(id(step)):
+                encoder(
+                    into, lambda var: Pointer(ARENA_SLOT, offsets[var]) if var in offsets else outside(var)
+                )
+
+    def _is_placed_view(self, step: Step) -> bool:
+        return isinstance(step, Call) and step.equation.primitive in VIEWS and step.writes[0] in self.places
+
+    def _strides(self, atom: Atom) -> Strides:
+        return (0,) * atom.ndim if isinstance(atom, Literal) else self.places[atom].strides
+
+    def _pointer(self, atom: Atom, steps: Steps, locate: Locator, skipped: int = 0) -> Pointer:
+        """The address of `atom`'s first element, or of the one `skipped` elements of memory further on."""
+        if isinstance(atom, Literal):
+            constant = scalar_tensor(atom.value, atom.dtype)
+            steps.referents.append(constant)
+            return Pointer(0, constant.data_ptr())
+        base, _, offset = self.places[atom]
+        slot, start = locate(base)
+        return Pointer(slot, start + (offset + skipped) * atom.dtype.itemsize)
+
+    def _encoder(self, step: Step) -> Encoder | None:
+        if isinstance(step, Launch):
+            kernel = generate(step.kernel)
+            self.kernels.append(kernel)
+            return lambda steps, locate: steps.launch(
+                kernel, [*map(locate, step.reads + step.writes)], step.checks
+            )
+        primitive = step.equation.primitive
+        placed = all(isinstance(atom, Literal) or atom in self.places for atom in step.reads)
+        if not placed or any(
+            atom.device != CPU or not atom.type.numel for atom in (*step.reads, *step.writes)
+        ):
+            return None
+        if primitive in VIEWS and primitive.aliases and not isinstance(step.reads[0], Literal):
+            if place := viewed(step.equation, self.places[step.reads[0]]):
+                self.places[step.writes[0]] = place
+            return None
+        rules = {
+            p.matmul_p: self._matmul,
+            p.concat_p: self._concat,
+            p.update_slice_p: self._update,
+            scan_p: self._scan,
+        }
+        return rules[primitive](step, **step.equation.params) if primitive in rules else None  # type: ignore[operator]
+
+    def _matmul(self, call: Call) -> Encoder | None:
+        a, b = call.reads
+        product = native_product(a.type, self._strides(a), b.type, self._strides(b))
+        if product is None:
+            return None
+        self.kernels.append(product.kernel)
+        self.work += call.writes[0].type.numel * a.shape[-1] // 8
+        return lambda steps, locate: steps.launch(
+            product.kernel,
+            [*(self._pointer(x, steps, locate) for x in (a, b, *call.writes)), *product.settings],
+        )
+
+    def _copies(self, blocks: Sequence[_Block]) -> Encoder:
+        def encode(steps: Steps, locate: Locator) -> None:
+            for source, target, axis, start, step in blocks:
+                strides = list(self._strides(target))
+                skipped = start and start * strides[axis]
+                strides = [stride * step if dim == axis else stride for dim, stride in enumerate(strides)]
+                kernel, settings = _copy(source.shape, source.dtype.itemsize, self._strides(source), strides)
+                pointers = self._pointer(source, steps, locate), self._pointer(target, steps, locate, skipped)
+                steps.launch(kernel, [*pointers, *settings])
+
+        return encode
+
+    def _concat(self, call: Call, axis: int) -> Encoder:
+        blocks, start = [], 0
+        for part in call.reads:
+            blocks.append(_Block(part, call.writes[0], axis, start))
+            start += part.shape[axis]
+        return self._copies(blocks)
+
+    def _update(self, call: Call, axis: int, start: int, step: int) -> Encoder:
+        (whole, block), (result,) = call.reads, call.writes
+        return self._copies([_Block(whole, result), _Block(block, result, axis, start, step)])
+
+    def _scan(
+        self, call: Call, body: Program, length: int, reverse: bool, consts: int, carries: int
+    ) -> Encoder | None:
+        fixed, initial, stacks = (
+            call.reads[:consts],
+            call.reads[consts : consts + carries],
+            call.reads[consts + carries :],
+        )
+        strides = [*map(self._strides, fixed), *(contiguous_strides(x.shape) for x in initial)]
+        inner = NativePlan(
+            self._plan_body(body, strides + [self._strides(x)[1:] for x in stacks]), self._plan_body
+        )
+        results = inner.result_bases()
+        if results is None or not length or length * inner.work > _MAX_LOOP_WORK:
+            return None
+        self.kernels += inner.kernels
+        self.work += length * inner.work
+        first_values = self._copies([_Block(*pair) for pair in zip(initial, call.writes, strict=False)])
+
+        def encode(steps: Steps, locate: Locator) -> None:
+            def advancing(stack: Atom, moves: bool = True) -> tuple[Pointer | int, ...]:
+                stride = self._strides(stack)[0] if moves else 0
+                start = self._pointer(stack, steps, locate, (length - 1) * stride * reverse)
+                return start, _ADVANCES, stride * stack.dtype.itemsize * (-1 if reverse else 1), 0, 0
+
+            size, spares = inner.arena.size + 64, []
+            for carry in call.writes[:carries]:
+                spares.append((self._pointer(carry, steps, locate), size, carry.type.nbytes))
+                size += -(-carry.type.nbytes // 64) * 64
+            slots = [
+                *(advancing(x, moves=False) for x in fixed),
+                *((start, _CARRY_IN, 0, *spare) for start, *spare in spares),
+                *map(advancing, stacks),
+                *((start, _CARRY_OUT, 0, *spare) for start, *spare in spares),
+                *map(advancing, call.writes[carries:]),
+            ]
+            numbers = {
+                var: slot for slot, var in enumerate((*inner.plan.program.inputs, *results), ARENA_SLOT + 1)
+            }
+            nested = Steps(steps.toolchain, steps.libraries)
+            inner.encode(inner.plan.steps, nested, lambda var: Pointer(numbers[var]))
+            code = ctypes.create_string_buffer(nested.encoded())
+            steps.referents += (code, nested)
+            first_values(steps, locate)
+            header = [ctypes.addressof(code), length, size, len(steps.checks), len(slots)]
+            steps.add("ft_loop", [*header, *(field for slot in slots for field in slot)])
+            steps.checks += nested.checks
+
+        return encode
+
+    def result_bases(self) -> list[Var] | None:
+        """If the whole plan is native and its results come out contiguous, the stored value behind each."""
+        if not all(id(step) in self._encoders or self._is_placed_view(step) for step in self.plan.steps):
+            return None
+        places: list[Place] = [self.places[output] for output in self.plan.program.outputs]
+        shapes = [output.shape for output in self.plan.program.outputs]
+        contiguous = all(
+            same_strides(s, place.strides, contiguous_strides(s))
+            for s, place in zip(shapes, places, strict=True)
+        )
+        return [place.base for place in places] if contiguous else None
+
+
+class _Block(NamedTuple):
+    """`source` is copied to the positions of `target` that start at `start` on `axis`, `step` apart."""
+
+    source: Atom
+    target: Var
+    axis: int = 0
+    start: int = 0
+    step: int = 1
+
+
+def _copy(
+    shape: Shape, itemsize: int, source: Sequence[int], target: Sequence[int]
+) -> tuple[CpuKernel, list[int]]:
+    """runtime.c's `ft_copy_runs`, with its settings."""
+    dimensions = [
+        (n, a * itemsize, b * itemsize) for n, a, b in zip(shape, source, target, strict=True) if n > 1
+    ]
+    run = itemsize
+    while dimensions and dimensions[-1][1:] == (run, run) and (len(dimensions) > 1 or run < 64):
+        run *= dimensions.pop()[0]
+    dimensions = dimensions or [(1, 0, 0)]
+    trips = math.prod(size for size, _, _ in dimensions)
+    kernel = CpuKernel(
+        "ft_copy_runs", {}, "", {}, trips, max(1, min(trips, trips * run // _BYTES_PER_THREAD)), 0, False
+    )
+    return kernel, [run, len(dimensions), *(field for dimension in dimensions for field in dimension)]

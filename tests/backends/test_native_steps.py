@@ -1,0 +1,106 @@
+"""Products, copies and loops that run inside the native call."""
+
+import itertools
+
+import pytest
+import torch
+
+import functrace as ft
+from functrace.backends.cpu import host
+from functrace.backends.driver import Driver
+from tests.support.eager import assert_same
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_left_to_torch(monkeypatch):
+    write_call = Driver.write_call
+
+    def only_views(driver, call):
+        assert call.equation.primitive.aliases, f"{call.equation} is not native"
+        write_call(driver, call)
+
+    monkeypatch.setattr(Driver, "write_call", only_views)
+    monkeypatch.setattr(host, "blas_is_narrow", lambda: True)
+    monkeypatch.setenv("FUNCTRACE_BACKEND", "cpu")
+    ft.clear_caches()
+    yield
+    ft.clear_caches()
+
+
+def layouts(*shape, dtype):
+    """Small whole numbers, so that every order of summation gives the same result."""
+    values = lambda *shape: torch.randint(-4, 5, shape).to(dtype)
+    *stack, rows, columns = shape
+    return values(*shape), values(*stack, columns, rows).mT, values(*stack, rows, 2 * columns + 1)[..., 1::2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (1, 2, 1),
+        (5, 7, 3),
+        (6, 16, 64),
+        (33, 35, 97),
+        (200, 300, 70),
+        (101, 515, 601),
+        (3, 13, 20, 40),
+        (3, 130, 40, 260),
+    ],
+    ids=str,
+)
+def test_products_of_any_size_and_layout(sizes, dtype):
+    *stack, m, k, n = sizes
+    for a, b in itertools.product(layouts(*stack, m, k, dtype=dtype), layouts(*stack, k, n, dtype=dtype)):
+        assert torch.equal(ft.jit(torch.matmul)(a, b), a @ b)
+
+
+def test_padding_never_reaches_a_product():
+    a, b = torch.ones(7, 5), torch.ones(5, 19)
+    a[6, 0], b[1, 18] = torch.inf, torch.nan
+    assert_same(ft.jit(torch.mm)(a, b), a @ b)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_joins_and_writes_to_slices(dtype):
+    def f(x, y):
+        z = x.clone()
+        z[1::2, :, 3:] = y[:2, :, :67]
+        return (
+            torch.cat([x, y.transpose(0, 1).transpose(0, 1), torch.ones_like(x)], 2),
+            torch.stack([x[0].t(), y[1].t()], 1),
+            z,
+        )
+
+    x, y = torch.randint(0, 99, (2, 5, 300, 70)).to(dtype)
+    assert_same(ft.jit(f)(x, y), f(x, y), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("length", [1, 2, 7])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_loops_in_loops_with_their_gradient(length, reverse):
+    def python_scan(step, carry, xs, reverse=False):
+        ys = [None] * len(xs)
+        for i in reversed(range(len(xs))) if reverse else range(len(xs)):
+            carry, ys[i] = step(carry, xs[i])
+        return carry, torch.stack(ys)
+
+    def loss(w, xs, scan):
+        def outer(state, x):
+            inner, ys = scan(lambda h, v: (torch.tanh(h @ w + v), h.sum()), state[0], x)
+            return (inner + state[1], state[0]), ys
+
+        (a, b), ys = scan(outer, (xs[0].t(), torch.zeros(5, 5)), xs, reverse=reverse)
+        return (a * b).sum() + (ys * torch.arange(length)[:, None]).sum()
+
+    w, xs = torch.randn(5, 5), torch.randn(length, 5, 5)
+    expected = torch.func.grad(loss, (0, 1))(w, xs, python_scan)
+    assert_same(ft.grad(loss, (0, 1))(w, xs, ft.scan), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_check_inside_a_loop_stops_it():
+    def f(table, rows):
+        return ft.scan(lambda total, row: (total + table[row], None), table[rows[0]], rows)[0]
+
+    with pytest.raises(IndexError, match=r"\b9\b[\s\S]*in <lambda>"):
+        ft.jit(f)(torch.ones(3, 4), torch.tensor([0, 1, 9, 2]))
