@@ -9,113 +9,27 @@ import types
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from functrace import backends
 from functrace.api import execution, pytrees
 from functrace.api.modules import jit_module
-from functrace.api.references import References
 from functrace.api.staging import Function, Staged, lift, name_of, stage, wraps
-from functrace.ir import Atom
-from functrace.ir.evaluate import scalar_tensor
-from functrace.ir.random_state import RandomState, generators_of
-from functrace.tracing import torch_internals
+from functrace.api.variants import (
+    Shortcut,
+    Variant,
+    ambient_state,
+    float_operand,
+    is_float,
+    metadata,
+    static_key,
+)
 from functrace.tracing.floats import FloatTracer
-from functrace.tracing.overlap import footprint
-from functrace.tracing.trace import Trace, check_supported, is_scalar_operand, state
+from functrace.tracing.trace import Trace, state
 
 _MAX_KEYS = 64
 # Traces kept for one key, which differ in the values that they read.
 _MAX_VARIANTS = 8
-
-
-class _Identity:
-    """A key for a static value that cannot be hashed, or whose equality says too little."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
-
-
-def _static_key(value: Any) -> Any:
-    if isinstance(value, float | complex | np.generic):
-        return type(value), repr(value)
-    if isinstance(value, torch.Tensor) or not isinstance(value, Hashable):
-        return _Identity(value)
-    return type(value), value
-
-
-def _metadata(tensor: torch.Tensor) -> Hashable:
-    try:
-        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad, tensor.layout
-    except RuntimeError:
-        check_supported(tensor)
-        raise
-
-
-def _ambient_state() -> Hashable:
-    autocast = torch_internals.autocast_enabled() and tuple(
-        (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")
-    )
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, torch_internals.default_device()
-
-
-def _sharing(staged: Staged, operands: Sequence[torch.Tensor]) -> list[tuple[int, int, int]]:
-    """Which operands share memory with a written one, and at what distance."""
-    places = [footprint(operand) for operand in operands]
-    spaces: dict[Hashable, list[int]] = {}
-    for index, place in enumerate(places):
-        spaces.setdefault(place.space, []).append(index)
-    return [
-        (written, other, places[other].start - places[written].start)
-        for written, _ in staged.writes
-        for other in spaces[places[written].space]
-        if other != written and places[written].meets(places[other])
-    ]
-
-
-class _Variant:
-    """One trace, with all that must still hold for it to stand for another call."""
-
-    def __init__(self, staged: Staged, arguments: Sequence[torch.Tensor], roots: Iterable[Any]) -> None:
-        self.staged = staged
-        self.references = References(roots)
-        pinned = {var for guard in staged.guards for equation in guard.equations for var in equation.outputs}
-        self._pinned = [var for var in staged.program.inputs if var in pinned]
-        self._captured = staged.captured[: len(staged.captured) - len(self._pinned)]
-        self._watched = [(x, _metadata(x)) for x in self._captured if not is_scalar_operand(x)]
-        self._generators = generators_of(equation for guard in staged.guards for equation in guard.equations)
-        self._sharing = staged.writes and _sharing(staged, [*arguments, *self._captured])
-
-    def is_current(self) -> bool:
-        return self.references.unchanged() and all(_metadata(x) == then for x, then in self._watched)
-
-    def operands_for(self, arguments: list[torch.Tensor]) -> list[torch.Tensor] | None:
-        """The program's operands for this call, or None, with nothing changed, if a guard fails."""
-        staged = self.staged
-        operands = arguments + self._captured
-        if staged.writes and _sharing(staged, operands) != self._sharing:
-            return None
-        if not staged.guards:
-            return operands
-        values: dict[Atom, torch.Tensor] = dict(
-            zip(staged.program.inputs, execution.resolved(operands), strict=False)
-        )
-        before = RandomState(self._generators)
-        with torch.no_grad(), torch_internals.without_autocast():
-            if all(guard.holds(values) for guard in staged.guards):
-                return operands + [values[var] for var in self._pinned]
-        before.restore()
-        return None
-
-    def run(self, operands: list[torch.Tensor], backend: str) -> Any:
-        return self.staged.results(operands, execution.call_staged(self.staged, operands, backend=backend))
 
 
 class Jitted:
@@ -128,8 +42,9 @@ class Jitted:
         self.backend = backends.validated(backend)
         self._function = f
         self._static_positions, self._static_names = _static_parameters(f, static_argnums, static_argnames)
-        self._variants: dict[Hashable, list[_Variant]] = {}
+        self._variants: dict[Hashable, list[Variant]] = {}
         self._generation = execution.Generation.current
+        self._shortcut: Shortcut | None = None
         self._lock = threading.Lock()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -139,42 +54,56 @@ class Jitted:
         if state.trace is not None:
             return self._function(*args, **kwargs)
         leaves, tree = pytrees.flatten_arguments((args, kwargs))
+        backend = backends.requested(self.backend, backends.KERNELS)
+        if self._generation != execution.Generation.current:
+            self._variants, self._shortcut, self._generation = {}, None, execution.Generation.current
+        shortcut = self._shortcut
+        if shortcut and (result := shortcut.attempt(tree, leaves, backend)) is not NotImplemented:
+            return result
         static = (
             self._static_leaves(args, kwargs, tree) if self._static_positions or self._static_names else ()
         )
-        backend = backends.requested(self.backend, backends.KERNELS)
-        key: list[Hashable] = [tree, backend, _ambient_state()]
+        variant, operands = self._look_up(tree, leaves, static, backend)
+        result = variant.run(operands, backend)
+        if variant.shortcut is None and Shortcut.suits(variant, operands):
+            variant.shortcut = Shortcut(variant, tree, leaves, static, operands, backend)
+        self._shortcut = variant.shortcut
+        return result
+
+    def _look_up(
+        self, tree: pytrees.Tree, leaves: list[Any], static: Any, backend: str
+    ) -> tuple[Variant, list[torch.Tensor]]:
+        """The variant for a call, traced now if there is none, and its operands."""
+        key: list[Hashable] = [tree, backend, ambient_state()]
         arguments = []
         for position, leaf in enumerate(leaves):
             if position in static:
-                key.append(_static_key(leaf))
+                key.append(static_key(leaf))
             elif isinstance(leaf, torch.Tensor):
-                key.append(_metadata(leaf))
+                key.append(metadata(leaf))
                 arguments.append(leaf)
-            elif isinstance(leaf, float | np.floating):
+            elif is_float(leaf):
                 key.append(float)
-                arguments.append(scalar_tensor(float(leaf), torch.float64))
+                arguments.append(float_operand(leaf))
             else:
-                key.append(_static_key(leaf))
+                key.append(static_key(leaf))
         variants = self._variants_for(tuple(key))
         for variant in tuple(variants):
             if not variant.is_current():
                 variants[:] = [other for other in variants if other is not variant]
             elif (operands := variant.operands_for(arguments)) is not None:
-                return variant.run(operands, backend)
+                return variant, operands
         earlier = [other.references for group in list(self._variants.values()) for other in group]
         intact = [references for references in earlier if references.unchanged()]
         staged = self._stage(leaves, tree, static, arguments)
         for references in intact:
             references.accept_changes()  # they are the function's own, such as a line appended to a log
         roots = [leaf for leaf in leaves if not isinstance(leaf, torch.Tensor)]
-        variant = _Variant(staged, arguments, [self._function, *roots])
+        variant = Variant(staged, arguments, [self._function, *roots])
         variants[:] = [variant, *variants[: _MAX_VARIANTS - 1]]
-        return variant.run(arguments + staged.captured, backend)
+        return variant, arguments + staged.captured
 
-    def _variants_for(self, key: Hashable) -> list[_Variant]:
-        if self._generation != execution.Generation.current:
-            self._variants, self._generation = {}, execution.Generation.current
+    def _variants_for(self, key: Hashable) -> list[Variant]:
         variants = self._variants.get(key)
         if variants is None:
             with self._lock:
@@ -202,7 +131,7 @@ class Jitted:
         def stand_in(trace: Trace, position: int, leaf: Any) -> Any:
             if position in static:
                 return leaf
-            if isinstance(leaf, float | np.floating):
+            if is_float(leaf):
                 trace.has_floats = True
                 return FloatTracer(trace.argument(next(tensors)))
             return lift(trace, next(tensors) if isinstance(leaf, torch.Tensor) else leaf)

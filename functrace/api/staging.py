@@ -170,9 +170,11 @@ def stage(name: str, body: Callable[[Trace], Any], pass_operands: bool = False) 
     captured = [trace.operand(var) for var in program.inputs[len(trace.arguments) :]]
     layouts += (storage.layout for storage in written.values())
     strides = tuple(preserved_strides(shape, strides) for shape, strides, _ in layouts)
-    return Staged(
+    staged = Staged(
         program, captured, tree, leaves, writes, trace.reader.guards, trace.has_derivatives, strides
     )
+    trace.discard()
+    return staged
 
 
 def stage_call(

@@ -49,6 +49,8 @@ class Kind(enum.Enum):
     COMPLEX_TO_REAL = "the real dtype for complex"
     BOOL_TO_INT = "int64 for bool"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and this is a key on the hot path
+
 
 # A tensor's type, or the class of a Python scalar.
 Operand = TensorType | type

@@ -1,5 +1,6 @@
 """Stride arithmetic, shared by the tracer (eager's layouts) and the compiler (planned layouts)."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 from functrace.ir.types import Shape
@@ -7,6 +8,7 @@ from functrace.ir.types import Shape
 Strides = tuple[int, ...]
 
 
+@functools.lru_cache(maxsize=4096)
 def contiguous_strides(shape: Shape) -> Strides:
     strides, step = [], 1
     for size in reversed(shape):
@@ -56,6 +58,7 @@ def is_dense(shape: Shape, strides: Sequence[int]) -> bool:
     return same_strides(shape, strides, dense_strides(shape, memory_order(strides)))
 
 
+@functools.lru_cache(maxsize=4096)
 def preserved_strides(shape: Shape, strides: Strides) -> Strides:
     """The strides of a copy that keeps the memory order, as `clone` does."""
     return strides if is_dense(shape, strides) else dense_strides(shape, elementwise_order(shape, [strides]))

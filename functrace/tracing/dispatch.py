@@ -86,24 +86,29 @@ def _apply(lowering: Lowering, trace: Trace, args: Sequence[Any], kwargs: dict[s
     if lowering.takes_tensors:
         return lowering.rule(trace, *args, **kwargs)
     tensors: list[torch.Tensor] = []
+    values = [_unwrapped(trace, arg, tensors) for arg in args]
+    result = lowering.rule(
+        *values, **{key: _unwrapped(trace, value, tensors) for key, value in kwargs.items()}
+    )
+    return _wrapped(trace, result, lowering, tensors)
 
-    def unwrap(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            tensors.append(value)
-            return trace.read(value)
-        return [unwrap(item) for item in value] if type(value) is list else value
 
-    def wrap(result: Any) -> Any:
-        if isinstance(result, Atom):
-            layouts = [trace.alias(tensor).layout for tensor in tensors]
-            return trace.wrap(result, lowering.layout(result.shape, layouts), requires_grad)
-        if isinstance(result, Strided):
-            return trace.wrap(result.value, result.strides, requires_grad)
-        return type(result)(map(wrap, result)) if type(result) in (tuple, list) else result
+def _unwrapped(trace: Trace, value: Any, tensors: list[torch.Tensor]) -> Any:
+    """`value` with atoms for tensors, which are added to `tensors`."""
+    if isinstance(value, torch.Tensor):
+        tensors.append(value)
+        return trace.read(value)
+    return [_unwrapped(trace, item, tensors) for item in value] if type(value) is list else value
 
-    result = lowering.rule(*map(unwrap, args), **{key: unwrap(value) for key, value in kwargs.items()})
-    requires_grad = any(tensor.requires_grad for tensor in tensors)
-    return wrap(result)
+
+def _wrapped(trace: Trace, result: Any, lowering: Lowering, tensors: list[torch.Tensor]) -> Any:
+    if isinstance(result, Atom):
+        result = Strided(result, lowering.layout(result.shape, [trace.alias(x).layout for x in tensors]))
+    if isinstance(result, Strided):
+        return trace.wrap(result.value, result.strides, any(tensor.requires_grad for tensor in tensors))
+    if type(result) in (tuple, list):
+        return type(result)(_wrapped(trace, item, lowering, tensors) for item in result)
+    return result
 
 
 def _converted_for(trace: Trace, target: torch.Tensor, result: torch.Tensor, casts: bool) -> Atom:

@@ -15,6 +15,7 @@ from functrace.ir import Literal
 from functrace.ir.origin import located
 from functrace.ir.promotion import join, scalar_dtype
 from functrace.tracing import torch_internals
+from functrace.tracing.direct import DIRECT, lower_directly
 from functrace.tracing.floats import FloatTracer, concrete
 from functrace.tracing.lowerings import accepts_float_tracers
 from functrace.tracing.scalar_indices import apply_scalar_indices
@@ -43,6 +44,12 @@ class FunctionMode(TorchFunctionMode):
         interceptor = INTERCEPTORS.get(function)
         if interceptor is not None:
             return interceptor(function, *args, **kwargs)
+        if (
+            function in DIRECT
+            and not kwargs
+            and (result := lower_directly(function, args)) is not NotImplemented
+        ):
+            return result
         if current_trace().has_floats:
             return _call_with_floats(function, args, kwargs)
         return function(*args, **kwargs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import CodeType
 from typing import Any, NamedTuple
@@ -30,6 +30,7 @@ REQUIRED = (
     "_C._disabled_torch_function_impl",
     "_C._is_any_autocast_enabled",
     "_C._len_torch_function_stack",
+    "_C._len_torch_dispatch_stack",
     "_C._dispatch_tls_is_dispatch_key_excluded",
     "_is_all_true",
     "autograd.function._SingleLevelFunction",
@@ -119,6 +120,13 @@ def caller_autocast_dtype(device: torch.device) -> torch.dtype | None:
     with _C._RestorePythonTLSSnapshot():
         enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
         return torch.get_autocast_dtype(device.type) if enabled else None
+
+
+def dispatches_plainly() -> bool:
+    """In the function mode's handler: whether nothing else would see a call before our dispatch mode does."""
+    if _C._len_torch_function_stack() or _C._len_torch_dispatch_stack() != 1:
+        return False
+    return not _C._is_any_autocast_enabled() and bypasses_autograd()
 
 
 def default_device() -> torch.device | None:
@@ -255,6 +263,19 @@ def patch_checkpoint(handler: Callable[..., Any]) -> Callable[[], None]:
     original = getattr(module, name)
     setattr(module, name, functools.partial(handler, original))
     return lambda: setattr(module, name, original)
+
+
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test that distinct tensors have the classes, dispatch keys and metadata that these have now.
+
+    It may say no when the answer is yes, as it always does where torch lacks it.
+    """
+    try:
+        return _C._dynamo.guards.TensorGuards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        ).check
+    except (AttributeError, TypeError):
+        return lambda *_: False
 
 
 def pytree_rules(cls: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:

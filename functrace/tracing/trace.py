@@ -149,9 +149,10 @@ class Trace:
 
     def argument(self, source: torch.Tensor, requires_grad: bool = False) -> Tracer:
         """A new input for `source`, distinct from any other use of the same tensor."""
-        var, alias = self._lift(source)
-        self.arguments.append(var)
-        return Tracer.over(alias, requires_grad or source.requires_grad)
+        with torch_internals.without_torch_function():  # or each attribute goes through the function mode
+            var, alias = self._lift(source)
+            self.arguments.append(var)
+            return Tracer.over(alias, requires_grad or source.requires_grad)
 
     def placeholder(
         self, type: TensorType, reason: str, layout: Layout | None = None, source: torch.Tensor | None = None
@@ -352,6 +353,13 @@ class Trace:
         captured = [var for var in self.sources if var in used and isinstance(var, Var)]
         reused = [var for equation in self.reader.pinned for var in equation.outputs if var in used]
         return checked(Program([*self.arguments, *captured, *reused], equations, outputs, name))
+
+    def discard(self) -> None:
+        """Let go of the caller's tensors now: left in reference cycles, they would wait for the collector."""
+        for storage in self.externals.values():
+            storage.source = None
+        vars(self.reader).clear()
+        vars(self).clear()
 
     def operand(self, var: Var) -> torch.Tensor:
         """What to pass for an input of the closed program, once this trace is no longer current."""

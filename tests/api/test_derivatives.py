@@ -1,5 +1,7 @@
 import collections
 import dataclasses
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -185,3 +187,17 @@ def test_remat_recomputes_and_keeps_less(backend):
     assert_same(cheap(w, x), plain(w, x))
     assert ft.explain(cheap, w, x).peak_bytes < 0.6 * ft.explain(plain, w, x).peak_bytes
     assert "matmul" in {value.primitive for value in ft.explain(cheap, w, x).recomputed}
+
+
+@pytest.mark.parametrize("transform", [ft.grad, ft.jit, ft.vmap, lambda f: ft.jit(ft.grad(ft.remat(f)))])
+def test_arguments_and_results_die_without_the_collector(transform, backend):
+    f = transform(lambda x: torch.cat([x.t().sin(), x.t()]).softmax(0).square().sum())
+    gc.disable()
+    try:
+        for _ in range(3):
+            x = torch.randn(3, 4)
+            references = weakref.ref(x), weakref.ref(f(x))
+            del x
+            assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()

@@ -16,6 +16,8 @@ from functrace.compiler.plan import Plan, Step, plan_program
 from functrace.ir import CPU, Atom, Program, Var
 from functrace.ir.strides import Strides, contiguous_strides
 
+_TINY = 1 << 14
+
 
 def _plan_body(body: Program, strides: Sequence[Strides]) -> Plan:
     return plan_program(body, strides, [contiguous_strides(output.shape) for output in body.outputs], "cpu")
@@ -53,6 +55,9 @@ class CpuDriver(Driver):
                 torch.empty_strided, shape, self.plan.places[var].strides, dtype=dtype, device=CPU
             )
             made = f"{self.constant(empty)}()"
+            if var.type.nbytes <= _TINY:  # the quickest way that torch has to allocate
+                with torch.inference_mode(False):
+                    made = f"{self.constant(torch.empty_like)}({self.constant(empty())})"
             if arena.wants_huge_pages(var.type.nbytes):
                 made = f"{self.constant(arena.with_huge_pages)}({made})"
             self.line(f"{self.name(var)} = {made}")

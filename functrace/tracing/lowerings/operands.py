@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from functrace import primitives as p
-from functrace.ir import CPU, Atom, Number, Shape
+from functrace.ir import CPU, Atom, Number, Shape, TensorType
 from functrace.ir.promotion import Kind, Operand, compute_dtype, join, operator_dtypes
 from functrace.ir.types import BOOL, COMPLEX, INEXACT, INTEGER, require
 from functrace.tracing.floats import FloatTracer
@@ -97,19 +98,39 @@ def broadcast_shape(shapes: Iterable[Shape]) -> Shape:
     return result
 
 
-def common_device(operands: Iterable[Atom]) -> torch.device:
+def common_device(operands: Iterable[Atom | TensorType]) -> torch.device:
     """The one device of `operands`. A 0-dim CPU tensor goes with any."""
     devices = {x.device for x in operands if x.shape or x.device != CPU}
     require(len(devices) < 2, "Expected all tensors to be on the same device, but found {}", devices)
     return devices.pop() if devices else CPU
 
 
+@functools.lru_cache(maxsize=4096)
+def _common_place(*types: TensorType) -> tuple[Shape, torch.device]:
+    return broadcast_shape(type.shape for type in types), common_device(types)
+
+
 def align(*operands: Atom) -> list[Atom]:
     """`operands` broadcast to one shape and device."""
-    shape, device = broadcast_shape(x.shape for x in operands), common_device(operands)
+    shape, device = _common_place(*[x.type for x in operands])
     return [
         x if x.shape == shape and x.device == device else p.broadcast_to(x, shape, device) for x in operands
     ]
+
+
+@functools.lru_cache(maxsize=4096)
+def _promotion(
+    kind: Kind, default: torch.dtype, *types: Operand
+) -> tuple[torch.dtype, torch.dtype, torch.dtype, bool]:
+    """The common, result and compute dtypes under a `default` dtype, and whether the operands are fit as they are."""
+    common, result = operator_dtypes(kind, types)
+    compute, first = compute_dtype(common), types[0]
+    return (
+        common,
+        result,
+        compute,
+        isinstance(first, TensorType) and first.dtype == compute and len(set(types)) == 1,
+    )
 
 
 def promote(
@@ -120,9 +141,12 @@ def promote(
     Operands are rounded to the common dtype first, except those at the positions `unrounded`. A common
     dtype that is not among `accepts` is refused.
     """
-    common, result = operator_dtypes(kind, map(operand_type, values))
+    common, result, compute, is_ready = _promotion(
+        kind, torch.get_default_dtype(), *map(operand_type, values)
+    )
     require(accepts is None or common in accepts, "the operator is not implemented for {}", common)
-    compute = compute_dtype(common)
+    if is_ready:
+        return list(values), result  # type: ignore[arg-type]
     converted = [
         cast(x, compute) if i in unrounded else p.convert(cast(x, common), compute)
         for i, x in enumerate(values)
