@@ -4,7 +4,7 @@ TORCH_VENV ?= .venv-torch-$(TORCH)
 PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-torch lint bench conformance
+.PHONY: demo test test-torch test-emulated lint bench conformance
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -16,6 +16,10 @@ test: $(VENV)/.has-test
 test-torch:
 	$(if $(TORCH),,$(error Name a version, as in make test-torch TORCH=2.11.0))
 	$(MAKE) test VENV=$(TORCH_VENV) PIN=torch==$(TORCH)
+
+# Every test that takes a backend, on the CUDA emulator.
+test-emulated: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q -n auto --emulate-all -k emulated_cuda $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

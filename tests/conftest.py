@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 # Both are read when functrace is imported. Workers inherit the folder, so a run compiles each kernel once.
@@ -14,11 +15,48 @@ import torch
 pytest.register_assert_rewrite("tests.support")
 
 
-@pytest.fixture(params=["torch", "cpu"])
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate-all", action="store_true", help="emulate CUDA in every test that takes a backend"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        emulated = metafunc.config.getoption("emulate_all") or metafunc.definition.get_closest_marker(
+            "emulated"
+        )
+        metafunc.parametrize("backend", ["torch", "cpu", *["emulated_cuda"] * bool(emulated)], indirect=True)
+
+
+@pytest.fixture
 def backend(request, monkeypatch):
     """Runs the test once per backend. Naming one also compiles programs that "auto" finds too small."""
+    if request.param == "emulated_cuda":
+        request.getfixturevalue("emulated_gpu")
+        return "cuda"
     monkeypatch.setenv("FUNCTRACE_BACKEND", request.param)
     return request.param
+
+
+@pytest.fixture
+def emulated_gpu(monkeypatch, cuda_kernels):
+    """Runs the cuda backend's kernels on the CPU."""
+    if sys.platform != "linux":
+        pytest.skip("the emulator needs GCC and glibc")
+    from tests.cuda.emulator import emulate
+
+    return emulate(monkeypatch, cuda_kernels)
+
+
+@pytest.fixture(scope="session")
+def cuda_kernels():
+    """Collects CUDA kernels by name. When the session ends, NVRTC must compile them all."""
+    from tests.cuda.compiling import assert_all_compile
+
+    kernels = {}
+    yield kernels
+    assert_all_compile(list(kernels.values()))
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import functrace as ft
 from tests.support.eager import assert_raises_like_eager, assert_same, eager_vjp
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.emulated]
 REDUCTIONS = ("sum", "mean", "none")
 LABELS = torch.tensor([3, 0, -100, 10, 3, 7])
 

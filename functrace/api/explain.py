@@ -107,7 +107,7 @@ def _report(equation: Equation) -> ValueReport:
 
 
 def _kernel_report(launch: Launch, backend: str) -> KernelReport:
-    name, source = backends.kernel_source(launch.kernel, backend)
+    name, source = backends.kernel_source(launch, backend)
     lines = {equation.origin.location: None for equation in launch.equations}
     return KernelReport(
         name,
@@ -167,9 +167,8 @@ def explain(f: Function, *args: Any, backend: str = "auto", **kwargs: Any) -> Ex
     jitted = jitted_function(f)
     name = jitted.backend if backend == "auto" and isinstance(jitted, Jitted) else backends.validated(backend)
     backend = backends.choose(staged.program, backends.requested(name, backends.KERNELS))
-    plan = backends.plan_for(
-        staged.program, [operand.stride() for operand in operands], backend, staged.strides
-    )
+    program = backends.as_explained(staged.program, backend)
+    plan = backends.plan_for(program, [operand.stride() for operand in operands], backend, staged.strides)
     return Explanation(
         backend,
         plan.program,

@@ -174,8 +174,8 @@ def jit(
 
     Tensors and Python floats are run-time operands; every other leaf, and everything in the arguments
     named by `static_argnums` and `static_argnames`, is part of the cache key. `backend` is "auto",
-    "torch" or "cpu". `donate_argnums` names arguments that the caller will not use again, which permits,
-    but does not oblige, the call to reuse their memory.
+    "torch", "cpu" or "cuda". `donate_argnums` names arguments that the caller will not use again, which
+    permits, but does not oblige, the call to reuse their memory.
     """
     if f is None:
         options = {"static_argnums": static_argnums, "static_argnames": static_argnames}

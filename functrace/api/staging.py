@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from functrace import backends
 from functrace.api import pytrees
 from functrace.api.objects import flatten_result
 from functrace.api.pytrees import Tree
-from functrace.ir import Atom, Program, TensorType
+from functrace.ir import Atom, Effect, Program, TensorType
 from functrace.ir.origin import located
 from functrace.ir.strides import Strides, preserved_strides
 from functrace.tracing import torch_internals
@@ -80,7 +81,10 @@ class Staged:
             return
         for index, tracked in self.writes:
             _check_writable(operands[index], tracked)
-        for (index, tracked), value in zip(self.writes, outputs[-len(self.writes) :], strict=True):
+        values = outputs[-len(self.writes) :]
+        if state.trace is None and Effect.CHECK in self.program.effects:
+            values = backends.unless_failed(values, [operands[index] for index, _ in self.writes])
+        for (index, tracked), value in zip(self.writes, values, strict=True):
             target = operands[index]
             with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
                 (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)

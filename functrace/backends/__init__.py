@@ -12,23 +12,31 @@ import torch
 from functrace.backends.cpu import arena, toolchain
 from functrace.backends.cpu.codegen import generate
 from functrace.backends.cpu.driver import CpuDriver
+from functrace.backends.cuda.device import properties_of, require_cuda
+from functrace.backends.cuda.driver import CudaDriver, device_of, stages_of
+from functrace.backends.cuda.failures import unless_failed as unless_failed
+from functrace.backends.cuda.placement import as_if_on_gpu
 from functrace.backends.driver import Driver
 from functrace.backends.driver import Executable as Executable
-from functrace.compiler.kernel import Kernel
+from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Plan, plan_program
 from functrace.errors import BackendError
-from functrace.ir import Program
+from functrace.ir import Effect, Program
 from functrace.ir.evaluate import CompiledProgram
 from functrace.ir.strides import Strides, contiguous_strides
 
 # The strides to give each result, or None for any. None for the whole makes them all contiguous.
 ResultStrides = tuple[Strides | None, ...] | None
 
-NAMES = ("auto", "torch", "cpu")
+NAMES = ("auto", "torch", "cpu", "cuda")
 # What `jit` makes of "auto": kernels wherever they can run, however small the program.
 KERNELS = "kernels"
 # Each backend's driver, and the type of device that its kernels run on.
-_BACKENDS: dict[str, tuple[type[Driver], str | None]] = {"torch": (Driver, None), "cpu": (CpuDriver, "cpu")}
+_BACKENDS: dict[str, tuple[type[Driver], str | None]] = {
+    "torch": (Driver, None),
+    "cpu": (CpuDriver, "cpu"),
+    "cuda": (CudaDriver, "cuda"),
+}
 # Work is counted in elements, and a torch call's overhead is about that of this many.
 _CALL_COST = 2000
 _WORTH_COMPILING = 1 << 21
@@ -68,11 +76,17 @@ def choose(program: Program, name: str) -> str:
     if name not in ("auto", KERNELS):
         return name
     atoms = [*program.inputs, *(output for equation in program.equations for output in equation.outputs)]
-    if {atom.device.type for atom in atoms} - {"cpu"} or (
-        name == "auto" and _work(program) < _WORTH_COMPILING
+    devices = {atom.device.type for atom in atoms}
+    # torch's ops can only check an index on a GPU by waiting for it.
+    needs_kernels = "cuda" in devices and Effect.CHECK in program.effects
+    if devices - {"cpu", "cuda"} or (
+        name == "auto" and not needs_kernels and _work(program) < _WORTH_COMPILING
     ):
         return "torch"
     try:
+        if "cuda" in devices:
+            require_cuda()
+            return "cuda"
         toolchain.current()
     except BackendError as error:
         _warn_once(str(error))
@@ -93,6 +107,8 @@ def compile_program(
 ) -> Executable:
     """A function that runs `program` on operands with exactly these `strides`."""
     backend = choose(program, backend)
+    if backend == "cuda":
+        require_cuda()
 
     def compile_nested(body: Program) -> CompiledProgram:
         compiled = functools.lru_cache(maxsize=8)(lambda strides: compile_program(body, strides, backend))
@@ -105,9 +121,17 @@ def compile_program(
     return _BACKENDS[backend][0](plan_for(program, strides, backend, results), compile_nested).build()
 
 
-def kernel_source(kernel: Kernel, backend: str) -> tuple[str, str]:
-    """The name and the complete source that `backend` gives a kernel."""
-    generated = generate(kernel)
+def as_explained(program: Program, backend: str) -> Program:
+    """To explain the cuda backend, examples on the CPU stand for tensors on a GPU."""
+    return as_if_on_gpu(program) if backend == "cuda" else program
+
+
+def kernel_source(launch: Launch, backend: str) -> tuple[str, str]:
+    """The name and the complete source that `backend` gives a launch's kernel."""
+    if backend == "cuda":
+        stages = stages_of(launch, properties_of(device_of(launch)))
+        return stages.kernels[0].name, stages.source
+    generated = generate(launch.kernel)
     return generated.name, generated.source
 
 

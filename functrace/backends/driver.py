@@ -31,6 +31,9 @@ def with_strides(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:
 class Driver:
     """Writes the function. A backend with kernels overrides `runs_natively` and `write_native`."""
 
+    # Whether consecutive native steps are one call, which then frees no memory until it is over.
+    joins_native_steps = True
+
     def __init__(self, plan: Plan, compile_nested: NestedCompiler) -> None:
         self.plan = plan
         self._compile_nested = compile_nested
@@ -110,7 +113,7 @@ class Driver:
         pairs = zip(plan.steps, plan.last_uses, strict=True)
         for native, run in itertools.groupby(pairs, key=lambda pair: self.runs_natively(pair[0])):
             together = list(run)
-            for batch in [together] if native else ([pair] for pair in together):
+            for batch in [together] if native and self.joins_native_steps else ([pair] for pair in together):
                 steps = [step for step, _ in batch]
                 if native:
                     self.write_native(steps)

@@ -13,15 +13,13 @@ from typing import NamedTuple
 from functrace import primitives as p
 from functrace.compiler.axes import ZERO, Affine, Axis, Coordinates, extent, flattened, leaves, paired, pulled
 from functrace.compiler.kinds import through_views
+from functrace.compiler.targets import TARGETS, Target
 from functrace.ir import Atom, Equation
 
 Axes = frozenset[Axis]
 
 # Bounds the time to compile one kernel, and the registers that it needs.
 _MAX_EQUATIONS = 200
-# A kernel with fewer elements runs on one thread anyway, so it need not have many rows.
-_SMALL = 1 << 15
-_FEW_ROWS = 4
 # Rows that run across memory are fused with their uses only while they are this short.
 _SHORT_COLUMN = 64
 
@@ -78,6 +76,7 @@ class Reduction(NamedTuple):
     domain: tuple[Axis, ...]
     kept: Axes
     is_used: bool  # within the group
+    target: Target
 
 
 class Shape(NamedTuple):
@@ -105,7 +104,7 @@ class Shape(NamedTuple):
 
 
 def _fits(reduction: Reduction, outer: Axes, everything: Axes) -> bool:
-    domain, kept, is_used = reduction
+    domain, kept, is_used, _ = reduction
     if len(domain) < len(everything):
         return not kept and not is_used
     return kept == outer or (not is_used and kept in (frozenset(), everything - outer))
@@ -114,7 +113,7 @@ def _fits(reduction: Reduction, outer: Axes, everything: Axes) -> bool:
 def _suits_rows(reduction: Reduction) -> bool:
     rows, elements = extent(reduction.kept), extent(reduction.domain)
     runs_across_memory = bool(reduction.domain) and reduction.domain[-1] in reduction.kept
-    return (rows >= _FEW_ROWS or elements <= _SMALL) and (
+    return reduction.target.is_kept_busy(rows, elements) and (
         not runs_across_memory or elements <= rows * _SHORT_COLUMN
     )
 
@@ -135,7 +134,12 @@ class Group:
 
         used = set(used)
         reductions = [
-            Reduction(tuple(named(node.domain)), frozenset(named(node.output_axes)), is_used or node in used)
+            Reduction(
+                tuple(named(node.domain)),
+                frozenset(named(node.output_axes)),
+                is_used or node in used,
+                TARGETS[node.output.device.type],
+            )
             for node, is_used in self._reductions.items()
         ]
         return Shape(named(self.axes), {frozenset(named(domain)) for domain in self._domains}, reductions)

@@ -109,6 +109,7 @@ def test_batching_equals_a_loop(case):
 
 
 @each_case
+@pytest.mark.emulated
 def test_backends_agree_with_the_reference(case, backend):
     program = program_of(case.body, case.inputs)
     assert_same(run(program, case.inputs, backend), evaluate(program, case.inputs))

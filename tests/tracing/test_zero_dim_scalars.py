@@ -6,6 +6,7 @@ import torch
 import functrace as ft
 from tests.support.eager import assert_matches_eager, assert_raises_like_eager, assert_same
 
+pytestmark = pytest.mark.emulated
 FLOAT_OPERATORS = """add sub rsub mul div floor_divide remainder fmod pow atan2 hypot copysign xlogy logaddexp
 maximum minimum fmax fmin eq ne lt le gt ge logical_and logical_or logical_xor"""
 INTEGER_OPERATORS = "floor_divide remainder pow bitwise_and bitwise_or bitwise_xor bitwise_left_shift"

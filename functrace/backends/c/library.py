@@ -5,7 +5,8 @@ types that its functions are for, and tags that the target must have. In a funct
 
     T         the type it is instantiated for, a scalar or a vector
     S, W      T's element type, and its number of lanes
-    B, I, H   bool, the signed integer as wide as S, and uint16, each with T's lanes
+    I, U      the signed and the unsigned integer as wide as S, with T's lanes
+    B, H      bool and uint16, with T's lanes
     BITS      the width of S
     $f, $p    "f" and "ps" for f32, "" and "pd" for f64
     name(     a call of the helper `name` for T; `name<I>(` calls it for I, and so on
@@ -29,13 +30,17 @@ _ELEMENTS = {
     "u16": ("unsigned short", 16),
     "i16": ("short", 16),
     "i32": ("int", 32),
+    "u32": ("unsigned", 32),
     "i64": ("long long", 64),
+    "u64": ("unsigned long long", 64),
     "f32": ("float", 32),
     "f64": ("double", 64),
 }
 _FAMILIES = {"float": ("f32", "f64"), "int": ("i32", "i64"), "number": ("f32", "f64", "i32", "i64")}
+# The functions of C's math library that take more than one argument.
+ARITY = {"pow": 2, "atan2": 2, "hypot": 2, "fmod": 2, "nextafter": 2, "fma": 3}
 _CALL = re.compile(r"(?<![\w$])([a-z]\w*)(?:<([SBI])>)?\(")
-_TOKEN = re.compile(r"\b(?:[TSWBIH]|BITS|CAST)\b|\$[fp]")
+_TOKEN = re.compile(r"\b(?:[TSWBIUH]|BITS|CAST)\b|\$[fp]")
 _FUNCTION = re.compile(r"^(?=\w+ \w+\()", re.MULTILINE)
 
 
@@ -134,6 +139,7 @@ class Library:
             "S": CType(type.element),
             "B": type.of("flag"),
             "I": type.of(f"i{type.bits}"),
+            "U": type.of(f"u{type.bits}"),
             "H": type.of("u16"),
         }
         single = type.element == "f32"

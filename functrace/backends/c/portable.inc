@@ -29,12 +29,13 @@ T mul(T a, T b) { return a * b; }
 
 //: int
 T invert(T x) { return ~x; }
-T abs(T x) { return select(lt(x, k(0)), -x, x); }
+T negate(T x) { return -x; }
+T abs(T x) { return select(lt(x, k(0)), negate(x), x); }
 T maximum(T a, T b) { return select(lt(b, a), a, b); }
 T minimum(T a, T b) { return select(lt(a, b), a, b); }
 // Dividing by 0, or the most negative integer by -1, would trap. A check reports the first.
 T safe_divisor(T b) { return select(eq(b, k(0)) | eq(b, k(-1)), k(1), b); }
-T trunc_divide(T a, T b) { return select(eq(b, k(-1)), -a, a / safe_divisor(b)); }
+T trunc_divide(T a, T b) { return select(eq(b, k(-1)), negate(a), a / safe_divisor(b)); }
 T fmod(T a, T b) { return a % safe_divisor(b); }
 T floor_divide(T a, T b) { return trunc_divide(a, b) - select(overshoots(fmod(a, b), b), k(1), k(0)); }
 T shift_left(T a, T b) { return select(le(k(0), b) & lt(b, k(BITS)), a << (b & (BITS - 1)), k(0)); }
@@ -52,7 +53,7 @@ T pow(T base, T exponent) {
 //: number
 // Whether a truncated division, which left `rest`, rounded up.
 B overshoots(T rest, T b) { return ne(rest, k(0)) & (lt(rest, k(0)) ^ lt(b, k(0))); }
-T modulo(T a, T b) { T rest = fmod(a, b); return select(overshoots(rest, b), rest + b, rest); }
+T modulo(T a, T b) { T rest = fmod(a, b); return select(overshoots(rest, b), add(rest, b), rest); }
 
 //: float
 T abs(T x) { return from_bits(bits(x) & ~bits(k(-0.0))); }
@@ -72,7 +73,7 @@ T floor_divide(T a, T b) {
 T from_bf16(H x) { return from_bits(CAST(x, I) << 16); }
 T round_bf16(T x) {
   I b = bits(x);
-  return from_bits(select<I>(ne(x, x), k<I>(0x7fc00000), (b + 0x7fff + ((b >> 16) & 1)) & -65536));
+  return from_bits(select<I>(ne(x, x), k<I>(0x7fc00000), add<I>(b, 0x7fff + ((b >> 16) & 1)) & -65536));
 }
 // For values that are already rounded.
 H to_bf16(T x) { return CAST(bits(x) >> 16, H); }

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
-from functrace.backends.c.library import PORTABLE, CType, Library
+from functrace.backends.c.library import ARITY, PORTABLE, CType, Library
 from functrace.backends.cpu import host
 
-_ARITY = {"pow": 2, "atan2": 2, "hypot": 2, "fmod": 2, "nextafter": 2, "fma": 3}
 # The SLEEF functions that are accurate over their whole range, with their error bound in tenths of an ulp.
 _SLEEF = {"erfc": "u15", "hypot": "u05"} | dict.fromkeys(
     (
@@ -53,7 +52,7 @@ class CpuLibrary(Library):
     def undefined(self, name: str, type: CType) -> str:
         if name.startswith("across_"):
             return self._horizontal(name, type)
-        operands = "abc"[: _ARITY.get(name, 1)]
+        operands = "abc"[: ARITY.get(name, 1)]
         signature = f"T {name}({', '.join(f'T {x}' for x in operands)})"
         native = CType(type.element, host.simd().nbytes * 8 // type.bits)
         pointer = self._sleef(name, native, len(operands))

@@ -1,0 +1,119 @@
+"""A plan on GPUs: kernels are launched between torch's calls, on torch's memory and streams."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from functrace import primitives as p
+from functrace.backends.cuda.codegen import Stages, generate
+from functrace.backends.cuda.device import Gpu
+from functrace.backends.cuda.failures import WATCHED, Failures, is_debugging
+from functrace.backends.cuda.launcher import Launcher
+from functrace.backends.cuda.layout import Properties
+from functrace.backends.driver import Driver, Executable, NestedCompiler
+from functrace.compiler.kernel_builder import Launch
+from functrace.compiler.plan import Call, Plan, Step
+from functrace.ir import CPU, Effect
+from functrace.ir.program import dependents
+from functrace.ir.strides import is_dense
+from functrace.ir.types import INEXACT
+
+gpu_for = functools.cache(Gpu)
+_lock = threading.Lock()
+
+
+def device_of(launch: Launch) -> torch.device:
+    return launch.equations[0].outputs[0].device
+
+
+def stages_of(launch: Launch, device: Properties, aligned: bool = True) -> Stages:
+    by_value = frozenset(buffer for buffer, var in enumerate(launch.reads) if var.device == CPU)
+    return generate(launch.kernel, device, by_value, aligned)
+
+
+class CudaDriver(Driver):
+    joins_native_steps = False
+
+    def __init__(self, plan: Plan, compile_nested: NestedCompiler) -> None:
+        super().__init__(plan, compile_nested)
+        launches = [step for step in plan.steps if isinstance(step, Launch)]
+        for device in set(map(device_of, launches)):
+            gpu = gpu_for(device)
+            here = [stages_of(launch, gpu.properties) for launch in launches if device_of(launch) == device]
+            gpu.load(kernel for stages in here for kernel in stages.kernels)
+
+    def _failures(self, device: torch.device) -> Failures:
+        gpu = gpu_for(device)
+        with _lock:
+            if gpu.device not in WATCHED:
+                WATCHED[gpu.device] = Failures(gpu)
+            return WATCHED[gpu.device]
+
+    def write_call(self, call: Call) -> None:
+        if call.equation.primitive is p.check_p and not call.writes[0].type.numel:
+            # Every other check is in a kernel. torch would wait for the device to learn that nothing failed.
+            self.line(f"{self.name(call.writes[0])} = {self.name(call.reads[0])}.clone()")
+        else:
+            super().write_call(call)
+
+    def write_native(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            assert isinstance(step, Launch)
+            self._write_launch(step)
+
+    def _write_launch(self, launch: Launch) -> None:
+        gpu = gpu_for(device_of(launch))
+        stages = stages_of(launch, gpu.properties)
+
+        def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> str:
+            allocate = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=gpu.device)
+            return f"{self.constant(allocate)}()"
+
+        for var in launch.writes:
+            self.line(f"{self.name(var)} = {empty(var.shape, self.plan.places[var].strides, var.dtype)}")
+        operands = [self.name(var) for var in launch.reads + launch.writes]
+        operands += [empty((count,), (1,), dtype) for count, dtype in stages.partials]
+        if launch.checks:
+            failures = self._failures(device_of(launch))
+            operands += map(self.constant, (failures.flag, failures.record, failures.site(launch.checks)))
+        launcher = Launcher(gpu, stages.kernels, lambda: stages_of(launch, gpu.properties, False).kernels)
+        self.line(f"{self.constant(launcher)}({', '.join(operands)})")
+
+    def _results_at_risk(self) -> dict[Failures, list[int]]:
+        """For each device with checks, the positions of the float results that depend on one."""
+        program = self.plan.program
+        checked = [x for e in program.equations if Effect.CHECK in e.effects for x in e.outputs]
+        affected = dependents(program.equations, [x for x in checked if x.device.type == "cuda"])
+        return {
+            self._failures(device): [
+                position
+                for position, x in enumerate(program.outputs)
+                if x in affected and x.device == device and x.dtype in INEXACT and x.type.numel
+            ]
+            for device in {x.device for x in checked if x.device.type == "cuda"}
+        }
+
+    def build(self) -> Executable:
+        run, at_risk = super().build(), self._results_at_risk()
+        unknown = [
+            i for positions in at_risk.values() for i in positions if self.plan.result_strides[i] is None
+        ]
+
+        def execute(*operands: torch.Tensor) -> list[torch.Tensor]:
+            for failures in tuple(WATCHED.values()):
+                failures.poll()
+            results = run(*operands)
+            for position in unknown:
+                if not is_dense(tuple(results[position].shape), results[position].stride()):
+                    results[position] = results[position].contiguous()
+            for failures, positions in at_risk.items():
+                failures.poison([results[position] for position in positions])
+                if is_debugging():
+                    failures.wait()
+            return results
+
+        return execute

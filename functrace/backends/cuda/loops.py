@@ -1,0 +1,269 @@
+"""A thread's loops, and a kernel's values, loads and stores placed in them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+
+from functrace.backends.c.expression import memory_type, register_type
+from functrace.backends.c.library import CType
+from functrace.backends.cuda.accesses import Access
+from functrace.backends.cuda.layout import Layout
+from functrace.backends.cuda.library import CudaExpressions, CudaLibrary
+from functrace.backends.cuda.passes import Rows, closure
+from functrace.compiler.kernel import Address, Apply, Check, Constant, Convert, Load, Position, Store
+
+_UNROLL = 4
+
+
+class Loops:
+    """Writes lines. Value n is `xn`, buffer n is `bn`, axis n is at `in`, and `e` counts along a vector.
+
+    Every thread must reach each shuffle and barrier. So one that is past the end repeats the last row or
+    element, and conditions (`live`, `inside`, `e < left`) keep it from having any effect.
+    """
+
+    def __init__(self, layout: Layout, architecture: int, by_value: Collection[int], aligned: bool) -> None:
+        self.layout, self.kernel, self.passes = layout, layout.kernel, layout.passes
+        self.library = CudaLibrary(architecture)
+        self.c = CudaExpressions(self.library)
+        self._by_value, self._aligned = by_value, aligned
+        bits = 64 if layout.needs_wide_indices else 32
+        self._index, self._count = (self.library.type(CType(f"{sign}{bits}")) for sign in "iu")
+        self.lines: list[str] = []
+        self._depth = 1
+        # The bytes that each buffer must be aligned to, where that is more than an element's.
+        self.alignments: dict[int, int] = {}
+        # What must hold for the current element to count.
+        self._conditions: list[str] = []
+        # The text of each value that is in scope.
+        self.names: dict[int, str] = {}
+        self._in_pass = False
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self._depth + text)
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(f"{header} {{".lstrip())
+        self._depth += 1
+        conditions = list(self._conditions)
+        yield
+        self._conditions = conditions
+        self._depth -= 1
+        self.line("}")
+
+    @contextmanager
+    def loop(self, name: str, count: int, unroll: int | None = None) -> Iterator[None]:
+        """Unrolled wholly, so that arrays indexed by `name` are registers, or else `unroll` times."""
+        if count > 1:
+            self.line("#pragma unroll" + f" {unroll}" * (unroll is not None))
+        with self.block(f"for ({self._index} {name} = 0; {name} < {count}; {name}++)"):
+            yield
+
+    def when(self, statement: str, *conditions: str) -> None:
+        """A statement with an effect."""
+        tests = " && ".join(filter(None, (*self._conditions, *conditions)))
+        self.line(f"if ({tests}) {statement}" if tests else statement)
+
+    def register(self, dtype: torch.dtype) -> str:
+        return self.library.type(register_type(dtype))
+
+    def memory(self, dtype: torch.dtype) -> str:
+        return self.library.type(memory_type(dtype))
+
+    def locate_thread(self) -> None:
+        layout = self.layout
+        near, far, count = ("lane", "slot", layout.lanes) if layout.along else ("slot", "lane", layout.slots)
+        # Both remainders tell the compiler a bound.
+        self.line(
+            f"const {self._count} {near} = threadIdx.x % {count}, "
+            f"{far} = threadIdx.x / {count} % {layout.threads // count};"
+        )
+        self.line(
+            f"const {self._count} split = blockIdx.x % {layout.splits}, group = blockIdx.x / {layout.splits};"
+        )
+
+    def _locate(self, name: str, text: str, axes: range, covered: int, flag: str, sure: str) -> None:
+        """Define the positions on `axes` from their flat number, `text`, which is less than `covered`."""
+        layout = self.layout
+        steps = layout.steps(axes)
+        count = math.prod(steps)
+        if covered > count:
+            self.line(f"const bool {flag} = {sure} || {text} < {count};")
+            self._conditions.append(flag)
+            text = f"{flag} ? {text} : {count - 1}"
+        self.line(f"const {self._count} {name} = {text};")
+        for depth, axis in enumerate(axes):
+            below = math.prod(steps[depth + 1 :])
+            position = name + f" / {below}" * (below > 1) + f" % {steps[depth]}" * (depth > 0)
+            is_vector = axis == layout.vector_axis and layout.width > 1
+            self.line(f"const {self._index} i{axis} = {position}{f' * {layout.width}' * is_vector};")
+            if is_vector and layout.is_ragged:
+                rest = self.kernel.sizes[axis] % layout.width
+                self.line(
+                    f"const int left = i{axis} < {self.kernel.sizes[axis] - rest} ? {layout.width} : {rest};"
+                )
+
+    @contextmanager
+    def over_rows(self) -> Iterator[None]:
+        layout = self.layout
+        each = layout.groups * layout.slots
+        with self.loop("turn", layout.turns, 1 if self.kernel.inner_axes else _UNROLL):
+            text = f"turn * {each} + group * {layout.slots} + slot"
+            sure = f"turn < {layout.turns - 1}"
+            self._locate("row", text, self.kernel.outer_axes, layout.turns * each, "live", sure)
+            yield
+
+    @contextmanager
+    def over_row(self) -> Iterator[None]:
+        """One pass."""
+        layout, names = self.layout, dict(self.names)
+        each = layout.splits * layout.lanes
+        with self.loop("trip", layout.trips, _UNROLL if layout.rows is Rows.STREAMED else None):
+            text = f"trip * {each} + split * {layout.lanes} + lane"
+            sure = f"trip < {layout.trips - 1}"
+            self._locate("column", text, self.kernel.inner_axes, layout.trips * each, "inside", sure)
+            self._in_pass = True
+            yield
+        self._in_pass, self.names = False, names
+
+    @property
+    def has_vector(self) -> bool:
+        return self._in_pass or not self.layout.along
+
+    @contextmanager
+    def over_vector(self) -> Iterator[None]:
+        with self.loop("e", self.layout.width) if self.has_vector else nullcontext():
+            if self.has_vector and self.layout.is_ragged:
+                self._conditions.append("e < left")
+            yield
+
+    def is_vector(self, number: int) -> bool:
+        return self.layout.vector_axis in self.kernel.dependencies[number]
+
+    def offset(self, address: Address, of_element: bool = True) -> str:
+        """The place of the current element, or else of its vector."""
+        step = " + (e < left ? e : 0)" if self.layout.is_ragged else " + e"
+        terms = [
+            (f"(i{axis}{step})" if of_element and axis == self.layout.vector_axis else f"i{axis}")
+            + f" * {stride}" * (stride != 1)
+            for axis, stride in enumerate(address.strides)
+            if stride
+        ]
+        return " + ".join([*terms, *[str(address.offset)] * bool(address.offset)]) or "0"
+
+    def _instruction_width(self, access: Load | Store) -> int:
+        """The elements that each instruction of the access moves, or 0 if it is made element by element."""
+        axis, described = self.layout.vector_axis, Access.of(self.kernel, access)
+        if axis is None or not self._aligned:
+            return 0
+        width = min(self.layout.width, described.widest(axis))
+        if width == 1:
+            return 0
+        self.alignments[access.buffer] = max(
+            self.alignments.get(access.buffer, 0), width * described.itemsize
+        )
+        return width
+
+    @contextmanager
+    def computing(self, roots: Iterable[int], stores: Sequence[Store] = ()) -> Iterator[None]:
+        """Compute `roots` and make `stores`. The caller's lines run for each element, and can use `names`."""
+        body, width = self.kernel.body, self.layout.width
+        missing = closure(self.kernel, [*roots, *(store.value for store in stores)], self.names.__contains__)
+        vectors = [number for number in missing if self.is_vector(number)]
+        left = ", left" * self.layout.is_ragged
+        for number in missing:
+            value = body[number]
+            if number not in vectors:
+                self.define(number, self._expression(number))
+            elif not self._in_pass:
+                self.declare(number)
+            if number in vectors and isinstance(value, Load) and (count := self._instruction_width(value)):
+                self.line(f"{self.memory(value.dtype)} in{number}[{width}];")
+                source = f"b{value.buffer} + ({self._place(value, of_element=False)})"
+                self.line(f"{self.library.template('read')}<{count}>(in{number}, {source}{left});")
+        packed = {store: count for store in stores if (count := self._instruction_width(store))}
+        for store in packed:
+            self.line(f"{self.memory(self.kernel.buffers[store.buffer])} out{store.buffer}[{width}];")
+        first = len(self.lines)
+        with self.over_vector():
+            start = len(self.lines)
+            for number in vectors:
+                self.define(number, self._expression(number))
+            yield
+            for store in stores:
+                text = self.c.stored(self.names[store.value], self.kernel.buffers[store.buffer], 1)
+                if store in packed:
+                    self.line(f"out{store.buffer}[e] = {text};")
+                else:
+                    self.when(
+                        f"b{store.buffer}[{self.offset(store.address)}] = {text};", *self.owner(store.address)
+                    )
+            is_empty = len(self.lines) == start
+        if is_empty:
+            del self.lines[first:]
+        for store, count in packed.items():
+            target = f"b{store.buffer} + ({self.offset(store.address, of_element=False)})"
+            call = f"{self.library.template('write')}<{count}>({target}, out{store.buffer}{left});"
+            self.when(call, *self.owner(store.address))
+
+    def owner(self, address: Address | None = None) -> list[str]:
+        """Conditions that pick one of the threads that have the same value for the whole row."""
+        if self._in_pass:
+            return []
+        once = address is not None and not address.axes
+        layout = self.layout
+        return ["lane == 0" * (layout.lanes > 1), "split == 0" * (layout.splits > 1), "row == 0" * once]
+
+    def declare(self, number: int) -> None:
+        """A vector that lives as long as its row does."""
+        self.line(f"{self.register(self.kernel.body[number].dtype)} x{number}[{self.layout.width}];")
+
+    def define(self, number: int, text: str) -> None:
+        value = self.kernel.body[number]
+        if self.is_vector(number) and not self._in_pass:
+            name = f"x{number}[e]"
+            self.line(f"{name} = {text};")
+        else:
+            name = f"x{number}"
+            self.line(f"const {self.register(value.dtype)} {name} = {text};")
+        self.names[number] = name
+        if number in self.passes.kept:
+            self.line(f"{self.kept(number)} = {name};")
+        if isinstance(value, Check):
+            operand, valid = (self.names[arg] for arg in value.args)
+            self.line(f"if (!{valid}) failed{number} = true, culprit{number} = {operand};")
+
+    def kept(self, number: int) -> str:
+        return f"kept{number}[trip][{'e' if self.is_vector(number) else 0}]"
+
+    def _place(self, load: Load, of_element: bool) -> str:
+        chosen = (f"{self.names[arg]} * {scale}" for arg, scale in zip(load.args, load.scales, strict=True))
+        return " + ".join([self.offset(load.address, of_element), *chosen])
+
+    def _expression(self, number: int) -> str:
+        value = self.kernel.body[number]
+        if isinstance(value, Constant):
+            return self.c.constant(value)
+        if isinstance(value, Position):
+            return self.offset(value.address)
+        if isinstance(value, Load):
+            if value.buffer in self._by_value:
+                return f"b{value.buffer}"
+            is_packed = self._instruction_width(value)
+            element = (
+                f"in{number}[e]" if is_packed else f"b{value.buffer}[{self._place(value, of_element=True)}]"
+            )
+            return self.c.loaded(element, value.dtype, 1)
+        operands = [self.names[arg] for arg in value.args]
+        source = self.kernel.body[value.args[-1]].dtype
+        if isinstance(value, Apply):
+            return self.c.apply(value, source, 1, operands)
+        if isinstance(value, Convert):
+            return self.c.convert(operands[0], source, value.dtype, 1)
+        assert isinstance(value, Check), f"{value} is used before its pass"
+        return self.c.call("select({1}, {0}, k(0))", register_type(value.dtype), *operands)

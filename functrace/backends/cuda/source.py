@@ -1,0 +1,60 @@
+"""A CUDA function with its launch. Its signature and its arguments both come from `parameters`."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+
+from functrace.backends.c.expression import memory_type, register_type
+from functrace.backends.c.library import Library
+
+
+class Parameter(NamedTuple):
+    """A tensor's address, or the number that a 0-dim CPU tensor holds."""
+
+    name: str
+    operand: int  # among those of the launch
+    dtype: torch.dtype
+    kind: Literal["read", "written", "value"]
+    alignment: int = 1
+
+    def declaration(self, library: Library) -> str:
+        if self.kind == "value":
+            return f"{library.type(register_type(self.dtype))} {self.name}"
+        return f"{'const ' * (self.kind == 'read')}{library.type(memory_type(self.dtype))} *__restrict__ {self.name}"
+
+
+class CudaKernel(NamedTuple):
+    name: str
+    declarations: dict[str, str]
+    function: str
+    parameters: tuple[Parameter, ...]
+    blocks: int
+    threads: int
+
+
+def cuda_kernel(
+    kind: str,
+    library: Library,
+    parameters: Sequence[Parameter],
+    lines: Sequence[str],
+    blocks: int,
+    threads: int,
+) -> CudaKernel:
+    signature = ", ".join(parameter.declaration(library) for parameter in parameters)
+    rest = "\n".join([f"({signature}) {{", *lines, "}"])
+    name = f"{kind}_{hashlib.sha256(f'{blocks} {threads} {rest}'.encode()).hexdigest()[:16]}"
+    function = (
+        f'// <<<{blocks}, {threads}>>>\nextern "C" __global__ void __launch_bounds__({threads}) {name}{rest}'
+    )
+    return CudaKernel(name, library.declarations, function, tuple(parameters), blocks, threads)
+
+
+def joined_source(kernels: Iterable[CudaKernel]) -> str:
+    """One translation unit, which needs no header."""
+    distinct = {kernel.name: kernel for kernel in kernels}.values()
+    declarations = {name: text for kernel in distinct for name, text in kernel.declarations.items()}
+    return "\n".join([*declarations.values(), *(f"\n{kernel.function}" for kernel in distinct), ""])
