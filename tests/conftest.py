@@ -35,6 +35,10 @@ def backend(request, monkeypatch):
     if request.param == "emulated_cuda":
         request.getfixturevalue("emulated_gpu")
         return "cuda"
+    if request.param == "cpu" and request.path.parent.name == "tracing":
+        from tests.cuda.compiling import collect_kernels
+
+        collect_kernels(monkeypatch, request.getfixturevalue("cuda_kernels"))
     monkeypatch.setenv("FUNCTRACE_BACKEND", request.param)
     return request.param
 

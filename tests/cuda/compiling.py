@@ -32,6 +32,18 @@ def kernels_of(program, strides, results=None):
     return kernels
 
 
+def collect_kernels(monkeypatch, kernels):
+    """For the rest of a test, each program that the cpu backend compiles adds its CUDA functions to `kernels`."""
+    plan_for = backends.plan_for
+
+    def plan_for_both(program, strides, backend, results=None):
+        if backend == "cpu":
+            kernels.update(kernels_of(program, strides, results))
+        return plan_for(program, strides, backend, results)
+
+    monkeypatch.setattr(backends, "plan_for", plan_for_both)
+
+
 def assert_all_compile(kernels):
     """All for sm_90, and a sample for sm_80. Many to a file, since starting NVRTC takes longer than most kernels."""
     if HAS_WHEELS:

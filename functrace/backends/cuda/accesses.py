@@ -44,7 +44,7 @@ class Access(NamedTuple):
 
 
 def accesses(kernel: Kernel) -> list[Access]:
-    loads = [value for value in kernel.body if isinstance(value, Load)]
+    loads: list[Load | Store] = [value for value in kernel.body if isinstance(value, Load)]
     return [Access.of(kernel, access) for access in (*loads, *kernel.stores)]
 
 

@@ -57,7 +57,7 @@ class _Generator:
 
     def function(self, kind: str) -> CudaKernel:
         loops, layout = self.loops, self.layout
-        accumulations = [*self._columns.values(), *self._totals.values()]
+        accumulations: list[Columns | Total] = [*self._columns.values(), *self._totals.values()]
         loops.locate_thread()
         for number, check in self._checks.items():
             loops.line(f"bool failed{number} = false; {loops.register(check.dtype)} culprit{number} = 0;")
@@ -201,7 +201,7 @@ def generate(
     functions = [first.function(kernel.schedule)]
     by_shape: dict[tuple[range, int], list[Partials]] = {}
     for each in first.partials:
-        by_shape.setdefault((each.axes, each.count), []).append(each)
+        by_shape.setdefault((each.axes, each.shares), []).append(each)
     for partials in by_shape.values():
         second, buffers = second_stage(first.kernel, partials)
         layout = choose_layout(second, device, may_split=False)
@@ -212,6 +212,7 @@ def generate(
     return Stages(
         tuple(functions),
         tuple(
-            (each.count * math.prod(sizes[axis] for axis in each.axes), each.dtype) for each in first.partials
+            (each.shares * math.prod(sizes[axis] for axis in each.axes), each.dtype)
+            for each in first.partials
         ),
     )

@@ -13,7 +13,13 @@ from functrace.backends.cuda.device import Gpu
 from functrace.backends.cuda.source import CudaKernel, Parameter
 
 # CuPy does not look at a function's signature: it passes a NumPy scalar as its dtype, and an int as 64 bits.
-_SCALARS = {"flag": np.int32, "i32": np.int32, "i64": np.int64, "f32": np.float32, "f64": np.float64}
+_SCALARS: dict[str, Any] = {
+    "flag": np.int32,
+    "i32": np.int32,
+    "i64": np.int64,
+    "f32": np.float32,
+    "f64": np.float64,
+}
 
 
 def _converter(parameter: Parameter) -> Callable[[torch.Tensor], Any]:

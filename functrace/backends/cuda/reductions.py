@@ -32,12 +32,12 @@ _LONG_SUM = 512
 
 
 class Partials(NamedTuple):
-    """A buffer of `count` partial results for each position on `axes`."""
+    """A buffer of `shares` partial results for each position on `axes`."""
 
     buffer: int
     dtype: torch.dtype
     axes: range
-    count: int
+    shares: int
     number: int
 
 
@@ -209,7 +209,7 @@ class Columns(_Reduction):
 
 def second_stage(kernel: Kernel, partials: Sequence[Partials]) -> tuple[Kernel, list[int]]:
     """A kernel that combines partial results of one shape, and the first stage's numbers for its buffers."""
-    axes, count = partials[0].axes, partials[0].count
+    axes, count = partials[0].axes, partials[0].shares
     kept = tuple(kernel.sizes[axis] for axis in axes)
     source = Address((*contiguous_strides(kept), math.prod(kept)))
     buffers = [(each.buffer, each.dtype) for each in partials]

@@ -46,6 +46,12 @@ BINARY(pow) BINARY(atan2) BINARY(hypot) BINARY(fmod) BINARY(nextafter)
 extern "C" float cvt_f32_f16(unsigned short), max_NaN_f32(float, float), min_NaN_f32(float, float);
 extern "C" unsigned short cvt_rn_f16_f32(float), cvt_rn_bf16_f32(float);
 
+// Where this library lies in memory.
+extern "C" {
+__attribute__((visibility("hidden"))) extern char __ehdr_start[], _end[];
+char *statics[] = {__ehdr_start, _end};
+}
+
 // A kernel's arguments are read by its own signature, as the driver reads them.
 struct Argument { unsigned long long bits; long long size; };
 template <class T> UNCHECKED T take(const Argument *&next) {

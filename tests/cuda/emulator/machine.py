@@ -66,10 +66,8 @@ class Module:
         runtime()
         names = re.findall(r"__launch_bounds__\(\d+\) (\w+)", source)
         entries = "".join(f"ENTRY({name})\n" for name in names)
-        statics = 'extern "C" { extern char __bss_start[], _end[]; char *statics[] = {__bss_start, _end}; }\n'
-        hidden = f"#pragma GCC visibility push(protected)\n{statics}"
         header = (_FOLDER / "cuda.h").read_text()
-        self._library = _library(header + _PTX.sub(_as_call, source) + entries + hidden, _INSTRUMENTED)
+        self._library = _library(header + _PTX.sub(_as_call, source) + entries, _INSTRUMENTED)
         bodies = source.split("__global__")[1:]
         self._cooperates = {
             name: bool(re.search("_reduce<|__syncthreads|__shfl", body))

@@ -121,7 +121,7 @@ const char *launch(void (*entry)(const void *), const void *given, const Range *
   return message;
 }
 
-// Shared arrays are statics of the kernel's library, and -fsanitize=bounds checks their indices.
+// The kernel's own library, with its constants and shared arrays. -fsanitize=bounds checks their indices.
 uintptr_t statics_start, statics_end;
 
 static void check(uintptr_t address, size_t size, bool writes) {
