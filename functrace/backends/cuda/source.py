@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
 
+from functrace.backends import cache
 from functrace.backends.c.expression import memory_type, register_type
 from functrace.backends.c.library import Library
 
@@ -46,7 +46,7 @@ def cuda_kernel(
 ) -> CudaKernel:
     signature = ", ".join(parameter.declaration(library) for parameter in parameters)
     rest = "\n".join([f"({signature}) {{", *lines, "}"])
-    name = f"{kind}_{hashlib.sha256(f'{blocks} {threads} {rest}'.encode()).hexdigest()[:16]}"
+    name = f"{kind}_{cache.key_of(str((blocks, threads)), *library.declarations.values(), rest)[:16]}"
     function = (
         f'// <<<{blocks}, {threads}>>>\nextern "C" __global__ void __launch_bounds__({threads}) {name}{rest}'
     )

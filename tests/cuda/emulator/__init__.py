@@ -45,6 +45,7 @@ class EmulatedGpu(Gpu):
         missing = {kernel.name: kernel for kernel in kernels if kernel.name not in _MODULES}
         if missing:
             _MODULES.update(dict.fromkeys(missing, Module(joined_source(missing.values()))))
+        if self.properties.architecture == Properties().architecture:
             self._loaded.update(missing)
 
     def launch(self, kernel, arguments):
