@@ -132,6 +132,10 @@ EXAMPLES = {
         lambda x, i: (x[:, i] * 2, x.gather(1, i.expand(9, -1)), x.index_add(1, i, x[:, :7])),
         lambda: (normal(9, 40), labels(7, 40)),
     ),
+    "an index from a reduction": Example(
+        lambda x, table: (table[x.argmax(1)], table[x[:, :33].argmin(0)], x.max(1).values),
+        lambda: (normal(37, 36), normal(37)),
+    ),
     "booleans": Example(
         lambda x: (x > 0, (x > 2).any(1), (x > -3).all(0), (x > 4).any(), (x > 0).sum()),
         lambda: (normal(130, 136),),

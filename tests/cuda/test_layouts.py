@@ -18,12 +18,13 @@ FUNCTIONS = (
     lambda x, y, some, rest: ((x - x.amax(some, keepdim=True)) * y).sum(rest),
     lambda x, y, some, rest: (x.sum(some), (x * y).sum(rest), x.amax()),
     lambda x, y, some, rest: (x.argmax(some[0]), (x > y).any(some), (x.sum(some) * 2).amax()),
+    lambda x, y, some, rest: y.flatten()[(x.amax(some) + 3).long() // 7] + x.max(some[0]).values.amin(),
     lambda x, y, some, rest: (x.log_softmax(some[0]).amax(rest), x.flip(some) + y),
 )
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(400 if metafunc.config.getoption("emulate_all") else 18))
+    metafunc.parametrize("seed", range(400 if metafunc.config.getoption("emulate_all") else 20))
 
 
 def strided(shape, dtype, choose):

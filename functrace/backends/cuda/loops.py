@@ -69,6 +69,12 @@ class Loops:
         tests = " && ".join(filter(None, (*self._conditions, *conditions)))
         self.line(f"if ({tests}) {statement}" if tests else statement)
 
+    def within_row(self, statement: str) -> None:
+        """A step of a row's reduction. A repeated row makes it too, as its result may be an index or be checked."""
+        of_row = ("inside", "e < left") if self.layout.along else ("inside",)
+        tests = " && ".join(condition for condition in self._conditions if condition in of_row)
+        self.line(f"if ({tests}) {statement}" if tests else statement)
+
     def register(self, dtype: torch.dtype) -> str:
         return self.library.type(register_type(dtype))
 

@@ -79,7 +79,10 @@ class _Reduction:
         )
 
     def add(self, term: int, *conditions: str) -> None:
-        self.loops.when(f"{self.name} = {self._combine}({self.name}, {self.loops.names[term]});", *conditions)
+        self.loops.when(self._step(term), *conditions)
+
+    def _step(self, term: int) -> str:
+        return f"{self.name} = {self._combine}({self.name}, {self.loops.names[term]});"
 
     def _combine_threads(self, stride: int, count: int) -> None:
         if count > 1:
@@ -119,12 +122,15 @@ class RowReduction(_Reduction):
     def __init__(self, loops: Loops, number: int) -> None:
         super().__init__(loops, number, loops.layout.trips, loops.kernel.outer_axes, loops.layout.splits)
 
+    def add(self, term: int, *_: str) -> None:
+        self.loops.within_row(self._step(term))
+
     def add_online(self, online: OnlineSum, peak: RowReduction) -> None:
         """The sum is relative to the thread's running maximum, which must not have seen the term yet."""
         loops, term, weight = self.loops, self.loops.names[online.term], f"weight{self.number}"
         decay = self.c.call("decay({0}, {1})", register_type(self.value.dtype), term, peak.name)
         loops.line(f"const {peak.type} {weight} = {decay};")
-        loops.when(
+        loops.within_row(
             f"{self.name} = {term} > {peak.name} ? {self.name} * {weight} + 1 : {self.name} + {weight};"
         )
 
