@@ -12,7 +12,7 @@ from functrace import primitives as p
 from functrace.api import pytrees
 from functrace.api.staging import Function, stage_call, wraps
 from functrace.ir import Atom, Equation, Literal, Program, TensorType, build_program, inline, replay
-from functrace.ir.promotion import Operand, common_dtype
+from functrace.ir.promotion import Operand, promoted_dtype
 from functrace.tracing import torch_internals
 from functrace.tracing.trace import is_scalar_operand
 from functrace.tracing.tracer import type_of
@@ -78,6 +78,6 @@ def result_type(*operands: Any) -> torch.dtype:
             f"result_type takes tensors, arrays, numbers and dtypes, not {type(operand).__name__}"
         )
 
-    return common_dtype(
+    return promoted_dtype(
         described(pytrees.from_numpy(x) if isinstance(x, np.ndarray) else x) for x in operands
     )

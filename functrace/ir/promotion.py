@@ -35,6 +35,8 @@ _BOUNDS = {dtype: _upper_bounds(dtype) for dtype in _LATTICE}
 JOIN = {(a, b): max(_BOUNDS[a] & _BOUNDS[b], key=lambda bound: len(_BOUNDS[bound])) for a in ALL for b in ALL}
 CATEGORY = {dtype: rank for rank, family in enumerate((BOOL, INTEGER, FLOAT, COMPLEX)) for dtype in family}
 REAL_PART = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.complex128: torch.float64}
+# Torch 2.14 promotes to a complex bfloat16, which few of its operators take. Tracing refuses it.
+_COMPLEX_BFLOAT = getattr(torch, "bcomplex32", None)
 COMPLEX_OF = {real: whole for whole, real in REAL_PART.items()} | {torch.bfloat16: torch.complex64}
 # Half types compute in single precision, and round after each operator.
 _COMPUTE = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
@@ -78,10 +80,12 @@ def _outrank(high: torch.dtype | None, low: torch.dtype | None) -> torch.dtype |
         return high or low
     if CATEGORY.get(low, 0) <= CATEGORY.get(high, 3):
         return high
+    if high is torch.bfloat16 and _COMPLEX_BFLOAT:
+        return _COMPLEX_BFLOAT
     return COMPLEX_OF[high] if high in FLOAT else low
 
 
-def common_dtype(operands: Iterable[Operand]) -> torch.dtype:
+def promoted_dtype(operands: Iterable[Operand]) -> torch.dtype:
     """Promotion over three priorities: tensors with dimensions, 0-dim tensors, Python scalars."""
     tiers: list[torch.dtype | None] = [None, None, None]
     for operand in operands:
@@ -95,6 +99,13 @@ def common_dtype(operands: Iterable[Operand]) -> torch.dtype:
     if result is None:
         raise TypeError("promotion needs at least one operand")
     return result
+
+
+def common_dtype(operands: Iterable[Operand]) -> torch.dtype:
+    """`promoted_dtype`, for an operator that is to compute in it."""
+    dtype = promoted_dtype(operands)
+    require(dtype is not _COMPLEX_BFLOAT, "functrace does not compute in {}", dtype)
+    return dtype
 
 
 def operator_dtypes(kind: Kind, operands: Iterable[Operand]) -> tuple[torch.dtype, torch.dtype]:

@@ -24,9 +24,7 @@ def _is_traced() -> bool:
     return state.trace is not None and torch_internals.bypasses_autograd()
 
 
-def _apply(original: Callable[..., Any], function: type, /, *args: Any, **kwargs: Any) -> Any:
-    if not _is_traced():
-        return original(*args, **kwargs)
+def _apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
     if function is CheckpointFunction:
         checkpointed, _, *arguments = args
         with current_trace().region():
@@ -37,12 +35,8 @@ def _apply(original: Callable[..., Any], function: type, /, *args: Any, **kwargs
     return INTERCEPTORS[torch.autograd.Function](function, *args, **kwargs)
 
 
-def _checkpoint(original: Callable[..., Iterator[None]], /, *args: Any, **kwargs: Any) -> Iterator[None]:
+def _checkpoint(context_fn: Callable[[], tuple[Any, Any]]) -> Iterator[None]:
     """The generator that a non-reentrant checkpoint advances before its function runs, and again after."""
-    return _region(args[2]) if _is_traced() else original(*args, **kwargs)
-
-
-def _region(context_fn: Callable[[], tuple[Any, Any]]) -> Iterator[None]:
     context = context_fn()[0]
     # A dispatch mode here is selective checkpointing, which chooses what to save and changes no value.
     with (
@@ -74,8 +68,8 @@ class _Patches:
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._undo.callback(torch_internals.patch_function_apply(_apply))
-                self._undo.callback(torch_internals.patch_checkpoint(_checkpoint))
+                self._undo.callback(torch_internals.patch_function_apply(_is_traced, _apply))
+                self._undo.callback(torch_internals.patch_checkpoint(_is_traced, _checkpoint))
                 self._undo.callback(_patch_is_compiling())
             self._users += 1
 

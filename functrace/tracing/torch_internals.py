@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import CodeType
@@ -246,22 +248,73 @@ def stamped_state(state: bytes, stamp: int) -> bytes:
     return state[: _FIRST_WORD.start] + word.to_bytes(3, "little") + state[_FIRST_WORD.stop :]
 
 
-def patch_function_apply(handler: Callable[..., Any]) -> Callable[[], None]:
-    """Send every autograd.Function's `apply` to `handler(original, cls, *arguments)`. Returns the undo."""
+def patch_function_apply(applies: Callable[[], bool], handler: Callable[..., Any]) -> Callable[[], None]:
+    """Where `applies()`, send an autograd.Function's `apply` to `handler(cls, *arguments)`. Returns the undo."""
+    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
+        return _patch_native_apply(applies, handler)
     base: Any = torch.autograd.function._SingleLevelFunction
 
     def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        return handler(super(base, cls).apply, cls, *args, **kwargs)
+        return handler(cls, *args, **kwargs) if applies() else super(base, cls).apply(*args, **kwargs)
 
     base.apply = classmethod(apply)
     return lambda: delattr(base, "apply")
 
 
-def patch_checkpoint(handler: Callable[..., Any]) -> Callable[[], None]:
-    """Send the generator behind a non-reentrant checkpoint to `handler(original, *arguments)`."""
+def _patch_native_apply(applies: Callable[[], bool], handler: Callable[..., Any]) -> Callable[[], None]:
+    """From torch 2.14 `apply` is written in C++, so one bound earlier, as by `f = F.apply`, cannot be replaced.
+
+    It does ask the class for `_backward_cls`, and then for `forward`. There it is handed the handler.
+    """
+    function: Any = torch.autograd.Function
+    metaclass: Any = type(function)
+    native, pending = vars(function)["apply"], threading.local()
+
+    def takes_context(cls: Any) -> bool:
+        return cls.setup_context is function.setup_context
+
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not applies():
+            return native.__get__(None, cls)(*args, **kwargs)
+        if not takes_context(cls):
+            bound = inspect.signature(cls.forward).bind(*args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args, bound.kwargs
+        return handler(cls, *args, **kwargs)
+
+    def attribute(cls: Any, name: str) -> Any:
+        if name == "_backward_cls" and applies():
+            pending.call = cls, torch.is_grad_enabled()
+        elif name == "forward" and getattr(pending, "call", [None])[0] is cls:
+            grad_mode = vars(pending).pop("call")[1]
+
+            def forward(*args: Any, **kwargs: Any) -> Any:
+                with torch.set_grad_enabled(grad_mode):
+                    return handler(cls, *args[takes_context(cls) :], **kwargs)
+
+            return forward
+        return type.__getattribute__(cls, name)
+
+    def undo() -> None:
+        function.apply = native
+        del metaclass.__getattribute__
+
+    function.apply, metaclass.__getattribute__ = classmethod(apply), attribute
+    return undo
+
+
+def patch_checkpoint(applies: Callable[[], bool], handler: Callable[..., Any]) -> Callable[[], None]:
+    """Where `applies()`, make `handler(context_fn)` the generator behind a non-reentrant checkpoint."""
     module, name = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+    name += "_impl" * hasattr(module, f"{name}_impl")
     original = getattr(module, name)
-    setattr(module, name, functools.partial(handler, original))
+
+    def generator(*args: Any, **kwargs: Any) -> Any:
+        if not applies():
+            return original(*args, **kwargs)
+        return handler(kwargs["context_fn"] if name.endswith("_impl") else args[2])
+
+    setattr(module, name, generator)
     return lambda: setattr(module, name, original)
 
 

@@ -292,6 +292,7 @@ class Trace:
             requires_grad
             and torch.is_grad_enabled()
             and isinstance(tensor, Tracer)
+            and not tensor.requires_grad
             and value.dtype.is_floating_point
         ):
             with torch_internals.without_torch_function():

@@ -36,11 +36,16 @@ def outcome(f, *args):
     return tuple(result.shape), result.dtype
 
 
+def needs_complex_bfloat16(args):
+    """Torch 2.14 has this dtype, and functrace refuses it even in the few operators that take it."""
+    return len(args) == 2 and str(torch.result_type(*args)) == "torch.bcomplex32"
+
+
 def disagreements(f, calls):
     found = {}
     for args in calls:
         ours, theirs = outcome(ft.eval_shape, f, *args), outcome(f, *args)
-        if ours != theirs:
+        if ours != theirs and not (isinstance(ours, type) and needs_complex_bfloat16(args)):
             found[", ".join(map(described, args))] = f"{ours}, but eager gives {theirs}"
     return found
 

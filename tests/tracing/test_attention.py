@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 import functrace as ft
 from functrace import primitives as p
 from functrace.ir import TensorType
+from functrace.ir.torch_version import TORCH_VERSION
 from tests.support.derivatives import assert_eager_strides, assert_higher_derivatives
 from tests.support.eager import assert_matches_eager, assert_raises_like_eager, assert_same
 from tests.support.programs import normal
@@ -46,7 +47,8 @@ VARIANTS = {
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_values_and_gradients(name, backend):
-    assert_matches_eager(VARIANTS[name], q, k, v)
+    refused = name == "mask and causal" and TORCH_VERSION >= (2, 14)
+    (assert_raises_like_eager if refused else assert_matches_eager)(VARIANTS[name], q, k, v)
 
 
 @pytest.mark.parametrize("name", ["causal", "hidden row", "learned mask", "grouped"])

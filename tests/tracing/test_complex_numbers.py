@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from functrace.ir.torch_version import TORCH_VERSION
 from tests.support.eager import assert_matches_eager, assert_raises_like_eager
 
 
@@ -66,8 +67,19 @@ def test_writes_through_views(name, backend):
         lambda z: torch.view_as_complex(z.real),
         lambda z: torch.view_as_complex(z.abs().flatten()[1:3]),
         lambda z: torch.complex(z.real, z.imag.float()),
-        lambda z: torch.polar(z.real.half(), z.imag.half()),
+        lambda z: torch.polar(z.real.bfloat16(), z.imag.bfloat16()),
     ],
 )
 def test_what_eager_refuses(f):
     assert_raises_like_eager(f, sample(3, 2))
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_polar_takes_float16_where_eager_does(backend):
+    def f(x):
+        return torch.view_as_real(torch.polar(x, x).to(torch.complex64)).half()
+
+    if TORCH_VERSION < (2, 14):
+        assert_raises_like_eager(f, torch.rand(4).half())
+    else:
+        assert_matches_eager(f, torch.rand(4).half(), grad=False)

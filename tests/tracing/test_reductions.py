@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import functrace as ft
+from functrace.ir.torch_version import TORCH_VERSION
 from tests.support.eager import assert_matches_eager, assert_raises_like_eager, assert_same, eager_vjp
 
 INF, NAN = math.inf, math.nan
@@ -84,7 +85,7 @@ def test_options(backend):
             x.amax((0, 2), keepdim=True),
             x.max(1, keepdim=True),
             torch.max(x, x.flip(0)),
-            torch.aminmax(x, dim=1, keepdim=True),
+            torch.aminmax(x if TORCH_VERSION > (2, 11) else x.detach(), dim=1, keepdim=True),
             x.var((0, 2), correction=0.5, keepdim=True),
             x.std(unbiased=False),
             x.norm(dim=(0, 1)),

@@ -34,6 +34,26 @@ class Flipped(torch.autograd.Function):
         return -cotangent
 
 
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(x, scale=2.0):
+        return x * scale
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.scale = inputs[1]
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent / ctx.scale, None
+
+
+def functions_bound_before_tracing(x, flipped=Flipped.apply, scaled=Scaled.apply):
+    with torch.no_grad():
+        constant = flipped(x)
+    return flipped(scaled(x)).mul_(x) + scaled(flipped(x), 3.0) * constant
+
+
 def step_on_data(x):
     y = x * 2
     y.data -= x.data.sign()
@@ -83,7 +103,8 @@ HANDLED = {
     "detach and .data": lambda x: x * x.detach() * x.data,
     "edges of softplus and sinc": lambda x: F.softplus(x * 0 + 200) + torch.sinc(x - x.detach()),
     "std of a constant": lambda x: (x - x.detach() + 3).std(1),
-    "an autograd.Function's backward": Flipped.apply,
+    "an autograd.Function's backward": lambda x: Scaled.apply(Flipped.apply(x)),
+    "an apply that was bound earlier": functions_bound_before_tracing,
     "an in-place update of .data": step_on_data,
     "seeding before a draw": seeds_first,
     "equal draws are not merged": lambda x: x * (torch.rand(3) - torch.rand(3)),

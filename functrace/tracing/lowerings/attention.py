@@ -8,6 +8,7 @@ import torch
 
 from functrace import primitives as p
 from functrace.ir import Atom, zeros
+from functrace.ir.torch_version import TORCH_VERSION
 from functrace.ir.types import FLOAT, require
 from functrace.tracing.lowerings.matmul import matmul
 from functrace.tracing.lowerings.operands import cast_like, widened
@@ -63,6 +64,9 @@ def _attention(
     q, k, v = map(trace.read, (query, key, value))
     alike = q.type[1:] == k.type[1:] == v.type[1:] and q.dtype in FLOAT
     require(alike and min(q.ndim, k.ndim, v.ndim) >= 2, "no attention of {}, {}, {}", q.type, k.type, v.type)
+    require(
+        TORCH_VERSION < (2, 14) or attn_mask is None or not is_causal, "attention takes a mask or is_causal"
+    )
     mask = None if attn_mask is None else _additive(trace.read(attn_mask), q.dtype)
     learned_mask = attn_mask is not None and attn_mask.requires_grad
     requires_grad = learned_mask or query.requires_grad or key.requires_grad or value.requires_grad

@@ -12,10 +12,15 @@ import torch
 from functrace import primitives as p
 from functrace.ir import Atom, full_like
 from functrace.ir.promotion import Kind, common_dtype
+from functrace.ir.torch_version import TORCH_VERSION
 from functrace.ir.types import ALL, BOOL, FLOAT, HALF, ORDERED, REAL, require
 from functrace.tracing.lowerings.elementwise import COMPUTABLE, elementwise_op, promoting
 from functrace.tracing.lowerings.operands import Value, align, cast, checked_cast, operand_type, widened
 from functrace.tracing.lowerings.registry import lowers
+
+# From this version, tensors that tie in clamp, fmax and fmin share the gradient as they do in maximum,
+# and a value at a bound that is a number gets none.
+_SHARES_TIES = TORCH_VERSION >= (2, 14)
 
 
 def _truth(x: Atom) -> Atom:
@@ -28,6 +33,11 @@ def _signbit(x: Atom) -> Atom:
 
 def _is_infinity(x: Atom, infinity: float) -> Atom:
     return p.eq(x, infinity) if x.dtype in FLOAT else p.isinf(x)
+
+
+def _skipping_nan(compare: Any, extremum: Any, x: Atom, y: Atom) -> Atom:
+    value = p.where(compare(x, y) | p.isnan(y), x, y)
+    return p.reroute(value, extremum(x, y)) if _SHARES_TIES else value
 
 
 for _name in ("lt", "le", "gt", "ge"):
@@ -44,8 +54,8 @@ promoting("logical_or", Kind.ALWAYS_BOOL, BOOL | COMPUTABLE, lambda x, y: _truth
 promoting("logical_xor", Kind.ALWAYS_BOOL, BOOL | COMPUTABLE, lambda x, y: _truth(x) ^ _truth(y))
 promoting("maximum", Kind.DEFAULT, ORDERED, p.maximum)
 promoting("minimum", Kind.DEFAULT, ORDERED, p.minimum)
-promoting("fmax", Kind.DEFAULT, ORDERED, lambda x, y: p.where((x >= y) | p.isnan(y), x, y))
-promoting("fmin", Kind.DEFAULT, ORDERED, lambda x, y: p.where((x <= y) | p.isnan(y), x, y))
+promoting("fmax", Kind.DEFAULT, ORDERED, functools.partial(_skipping_nan, operator.ge, p.maximum))
+promoting("fmin", Kind.DEFAULT, ORDERED, functools.partial(_skipping_nan, operator.le, p.minimum))
 
 
 @elementwise_op("where", casts_result=False)
@@ -83,6 +93,22 @@ def _active_bound(x: Atom, low: Atom | None, high: Atom | None) -> Atom:
     return bound
 
 
+def _sharing_ties(x: Atom, low: Atom | None, high: Atom | None) -> Atom:
+    """A value with the derivative of a clamp by tensors, where a tie gives half to each side."""
+    if low is None or high is None:
+        return p.maximum(x, low) if low else p.minimum(x, high)
+
+    def share(value: Atom, whole: Atom, half: Atom) -> Atom:
+        return p.where(half & (low < high), value * 0.5, p.where(whole, value, full_like(value, 0)))
+
+    below, above, at_low, at_high = x < low, x > high, p.eq(x, low), p.eq(x, high)
+    return (
+        share(x, ~(below | above), at_low | at_high)
+        + share(low, below & (low <= high), at_low)
+        + share(high, (above & (low <= high)) | (high < low), at_high)
+    )
+
+
 def _clamp(x: Atom, min: Value | None = None, max: Value | None = None) -> Atom:
     bounds = [bound for bound in (min, max) if bound is not None]
     require(bounds, "clamp needs at least one bound")
@@ -93,11 +119,21 @@ def _clamp(x: Atom, min: Value | None = None, max: Value | None = None) -> Atom:
     converted = [cast(x, dtype), *((cast if by_tensors else checked_cast)(bound, dtype) for bound in bounds)]
     x, *limits = align(*map(widened, converted))
     low, high = None if min is None else limits[0], None if max is None else limits[-1]
-    inside = [compare(x, limit) for compare, limit in ((operator.ge, low), (operator.le, high)) if limit]
+
+    def inside(above: Any, below: Any) -> Atom:
+        tests = [compare(x, limit) for compare, limit in ((above, low), (below, high)) if limit]
+        return functools.reduce(operator.and_, tests)
+
     outside = clamped(x, low, high)
-    if by_tensors:
+    if by_tensors and not _SHARES_TIES:
         outside = p.reroute(outside, _active_bound(x, low, high))
-    return p.convert(p.where(functools.reduce(operator.and_, inside), x, outside), dtype)
+    value = p.where(inside(operator.ge, operator.le), x, outside)
+    if _SHARES_TIES and dtype in FLOAT:
+        if by_tensors:
+            value = p.reroute(value, _sharing_ties(x, low, high))
+        else:
+            value = p.reroute(value, p.where(inside(operator.gt, operator.lt), x, outside))
+    return p.convert(value, dtype)
 
 
 for _name, _rule in (

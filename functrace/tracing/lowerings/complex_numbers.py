@@ -10,11 +10,12 @@ from torch import Tensor
 
 from functrace import primitives as p
 from functrace.ir import Atom
-from functrace.ir.promotion import Kind
+from functrace.ir.promotion import COMPLEX_OF, Kind
+from functrace.ir.torch_version import TORCH_VERSION
 from functrace.ir.types import COMPLEX, require
 from functrace.tracing.lowerings.copies import strides_like
 from functrace.tracing.lowerings.elementwise import ANALYTIC, elementwise_op
-from functrace.tracing.lowerings.operands import align, promote
+from functrace.tracing.lowerings.operands import align, promote, widened
 from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.steps import Reinterpret, Step
 from functrace.tracing.trace import Trace
@@ -122,9 +123,11 @@ def _complex(real: Atom, imag: Atom) -> Atom:
 
 @elementwise_op("polar", casts_result=False)
 def _polar(length: Atom, angle: Atom) -> Atom:
-    require(length.dtype in (torch.float32, torch.float64), "polar is not implemented for {}", length.dtype)
-    length, angle = align(length, angle)
-    return p.make_complex(length * p.cos(angle), length * p.sin(angle))
+    dtype = length.dtype
+    accepts = (torch.float32, torch.float64, *[torch.float16] * (TORCH_VERSION >= (2, 14)))
+    require(dtype in accepts and angle.dtype == dtype, "polar is not implemented for {}", dtype)
+    length, angle = align(widened(length), widened(angle))
+    return p.convert(p.make_complex(length * p.cos(angle), length * p.sin(angle)), COMPLEX_OF[dtype])
 
 
 @elementwise_op("angle")
