@@ -62,7 +62,8 @@ def _register_dataclass(cls: type) -> None:
 
 
 def _register_if_node(cls: type) -> bool:
-    if cls in _PLAIN_LEAVES or issubclass(cls, torch.Tensor):
+    # torch's own rule for a Size rebuilds it as a plain tuple.
+    if cls in _PLAIN_LEAVES or issubclass(cls, torch.Tensor | torch.Size):
         return False
     is_dataclass = dataclasses.is_dataclass(cls) and not issubclass(cls, torch.nn.Module)
     rules = torch_internals.pytree_rules(cls)
