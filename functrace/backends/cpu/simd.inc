@@ -25,6 +25,9 @@ T from_bits(I x) { T r; __builtin_memcpy(&r, &x, BITS / 8); return r; }
 // Inline assembly serves every width, and needs no header, which would take longer to parse than a kernel.
 //: float vector x86
 T fma(T a, T b, T c) { __asm__("vfmadd213$p %2, %1, %0" : "+v"(a) : "v"(b), "v"(c)); return a; }
+T accumulate(T a, T b, T c) { __asm__("vfmadd231$p %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); return c; }
+T maximum(T a, T b) { T r; __asm__("vmax$p %2, %1, %0" : "=v"(r) : "v"(a), "v"(b)); return select(ne(a, a), a, r); }
+T minimum(T a, T b) { T r; __asm__("vmin$p %2, %1, %0" : "=v"(r) : "v"(a), "v"(b)); return select(ne(a, a), a, r); }
 T sqrt(T x) { T r; __asm__("vsqrt$p %1, %0" : "=v"(r) : "v"(x)); return r; }
 
 //: float vector avx512
@@ -63,7 +66,7 @@ T scale(T x, T n) {
   return x * from_bits((half + 127) << 23) * from_bits((whole - half + 127) << 23);
 }
 
-// The two hottest functions are inlined. The rest come from SLEEF or from libm.
+// The hottest functions are inlined. The rest come from SLEEF or from libm.
 // Their polynomials are minimax fits for relative error.
 T exp(T x) {
   B vanishes = lt(x, k(-104));  // set aside, since underflow is slow on some processors
@@ -78,4 +81,26 @@ T tanh(T x) {
   T tail = fma(fma(fma(fma(k(-0.0057049333f), s, k(0.020639041f)), s, k(-0.0537397f)), s, k(0.13331442f)), s, k(-0.3333328f));
   T far = 1 - 2 / (exp(size + size) + 1);
   return copysign(select(lt(size, k(0.625)), fma(tail * s, size, size), far), x);
+}
+T log(T x) {
+  B is_subnormal = lt(x, k(0x1p-126f));
+  I scaled = bits(select(is_subnormal, x * 0x1p23f, x));
+  I e = (scaled - 0x3f3504f3) >> 23;  // leaves a mantissa between the square roots of 1/2 and of 2
+  T f = from_bits(scaled - (e << 23)) - 1, n = CAST(e, T) - select(is_subnormal, k(23), k(0));
+  T tail = fma(fma(k(-0.07636383f), f, k(0.12763762f)), f, k(-0.13160527f));
+  tail = fma(fma(fma(tail, f, k(0.14201492f)), f, k(-0.16623297f)), f, k(0.20001236f));
+  tail = fma(fma(tail, f, k(-0.25000823f)), f, k(0.3333333f));
+  T y = fma(n, k(0x1.62e4p-1f), fma(fma(tail, f, k(-0.5)), f * f, fma(n, k(0x1.7f7d1cp-20f), f)));
+  T special = select(eq(x, k(0)), k(-__builtin_inff ()), select(lt(x, k(0)), k(__builtin_nanf ("")), x));
+  return select(lt(k(0), x) & lt(x, k(__builtin_inff ())), y, special);
+}
+T erf(T x) {
+  T size = minimum(abs(x), k(3.93)), s = x * x;
+  T near = fma(fma(k(8.185046e-05f), s, k(-0.0008097692f)), s, k(0.005196951f));
+  near = fma(fma(fma(near, s, k(-0.026857704f)), s, k(0.11283664f)), s, k(-0.37612632f));
+  near = fma(near, s, k(0.12837917f));
+  T far = fma(fma(k(-1.23388345e-05f), size, k(0.00033395406f)), size, k(-0.0036880828f));
+  far = fma(fma(fma(far, size, k(0.023859218f)), size, k(-0.106350504f)), size, k(-0.63508207f));
+  far = fma(far, size, k(-1.1286657f));
+  return copysign(select(lt(size, k(0.95)), fma(near, size, size), 1 - exp(far * size)), x);
 }
