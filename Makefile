@@ -4,7 +4,7 @@ TORCH_VENV ?= .venv-torch-$(TORCH)
 PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-torch test-emulated lint bench conformance
+.PHONY: demo test test-torch test-emulated lint bench bench-more conformance
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -29,6 +29,11 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.memory
+
+# Compile times, call overheads, and other dtypes and layouts.
+bench-more: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.startup $(ARGS)
+	$(BIN)/python -m benchmarks.layouts
 
 conformance: $(VENV)/.has-test
 	$(BIN)/python -m conformance $(ARGS)

@@ -34,7 +34,9 @@ SHAPES = ((3, 19, 37, 51), (16, 35, 61, 127))
 
 def speedup(function, x, y):
     compiled = ft.jit(function)
-    torch.testing.assert_close(compiled(x, y), function(x, y), **({"rtol": 0.02, "atol": 0.02} if x.itemsize == 2 else {}))
+    torch.testing.assert_close(
+        compiled(x, y), function(x, y), **({"rtol": 0.02, "atol": 0.02} if x.itemsize == 2 else {})
+    )
     seconds = interleaved({f: functools.partial(f, x, y) for f in (compiled, function)}, rounds=3)
     return f"{seconds[function] / seconds[compiled]:.1f}x"
 
@@ -44,10 +46,17 @@ def main():
     for name, convert in INPUTS.items():
         functions = INTEGER_FUNCTIONS if "int" in name else FLOAT_FUNCTIONS
         cases = itertools.product(SHAPES, functions.values())
-        rows.append([name, *(speedup(f, convert(torch.randn(shape)), convert(torch.randn(shape))) for shape, f in cases)])
+        rows.append(
+            [
+                name,
+                *(speedup(f, convert(torch.randn(shape)), convert(torch.randn(shape))) for shape, f in cases),
+            ]
+        )
     print(f"{machine()}. Eager's time over jit's.\n")
     sizes = (f"{torch.Size(shape).numel() / 1e6:.1f}M" for shape in SHAPES)
-    print_table(["input", *(f"{kind} {size}" for size, kind in itertools.product(sizes, FLOAT_FUNCTIONS))], rows)
+    print_table(
+        ["input", *(f"{kind} {size}" for size, kind in itertools.product(sizes, FLOAT_FUNCTIONS))], rows
+    )
 
 
 if __name__ == "__main__":

@@ -12,11 +12,15 @@ import torch
 from benchmarks.timing import interleaved, machine, print_table
 
 COMPILERS = ("functrace jit", "torch.compile", "JAX")
-IMPORT = "import time, torch; start = time.perf_counter(); import functrace; print(time.perf_counter() - start)"
+IMPORT = (
+    "import time, torch; start = time.perf_counter(); import functrace; print(time.perf_counter() - start)"
+)
 
 
 def seconds_in_new_process(*arguments, cache=None):
-    caches = {"FUNCTRACE_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache} if cache else {}
+    caches = (
+        {"FUNCTRACE_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache} if cache else {}
+    )
     return float(subprocess.check_output([sys.executable, *arguments], env=os.environ | caches, text=True))
 
 
@@ -24,8 +28,12 @@ def time_first_result(name, library):
     from benchmarks.contenders import contender
 
     run = contender(name, library)
+    if run is None:
+        print("nan")
+        return
     start = time.perf_counter()
-    print(run and (run(), time.perf_counter() - start)[1] or "nan")
+    run()
+    print(time.perf_counter() - start)
 
 
 def first_results(names, compilers):
@@ -53,9 +61,16 @@ def call_overheads():
     tensors, arrays = [torch.ones(4) for _ in range(3)], [jax.numpy.ones(4) for _ in range(3)]
     ours, theirs = ft.jit(lambda a, b, c: a * b + c), jax.jit(lambda a, b, c: a * b + c)
     loss, params, data = workloads.tiny_mlp()
-    calls = interleaved({"ours": lambda: ours(*tensors), "theirs": lambda: theirs(*arrays).block_until_ready()})
-    grads = interleaved({"ours": lambda: ft.grad(loss)(params, *data), "theirs": lambda: torch.func.grad(loss)(params, *data)})
-    for label, seconds, peer in (("A cached jit call", calls, "JAX"), ("Plain grad of tiny_mlp", grads, "torch.func")):
+    calls = interleaved(
+        {"ours": lambda: ours(*tensors), "theirs": lambda: theirs(*arrays).block_until_ready()}
+    )
+    grads = interleaved(
+        {"ours": lambda: ft.grad(loss)(params, *data), "theirs": lambda: torch.func.grad(loss)(params, *data)}
+    )
+    for label, seconds, peer in (
+        ("A cached jit call", calls, "JAX"),
+        ("Plain grad of tiny_mlp", grads, "torch.func"),
+    ):
         ratio = seconds["ours"] / seconds["theirs"]
         print(f"{label}: {seconds['ours'] * 1e6:.1f} us, {ratio:.2f}x the time of {peer}.")
 
@@ -81,7 +96,9 @@ def planning():
         backends.plan_for(program, [x.stride() for x in args], "cpu")
         results.append((len(program.equations), time.process_time() - start))
     (few, short), (many, long) = results
-    print(f"Trace, transform and plan: {short:.2f} s for {few} equations, {long:.2f} s for {many} ({long / short:.1f}x).")
+    print(
+        f"Trace, transform and plan: {short:.2f} s for {few} equations, {long:.2f} s for {many} ({long / short:.1f}x)."
+    )
 
 
 def main():
@@ -96,7 +113,9 @@ def main():
         time_first_result(*options.first_result)
         return
     print(f"{machine()}.\n")
-    print(f"import functrace, after torch: {min(seconds_in_new_process('-c', IMPORT) for _ in range(3)):.2f} s.")
+    print(
+        f"import functrace, after torch: {min(seconds_in_new_process('-c', IMPORT) for _ in range(3)):.2f} s."
+    )
     call_overheads()
     planning()
     print()

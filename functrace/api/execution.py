@@ -15,6 +15,7 @@ from functrace.api.staging import Staged
 from functrace.backends import ResultStrides
 from functrace.errors import UnsupportedError
 from functrace.ir import Program
+from functrace.ir.builder import collector_paused
 from functrace.ir.origin import located
 from functrace.tracing import opaque, torch_internals
 from functrace.tracing.trace import check_supported, state
@@ -27,7 +28,8 @@ _CACHE_SIZE = 256
 @functools.lru_cache(maxsize=_CACHE_SIZE)
 def derived(transform: Callable[..., Any], program: Program, *settings: Any) -> Any:
     """`transform(program, *settings)`, computed once for all programs of one structure."""
-    return transform(program, *settings)
+    with collector_paused():
+        return transform(program, *settings)
 
 
 executable_for = functools.lru_cache(maxsize=_CACHE_SIZE)(backends.compile_program)

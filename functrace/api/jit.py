@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import threading
 import types
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,16 +31,25 @@ _MAX_KEYS = 64
 _MAX_VARIANTS = 8
 
 
+class Options(NamedTuple):
+    backend: str
+    static_argnums: tuple[int, ...]
+    static_argnames: tuple[str, ...]
+    donate_argnums: tuple[int, ...]
+
+    def __call__(self, f: Function, /) -> Any:
+        return jit_module(f, self) if isinstance(f, torch.nn.Module) else Jitted(f, self)
+
+
 class Jitted:
     """A function whose traces are cached. See `jit`."""
 
-    def __init__(
-        self, f: Function, backend: str, static_argnums: Iterable[int], static_argnames: Iterable[str]
-    ) -> None:
+    def __init__(self, f: Function, options: Options) -> None:
         wraps(f)(self)
-        self.backend = backends.validated(backend)
+        self.backend = options.backend
         self._function = f
-        self._static_positions, self._static_names = _static_parameters(f, static_argnums, static_argnames)
+        self._static = _Parameters.of(f, options.static_argnums, options.static_argnames)
+        self._donated = _Parameters.of(f, options.donate_argnums, ())
         self._variants: dict[Hashable, list[Variant]] = {}
         self._generation = execution.Generation.current
         self._shortcut: Shortcut | None = None
@@ -60,9 +68,7 @@ class Jitted:
         shortcut = self._shortcut
         if shortcut and (result := shortcut.attempt(tree, leaves, backend)) is not NotImplemented:
             return result
-        static = (
-            self._static_leaves(args, kwargs, tree) if self._static_positions or self._static_names else ()
-        )
+        static = self._static.leaves_in(tree)
         variant, operands = self._look_up(tree, leaves, static, backend)
         result = variant.run(operands, backend)
         if variant.shortcut is None and Shortcut.suits(variant, operands):
@@ -71,7 +77,7 @@ class Jitted:
         return result
 
     def _look_up(
-        self, tree: pytrees.Tree, leaves: list[Any], static: Any, backend: str
+        self, tree: pytrees.Tree, leaves: list[Any], static: Collection[int], backend: str
     ) -> tuple[Variant, list[torch.Tensor]]:
         """The variant for a call, traced now if there is none, and its operands."""
         key: list[Hashable] = [tree, backend, ambient_state()]
@@ -99,7 +105,15 @@ class Jitted:
         for references in intact:
             references.accept_changes()  # they are the function's own, such as a line appended to a log
         roots = [leaf for leaf in leaves if not isinstance(leaf, torch.Tensor)]
-        variant = Variant(staged, arguments, [self._function, *roots])
+        given = [
+            i
+            for i, x in enumerate(leaves)
+            if i not in static and (isinstance(x, torch.Tensor) or is_float(x))
+        ]
+        donated = self._donated.leaves_in(tree)
+        variant = Variant(
+            staged, arguments, [self._function, *roots], [n for n, i in enumerate(given) if i in donated]
+        )
         variants[:] = [variant, *variants[: _MAX_VARIANTS - 1]]
         return variant, arguments + staged.captured
 
@@ -112,19 +126,8 @@ class Jitted:
                 variants = self._variants.setdefault(key, [])
         return variants
 
-    def _static_leaves(self, args: Sequence[Any], kwargs: dict[str, Any], tree: pytrees.Tree) -> set[int]:
-        flags = [
-            i in self._static_positions or i - len(args) in self._static_positions for i in range(len(args))
-        ]
-        flags += [name in self._static_names for name in kwargs]
-        subtrees = [*tree.child(0).children(), *tree.child(1).children()]
-        per_leaf = [
-            flag for flag, subtree in zip(flags, subtrees, strict=True) for _ in range(subtree.num_leaves)
-        ]
-        return {position for position, flag in enumerate(per_leaf) if flag}
-
     def _stage(
-        self, leaves: list[Any], tree: pytrees.Tree, static: Any, arguments: list[torch.Tensor]
+        self, leaves: list[Any], tree: pytrees.Tree, static: Collection[int], arguments: list[torch.Tensor]
     ) -> Staged:
         tensors = iter(arguments)
 
@@ -143,14 +146,17 @@ class Jitted:
         return stage(name_of(self._function), body, pass_operands=True)
 
 
-def _static_parameters(
-    f: Function, argnums: Iterable[int], argnames: Iterable[str]
-) -> tuple[set[int], set[str]]:
-    """A parameter named either way is static however it is passed."""
-    positions, names = set(argnums), set(argnames)
-    if positions or names:
+class _Parameters(NamedTuple):
+    """Some of a function's parameters. One that was named either way counts however it is passed."""
+
+    positions: set[int]
+    names: set[str]
+
+    @staticmethod
+    def of(f: Function, argnums: Iterable[int], argnames: Iterable[str]) -> _Parameters:
+        positions, names = set(argnums), set(argnames)
         try:
-            parameters = list(inspect.signature(f).parameters.values())
+            parameters = list(inspect.signature(f).parameters.values()) if positions or names else []
         except (TypeError, ValueError):
             parameters = []
         for position, parameter in enumerate(parameters):
@@ -159,7 +165,22 @@ def _static_parameters(
             ):
                 positions.add(position)
                 names.add(parameter.name)
-    return positions, names
+        return _Parameters(positions, names)
+
+    def leaves_in(self, tree: pytrees.Tree) -> Collection[int]:
+        """The positions of their leaves among those of `tree`, the structure of (args, kwargs)."""
+        if not self.positions and not self.names:
+            return ()
+        args, kwargs = tree.children()
+        flags = [not self.positions.isdisjoint((i, i - args.num_children)) for i in range(args.num_children)]
+        flags += [name in self.names for name in kwargs.entries()]
+        subtrees = zip(flags, args.children() + kwargs.children(), strict=True)
+        per_leaf = [flag for flag, subtree in subtrees for _ in range(subtree.num_leaves)]
+        return {position for position, flag in enumerate(per_leaf) if flag}
+
+
+def _several(given: Any) -> tuple[Any, ...]:
+    return (given,) if isinstance(given, int | str) else tuple(given)
 
 
 def jit(
@@ -174,24 +195,10 @@ def jit(
 
     Tensors and Python floats are run-time operands; every other leaf, and everything in the arguments
     named by `static_argnums` and `static_argnames`, is part of the cache key. `backend` is "auto",
-    "torch", "cpu" or "cuda". `donate_argnums` names arguments that the caller will not use again, which
-    permits, but does not oblige, the call to reuse their memory.
+    "torch", "cpu" or "cuda". `donate_argnums` names arguments that the caller will not use again: on the
+    cpu backend, results then take over their memory.
     """
-    if f is None:
-        options = {"static_argnums": static_argnums, "static_argnames": static_argnames}
-        return functools.partial(jit, backend=backend, donate_argnums=donate_argnums, **options)  # type: ignore[arg-type]
-    if isinstance(f, torch.nn.Module):
-        return jit_module(
-            f,
-            jit(
-                None,
-                backend=backend,
-                static_argnums=static_argnums,
-                static_argnames=static_argnames,
-                donate_argnums=donate_argnums,
-            ),
-        )
-    argnums = [static_argnums] if isinstance(static_argnums, int) else static_argnums
-    return Jitted(
-        f, backend, argnums, [static_argnames] if isinstance(static_argnames, str) else static_argnames
+    options = Options(
+        backends.validated(backend), *map(_several, (static_argnums, static_argnames, donate_argnums))
     )
+    return options if f is None else options(f)

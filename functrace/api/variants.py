@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from functrace.api import execution, pytrees
 from functrace.api.references import References
-from functrace.api.staging import Computed, Staged
+from functrace.api.staging import Computed, Passed, Staged
 from functrace.ir import CPU, Atom
 from functrace.ir.random_state import RandomState, generators_of
 from functrace.tracing import torch_internals
@@ -79,8 +80,12 @@ def _sharing(staged: Staged, operands: Sequence[torch.Tensor]) -> list[tuple[int
 class Variant:
     """One trace, with all that must still hold for it to stand for another call."""
 
-    def __init__(self, staged: Staged, arguments: Sequence[torch.Tensor], roots: Iterable[Any]) -> None:
+    def __init__(
+        self, staged: Staged, arguments: Sequence[torch.Tensor], roots: Iterable[Any], donated: Iterable[int]
+    ) -> None:
         self.staged = staged
+        returned = {leaf.operand for leaf in staged.result_leaves if type(leaf) is Passed}
+        self.donated = [] if staged.writes else [index for index in donated if index not in returned]
         self.references = References(roots)
         pinned = {var for guard in staged.guards for equation in guard.equations for var in equation.outputs}
         self._pinned = [var for var in staged.program.inputs if var in pinned]
@@ -113,7 +118,28 @@ class Variant:
         return None
 
     def run(self, operands: list[torch.Tensor], backend: str) -> Any:
+        if self.donated and not execution.needs_history(operands):
+            return self.staged.results(operands, self._run_donating(execution.resolved(operands), backend))
         return self.staged.results(operands, execution.call_staged(self.staged, operands, backend=backend))
+
+    def _run_donating(self, operands: list[torch.Tensor], backend: str) -> list[torch.Tensor]:
+        """Only a tensor that is all of its memory, which no other operand shares, is given away."""
+        memories = [operand.untyped_storage() for operand in operands]
+        users = collections.Counter(memory.data_ptr() for memory in memories)
+        donated = tuple(
+            i
+            for i in self.donated
+            if users[memories[i].data_ptr()] == 1
+            and memories[i].nbytes() == operands[i].nbytes
+            and memories[i].resizable()
+            and not operands[i].is_inference()
+        )
+        torch.autograd.graph.increment_version([operands[index] for index in donated])
+        strides = tuple([operand.stride() for operand in operands])
+        executable = execution.executable_for(
+            self.staged.program, strides, backend, self.staged.strides, donated
+        )
+        return execution.execute(executable, operands)
 
 
 class Shortcut:
@@ -153,7 +179,8 @@ class Shortcut:
         staged = variant.staged
         is_plain = all(a is b for a, b in zip(execution.resolved(operands), operands, strict=True))
         busy = (
-            staged.guards
+            variant.donated
+            or staged.guards
             or staged.writes
             or execution.needs_history(operands)
             or torch_internals.autocast_enabled()

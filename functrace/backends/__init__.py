@@ -22,6 +22,7 @@ from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Plan, plan_program
 from functrace.errors import BackendError
 from functrace.ir import Effect, Program
+from functrace.ir.builder import collector_paused
 from functrace.ir.evaluate import CompiledProgram
 from functrace.ir.strides import Strides, contiguous_strides
 
@@ -99,13 +100,18 @@ def plan_for(
 ) -> Plan:
     if results is None:
         results = tuple(contiguous_strides(output.shape) for output in program.outputs)
-    return plan_program(program, strides, results, _BACKENDS[backend][1])
+    with collector_paused():
+        return plan_program(program, strides, results, _BACKENDS[backend][1])
 
 
 def compile_program(
-    program: Program, strides: Sequence[Strides], backend: str, results: ResultStrides = None
+    program: Program,
+    strides: Sequence[Strides],
+    backend: str,
+    results: ResultStrides = None,
+    donated: tuple[int, ...] = (),
 ) -> Executable:
-    """A function that runs `program` on operands with exactly these `strides`."""
+    """A function that runs `program` on operands with exactly these `strides`. It may overwrite the `donated`."""
     backend = choose(program, backend)
     if backend == "cuda":
         require_cuda()
@@ -118,7 +124,9 @@ def compile_program(
 
         return CompiledProgram(body, run)
 
-    return _BACKENDS[backend][0](plan_for(program, strides, backend, results), compile_nested).build()
+    plan = plan_for(program, strides, backend, results)
+    plan.donated = donated
+    return _BACKENDS[backend][0](plan, compile_nested).build()
 
 
 def as_explained(program: Program, backend: str) -> Program:

@@ -74,10 +74,13 @@ class _Graph:
         self._vertex_of.update(dict.fromkeys(equation.outputs, vertex))
         return vertex
 
-    def fuse_with_readers(self) -> bool:
+    def fuse_with_readers(self, totals: bool) -> bool:
+        """Without `totals`, reductions to one number stay apart: that saves next to nothing, and may bar more."""
         changed = False
         refused: set[tuple[_Vertex, _Vertex]] = set()
-        for output in reversed(self._nodes):
+        for output, producer in reversed(self._nodes.items()):
+            if not totals and producer.domain and not producer.output_axes:
+                continue
             readers = {self._vertex_of[node.output]: node for node, _ in self._readers.get(output, ())}
             for reader in sorted(readers, key=lambda vertex: vertex.position)[:_SEARCH_LIMIT]:
                 pair = self._vertex_of[output], self._vertex_of[readers[reader].output]
@@ -170,7 +173,8 @@ def _contract(first: _Vertex, second: _Vertex, upstream: list[_Vertex], downstre
 def fuse(program: Program, device_type: str | None) -> list[Group | Equation]:
     """The program's work in an order in which it can run. Views and iotas are left to whoever reads them."""
     graph = _Graph(program, device_type)
-    for _ in range(_ROUNDS):
-        if not (graph.fuse_with_readers() or graph.fuse_siblings()):
-            break
+    for totals in (False, True):
+        for _ in range(_ROUNDS):
+            if not (graph.fuse_with_readers(totals) or graph.fuse_siblings()):
+                break
     return [vertex.work for vertex in sorted(graph.vertices, key=lambda vertex: vertex.position)]

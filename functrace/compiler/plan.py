@@ -60,6 +60,8 @@ class Plan:
     # Where each value that a kernel can read lies. A torch call's result is brought to these strides.
     places: Mapping[Atom, Place]
     result_strides: Sequence[Strides | None]
+    # The positions of the inputs whose memory a backend may reuse.
+    donated: Sequence[int] = ()
 
     @cached_property
     def owners(self) -> dict[Atom, Atom]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -42,6 +43,18 @@ def building(builder: Builder) -> Iterator[Builder]:
         yield builder
     finally:
         _state.builder = previous
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Passes allocate many objects that all survive, and Python's collector would walk them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def build_program(

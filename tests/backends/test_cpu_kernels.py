@@ -137,8 +137,20 @@ def test_each_kernels_source_compiles_on_its_own(tmp_path):
 def test_narrower_instruction_sets(capability):
     if capability == "avx2" and torch.backends.cpu.get_cpu_capability() != "AVX512":
         pytest.skip("the other tests already run on this machine's widest instruction set")
-    chosen = "(4_ulp and (exp] or tanh] or sin])) or half_conv or same_bits or (any_length and 33) or (every_dtype and 37)"
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", __file__, "-k", chosen]
+    chosen = "(4_ulp and (exp] or log] or tanh] or erf] or sin])) or half_conv or same_bits"
+    chosen += " or (any_length and 33) or (every_dtype and 37) or (products and 97) or joins"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-x",
+        "-p",
+        "no:cacheprovider",
+        os.path.dirname(__file__),
+        "-k",
+        chosen,
+    ]
     result = subprocess.run(
         command, env={**os.environ, "ATEN_CPU_CAPABILITY": capability}, capture_output=True, text=True
     )

@@ -14,7 +14,10 @@ from functrace.backends.cpu import toolchain
 from tests.support.eager import assert_same
 
 X = torch.linspace(-1, 1, 50)
-SCRIPT = "import torch, functrace as ft; print(ft.jit(ft.grad(lambda x: x.sin().sum()), backend='cpu')(torch.zeros(9)).sum())"
+SCRIPT = """
+import torch, functrace as ft
+print(ft.jit(ft.grad(lambda x: x.sin().sum()), backend="cpu")(torch.zeros(9)).sum())
+"""
 
 
 @pytest.fixture

@@ -53,9 +53,9 @@ class _Task(NamedTuple):
 
 
 class _Generator:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, in_place: bool) -> None:
         self.kernel = kernel
-        self.loops = loops = Loops(kernel)
+        self.loops = loops = Loops(kernel, in_place)
         reductions = {number: value for number, value in enumerate(kernel.body) if isinstance(value, Reduce)}
         self._rows = {number: value for number, value in reductions.items() if kernel.reduces_row(value)}
         self.accumulations = {
@@ -74,6 +74,11 @@ class _Generator:
         for number, accumulation in self.accumulations.items():
             axes = range(len(kernel.sizes) if accumulation.value.per_column else kernel.outer)
             self._tasks.append(_Task(frozenset(axes), stages[number], accumulation.step))
+        if in_place:  # every load precedes every store
+            self._tasks += [
+                _Task(x.address.axes, 0, functools.partial(loops.value, x.value, loops.lanes))
+                for x in kernel.stores
+            ]
         self._tasks += [
             _Task(store.address.axes, stages[store.value], functools.partial(loops.store, *store))
             for store in kernel.stores
@@ -93,8 +98,9 @@ class _Generator:
             self._row(self._tasks)
         loops.report_failures()
         written = {store.buffer for store in kernel.stores}
+        star = "*" if loops.in_place else "*restrict "
         pointers = [
-            f"{'const ' * (number not in written)}{loops.library.type(memory_type(dtype))} *restrict b{number}"
+            f"{'const ' * (number not in written)}{loops.library.type(memory_type(dtype))} {star}b{number}"
             for number, dtype in enumerate(kernel.buffers)
         ]
         function = loops.blocks[0]
@@ -162,9 +168,10 @@ class _Generator:
 
 
 @functools.lru_cache(maxsize=1024)
-def generate(kernel: Kernel) -> CpuKernel:
-    name = f"{kernel.schedule}_{hashlib.sha256(repr(kernel).encode()).hexdigest()[:16]}"
-    generator = _Generator(kernel)
+def generate(kernel: Kernel, in_place: bool = False) -> CpuKernel:
+    """With `in_place`, a pointwise kernel may be given the same memory to read and to write."""
+    name = f"{kernel.schedule}_{hashlib.sha256(repr((kernel, in_place)).encode()).hexdigest()[:16]}"
+    generator = _Generator(kernel, in_place)
     functions = [generator.rows_function(name)]
     if generator.accumulations:
         functions.append(generator.combine_function(f"{name}_combine"))

@@ -47,7 +47,9 @@ class CpuDriver(Driver):
         return super().name(atom)
 
     def destination(self, var: Var) -> str | None:
-        if var not in self._arena.offsets:
+        if var in self._native.reused:
+            self.line(f"{self.name(var)} = {self.name(self._native.reused[var])}.detach()")
+        elif var not in self._arena.offsets:
             if var.device != CPU:
                 return None
             shape, dtype, _ = var.type

@@ -37,8 +37,8 @@ class Block:
 class Loops:
     """Writes into nested blocks. Value n is `xn`, buffer n is `bn`, and axis n is at `in` on its trip `tn`."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, in_place: bool) -> None:
+        self.kernel, self.in_place = kernel, in_place
         self.library = CpuLibrary()
         self.c = Expressions(self.library)
         self.vector_axis, self.lanes = choose_vectors(kernel)
@@ -137,17 +137,17 @@ class Loops:
 
     def store(self, buffer: int, address: Address, number: int) -> None:
         dtype, lanes, step = self.kernel.buffers[buffer], self.lanes_over(address.axes), self._step(address)
-        text, type = (
-            self.c.stored(self.value(number, lanes), dtype, lanes),
-            self.library.type(memory_type(dtype, lanes)),
-        )
-        if step in (0, 1):
-            self.line(f"*({type} *)(b{buffer} + {self.offset(address)}) = {text};")
-        else:
-            lanewise = " ".join(f"at[{lane * step}] = v[{lane}];" for lane in range(lanes))
-            self.line(
-                f"{{ {type} v = {text}; {memory_type(dtype)} *at = b{buffer} + {self.offset(address)}; {lanewise} }}"
-            )
+        text = self.c.stored(self.value(number, lanes), dtype, lanes)
+        type, axis = self.library.type(memory_type(dtype, lanes)), self.vector_axis
+        lanewise = " ".join(f"at[{lane * step}] = v[{lane}];" for lane in range(lanes))
+        write = f"*({type} *)at = v;" if step in (0, 1) else lanewise
+        if self.in_place and axis is not None and lanes > 1 and self.kernel.sizes[axis] % lanes:
+            # The lanes that overlap the previous vector were computed from elements that it has overwritten.
+            stale = f"t{axis} * {lanes} - i{axis}"
+            rest = f"for (i64 l = {stale}; l < {lanes}; l++) at[l * {step}] = v[l];"
+            write = f"if ({stale} == 0) {{ {write} }} else {rest}"
+        place = f"b{buffer} + {self.offset(address)}"
+        self.line(f"{{ {type} v = {text}; {memory_type(dtype)} *at = {place}; {write} }}")
 
     def value(self, number: int, lanes: int) -> str:
         """Value `number` with `lanes` lanes, after computing whatever it still lacks."""

@@ -53,7 +53,9 @@ def _tiling(dtype: torch.dtype) -> _Tiling:
     macros = {
         "NAME": f"matmul_{vector.element}",
         **{name: library.expand(token, vector) for name, token in zip("SVIW", "STIW", strict=True)},
-        "FMA(a, b, c)": library.expand("accumulate(a, b, c)" if "x86" in host.simd().tags else "a * b + c", vector),
+        "FMA(a, b, c)": library.expand(
+            "accumulate(a, b, c)" if "x86" in host.simd().tags else "a * b + c", vector
+        ),
         "ROWS": _TILE_ROWS,
         "VECTORS": vectors,
         "BLOCK_ROWS": _BLOCK_ROWS,

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from functrace import primitives as p
 from functrace.backends.cpu.codegen import CpuKernel, generate
 from functrace.backends.cpu.matmul import native_product
 from functrace.backends.cpu.native import Pointer, Steps
 from functrace.compiler.buffers import Arena, lay_out_arena, writes_in_place
+from functrace.compiler.donation import reused_arguments
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.kinds import VIEWS
 from functrace.compiler.layouts import Place, viewed
@@ -40,6 +42,7 @@ class NativePlan:
         self.plan = plan
         self.kernels: list[CpuKernel] = []
         self.places = dict(plan.places)
+        self.reused = reused_arguments(plan, plan.donated) if plan.donated else {}
         self._plan_body = plan_body
         self._encoders: dict[int, Encoder] = {}
         self.work = 0
@@ -90,7 +93,7 @@ class NativePlan:
 
     def _encoder(self, step: Step) -> Encoder | None:
         if isinstance(step, Launch):
-            kernel = generate(step.kernel)
+            kernel = generate(step.kernel, any(self.reused.get(var) in step.reads for var in step.writes))
             self.kernels.append(kernel)
             return lambda steps, locate: steps.launch(
                 kernel, [*map(locate, step.reads + step.writes)], step.checks
@@ -168,22 +171,20 @@ class NativePlan:
         first_values = self._copies([_Block(*pair) for pair in zip(initial, call.writes, strict=False)])
 
         def encode(steps: Steps, locate: Locator) -> None:
-            def advancing(stack: Atom, moves: bool = True) -> tuple[Pointer | int, ...]:
+            def advancing(stack: Atom, moves: bool = True) -> _Slot:
                 stride = self._strides(stack)[0] if moves else 0
                 start = self._pointer(stack, steps, locate, (length - 1) * stride * reverse)
-                return start, _ADVANCES, stride * stack.dtype.itemsize * (-1 if reverse else 1), 0, 0
+                return _Slot(start, _ADVANCES, stride * stack.dtype.itemsize * (-1 if reverse else 1))
 
-            size, spares = inner.arena.size + 64, []
+            size, carried = inner.arena.size + 64, []
             for carry in call.writes[:carries]:
-                spares.append((self._pointer(carry, steps, locate), size, carry.type.nbytes))
+                carried.append(
+                    _Slot(self._pointer(carry, steps, locate), _CARRY_IN, 0, size, carry.type.nbytes)
+                )
                 size += -(-carry.type.nbytes // 64) * 64
-            slots = [
-                *(advancing(x, moves=False) for x in fixed),
-                *((start, _CARRY_IN, 0, *spare) for start, *spare in spares),
-                *map(advancing, stacks),
-                *((start, _CARRY_OUT, 0, *spare) for start, *spare in spares),
-                *map(advancing, call.writes[carries:]),
-            ]
+            slots = [*(advancing(x, moves=False) for x in fixed), *carried, *map(advancing, stacks)]
+            slots += [slot._replace(role=_CARRY_OUT) for slot in carried]
+            slots += map(advancing, call.writes[carries:])
             numbers = {
                 var: slot for slot, var in enumerate((*inner.plan.program.inputs, *results), ARENA_SLOT + 1)
             }
@@ -192,8 +193,8 @@ class NativePlan:
             code = ctypes.create_string_buffer(nested.encoded())
             steps.referents += (code, nested)
             first_values(steps, locate)
-            header = [ctypes.addressof(code), length, size, len(steps.checks), len(slots)]
-            steps.add("ft_loop", [*header, *(field for slot in slots for field in slot)])
+            header: list[Any] = [ctypes.addressof(code), length, size, len(steps.checks), len(slots)]
+            steps.add("ft_loop", [*header, *itertools.chain.from_iterable(slots)])
             steps.checks += nested.checks
 
         return encode
@@ -209,6 +210,16 @@ class NativePlan:
             for s, place in zip(shapes, places, strict=True)
         )
         return [place.base for place in places] if contiguous else None
+
+
+class _Slot(NamedTuple):
+    """One of the slots of runtime.c's `Loop`."""
+
+    start: Pointer
+    role: int
+    step: int
+    spare: int = 0
+    nbytes: int = 0
 
 
 class _Block(NamedTuple):
