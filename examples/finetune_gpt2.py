@@ -66,9 +66,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--steps", type=int, default=10)
-    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--length", type=int, default=128)
-    parser.add_argument("--budget", default="400MiB", help="for the temporaries of one gradient")
+    parser.add_argument("--budget", default="512MiB", help="for the temporaries of one gradient")
     options = parser.parse_args()
 
     data = batches(options.model, options.steps, options.batch, options.length)
