@@ -38,7 +38,7 @@ class Options(NamedTuple):
     donate_argnums: tuple[int, ...]
 
     def __call__(self, f: Function, /) -> Any:
-        return jit_module(f, self) if isinstance(f, torch.nn.Module) else Jitted(f, self)
+        return jit_module(f, self.__call__) if isinstance(f, torch.nn.Module) else Jitted(f, self)
 
 
 class Jitted:

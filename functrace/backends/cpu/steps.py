@@ -193,8 +193,9 @@ class NativePlan:
             code = ctypes.create_string_buffer(nested.encoded())
             steps.referents += (code, nested)
             first_values(steps, locate)
-            header: list[Any] = [ctypes.addressof(code), length, size, len(steps.checks), len(slots)]
-            steps.add("ft_loop", [*header, *itertools.chain.from_iterable(slots)])
+            arguments: list[Any] = [ctypes.addressof(code), length, size, len(steps.checks), len(slots)]
+            arguments += itertools.chain.from_iterable(slots)
+            steps.add("ft_loop", arguments)
             steps.checks += nested.checks
 
         return encode
