@@ -4,7 +4,7 @@ TORCH_VENV ?= .venv-torch-$(TORCH)
 PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-torch test-emulated lint bench bench-more conformance
+.PHONY: demo test test-torch test-emulated lint bench bench-budget bench-more conformance
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -37,6 +37,9 @@ bench-more: $(VENV)/.has-bench
 
 conformance: $(VENV)/.has-test
 	$(BIN)/python -m conformance $(ARGS)
+
+bench-budget: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.budget $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

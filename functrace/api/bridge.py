@@ -9,8 +9,9 @@ import torch
 
 from functrace import backends
 from functrace.api import execution
-from functrace.api.residuals import split_program
+from functrace.api.residuals import for_two_passes, split_program
 from functrace.backends import ResultStrides
+from functrace.compiler.budget import has_budget
 from functrace.ir import Program
 from functrace.ir.program import live_equations
 from functrace.ir.random_state import RandomState, generators_of
@@ -63,7 +64,11 @@ class FunctraceFunction(torch.autograd.Function):
         # One backend for both passes, so that a value computed in each has the same bits in each.
         ctx.backend = execution.derived(backends.choose, program, backend)
         if not is_derivative:
-            ctx.split = execution.derived(split_program, program, active)
+            ctx.in_passes = program
+            if execution.derived(has_budget, program):
+                layout = tuple([operand.stride() for operand in operands]), ctx.backend, strides
+                ctx.in_passes = execution.derived(for_two_passes, program, active, True, *layout)
+            ctx.split = execution.derived(split_program, ctx.in_passes, active)
         results = execution.run(
             ctx.split.forward if ctx.split else program,
             operands,
@@ -85,7 +90,7 @@ class FunctraceFunction(torch.autograd.Function):
         given = [cotangent for cotangent in cotangents if cotangent is not None]
         saved, count = ctx.saved_tensors, len(ctx.active)
         if ctx.split and not torch.is_grad_enabled():
-            pullback = execution.derived(_from_residuals, ctx.program, ctx.active, present)
+            pullback = execution.derived(_from_residuals, ctx.in_passes, ctx.active, present)
             results = execution.run(pullback.program, [*saved[count:], *given], ctx.backend)
         else:
             pullback = execution.derived(_from_operands, ctx.program, ctx.active, present)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +12,14 @@ from functrace import backends
 from functrace.api import pytrees
 from functrace.api.differentiated import Argnums, Differentiated, TangentTree, differentiate, positions_of
 from functrace.api.execution import call, call_staged, derived
-from functrace.api.residuals import Kept, Split, split_program
+from functrace.api.residuals import Kept, Split, for_two_passes, split_program
 from functrace.api.staging import Function, wraps
+from functrace.compiler.budget import has_budget
 from functrace.errors import DifferentiationError, StructureError
 from functrace.ir import Program, TensorType, zeros
 from functrace.ir.origin import located
 from functrace.ir.types import FLOAT
+from functrace.tracing.trace import state
 from functrace.tracing.tracer import Tracer, type_of
 from functrace.transforms.jvp import jvp_program
 from functrace.transforms.reverse import grad_program, pullback_program, transposed_program
@@ -92,6 +95,16 @@ def jvp(
     return (value, traced.output.build(results[:count]), *[aux] * has_aux)
 
 
+def _in_two_passes(traced: Differentiated, reverse: bool) -> Differentiated:
+    """Under a trace the passes end up in one program, whose plan sees to the budgets."""
+    if state.trace is not None or not derived(has_budget, traced.program):
+        return traced
+    backend = derived(backends.choose, traced.program, backends.requested("auto"))
+    layout = tuple([operand.stride() for operand in traced.operands]), backend, traced.staged.strides
+    program = derived(for_two_passes, traced.program, traced.active, reverse, *layout)
+    return traced._replace(staged=dataclasses.replace(traced.staged, program=program))
+
+
 def _forward_pass(traced: Differentiated, reverse: bool) -> tuple[Any, Any, Kept, str]:
     """The output, the aux, the residuals, and the backend that the other pass must use too."""
     staged = traced.staged
@@ -137,6 +150,7 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     returns `(output, aux)` and the result is `(output, pullback, aux)`.
     """
     traced = differentiate(f, primals, {}, range(len(primals)), has_aux)
+    traced = _in_two_passes(traced, reverse=True)
     value, aux, kept, backend = _forward_pass(traced, reverse=True)
     program = derived(_pullback, traced.program, traced.active, traced.wanted)
     return (value, _cotangent_map(program, kept, traced.output, traced.inputs, backend), *[aux] * has_aux)
@@ -157,6 +171,7 @@ def linearize(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, .
     With `has_aux`, `f` returns `(output, aux)` and the result is `(output, pushforward, aux)`.
     """
     traced = differentiate(f, primals, {}, range(len(primals)), has_aux)
+    traced = _in_two_passes(traced, reverse=False)
     value, aux, kept, backend = _forward_pass(traced, reverse=False)
     program = derived(_pushforward, traced.program, traced.active, traced.wanted)
     inputs, output = traced.inputs, traced.output

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,18 @@ from functrace import backends
 from functrace.api.jit import Jitted
 from functrace.api.modules import jitted_function
 from functrace.api.staging import Function, stage_call
-from functrace.compiler.buffers import memory_profile
+from functrace.compiler.budget.costs import bodies, operations
+from functrace.compiler.budget.planner import Planner
+from functrace.compiler.budget.refusal import size_text
+from functrace.compiler.budget.revolve import revolve_p
+from functrace.compiler.budget.tiles import tiled_p
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.kinds import VIEWS, through_views
-from functrace.compiler.plan import Call, Plan
+from functrace.compiler.plan import Plan, equations_of
 from functrace.ir import Atom, Equation, Location, Program, TensorType
-from functrace.ir.strides import contiguous_strides
+
+_BARS = "▁▂▃▄▅▆▇█"
+_CHART_WIDTH = 80
 
 
 @dataclass(frozen=True)
@@ -42,14 +48,21 @@ class KernelReport:
 
 @dataclass(frozen=True)
 class ValueReport:
-    """A value, by the primitive and the line that made it. As a step, it is a call of torch."""
+    """A value, by the primitive and the line that made it. As a step, it is a call of torch.
+
+    `times` is how often a recomputed value is computed again, on average if it is in a loop.
+    """
 
     primitive: str
     types: tuple[TensorType, ...]
     line: Location | None
+    times: float = 1
+    note: str = ""
 
     def __str__(self) -> str:
-        return f"{self.primitive} -> {_listed(self.types)}" + (f"  # {self.line}" if self.line else "")
+        notes = [self.note, f"{self.times:.3g} times" if self.times != 1 else ""]
+        text = ", ".join(filter(None, [f"{self.primitive} -> {_listed(self.types)}", *notes]))
+        return text + (f"  # {self.line}" if self.line else "")
 
 
 @dataclass(frozen=True)
@@ -60,7 +73,9 @@ class Explanation:
     fallbacks   the operators that functrace has no rules of its own for
     saved       what the forward half of a gradient stores for its backward half
     recomputed  what that backward half computes again
-    peak_bytes  the most that temporaries take at one time, beyond the arguments and the results
+    operations  the arithmetic of the whole call, of which `extra_operations` is recomputation
+    memory      the bytes of temporaries in use at each step, a whole loop being one step
+    peak_bytes  the most that temporaries take, beyond the arguments and the results, with unused gaps in pools
     """
 
     backend: str
@@ -69,6 +84,9 @@ class Explanation:
     fallbacks: tuple[str, ...]
     saved: tuple[ValueReport, ...]
     recomputed: tuple[ValueReport, ...]
+    operations: int
+    extra_operations: int
+    memory: tuple[int, ...]
     peak_bytes: int
 
     @property
@@ -89,6 +107,10 @@ class Explanation:
             "fallbacks": self.fallbacks,
             "saved for the backward pass": self.saved,
             "recomputed in the backward pass": self.recomputed,
+            "arithmetic": [
+                f"{self.operations:.3g} operations, {self.extra_operations:.3g} of them recomputation"
+            ],
+            "memory over time": [_chart(self.memory)] if any(self.memory) else [],
         }
         parts = (
             f"{title}:\n" + "\n".join(f"  {x}" for x in items) for title, items in sections.items() if items
@@ -100,10 +122,20 @@ def _listed(items: Iterable[object]) -> str:
     return ", ".join(map(str, items)) or "()"
 
 
-def _report(equation: Equation) -> ValueReport:
-    return ValueReport(
-        equation.primitive.name, tuple(x.type for x in equation.outputs), equation.origin.location
-    )
+def _chart(memory: Sequence[int]) -> str:
+    width, top = -(-len(memory) // _CHART_WIDTH), max(memory)
+    highs = (max(memory[start : start + width]) for start in range(0, len(memory), width))
+    return "".join(_BARS[high * (len(_BARS) - 1) // top] for high in highs) + f"  up to {size_text(top)}"
+
+
+def _report(equation: Equation, times: float = 1) -> ValueReport:
+    params, note = equation.params, ""
+    if equation.primitive is tiled_p:
+        note = f"in {-(-params['work'].units // params['units'])} pieces"
+    elif equation.primitive is revolve_p:
+        note = f"reversing {params['length']} steps from {params['slots']} snapshots"
+    types = tuple(x.type for x in equation.outputs)
+    return ValueReport(equation.primitive.name, types, equation.origin.location, times, note)
 
 
 def _kernel_report(launch: Launch, backend: str) -> KernelReport:
@@ -127,8 +159,17 @@ def _steps(plan: Plan, backend: str) -> Iterable[KernelReport | ValueReport]:
         elif step.equation.primitive not in VIEWS:
             yield _report(step.equation)
             for body in step.equation.subprograms:
-                strides = [contiguous_strides(var.shape) for var in body.inputs]
-                yield from _steps(backends.plan_for(body, strides, backend), backend)
+                yield from _steps(backends.planner_of(backend).body_plan(plan, step, body), backend)
+
+
+def _plans(plan: Plan, planner: Planner, runs: int = 1, needed: int = 1) -> Iterable[tuple[Plan, int, int]]:
+    """A plan and those nested in it, each with how often it runs, and would with no recomputation."""
+    yield plan, runs, needed
+    for call in plan.nesting_calls:
+        for body, count in bodies(call.equation):
+            usual = call.equation.params["length"] if call.equation.primitive is revolve_p else count
+            if count:
+                yield from _plans(planner.body_plan(plan, call, body), planner, runs * count, needed * usual)
 
 
 def _fallbacks(program: Program) -> Iterable[str]:
@@ -153,12 +194,33 @@ def _saved(plan: Plan) -> Iterable[ValueReport]:
             )
 
 
-def _recomputed(plan: Plan) -> Iterable[ValueReport]:
+def _copies(plan: Plan) -> Iterable[Equation]:
     """Copies that share a kernel with their originals cost nothing, and are left out."""
     for step in plan.steps:
-        equations = [step.equation] if isinstance(step, Call) else step.equations
-        if all(equation.origin.backward for equation in equations):
-            yield from (_report(e) for e in equations if e.origin.recomputed and e.primitive not in VIEWS)
+        equations = equations_of(step)
+        if all(equation.origin.backward or equation.origin.recomputed for equation in equations):
+            yield from (e for e in equations if e.origin.recomputed and e.primitive not in VIEWS)
+
+
+def _recomputed(plan: Plan, share: float) -> Iterable[ValueReport]:
+    counts = collections.Counter(plan.originals.get(copy, copy) for copy in _copies(plan))
+    return (_report(equation, count * share) for equation, count in counts.items())
+
+
+def _extra_operations(plan: Plan, planner: Planner) -> int:
+    """All of a loop that is itself a copy is extra."""
+    copies = set(_copies(plan))
+    total = sum(map(operations, copies))
+    for call in plan.nesting_calls:
+        within = _operations if call.equation in copies else _extra_operations
+        total += sum(
+            n * within(planner.body_plan(plan, call, body), planner) for body, n in bodies(call.equation)
+        )
+    return total
+
+
+def _operations(plan: Plan, planner: Planner) -> int:
+    return sum(runs * sum(map(operations, x.program.equations)) for x, runs, _ in _plans(plan, planner))
 
 
 def explain(f: Function, *args: Any, backend: str = "auto", **kwargs: Any) -> Explanation:
@@ -169,12 +231,17 @@ def explain(f: Function, *args: Any, backend: str = "auto", **kwargs: Any) -> Ex
     backend = backends.choose(staged.program, backends.requested(name, backends.KERNELS))
     program = backends.as_explained(staged.program, backend)
     plan = backends.plan_for(program, [operand.stride() for operand in operands], backend, staged.strides)
+    planner = backends.planner_of(backend)
+    plans, footprint = list(_plans(plan, planner)), planner.footprint(plan)
     return Explanation(
         backend,
         plan.program,
         tuple(_steps(plan, backend)),
         tuple(dict.fromkeys(_fallbacks(plan.program))),
-        tuple(_saved(plan)),
-        tuple(_recomputed(plan)),
-        max(memory_profile(plan), default=0),
+        tuple(value for nested, _, _ in plans for value in _saved(nested)),
+        tuple(value for nested, runs, needed in plans for value in _recomputed(nested, runs / needed)),
+        _operations(plan, planner),
+        _extra_operations(plan, planner),
+        tuple(footprint.in_use),
+        footprint.peak,
     )

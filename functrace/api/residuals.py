@@ -7,13 +7,18 @@ from typing import NamedTuple
 
 import torch
 
+from functrace import backends
 from functrace.backends import ResultStrides
+from functrace.compiler.budget.part import Part
 from functrace.compiler.recompute import save_less
-from functrace.ir import Atom, Program
+from functrace.errors import BudgetError
+from functrace.ir import Atom, Program, Region
 from functrace.ir.origin import located
-from functrace.ir.strides import contiguous_strides
+from functrace.ir.strides import Strides, contiguous_strides
 from functrace.tracing.trace import state
 from functrace.transforms.linearize import Linearized, linearize
+from functrace.transforms.remat import saving_nothing_under_budgets, with_budgets_changed
+from functrace.transforms.reverse import pullback_program
 
 
 class Split(NamedTuple):
@@ -47,6 +52,59 @@ def split_program(program: Program, active: tuple[bool, ...], reverse: bool = Tr
     positions.update({residual: position for position, residual in enumerate(new, len(primal.inputs))})
     forward = Program(primal.inputs, primal.equations, [*primal.outputs[:count], *new], primal.name)
     return Split(linearized, forward, tuple(positions[residual] for residual in primal.outputs[count:]))
+
+
+def _with_held_bytes(program: Program, split: Split) -> Program:
+    residuals = split.forward.outputs[len(program.outputs) :]
+
+    def holding(region: Region) -> Region:
+        counted = Part(region, counts_all=False).counted(split.forward)
+        return region._replace(held=sum(x.type.nbytes for x in residuals if counted(x)))
+
+    return with_budgets_changed(program, holding)
+
+
+def _refusals(
+    split: Split, reverse: bool, strides: Sequence[Strides], backend: str, results: ResultStrides
+) -> list[BudgetError]:
+    """Plan both passes. The second gets its residuals as the first leaves them, and contiguous tangents."""
+    linearized = split.linearized
+    second = pullback_program(linearized, linearized.nonzero).program if reverse else linearized.tangent
+    errors, given = [], [contiguous_strides(var.shape) for var in second.inputs]
+    try:
+        plan = backends.plan_for(split.forward, strides, backend, split.strides(results))
+        laid_out = [*strides, *map(plan.strides_of, plan.program.outputs[len(linearized.nonzero) :])]
+        given[: len(split.sources)] = [laid_out[source] for source in split.sources]
+    except BudgetError as error:
+        errors.append(error)
+    try:
+        backends.plan_for(second, given, backend)
+    except BudgetError as error:
+        errors.append(error)
+    return errors
+
+
+def for_two_passes(
+    program: Program,
+    active: tuple[bool, ...],
+    reverse: bool,
+    strides: tuple[Strides, ...],
+    backend: str,
+    results: ResultStrides,
+) -> Program:
+    """`program`, marked so that each pass and what is held between them stay within its budgets.
+
+    The usual residuals are kept if they leave room. Otherwise the second pass starts again from the operands.
+    """
+    errors: list[BudgetError] = []
+    for candidate in (program, saving_nothing_under_budgets(program)):
+        marked = _with_held_bytes(candidate, split_program(candidate, active, reverse))
+        if candidate is program and any(2 * region.held > (region.budget or 0) for region in marked.budgets):
+            continue
+        errors = _refusals(split_program(marked, active, reverse), reverse, strides, backend, results)
+        if not errors:
+            return marked
+    raise max(errors, key=lambda error: error.minimum)
 
 
 class Kept:

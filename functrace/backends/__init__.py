@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import warnings
@@ -18,8 +19,10 @@ from functrace.backends.cuda.failures import unless_failed as unless_failed
 from functrace.backends.cuda.placement import as_if_on_gpu
 from functrace.backends.driver import Driver
 from functrace.backends.driver import Executable as Executable
+from functrace.compiler.budget import plan_within_budgets, planner_for
+from functrace.compiler.budget.planner import Planner
 from functrace.compiler.kernel_builder import Launch
-from functrace.compiler.plan import Plan, plan_program
+from functrace.compiler.plan import Plan
 from functrace.errors import BackendError
 from functrace.ir import Effect, Program
 from functrace.ir.builder import collector_paused
@@ -101,7 +104,21 @@ def plan_for(
     if results is None:
         results = tuple(contiguous_strides(output.shape) for output in program.outputs)
     with collector_paused():
-        return plan_program(program, strides, results, _BACKENDS[backend][1])
+        return plan_within_budgets(program, tuple(strides), results, _BACKENDS[backend][1])
+
+
+def planner_of(backend: str) -> Planner:
+    return planner_for(_BACKENDS[backend][1])
+
+
+def _with_pools_shrunk(executable: Executable, pools: Sequence[int]) -> Executable:
+    """A budget counts the pooled memory that a call holds, so it must not borrow a larger pool than it needs."""
+
+    def execute(*operands: torch.Tensor) -> list[torch.Tensor]:
+        arena.shrink_to(pools)
+        return executable(*operands)
+
+    return execute
 
 
 def compile_program(
@@ -124,9 +141,10 @@ def compile_program(
 
         return CompiledProgram(body, run)
 
-    plan = plan_for(program, strides, backend, results)
-    plan.donated = donated
-    return _BACKENDS[backend][0](plan, compile_nested).build()
+    plan = dataclasses.replace(plan_for(program, strides, backend, results), donated=donated)
+    executable = _BACKENDS[backend][0](plan, compile_nested).build()
+    pools = planner_of(backend).footprint(plan).pools if program.budgets else ()
+    return _with_pools_shrunk(executable, pools) if pools else executable
 
 
 def as_explained(program: Program, backend: str) -> Program:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -101,6 +101,21 @@ class Driver:
             name = self.name(atom)
             self.line(f"if {name}.stride() != {strides}: {name} = with_strides({name}, {strides})")
 
+    def is_pooled(self, var: Var) -> bool:
+        return False
+
+    def _batches(self, run: list[tuple[Step, list[Var]]]) -> Iterator[list[tuple[Step, list[Var]]]]:
+        """Tensors are made before a native call and let go after it. Under a budget, neither may be early or late."""
+        batch: list[tuple[Step, list[Var]]] = []
+        for step, released in run:
+            if self.plan.is_budgeted and batch:
+                is_loop = isinstance(step, Call) and step.equation.primitive.nests
+                if is_loop or any(self.plan.owner(x) is x and not self.is_pooled(x) for x in batch[-1][1]):
+                    yield batch
+                    batch = []
+            batch.append((step, released))
+        yield batch
+
     def parameters(self) -> list[str]:
         return [self.name(var) for var in self.plan.program.inputs]
 
@@ -113,7 +128,8 @@ class Driver:
         pairs = zip(plan.steps, plan.last_uses, strict=True)
         for native, run in itertools.groupby(pairs, key=lambda pair: self.runs_natively(pair[0])):
             together = list(run)
-            for batch in [together] if native and self.joins_native_steps else ([pair] for pair in together):
+            joined = native and self.joins_native_steps
+            for batch in self._batches(together) if joined else ([pair] for pair in together):
                 steps = [step for step, _ in batch]
                 if native:
                     self.write_native(steps)

@@ -1,4 +1,4 @@
-"""The buffer plan: when each block of memory is alive, and which temporaries share an arena."""
+"""The buffer plan: where each temporary lies in an arena."""
 
 from __future__ import annotations
 
@@ -6,11 +6,8 @@ import bisect
 from collections.abc import Callable
 from typing import NamedTuple
 
-from functrace import primitives as p
-from functrace.compiler.kinds import through_views
-from functrace.compiler.layouts import viewed
 from functrace.compiler.plan import Call, Plan, Step
-from functrace.ir import Atom, Equation, Var
+from functrace.ir import CPU, Var
 
 _ALIGNMENT = 64
 # Buffers whose sizes are powers of two would otherwise all start in the same cache set.
@@ -24,9 +21,9 @@ class Arena(NamedTuple):
     size: int
 
 
-def writes_in_place(step: Step) -> bool:
-    """Whether the step writes into memory that it is given, and does not allocate its own."""
-    return not isinstance(step, Call) or step.equation.primitive.run_into is not None
+def in_cpu_arena(step: Step, var: Var) -> bool:
+    """Whether the step writes `var` into memory that it is given, and does not allocate its own."""
+    return var.device == CPU and (not isinstance(step, Call) or step.equation.primitive.run_into is not None)
 
 
 def _padded(var: Var) -> int:
@@ -68,31 +65,3 @@ def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:
         position -= 1
         start = gaps.pop(position)[0]
     gaps.insert(position, (start, end))
-
-
-def _allocates(plan: Plan, step: Step, producers: dict[Atom, Equation]) -> bool:
-    if not isinstance(step, Call) or not step.equation.primitive.aliases:
-        return True
-    if step.equation.primitive is not p.reshape_p:
-        return False
-    source, chain = through_views(step.writes[0], producers)
-    place = plan.places.get(source)
-    for view in reversed(chain[1:]):
-        place = place and viewed(view, place)
-    return place is not None and viewed(step.equation, place) is None
-
-
-def memory_profile(plan: Plan) -> list[int]:
-    """The bytes of temporaries that are alive during each step. Arguments and results do not count."""
-    temporaries = {var for released in plan.last_uses for var in released}
-    producers = plan.program.producers()
-    sizes: dict[Var, int] = {}
-    profile, alive = [], 0
-    for step, released in zip(plan.steps, plan.last_uses, strict=True):
-        if _allocates(plan, step, producers):
-            fresh = {var: var.type.nbytes for var in step.writes if var in temporaries}
-            sizes.update(fresh)
-            alive += sum(fresh.values())
-        profile.append(alive)
-        alive -= sum(sizes.pop(var, 0) for var in released)
-    return profile

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,11 +12,11 @@ from functrace.compiler.fusion import fuse
 from functrace.compiler.groups import Group
 from functrace.compiler.kernel_builder import Launch, Surroundings, build_launch
 from functrace.compiler.kinds import VIEWS, materialize, through_views
-from functrace.compiler.layouts import Place, preferred_strides, result_strides
+from functrace.compiler.layouts import Place, preferred_strides, result_strides, viewed
 from functrace.compiler.recompute import recompute_in_backward
 from functrace.compiler.simplify import simplify
 from functrace.ir import CPU, Atom, Equation, Literal, Origin, Program, TensorType, Var
-from functrace.ir.strides import Strides
+from functrace.ir.strides import Strides, contiguous_strides
 
 _RENUMBERING = (p.reshape_p, p.permute_p)
 # torch takes a 0-dim CPU operand for these on every device, and on either side.
@@ -53,6 +53,10 @@ class Call(NamedTuple):
 Step = Launch | Call
 
 
+def equations_of(step: Step) -> tuple[Equation, ...]:
+    return (step.equation,) if isinstance(step, Call) else step.equations
+
+
 @dataclass
 class Plan:
     program: Program
@@ -62,6 +66,38 @@ class Plan:
     result_strides: Sequence[Strides | None]
     # The positions of the inputs whose memory a backend may reuse.
     donated: Sequence[int] = ()
+    # For each equation that a budget has made to run again, one that stands for all of its runs.
+    originals: Mapping[Equation, Equation] = field(default_factory=dict)
+    is_budgeted: bool = False
+
+    @cached_property
+    def _producers(self) -> dict[Atom, Equation]:
+        return self.program.producers()
+
+    @property
+    def nesting_calls(self) -> list[Call]:
+        return [step for step in self.steps if isinstance(step, Call) and step.equation.primitive.nests]
+
+    def _as_tensor(self, atom: Atom) -> tuple[Strides, int]:
+        source, chain = through_views(atom, self._producers)
+        if not isinstance(source, Var):
+            return (0,) * atom.ndim, 0
+        place = self.places.get(source) or Place(source, contiguous_strides(source.shape))
+        copied = 0
+        for view in reversed(chain):
+            (result,) = view.outputs
+            closer = None if view.primitive is p.flip_p else viewed(view, place)
+            place = closer or Place(result, contiguous_strides(result.shape))
+            copied += 0 if closer else result.type.nbytes
+        return place.strides, copied
+
+    def strides_of(self, atom: Atom) -> Strides:
+        """The strides of a value or a view when torch is given it."""
+        return self._as_tensor(atom)[0]
+
+    def copied_bytes(self, atom: Atom) -> int:
+        """What torch allocates to make a view that strides cannot describe."""
+        return self._as_tensor(atom)[1]
 
     @cached_property
     def owners(self) -> dict[Atom, Atom]:
@@ -116,7 +152,7 @@ def _with_owned_results(program: Program) -> Program:
     return Program(program.inputs, equations, outputs, program.name)
 
 
-class _Scheduler:
+class Scheduler:
     def __init__(self, program: Program, input_strides: Sequence[Strides]) -> None:
         self.producers = program.producers()
         self.places: dict[Atom, Place] = {
@@ -168,8 +204,17 @@ def plan_program(
     program = simplify(program, fuses=device_type is not None)
     if device_type is not None:
         program = recompute_in_backward(program)
-    program = _with_owned_results(program)
-    scheduler = _Scheduler(program, input_strides)
+    return plan_simplified(_with_owned_results(program), input_strides, strides_of_results, device_type)
+
+
+def plan_simplified(
+    program: Program,
+    input_strides: Sequence[Strides],
+    strides_of_results: Sequence[Strides | None],
+    device_type: str | None,
+) -> Plan:
+    """For a program like that of a plan, whose equations are to stay as they are."""
+    scheduler = Scheduler(program, input_strides)
     work = fuse(program, device_type)
     producers = scheduler.producers
     stored = {through_views(output, producers)[0] for output in program.outputs}

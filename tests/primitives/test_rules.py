@@ -124,6 +124,8 @@ def primitives_in(program):
 
 # Their derivatives are by design not those of their values, or are not defined in both modes.
 TESTED_ELSEWHERE = {"generator_state", "redraw", "while", "custom", "custom_linear", "reroute", "draw"}
+# A budget brings these in after the last transform, so they have no rules.
+TESTED_ELSEWHERE |= {"tiled", "revolve", "copy_into", "add_into", "add_product_into"}
 
 
 def test_every_primitive_has_a_case():

@@ -75,5 +75,11 @@ def acquire(size: int) -> Arena:
     return Arena(size)
 
 
+def shrink_to(sizes: Sequence[int]) -> None:
+    """Free the idle arenas if a call that needs `sizes`, outermost first, would keep larger ones in use."""
+    if any(arena.size > size for arena, size in zip(idle[::-1], sizes, strict=False)):
+        idle.clear()
+
+
 def release() -> None:
     idle.clear()

@@ -38,6 +38,9 @@ class CpuDriver(Driver):
     def native_reads(self, step: Step) -> Sequence[Atom]:
         return [self._native.places[atom].base for atom in step.reads if isinstance(atom, Var)]
 
+    def is_pooled(self, var: Var) -> bool:
+        return var in self._arena.offsets
+
     def parameters(self) -> list[str]:
         return ["arena", "windows", *super().parameters()]
 

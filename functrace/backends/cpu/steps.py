@@ -12,7 +12,8 @@ from functrace import primitives as p
 from functrace.backends.cpu.codegen import CpuKernel, generate
 from functrace.backends.cpu.matmul import native_product
 from functrace.backends.cpu.native import Pointer, Steps
-from functrace.compiler.buffers import Arena, lay_out_arena, writes_in_place
+from functrace.compiler.budget import has_budget
+from functrace.compiler.buffers import Arena, in_cpu_arena, lay_out_arena
 from functrace.compiler.donation import reused_arguments
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.kinds import VIEWS
@@ -58,9 +59,10 @@ class NativePlan:
                 self.views.add(id(step))
             elif id(step) not in self._encoders:
                 in_python.update(step.reads)
+        # A budget was met with a loop's results outside the arena, so there they stay.
+        pooled = {} if plan.is_budgeted else self._encoders
         self.arena: Arena = lay_out_arena(
-            plan,
-            lambda step, var: (writes_in_place(step) or id(step) in self._encoders) and var.device == CPU,
+            plan, lambda step, var: in_cpu_arena(step, var) or id(step) in pooled
         )
 
     def is_native(self, step: Step) -> bool:
@@ -154,6 +156,8 @@ class NativePlan:
     def _scan(
         self, call: Call, body: Program, length: int, reverse: bool, consts: int, carries: int
     ) -> Encoder | None:
+        if has_budget(body):
+            return None
         fixed, initial, stacks = (
             call.reads[:consts],
             call.reads[consts : consts + carries],

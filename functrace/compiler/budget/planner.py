@@ -1,0 +1,39 @@
+"""What planning needs to know of a backend, and how it plans the programs nested in a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from functrace.compiler.budget.footprint import Footprint, measure
+from functrace.compiler.budget.part import Part
+from functrace.compiler.budget.tiles import tiled_p
+from functrace.compiler.plan import Call, Plan
+from functrace.ir import Program
+from functrace.ir.strides import Strides, contiguous_strides
+
+WHOLE = Part()
+
+
+class Planner(NamedTuple):
+    device_type: str | None
+    # (program, operand strides, result strides, device type) -> its plan, within any budgets in it
+    plan: Callable[[Program, tuple[Strides, ...], tuple[Strides | None, ...], str | None], Plan]
+
+    @property
+    def has_arena(self) -> bool:
+        return self.device_type == "cpu"
+
+    def body_plan(self, plan: Plan, call: Call, body: Program) -> Plan:
+        """A piece lies in memory as its operand does. For other bodies, strides are known only when they run."""
+        strides: Sequence[Strides] = [contiguous_strides(var.shape) for var in body.inputs]
+        if call.equation.primitive is tiled_p:
+            strides = [*map(plan.strides_of, call.reads), *(contiguous_strides(x.shape) for x in call.writes)]
+        results = tuple(contiguous_strides(output.shape) for output in body.outputs)
+        return self.plan(body, tuple(strides), results, self.device_type)
+
+    def inside(self, plan: Plan, call: Call) -> list[Footprint]:
+        return [self.footprint(self.body_plan(plan, call, body)) for body in call.equation.subprograms]
+
+    def footprint(self, plan: Plan, part: Part = WHOLE) -> Footprint:
+        return measure(plan, part, self.has_arena, lambda call: self.inside(plan, call))

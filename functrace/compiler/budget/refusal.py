@@ -1,0 +1,52 @@
+"""The error for a budget that cannot be met."""
+
+from __future__ import annotations
+
+from functrace.compiler.budget.part import Part
+from functrace.compiler.budget.planner import WHOLE, Planner
+from functrace.compiler.kinds import VIEWS
+from functrace.compiler.plan import Call, Plan
+from functrace.errors import BudgetError
+from functrace.ir import Equation, Region, Var
+
+_LISTED = 5
+
+
+def size_text(nbytes: float) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.2f} {unit}"
+    return f"{nbytes} bytes"
+
+
+def _alive_at_peak(plan: Plan, part: Part, planner: Planner) -> list[tuple[Var, Equation]]:
+    """The temporaries of the step that uses the most, and of the loop that it may be."""
+    in_use = planner.footprint(plan, part).in_use
+    if not in_use:
+        return []
+    at = in_use.index(max(in_use))
+    later = {var for released in plan.last_uses[at:] for var in released}
+    counted, producers = part.counted(plan.program), plan.program.producers()
+    made = (var for step in plan.steps[: at + 1] for var in step.writes if var in later and counted(var))
+    alive = [(var, producers[var]) for var in made if producers[var].primitive not in VIEWS]
+    if isinstance(call := plan.steps[at], Call):
+        for body in call.equation.subprograms:
+            alive += _alive_at_peak(planner.body_plan(plan, call, body), WHOLE, planner)
+    return alive
+
+
+def refusal(region: Region, plan: Plan, peak: int, part: Part, planner: Planner) -> BudgetError:
+    assert region.budget is not None
+    minimum = peak + region.held
+    lines = [
+        f"No schedule fits a budget of {size_text(region.budget)}. "
+        f"The smallest peak found is {size_text(minimum)}. The largest values alive then:"
+    ]
+    if region.held:
+        lines.append(f"{size_text(region.held)}, held from the forward to the backward pass")
+    alive = sorted(_alive_at_peak(plan, part, planner), key=lambda item: -item[0].type.nbytes)
+    for var, equation in alive[:_LISTED]:
+        lines.append(f"{size_text(var.type.nbytes)}, {var.type} from {equation.primitive.name}")
+        lines += [equation.origin.location.quote()] if equation.origin.location else []
+    lines.append(f"Pass budget={minimum} or more, or make these values smaller.")
+    return BudgetError("\n".join(lines), minimum)

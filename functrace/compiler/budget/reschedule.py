@@ -1,0 +1,175 @@
+"""Fitting a plan into less memory by running some of its steps more than once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from functrace import primitives as p
+from functrace.compiler.budget.costs import step_cost
+from functrace.compiler.budget.eviction import Graph, Task
+from functrace.compiler.budget.part import Part
+from functrace.compiler.budget.scratch import scratch_bytes
+from functrace.compiler.kernel_builder import Launch
+from functrace.compiler.kinds import VIEWS, through_views
+from functrace.compiler.layouts import Place
+from functrace.compiler.plan import Call, Plan, Scheduler, Step, equations_of
+from functrace.ir import Atom, Builder, Effect, Equation, Program, Var, building, replay
+from functrace.ir.checker import checked
+
+
+def _is_made_by_readers(equation: Equation) -> bool:
+    return equation.primitive in VIEWS or equation.primitive is p.iota_p
+
+
+def _is_repeatable(equation: Equation) -> bool:
+    return equation.primitive is p.draw_p or equation.effects <= {Effect.CHECK}
+
+
+class Rescheduler:
+    """A plan's steps as tasks, and the plan that runs them in any order that `eviction` finds."""
+
+    def __init__(self, plan: Plan, part: Part) -> None:
+        self.plan = plan
+        self._producers = plan.program.producers()
+        self._steps = [s for s in plan.steps if not (isinstance(s, Call) and _is_made_by_readers(s.equation))]
+        self._results = {self._source(output) for output in plan.program.outputs}
+        counted = part.counted(plan.program)
+        numbers: dict[Atom, int] = {}
+        sizes: list[int] = []
+        tasks = []
+        for step in self._steps:
+            for var in step.writes:
+                # A result that shares its operand's memory keeps all of that alive.
+                size = max(var.type.nbytes, plan.owner(var).type.nbytes)
+                if size and var not in self._results and counted(var):
+                    numbers[var] = len(sizes)
+                    sizes.append(size)
+            equations = equations_of(step)
+            covered = any(map(part.covers, equations))
+            scratch = scratch_bytes(step, plan) + sum(map(plan.copied_bytes, step.reads))
+            sources = dict.fromkeys(map(self._source, step.reads))
+            tasks.append(
+                Task(
+                    tuple(numbers[x] for x in sources if x in numbers),
+                    tuple(numbers[x] for x in step.writes if x in numbers),
+                    scratch * covered,
+                    step_cost(step),
+                    covered and all(map(_is_repeatable, equations)),
+                    not all(equation.origin.backward for equation in equations),
+                )
+            )
+        self.graph = Graph(tasks, sizes)
+
+    def _source(self, atom: Atom) -> Atom:
+        return through_views(atom, self._producers)[0]
+
+    def in_order(self, order: Sequence[int]) -> Plan:
+        """Each run gets variables of its own, so that the plan is again in SSA form, with a program to match."""
+        old = self.plan
+        writer = _Writer(old, self._producers, self._results)
+        first_runs: dict[int, int] = {}
+        repeated = {time for run, time in enumerate(order) if first_runs.setdefault(time, run) != run}
+        with building(writer.builder):
+            for run, time in enumerate(order):
+                writer.run(self._steps[time], time in repeated, is_rerun=first_runs[time] != run)
+            outputs = [writer.read(output) for output in old.program.outputs]
+        program = checked(Program(old.program.inputs, writer.builder.equations, outputs, old.program.name))
+        scheduler = Scheduler(program, [old.places[var].strides for var in program.inputs])
+        scheduler.places.update(writer.places)
+        for work in writer.work:
+            if isinstance(work, Launch):
+                scheduler.steps.append(work)
+            else:
+                scheduler.call(work)
+        scheduler.make_views(outputs)
+        return Plan(
+            program, scheduler.steps, scheduler.places, old.result_strides, originals=writer.originals
+        )
+
+
+class _Writer:
+    def __init__(self, plan: Plan, producers: dict[Atom, Equation], results: set[Atom]) -> None:
+        self._plan, self._producers, self._results = plan, producers, results
+        self._latest: dict[Atom, Atom] = {}
+        self._states: dict[Equation, Atom] = {}
+        self.builder = Builder()
+        self.work: list[Launch | Equation] = []
+        self.places: dict[Atom, Place] = {}
+        self.originals: dict[Equation, Equation] = {}
+
+    def read(self, atom: Atom) -> Atom:
+        """The latest copy of `atom`. Each reader has its own views, so one that copies lives only briefly."""
+        source, chain = through_views(atom, self._producers)
+        producer = self._producers.get(source)
+        if producer and producer.primitive is p.iota_p:
+            chain.append(producer)
+        value = self._latest.get(source, source)
+        for view in reversed(chain):
+            self.builder.origin = view.origin
+            (value,) = replay(view, [value] * len(view.operands))
+        return value
+
+    def _emit(self, equation: Equation, is_rerun: bool) -> Equation:
+        operands = [self.read(operand) for operand in equation.operands]
+        origin = equation.origin
+        self.builder.origin = origin._replace(backward=True, recomputed=True) if is_rerun else origin
+        if is_rerun and equation.primitive is p.draw_p:
+            p.redraw(self._states[equation], *operands, **equation.params)
+        else:
+            replay(equation, operands)
+        copy = self.builder.equations[-1]
+        if is_rerun or equation in self._plan.originals:
+            self.originals[copy] = self._plan.originals.get(equation, equation)
+        self._latest.update(zip(equation.outputs, copy.outputs, strict=True))
+        return copy
+
+    def run(self, step: Step, is_repeated: bool, is_rerun: bool) -> None:
+        results: dict[Atom, Atom] = {
+            var: self._latest[var] for var in step.writes if is_rerun and var in self._results
+        }
+        if isinstance(step, Launch):
+            reads = tuple(self._latest.get(var, var) for var in step.reads)
+            equations = tuple([self._emit(equation, is_rerun) for equation in step.equations])
+            writes = tuple(self._latest[var] for var in step.writes)
+            self.work.append(step._replace(reads=reads, writes=writes, equations=equations))  # type: ignore[arg-type]
+            for old, new in zip(step.writes, writes, strict=True):
+                assert isinstance(new, Var)
+                self.places[new] = Place(new, self._plan.places[old].strides)
+        else:
+            equation = step.equation
+            if is_repeated and not is_rerun and equation.primitive is p.draw_p:
+                self.builder.origin = equation.origin
+                self._states[equation] = p.generator_state(generator=p.generator_of(equation))
+                self.work.append(self.builder.equations[-1])
+            self.work.append(self._emit(equation, is_rerun))
+        self._latest.update(results)
+
+
+def with_checkpoints_apart(plan: Plan, part: Part) -> Program | None:
+    """The plan's program, with a fence wherever a kernel both passes a value on and computes another from it.
+
+    Fused, a residual sum and the norm after it could only be rerun from the two terms. Apart, the sum will do.
+    """
+    producers = plan.program.producers()
+    forward = [s for s in plan.steps if not all(equation.origin.backward for equation in equations_of(s))]
+    passed_on = {through_views(x, producers)[0] for step in forward for x in step.reads}
+    fenced: dict[Equation, set[Atom]] = {}
+    for step in forward:
+        if isinstance(step, Launch) and all(map(part.covers, step.equations)):
+            largest = max((var.type.numel for var in step.writes), default=0)
+            large = {var for var in step.writes if var.type.numel == largest}
+            if len(large) > 1:
+                fenced.update(dict.fromkeys(step.equations, passed_on & large))
+    changed = False
+    with building(Builder()) as builder:
+        for e in plan.program.equations:
+            builder.origin = e.origin
+            apart = fenced.get(e, ())
+            operands = tuple(
+                p.fence(x, level=()) if apart and through_views(x, producers)[0] in apart else x
+                for x in e.operands
+            )
+            changed |= operands != e.operands
+            builder.equations.append(Equation(e.primitive, operands, e.outputs, e.params, e.origin))
+    program = plan.program
+    return Program(program.inputs, builder.equations, program.outputs, program.name) if changed else None
