@@ -48,6 +48,7 @@ class Timing(NamedTuple):
     ours: float
     eager: float
     compiled: float | None
+    replayed: float | None = None  # ours as a CUDA graph, which leaves Python's share out
 
 
 def seconds(function, device):
@@ -62,6 +63,15 @@ def seconds(function, device):
         wait()
         samples.append((time.perf_counter() - start) / CALLS)
     return statistics.median(samples[1:])
+
+
+def replay_seconds(function, device):
+    if device.type != "cuda":
+        return None
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function()
+    return seconds(graph.replay, device)
 
 
 def _with_backward(loss):
@@ -122,12 +132,13 @@ def measure(case, device, may_compile):
             compiled = seconds(functools.partial(case.compiled(), *args), device)
         except Exception as error:
             print(f"torch.compile failed on {case.name}: {type(error).__name__}: {error}")
-    return Timing(case.name, case.nbytes, ours, eager, compiled)
+    replayed = replay_seconds(functools.partial(case.ours, *args), device)
+    return Timing(case.name, case.nbytes, ours, eager, compiled, replayed)
 
 
 def missed_targets(timings, copy_rate):
     by_name = {timing.name: timing for timing in timings}
-    for name, nbytes, ours, _, compiled in timings:
+    for name, nbytes, ours, _, compiled, _ in timings:
         if name in MEMORY_BOUND and nbytes / ours < SHARE_OF_COPY * copy_rate:
             yield f"{name} reaches {nbytes / ours / copy_rate:.0%} of copy bandwidth, under {SHARE_OF_COPY:.0%}"
         if compiled is None:
@@ -143,7 +154,8 @@ def missed_targets(timings, copy_rate):
 def _row(timing, copy_rate):
     rate = timing.nbytes / timing.ours
     times = [
-        "-" if each is None else f"{each * 1e3:.3f}" for each in (timing.ours, timing.eager, timing.compiled)
+        "-" if each is None else f"{each * 1e3:.3f}"
+        for each in (timing.ours, timing.replayed, timing.eager, timing.compiled)
     ]
     return f"| {timing.name} | {' | '.join(times)} | {rate / 1e9:.0f} | {rate / copy_rate:.0%} |"
 
@@ -167,7 +179,9 @@ def check(device, checks, cases):
     copy_rate = 2 * COPY_BYTES / seconds(functools.partial(torch.empty_like(source).copy_, source), device)
     print(f"A copy on the device reads and writes {copy_rate / 1e9:.0f} GB/s.\n")
     print(
-        "| Workload | functrace, ms | eager, ms | torch.compile, ms | GB/s | Of a copy |\n" + "|---" * 6 + "|"
+        "| Workload | functrace, ms | as a graph, ms | eager, ms | torch.compile, ms | GB/s | Of a copy |\n"
+        + "|---" * 7
+        + "|"
     )
     for case in cases:
         if timing := attempt(case.name, measure, case, device, time.monotonic() - start < LAST_COMPILE):

@@ -98,6 +98,16 @@ def step(rng, values):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_kernels_agree_with_the_reference(seed):
+    check_random_program(seed, "cpu")
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+@pytest.mark.usefixtures("emulated_gpu")
+def test_emulated_cuda_kernels_agree_with_the_reference(seed):
+    check_random_program(seed, "cuda")
+
+
+def check_random_program(seed, backend):
     rng = random.Random(seed)
     shape = tuple(rng.choice(SIZES) for _ in range(rng.randint(1, 3)))
     inputs = [random_input(rng, shape) for _ in range(2)]
@@ -109,7 +119,7 @@ def test_kernels_agree_with_the_reference(seed):
         return values[-2:] + rng.sample(values, 4)
 
     program = program_of(body, inputs)
-    results = run(program, inputs, "cpu")
+    results = run(program, inputs, backend)
     assert_same(results, evaluate(program, inputs))
     assert all(result.is_contiguous() for result in results)
     storages = [x.untyped_storage().data_ptr() for x in (*results, *inputs)]

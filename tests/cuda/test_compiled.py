@@ -86,10 +86,11 @@ def test_every_kernel_of_a_workload_compiles(name, cuda_kernels):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
 def test_pointwise_moves_16_bytes_at_a_time_and_rounds_every_operation(dtype):
     ptx = nvrtc.compile_source(largest(lambda x: x * x + x, torch.empty(4096, dtype=dtype)).source, 90).ptx
-    assert {re.sub(r"\.(nc|wb)", "", x) for x in re.findall(r"(?:ld|st)\.global\S*", ptx)} == {
-        "ld.global.v4.u32",
-        "st.global.v4.u32",
-    }
+    accesses = re.findall(r"\b(ld|st)\.global(?:\.nc)?(?:\.v(\d))?\.[a-z](\d+)", ptx)
+    assert [(kind, int(count or 1) * int(bits)) for kind, count, bits in accesses] == [
+        ("ld", 128),
+        ("st", 128),
+    ]
     assert "fma" not in ptx and "ftz" not in ptx
 
 

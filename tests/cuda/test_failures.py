@@ -47,6 +47,8 @@ def test_writes_are_skipped():
         count += 1
 
     state = torch.randn(3, 5), torch.randn(3, 10)[:, ::2], torch.zeros(1, dtype=torch.int64)
+    for _ in range(2):  # so that the failing call takes jit's fastest path
+        step(*state, GOOD)
     before = [x.clone() for x in state]
     step(*state, BAD)
     assert_same(list(state), before)

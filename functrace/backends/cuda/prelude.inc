@@ -41,8 +41,7 @@ static __device__ __forceinline__ void write(T *__restrict__ to, const T (&from)
     Pack<T, N> pack;
 #pragma unroll
     for (int e = 0; e < N; e++) pack.at[e] = from[first + e];
-    // An assignment may be split up again on its way to PTX. This is the same store, with the default policy.
-    __stwb((typename Pack<T, N>::Whole *)(to + first), pack.whole);
+    *(typename Pack<T, N>::Whole *)(to + first) = pack.whole;
   }
 }
 

@@ -31,7 +31,6 @@ template <class T> static T __shfl_xor_sync(unsigned mask, T x, int distance) {
   if (mask != 0xffffffffu || distance >= 32) fault("a shuffle that is not within one whole warp");
   return reinterpreted<T>(exchange(reinterpreted<unsigned long long>(x), distance));
 }
-template <class T> static void __stwb(T *to, T x) { *to = x; }
 static inline int atomicCAS(int *at, int expected, int x) { int old = *at; if (old == expected) *at = x; return old; }
 static inline void __threadfence_system() {}
 
