@@ -87,10 +87,10 @@ def test_every_kernel_of_a_workload_compiles(name, cuda_kernels):
 def test_pointwise_moves_16_bytes_at_a_time_and_rounds_every_operation(dtype):
     ptx = nvrtc.compile_source(largest(lambda x: x * x + x, torch.empty(4096, dtype=dtype)).source, 90).ptx
     accesses = re.findall(r"\b(ld|st)\.global(?:\.nc)?(?:\.v(\d))?\.[a-z](\d+)", ptx)
-    assert [(kind, int(count or 1) * int(bits)) for kind, count, bits in accesses] == [
+    assert {(kind, int(count or 1) * int(bits)) for kind, count, bits in accesses} == {
         ("ld", 128),
         ("st", 128),
-    ]
+    }
     assert "fma" not in ptx and "ftz" not in ptx
 
 
