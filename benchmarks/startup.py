@@ -18,10 +18,11 @@ IMPORT = (
 
 
 def seconds_in_new_process(*arguments, cache=None):
-    caches = (
-        {"FUNCTRACE_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache} if cache else {}
+    settings = dict.fromkeys(
+        ("FUNCTRACE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR") if cache else (), cache
     )
-    return float(subprocess.check_output([sys.executable, *arguments], env=os.environ | caches, text=True))
+    settings["PYTHONDONTWRITEBYTECODE"] = ""  # an installed package has its bytecode
+    return float(subprocess.check_output([sys.executable, *arguments], env=os.environ | settings, text=True))
 
 
 def time_first_result(name, library):

@@ -1,26 +1,30 @@
 """JAX-style function transforms for plain PyTorch code."""
 
-from functrace import errors, policies, testing
-from functrace.api import autograd_functions, autograd_grad  # noqa: F401 (they register interceptors)
-from functrace.api.control_flow import cond, fori_loop, scan, while_loop
-from functrace.api.custom_rules import custom_jvp, custom_vjp
-from functrace.api.derivatives import (
-    grad,
-    jvp,
-    linear_transpose,
-    linearize,
-    stop_gradient,
-    value_and_grad,
-    vjp,
-)
-from functrace.api.execution import clear_caches
-from functrace.api.explain import explain
-from functrace.api.inspection import eval_shape, make_ir, result_type
-from functrace.api.jacobians import hessian, jacfwd, jacrev
-from functrace.api.jit import jit
-from functrace.api.remat import checkpoint_name, remat
-from functrace.api.vmap import vmap
-from functrace.ir import Program, TensorType
+from functrace.ir.builder import collector_paused as _collector_paused
+
+# A full collection, over all that torch has made, would take nearly as long as these imports do.
+with _collector_paused():
+    from functrace import errors, policies, testing
+    from functrace.api import autograd_functions, autograd_grad  # noqa: F401 (they register interceptors)
+    from functrace.api.control_flow import cond, fori_loop, scan, while_loop
+    from functrace.api.custom_rules import custom_jvp, custom_vjp
+    from functrace.api.derivatives import (
+        grad,
+        jvp,
+        linear_transpose,
+        linearize,
+        stop_gradient,
+        value_and_grad,
+        vjp,
+    )
+    from functrace.api.execution import clear_caches
+    from functrace.api.explain import explain
+    from functrace.api.inspection import eval_shape, make_ir, result_type
+    from functrace.api.jacobians import hessian, jacfwd, jacrev
+    from functrace.api.jit import jit
+    from functrace.api.remat import checkpoint_name, remat
+    from functrace.api.vmap import vmap
+    from functrace.ir import Program, TensorType
 
 __version__ = "0.1.0"
 
