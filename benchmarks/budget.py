@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import functrace as ft
 from benchmarks import workloads
+from benchmarks.contenders import by_autograd
 from benchmarks.memory import peak_rise
 from benchmarks.timing import machine, print_table
 from functrace import backends
@@ -114,16 +115,6 @@ def with_checkpoints(layers):
         return h.square().mean()
 
     return loss
-
-
-def by_autograd(loss):
-    def value_and_grad(params, *data):
-        leaves, tree = optree.tree_flatten(params)
-        leaves = [leaf.detach().requires_grad_() for leaf in leaves]
-        value = loss(tree.unflatten(leaves), *data)
-        return value.detach(), tree.unflatten(torch.autograd.grad(value, leaves))
-
-    return value_and_grad
 
 
 def contender(loss, method, setting):

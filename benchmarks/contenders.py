@@ -28,7 +28,9 @@ def _namespace(xp, library, scan):
     )
 
 
-def _backward(loss):
+def by_autograd(loss):
+    """`value_and_grad` as eager torch does it."""
+
     def run(params, *data):
         leaves, tree = optree.tree_flatten(params)
         leaves = [leaf.detach().requires_grad_() for leaf in leaves]
@@ -74,7 +76,7 @@ def _torch(name, library):
         both = torch.func.grad_and_value(loss)
         return lambda: both(params, *data)[::-1]
     return functools.partial(
-        _backward(torch.compile(loss) if library == "torch.compile" else loss), params, *data
+        by_autograd(torch.compile(loss) if library == "torch.compile" else loss), params, *data
     )
 
 

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 
 import functrace as ft
 from benchmarks import workloads
+from benchmarks.contenders import by_autograd
 from functrace.backends.cuda.device import require_cuda
 from functrace.errors import BackendError
 from tests.cuda.on_gpu import CHECKS, moved
@@ -74,22 +75,12 @@ def replay_seconds(function, device):
     return seconds(graph.replay, device)
 
 
-def _with_backward(loss):
-    def run(params, *data):
-        leaves, tree = optree.tree_flatten(params)
-        leaves = [leaf.detach().requires_grad_() for leaf in leaves]
-        value = loss(tree.unflatten(leaves), *data)
-        return value.detach(), tree.unflatten(torch.autograd.grad(value, leaves))
-
-    return run
-
-
 def workload_case(name, *sizes):
     loss, params, data = workloads.WORKLOADS[name](*sizes)
     nbytes = sum(x.nbytes for x in optree.tree_leaves((params, params, data)))
     ours = ft.jit(ft.value_and_grad(loss), backend="cuda")
     return Case(
-        name, ours, _with_backward(loss), lambda: _with_backward(torch.compile(loss)), (params, *data), nbytes
+        name, ours, by_autograd(loss), lambda: by_autograd(torch.compile(loss)), (params, *data), nbytes
     )
 
 

@@ -46,7 +46,7 @@ def test_without_cupy_auto_warns_once_and_naming_the_backend_raises(monkeypatch)
     monkeypatch.setattr(nvrtc, "_imported", nvrtc._imported.__wrapped__)
     monkeypatch.setattr(torch.version, "cuda", "12.8")
     backends._warn_once.cache_clear()
-    command, program = r'pip install "functrace\[cuda12\]"', on_gpu(torch.sin, torch.ones(4))
+    command, program = "pip install cupy-cuda12x", on_gpu(torch.sin, torch.ones(4))
     with pytest.warns(RuntimeWarning, match=command):
         assert backends.choose(program, backends.KERNELS) == "torch"
     with warnings.catch_warnings(action="error"):

@@ -31,7 +31,7 @@ class Compiled(NamedTuple):
 
 def _install_command() -> str:
     major = (torch.version.cuda or "13").split(".")[0]
-    return f'pip install "functrace[cuda{major}]"'
+    return f"pip install cupy-cuda{major}x"
 
 
 @functools.cache
