@@ -18,6 +18,7 @@ MAY_IMPORT = {
     "tracing": {"ir", "primitives"},
     "compiler": {"ir", "primitives", "transforms"},
     "backends": {"ir", "primitives", "transforms", "compiler"},
+    "reports": {"ir", "compiler"},
 }
 
 

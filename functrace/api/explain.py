@@ -3,129 +3,28 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+
+import torch
 
 from functrace import backends
 from functrace.api.jit import Jitted
 from functrace.api.modules import jitted_function
-from functrace.api.staging import Function, stage_call
-from functrace.compiler.budget.costs import bodies, operations
+from functrace.api.staging import Function, Staged, stage_call, wraps
+from functrace.compiler.budget.costs import bodies, operations, step_cost
 from functrace.compiler.budget.planner import Planner
-from functrace.compiler.budget.refusal import size_text
 from functrace.compiler.budget.revolve import revolve_p
 from functrace.compiler.budget.tiles import tiled_p
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.kinds import VIEWS, through_views
-from functrace.compiler.plan import Plan, equations_of
-from functrace.ir import Atom, Equation, Location, Program, TensorType
-
-_BARS = "▁▂▃▄▅▆▇█"
-_CHART_WIDTH = 80
-
-
-@dataclass(frozen=True)
-class KernelReport:
-    """One launch of a generated kernel. `source` compiles on its own."""
-
-    name: str
-    schedule: str
-    source: str
-    primitives: tuple[str, ...]
-    reads: tuple[TensorType, ...]
-    writes: tuple[TensorType, ...]
-    lines: tuple[Location, ...]
-
-    def __str__(self) -> str:
-        counts = collections.Counter(self.primitives)
-        work = " ".join(name + f"*{count}" * (count > 1) for name, count in counts.items())
-        return (
-            f"kernel {self.name}: {_listed(self.reads)} -> {_listed(self.writes)}\n"
-            f"    {work}  # {_listed(self.lines)}"
-        )
-
-
-@dataclass(frozen=True)
-class ValueReport:
-    """A value, by the primitive and the line that made it. As a step, it is a call of torch.
-
-    `times` is how often a recomputed value is computed again, on average if it is in a loop.
-    """
-
-    primitive: str
-    types: tuple[TensorType, ...]
-    line: Location | None
-    times: float = 1
-    note: str = ""
-
-    def __str__(self) -> str:
-        notes = [self.note, f"{self.times:.3g} times" if self.times != 1 else ""]
-        text = ", ".join(filter(None, [f"{self.primitive} -> {_listed(self.types)}", *notes]))
-        return text + (f"  # {self.line}" if self.line else "")
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """How a call runs. The steps of a loop's or a branch's body follow the step that runs it.
-
-    steps       the kernels and torch calls, in order; views are left out
-    fallbacks   the operators that functrace has no rules of its own for
-    saved       what the forward half of a gradient stores for its backward half
-    recomputed  what that backward half computes again
-    operations  the arithmetic of the whole call, of which `extra_operations` is recomputation
-    memory      the bytes of temporaries in use at each step, a whole loop being one step
-    peak_bytes  the most that temporaries take, beyond the arguments and the results, with unused gaps in pools
-    """
-
-    backend: str
-    program: Program
-    steps: tuple[KernelReport | ValueReport, ...]
-    fallbacks: tuple[str, ...]
-    saved: tuple[ValueReport, ...]
-    recomputed: tuple[ValueReport, ...]
-    operations: int
-    extra_operations: int
-    memory: tuple[int, ...]
-    peak_bytes: int
-
-    @property
-    def kernels(self) -> list[KernelReport]:
-        return [step for step in self.steps if isinstance(step, KernelReport)]
-
-    @property
-    def torch_calls(self) -> list[ValueReport]:
-        return [step for step in self.steps if isinstance(step, ValueReport)]
-
-    def __repr__(self) -> str:
-        summary = (
-            f"{self.program.name} on the {self.backend} backend: {len(self.kernels)} kernels, "
-            f"{len(self.torch_calls)} torch calls, {self.peak_bytes / 2**20:.2f} MiB of temporaries at the peak"
-        )
-        sections: dict[str, Iterable[object]] = {
-            "steps": [step if isinstance(step, KernelReport) else f"torch {step}" for step in self.steps],
-            "fallbacks": self.fallbacks,
-            "saved for the backward pass": self.saved,
-            "recomputed in the backward pass": self.recomputed,
-            "arithmetic": [
-                f"{self.operations:.3g} operations, {self.extra_operations:.3g} of them recomputation"
-            ],
-            "memory over time": [_chart(self.memory)] if any(self.memory) else [],
-        }
-        parts = (
-            f"{title}:\n" + "\n".join(f"  {x}" for x in items) for title, items in sections.items() if items
-        )
-        return "\n".join([summary, *parts])
-
-
-def _listed(items: Iterable[object]) -> str:
-    return ", ".join(map(str, items)) or "()"
-
-
-def _chart(memory: Sequence[int]) -> str:
-    width, top = -(-len(memory) // _CHART_WIDTH), max(memory)
-    highs = (max(memory[start : start + width]) for start in range(0, len(memory), width))
-    return "".join(_BARS[high * (len(_BARS) - 1) // top] for high in highs) + f"  up to {size_text(top)}"
+from functrace.compiler.plan import Call, Plan, Step, equations_of
+from functrace.ir import Atom, Equation, Program
+from functrace.reports.explanation import Explanation
+from functrace.reports.steps import Block, KernelReport, Node, Phase, ValueReport
+from functrace.tracing.trace import current_trace
 
 
 def _report(equation: Equation, times: float = 1) -> ValueReport:
@@ -152,14 +51,42 @@ def _kernel_report(launch: Launch, backend: str) -> KernelReport:
     )
 
 
-def _steps(plan: Plan, backend: str) -> Iterable[KernelReport | ValueReport]:
+def _phase(step: Step) -> Phase:
+    origins = [equation.origin for equation in equations_of(step)]
+    if all(origin.recomputed for origin in origins):
+        return "recomputed"
+    return "backward" if any(origin.backward for origin in origins) else "forward"
+
+
+def _nodes(plan: Plan, backend: str, numbers: Iterator[int]) -> Iterator[Node]:
+    planner = backends.planner_of(backend)
+    made_by: dict[Atom, tuple[int, ...]] = {}
     for step in plan.steps:
+        sources = tuple({number: None for atom in step.reads for number in made_by.get(atom, ())})
+        if isinstance(step, Call) and step.equation.primitive in VIEWS:
+            made_by.update(dict.fromkeys(step.writes, sources))
+            continue
+        number = next(numbers)
+        made_by.update(dict.fromkeys(step.writes, (number,)))
         if isinstance(step, Launch):
-            yield _kernel_report(step, backend)
-        elif step.equation.primitive not in VIEWS:
-            yield _report(step.equation)
-            for body in step.equation.subprograms:
-                yield from _steps(backends.planner_of(backend).body_plan(plan, step, body), backend)
+            yield Node(_kernel_report(step, backend), _phase(step), (), number, sources)
+            continue
+        names = {id(value): name for name, value in step.equation.params.items()}
+        blocks = tuple(
+            Block(names[id(body)], runs, tuple(_nodes(planner.body_plan(plan, step, body), backend, numbers)))
+            for body, runs in bodies(step.equation)
+        )
+        yield Node(_report(step.equation), _phase(step), blocks, number, sources)
+
+
+def _costs(plan: Plan, planner: Planner) -> Iterator[float]:
+    """For each step, with the programs nested in it."""
+    for step in plan.steps:
+        cost = step_cost(step)
+        if isinstance(step, Call):
+            for body, runs in bodies(step.equation):
+                cost += runs * sum(_costs(planner.body_plan(plan, step, body), planner))
+        yield cost
 
 
 def _plans(plan: Plan, planner: Planner, runs: int = 1, needed: int = 1) -> Iterable[tuple[Plan, int, int]]:
@@ -223,20 +150,38 @@ def _operations(plan: Plan, planner: Planner) -> int:
     return sum(runs * sum(map(operations, x.program.equations)) for x, runs, _ in _plans(plan, planner))
 
 
-def explain(f: Function, *args: Any, backend: str = "auto", **kwargs: Any) -> Explanation:
-    """A report on how `jit(f)(*args, **kwargs)` would run. It compiles nothing and runs nothing."""
-    staged, operands = stage_call(f, args, kwargs, pass_operands=True)
-    jitted = jitted_function(f)
-    name = jitted.backend if backend == "auto" and isinstance(jitted, Jitted) else backends.validated(backend)
-    backend = backends.choose(staged.program, backends.requested(name, backends.KERNELS))
-    program = backends.as_explained(staged.program, backend)
-    plan = backends.plan_for(program, [operand.stride() for operand in operands], backend, staged.strides)
+def _has_remat(program: Program) -> bool:
+    return any(e.origin.regions or any(map(_has_remat, e.subprograms)) for e in program.equations)
+
+
+def _without_remat(f: Function) -> Function:
+    @wraps(f)
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        current_trace().ignores_regions = True
+        return f(*args, **kwargs)
+
+    return plain
+
+
+def _explainer(staged: Staged, operands: Sequence[torch.Tensor], backend: str) -> Callable[..., Explanation]:
+    """What is left to do once a call is traced. It holds none of the call's tensors."""
+    strides = [operand.stride() for operand in operands]
+    return functools.partial(_explanation, staged.program, strides, staged.strides, backend)
+
+
+def _explanation(
+    program: Program,
+    strides: Sequence[tuple[int, ...]],
+    results: backends.ResultStrides,
+    backend: str,
+    without_remat: Callable[[], Explanation] | None = None,
+) -> Explanation:
+    plan = backends.plan_for(backends.as_explained(program, backend), strides, backend, results)
     planner = backends.planner_of(backend)
     plans, footprint = list(_plans(plan, planner)), planner.footprint(plan)
     return Explanation(
         backend,
         plan.program,
-        tuple(_steps(plan, backend)),
         tuple(dict.fromkeys(_fallbacks(plan.program))),
         tuple(value for nested, _, _ in plans for value in _saved(nested)),
         tuple(value for nested, runs, needed in plans for value in _recomputed(nested, runs / needed)),
@@ -244,4 +189,23 @@ def explain(f: Function, *args: Any, backend: str = "auto", **kwargs: Any) -> Ex
         _extra_operations(plan, planner),
         tuple(footprint.in_use),
         footprint.peak,
+        Block(program.name, 1, tuple(_nodes(plan, backend, itertools.count()))),
+        tuple(_costs(plan, planner)),
+        without_remat,
     )
+
+
+def explain(f: Function, *args: Any, backend: str = "auto", **kwargs: Any) -> Explanation:
+    """A report on how `jit(f)(*args, **kwargs)` would run. It compiles nothing and runs nothing.
+
+    The report prints as text, and a notebook shows it as a page. If `f` uses `remat`, it is traced a second
+    time without, for comparison.
+    """
+    staged, operands = stage_call(f, args, kwargs, pass_operands=True)
+    jitted = jitted_function(f)
+    name = jitted.backend if backend == "auto" and isinstance(jitted, Jitted) else backends.validated(backend)
+    backend = backends.choose(staged.program, backends.requested(name, backends.KERNELS))
+    plain = None
+    if _has_remat(staged.program):
+        plain = _explainer(*stage_call(_without_remat(f), args, kwargs, pass_operands=True), backend)
+    return _explainer(staged, operands, backend)(plain)

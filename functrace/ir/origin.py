@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from functrace.ir.notebook import cell_name
 from functrace.ir.types import TensorType
 
 _LIBRARY_FOLDERS = (
@@ -27,7 +28,7 @@ class Location(NamedTuple):
     function: str
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        return f"{cell_name(self.file) or os.path.basename(self.file)}:{self.line}"
 
     def quote(self) -> str:
         """The line as error messages show it."""

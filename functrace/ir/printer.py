@@ -3,14 +3,24 @@
 import itertools
 import keyword
 import string
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
 
 from functrace.ir.program import Atom, Equation, Literal, Program
 from functrace.ir.types import DTYPE_NAMES
 
 _COMMENT_COLUMN = 64
+_ROUTINE = frozenset(
+    {"add", "sub", "mul", "div", "neg", "convert", "materialize"}
+    | {"where", "check", "eq", "ne", "lt", "le", "and", "or", "not"}
+)
+
+
+def telling_first(primitives: Iterable[str]) -> list[str]:
+    """For a summary that may be cut short: the primitives that nearly every kernel has go last."""
+    return sorted(primitives, key=_ROUTINE.__contains__)
 
 
 def _fresh_names() -> Iterator[str]:
@@ -29,6 +39,14 @@ def _format_param(value: object) -> str:
     return getattr(value, "__name__", None) or str(value)
 
 
+def _format_literal(literal: Literal) -> str:
+    """A float32 gets the fewest digits that identify it: 1e-05, and not 9.999999747378752e-06."""
+    if literal.dtype != torch.float32:
+        return repr(literal.value)
+    with np.errstate(over="ignore"):
+        return repr(float(str(np.float32(literal.value.real))))
+
+
 class Printer:
     """Names values in the order in which it meets them."""
 
@@ -38,7 +56,7 @@ class Printer:
 
     def name(self, atom: Atom) -> str:
         if isinstance(atom, Literal):
-            return repr(atom.value)
+            return _format_literal(atom)
         if atom not in self._names:
             self._names[atom] = next(self._fresh)
         return self._names[atom]

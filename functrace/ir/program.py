@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from functrace.ir.highlight import abridged, listing_html
 from functrace.ir.origin import Origin, Region
 from functrace.ir.types import BOOL, COMPLEX, INTEGER, Number, Shape, TensorType
 
@@ -210,6 +211,12 @@ class Program:
         from functrace.ir.printer import format_program
 
         return format_program(self)
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        printer.text("\n".join(abridged(repr(self))))
+
+    def _repr_html_(self) -> str:
+        return listing_html(repr(self))
 
 
 def live_equations(equations: Sequence[Equation], outputs: Iterable[Atom]) -> list[Equation]:

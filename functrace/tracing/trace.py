@@ -100,6 +100,8 @@ class Trace:
         self.unreadable_draws: str | None = None
         self.externals: dict[Var, Storage] = {}
         self.regions: tuple[Region, ...] = ()
+        # Set by `explain`, to compare a function with what it would be without `remat`.
+        self.ignores_regions: bool = parent is not None and parent.ignores_regions
         # Whether torch.no_grad() inside the function has a derivative to stop.
         self.heeds_no_grad = torch.is_grad_enabled()
         self.has_floats: bool = parent is not None and parent.has_floats
@@ -122,7 +124,8 @@ class Trace:
     @contextmanager
     def region(self, policy: Policy = nothing_saveable, budget: int | None = None) -> Iterator[None]:
         outer = self.regions
-        self.regions += (Region(self._region_count, policy, budget),)
+        if not self.ignores_regions:
+            self.regions += (Region(self._region_count, policy, budget),)
         self._region_count += 1
         try:
             yield

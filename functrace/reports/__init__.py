@@ -1,0 +1,1 @@
+"""What `explain` returns, and how that reads as text and as a page."""
