@@ -133,7 +133,7 @@ def test_the_bodies_of_loops_have_graphs_and_their_remat_is_compared():
 
 def test_names_from_the_users_code_stay_text(tmp_path):
     markup = "<img src=x onerror=alert(1)>&amp;\"'é"
-    source = f"""
+    source = """
 def f(x):
     y = ft.checkpoint_name(x.exp() @ x, name)  # </pre></svg><script>alert(2)</script>
     return ft.scan(lambda c, _: (c.sin() @ y, None), y, length=2)[0].sum()
