@@ -88,6 +88,34 @@ def test_rows_and_columns_of_any_length(width, monkeypatch):
     assert_matches_eager(f, torch.randn(301, width).double(), torch.randn(width).double())
 
 
+@pytest.mark.parametrize("width", [4, 10, 30])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int8], ids=str)
+def test_short_rows_are_transposed_so_that_vectors_run_across_them(dtype, width):
+    def f(x, mask, labels):
+        y = torch.where(mask, x, 1) - x.amax(1, keepdim=True)
+        return (
+            y,
+            y > y.amin(1, keepdim=True) + 1,
+            x.gather(1, labels),
+            y.sum(0, dtype=torch.float64).int() > 0,
+        )
+
+    x = (torch.randn(203, width + 3) * 9).round().to(dtype)[:, 2:-1]
+    args = x, torch.rand(203, width) < 0.7, torch.randint(width, (203, 1))
+    assert_same(compiled(f)(*args), f(*args), rtol=0, atol=0)
+    if width == 4:
+        sources = "".join(kernel.source for kernel in ft.explain(f, *args, backend="cpu").kernels)
+        assert "read_columns" in sources and "write_columns" in sources
+
+
+def test_a_small_strided_operand_is_gathered_once():
+    f = lambda x, centres: (x[:, None] - centres).square().sum(-1)
+    args = torch.randn(1001, 3), torch.randn(19, 3)
+    (kernel,) = ft.explain(f, *args, backend="cpu").kernels
+    assert "table0" in kernel.source
+    assert_same(compiled(f)(*args), f(*args))
+
+
 def test_results_repeat_for_a_thread_count_and_agree_across_them():
     f, x = compiled(lambda x: (x.sum(), x.sum(0), x.softmax(1))), torch.rand(1001, 515)
     before = torch.get_num_threads()
@@ -139,6 +167,7 @@ def test_narrower_instruction_sets(capability):
         pytest.skip("the other tests already run on this machine's widest instruction set")
     chosen = "(4_ulp and (exp] or log] or tanh] or erf] or sin])) or half_conv or same_bits"
     chosen += " or (any_length and 33) or (every_dtype and 37) or (products and 97) or joins"
+    chosen += " or (short_rows and float32)"
     command = [
         sys.executable,
         "-m",

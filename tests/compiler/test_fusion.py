@@ -45,7 +45,7 @@ def test_a_row_loss_and_its_gradient_pass_over_the_data_once(workload, schedule)
     report = explain(ft.value_and_grad(loss), params, *data)
     assert [kernel.schedule for kernel in large_kernels(report, 300_000)] == [schedule]
     column_sums = 24_000 * torch.get_num_threads() * ("columns" in schedule)  # each thread has its own
-    assert report.torch_calls == [] and report.peak_bytes < 20_000 + column_sums
+    assert report.torch_calls == [] and max(report.memory) < 20_000 + column_sums
 
 
 def test_reductions_of_one_input_share_a_pass():

@@ -54,7 +54,7 @@ class _Task(NamedTuple):
 
 class _Generator:
     def __init__(self, kernel: Kernel, in_place: bool) -> None:
-        self.kernel = kernel
+        self.kernel, self._in_place = kernel, in_place
         self.loops = loops = Loops(kernel, in_place)
         reductions = {number: value for number, value in enumerate(kernel.body) if isinstance(value, Reduce)}
         self._rows = {number: value for number, value in reductions.items() if kernel.reduces_row(value)}
@@ -80,7 +80,7 @@ class _Generator:
                 for x in kernel.stores
             ]
         self._tasks += [
-            _Task(store.address.axes, stages[store.value], functools.partial(loops.store, *store))
+            _Task(store.address.axes, stages[store.value], functools.partial(loops.accesses.store, *store))
             for store in kernel.stores
             if store.value not in self.accumulations
         ]
@@ -98,7 +98,7 @@ class _Generator:
             self._row(self._tasks)
         loops.report_failures()
         written = {store.buffer for store in kernel.stores}
-        star = "*" if loops.in_place else "*restrict "
+        star = "*" if self._in_place else "*restrict "
         pointers = [
             f"{'const ' * (number not in written)}{loops.library.type(memory_type(dtype))} {star}b{number}"
             for number, dtype in enumerate(kernel.buffers)
@@ -127,7 +127,7 @@ class _Generator:
             if self.accumulations:
                 loops.line(f"if (count > {2 * BLOCK}) count = {2 * BLOCK};")
             with loops.block(f"for (i64 t{last} = first; t{last} < first + count; t{last}++)", [last]):
-                loops.locate(last)
+                loops.line(loops.position(last))
                 self._row([task for task in self._tasks if task.axes])
             loops.line("row += count;")
             if self.accumulations:
@@ -139,6 +139,7 @@ class _Generator:
     def _row(self, tasks: list[_Task]) -> None:
         kernel, loops = self.kernel, self.loops
         along = [task for task in tasks if not task.axes.isdisjoint(kernel.inner_axes)]
+        passes: list[Block] = []
         for stage in range(max(kernel.stages) + 1):
             reductions = [
                 RowReduction(loops, n, value)
@@ -150,6 +151,7 @@ class _Generator:
             ]
             if steps:
                 with loops.over_row():
+                    passes.append(loops.blocks[-1])
                     for step in steps:
                         step()
             for reduction in reductions:
@@ -157,6 +159,10 @@ class _Generator:
         for task in tasks:
             if task not in along:
                 task.write()
+        loops.accesses.write_tiles()
+        if len(passes) > 1 or (passes and loops.vector_axis in kernel.outer_axes):
+            dearest = max(passes, key=lambda block: sum(cost_of(kernel.body[n]) for n in block.values))
+            dearest.items += loops.accesses.prefetches()
 
     def combine_function(self, name: str) -> Block:
         function = Block(f"void {name}(void *const *buffers, i64 threads, char *work, i64 pitch)")

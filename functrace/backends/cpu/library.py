@@ -1,4 +1,4 @@
-"""The helpers that depend on the vector width: horizontal reductions and the math library."""
+"""The helpers that depend on the vector width: horizontal reductions, transposition and the math library."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from functrace.backends.c.library import ARITY, PORTABLE, CType, Library
-from functrace.backends.cpu import host
+from functrace.backends.cpu import host, transposition
 
 # The SLEEF functions that are accurate over their whole range, with their error bound in tenths of an ulp.
 _SLEEF = {"erfc": "u15", "hypot": "u05"} | dict.fromkeys(
@@ -52,6 +52,11 @@ class CpuLibrary(Library):
     def undefined(self, name: str, type: CType) -> str:
         if name.startswith("across_"):
             return self._horizontal(name, type)
+        if name in transposition.TEMPLATES:
+            self.declarations.setdefault("MIX", transposition.MACROS)
+            for part in transposition.vector_types(type):
+                self.type(part)
+            return transposition.TEMPLATES[name](type)
         operands = "abc"[: ARITY.get(name, 1)]
         signature = f"T {name}({', '.join(f'T {x}' for x in operands)})"
         native = CType(type.element, host.simd().nbytes * 8 // type.bits)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from functrace.backends.c.expression import Expressions, memory_type, register_type
+from functrace.backends.c.expression import Expressions, register_type
 from functrace.backends.c.library import CType
+from functrace.backends.cpu.accesses import Accesses, offset_of
 from functrace.backends.cpu.library import CpuLibrary
-from functrace.backends.cpu.vectorize import choose_vectors, cost_of
-from functrace.compiler.kernel import Address, Apply, Check, Constant, Convert, Kernel, Load, Position
+from functrace.backends.cpu.vectorize import Access, choose_vectors, cost_of
+from functrace.compiler.kernel import Apply, Check, Constant, Convert, Kernel, Load, Position
 
 # A value that a later pass over the row needs is kept if it costs more than this to compute again,
 _CHEAPER_THAN_KEEPING = 4
@@ -38,10 +39,12 @@ class Loops:
     """Writes into nested blocks. Value n is `xn`, buffer n is `bn`, and axis n is at `in` on its trip `tn`."""
 
     def __init__(self, kernel: Kernel, in_place: bool) -> None:
-        self.kernel, self.in_place = kernel, in_place
+        self.kernel = kernel
         self.library = CpuLibrary()
         self.c = Expressions(self.library)
-        self.vector_axis, self.lanes = choose_vectors(kernel)
+        self.vectors = choose_vectors(kernel)
+        self.vector_axis, self.lanes = self.vectors
+        self.accesses = Accesses(self, in_place)
         self.outer, self.inner = (
             sorted(axes, key=lambda axis: axis == self.vector_axis)
             for axes in (kernel.outer_axes, kernel.inner_axes)
@@ -56,10 +59,11 @@ class Loops:
         self.library.type(CType("i64"))
 
     def trips(self, axes: Iterable[int]) -> int:
-        sizes = self.kernel.sizes
-        return math.prod(
-            -(-sizes[axis] // self.lanes) if axis == self.vector_axis else sizes[axis] for axis in axes
-        )
+        return math.prod(self.vectors.trips(self.kernel, axis) for axis in axes)
+
+    def trip_number(self, axes: Sequence[int]) -> str:
+        """The count of the trips so far of a nest of loops."""
+        return " + ".join(f"t{axis} * {self.trips(axes[i + 1 :])}" for i, axis in enumerate(axes)) or "0"
 
     def lanes_over(self, axes: Collection[int]) -> int:
         return self.lanes if self.vector_axis in axes else 1
@@ -90,26 +94,28 @@ class Loops:
         self.blocks.pop()
         self.blocks[-1].items.append(block)  # only now, so that what was hoisted out of it comes first
 
-    def locate(self, axis: int) -> None:
-        """Define the position on `axis` from its trip."""
+    def loop_header(self, axis: int) -> str:
+        return f"for (i64 t{axis} = 0; t{axis} < {self.trips([axis])}; t{axis}++)"
+
+    def position(self, axis: int) -> str:
+        """The statement that defines the position on `axis` from its trip."""
         size, position = self.kernel.sizes[axis], f"t{axis}"
         if axis == self.vector_axis:
             position = f"t{axis} * {self.lanes}"
             if size % self.lanes:
                 position = f"{position} < {size - self.lanes} ? {position} : {size - self.lanes}"
-        self.line(f"const i64 i{axis} = {position};")
+        return f"const i64 i{axis} = {position};"
 
     @contextmanager
     def over_row(self, depth: int = 0) -> Iterator[None]:
         """The loops over the inner axes. Inside them, `m` counts their trips."""
         if depth == len(self.inner):
-            terms = (f"t{axis} * {self.trips(self.inner[i + 1 :])}" for i, axis in enumerate(self.inner))
-            self.line(f"const i64 m = {' + '.join(terms) or 0};")
+            self.line(f"const i64 m = {self.trip_number(self.inner)};")
             yield
             return
         axis = self.inner[depth]
-        with self.block(f"for (i64 t{axis} = 0; t{axis} < {self.trips([axis])}; t{axis}++)", [axis]):
-            self.locate(axis)
+        with self.block(self.loop_header(axis), [axis]):
+            self.line(self.position(axis))
             with self.over_row(depth + 1):
                 yield
 
@@ -123,31 +129,6 @@ class Loops:
 
     def _ramp(self, type: CType, step: int) -> str:
         return f"({self.library.type(type)}){{{', '.join(str(lane * step) for lane in range(type.lanes))}}}"
-
-    def offset(self, address: Address, extra: Iterable[str] = ()) -> str:
-        terms = [
-            f"i{axis}" + f" * {stride}" * (stride != 1)
-            for axis, stride in enumerate(address.strides)
-            if stride
-        ]
-        return " + ".join([*terms, *extra, *[str(address.offset)] * bool(address.offset)]) or "0"
-
-    def _step(self, address: Address) -> int:
-        return 0 if self.vector_axis is None else address.strides[self.vector_axis]
-
-    def store(self, buffer: int, address: Address, number: int) -> None:
-        dtype, lanes, step = self.kernel.buffers[buffer], self.lanes_over(address.axes), self._step(address)
-        text = self.c.stored(self.value(number, lanes), dtype, lanes)
-        type, axis = self.library.type(memory_type(dtype, lanes)), self.vector_axis
-        lanewise = " ".join(f"at[{lane * step}] = v[{lane}];" for lane in range(lanes))
-        write = f"*({type} *)at = v;" if step in (0, 1) else lanewise
-        if self.in_place and axis is not None and lanes > 1 and self.kernel.sizes[axis] % lanes:
-            # The lanes that overlap the previous vector were computed from elements that it has overwritten.
-            stale = f"t{axis} * {lanes} - i{axis}"
-            rest = f"for (i64 l = {stale}; l < {lanes}; l++) at[l * {step}] = v[l];"
-            write = f"if ({stale} == 0) {{ {write} }} else {rest}"
-        place = f"b{buffer} + {self.offset(address)}"
-        self.line(f"{{ {type} v = {text}; {memory_type(dtype)} *at = {place}; {write} }}")
 
     def value(self, number: int, lanes: int) -> str:
         """Value `number` with `lanes` lanes, after computing whatever it still lacks."""
@@ -177,8 +158,13 @@ class Loops:
         )
 
     def _home(self, number: int) -> Block:
-        axes = self.kernel.dependencies[number]
-        return next((block for block in reversed(self.blocks) if block.axes & axes), self.blocks[0])
+        return self.block_for(self.kernel.dependencies[number])
+
+    def block_for(self, axes: Iterable[int]) -> Block:
+        """The outermost open block that fixes all of `axes`."""
+        return next(
+            (block for block in reversed(self.blocks) if not block.axes.isdisjoint(axes)), self.blocks[0]
+        )
 
     def _widened(self, number: int, lanes: int) -> str:
         type = self._type(number)
@@ -208,11 +194,8 @@ class Loops:
             if each in self._kept:
                 cost += 1
                 continue
-            cost += (
-                self.lanes
-                if isinstance(value, Load) and self._step(value.address) not in (0, 1)
-                else cost_of(value)
-            )
+            is_gathered = isinstance(value, Load) and self.accesses.kind_of(value) is Access.LANES
+            cost += self.lanes if is_gathered else cost_of(value)
             pending += value.args
         return cost > _CHEAPER_THAN_KEEPING
 
@@ -221,10 +204,14 @@ class Loops:
         if isinstance(value, Constant):
             return self.c.constant(value)
         if isinstance(value, Load):
-            return self.c.loaded(self._load(value, type.lanes), value.dtype, type.lanes)
+            return self.c.loaded(self.accesses.load(value, type.lanes), value.dtype, type.lanes)
         if isinstance(value, Position):
-            first = self.c.splat(self.offset(value.address), type)
-            return first if type.lanes == 1 else f"{first} + {self._ramp(type, self._step(value.address))}"
+            first = self.c.splat(offset_of(value.address), type)
+            return (
+                first
+                if type.lanes == 1
+                else f"{first} + {self._ramp(type, self.vectors.step(value.address))}"
+            )
         operands = [self._widened(arg, type.lanes) for arg in value.args]
         source = self.kernel.body[value.args[-1]].dtype
         if isinstance(value, Apply):
@@ -233,22 +220,6 @@ class Loops:
             return self.c.convert(operands[0], source, value.dtype, type.lanes)
         assert isinstance(value, Check), f"{value} is used before its pass"
         return self.c.call("select({1}, {0}, k(0))", type, *operands)
-
-    def _load(self, load: Load, lanes: int) -> str:
-        type, step = self.library.type(memory_type(load.dtype, lanes)), self._step(load.address)
-        terms = list(zip(load.args, load.scales, strict=True))
-        varying = [(arg, scale) for arg, scale in terms if self._type(arg).lanes > 1]
-        offset = self.offset(
-            load.address, (f"x{arg} * {scale}" for arg, scale in terms if (arg, scale) not in varying)
-        )
-        if lanes == 1 or (step == 1 and not varying):
-            return f"*(const {type} *)(b{load.buffer} + {offset})"
-        places = (
-            " + ".join([str(lane * step), *(f"x{arg}[{lane}] * {scale}" for arg, scale in varying)])
-            for lane in range(lanes)
-        )
-        elements = ", ".join(f"at[{place}]" for place in places)
-        return f"({{ const {memory_type(load.dtype)} *at = b{load.buffer} + {offset}; ({type}){{{elements}}}; }})"
 
     def _record_failure(self, number: int, check: Check) -> str:
         """Failures are gathered without a branch, and reported when the thread is done."""

@@ -6,6 +6,7 @@ import math
 
 from functrace.backends.c.expression import memory_type, register_type
 from functrace.backends.c.library import CType
+from functrace.backends.cpu.accesses import offset_of
 from functrace.backends.cpu.loops import Loops
 from functrace.compiler.kernel import Reduce, Store
 
@@ -121,10 +122,10 @@ class Accumulation(_Reduction):
         loops, lanes, axis = self.loops, self.type.lanes, self.loops.vector_axis
         with loops.over_row():
             if axis is None or axis not in loops.inner:
-                self._store_total(store, f"m * {lanes}", lanes, loops.offset(store.address))
+                self._store_total(store, f"m * {lanes}", lanes, offset_of(store.address))
                 return
             with loops.block(f"for (int lane = 0; lane < {lanes}; lane++)"):
-                place = loops.offset(store.address, [f"lane * {store.address.strides[axis]}"])
+                place = offset_of(store.address, [f"lane * {store.address.strides[axis]}"])
                 self._store_total(store, f"m * {lanes} + lane", 1, place)
 
     def _store_total(self, store: Store, first: str, count: int, place: str) -> None:

@@ -1,20 +1,27 @@
-"""Choosing the axis that a kernel's vectors run along."""
+"""Choosing the axis that a kernel's vectors run along, and how each access fills them."""
 
 from __future__ import annotations
 
+import enum
 import math
 import re
 from typing import NamedTuple
 
 from functrace.backends.c.expression import register_type
 from functrace.backends.cpu import host
+from functrace.backends.cpu.transposition import QUAD
 from functrace.compiler.kernel import Address, Apply, Constant, Kernel, Load, Value
 
 _MIN_LANES = 4
 _EXPENSIVE = re.compile(r"/|\b(?!k\(|select\(|l[te]\(|eq\(|ne\(|add\(|mul\(|abs\(|m..imum\(|invert\()\w+\(")
-# Rough costs in cycles.
+# Rough costs in cycles. A horizontal reduction is a chain of dependent steps that the rest of the row waits for.
 _CALL_COST = 12
-_HORIZONTAL_COST = 16
+_HORIZONTAL_COST = 32
+# The most vectors in a tile or a table, which have to stay in the first-level cache.
+_MAX_TILE = 64
+_MAX_TABLE = 128
+# How often a table's vectors must be read to repay the gathering, which every thread does.
+_MIN_TABLE_READS = 64
 
 
 class Vectors(NamedTuple):
@@ -23,6 +30,19 @@ class Vectors(NamedTuple):
     axis: int | None
     lanes: int
 
+    def trips(self, kernel: Kernel, axis: int) -> int:
+        return -(-kernel.sizes[axis] // self.lanes) if axis == self.axis else kernel.sizes[axis]
+
+    def step(self, address: Address) -> int:
+        return 0 if self.axis is None else address.strides[self.axis]
+
+
+class Access(enum.Enum):
+    WHOLE = "a scalar, or neighbouring elements"
+    TABLE = "vectors of a small operand, gathered once before the loops"
+    TILE = "vectors that run across short rows, transposed once for all passes over them"
+    LANES = "an element at a time"
+
 
 def cost_of(value: Value) -> int:
     if isinstance(value, Apply):
@@ -30,31 +50,69 @@ def cost_of(value: Value) -> int:
     return 0 if isinstance(value, Constant) else 1
 
 
+def tile_length(kernel: Kernel, address: Address) -> int:
+    """How many elements `address` covers in one row, or 0 if there are gaps between them."""
+    length = 1
+    for stride, size in sorted((address.strides[axis], kernel.sizes[axis]) for axis in kernel.inner_axes):
+        if stride not in (0, length):
+            return 0
+        length *= size if stride else 1
+    return length
+
+
+def access_of(kernel: Kernel, vectors: Vectors, address: Address, is_load: bool) -> Access:
+    """For an address that does not depend on data."""
+    if vectors.step(address) in (0, 1):
+        return Access.WHOLE
+    trips = [vectors.trips(kernel, axis) for axis in range(len(kernel.sizes))]
+    count = math.prod(trips[axis] for axis in address.axes)
+    if is_load and count <= _MAX_TABLE and count * _MIN_TABLE_READS <= math.prod(trips):
+        return Access.TABLE
+    is_short = QUAD <= tile_length(kernel, address) <= _MAX_TILE
+    return Access.TILE if is_short and vectors.axis in kernel.outer_axes else Access.LANES
+
+
 def _lanes(kernel: Kernel, axis: int) -> int:
-    """As many as fit a register in the widest type that varies along `axis`, and fit the axis."""
-    varying = (value for value, axes in zip(kernel.body, kernel.dependencies, strict=True) if axis in axes)
-    widest = max((register_type(value.dtype).nbytes for value in varying), default=4)
-    return min(max(host.simd().nbytes // widest, _MIN_LANES), 1 << (kernel.sizes[axis].bit_length() - 1))
+    """As many as fit a register in the widest type that varies along `axis`, and fit the axis.
+
+    An integer that a whole row shares, such as its label, may take two registers instead.
+    """
+    inner = kernel.inner_axes
+    varying = (
+        register_type(value.dtype).nbytes
+        for value, axes in zip(kernel.body, kernel.dependencies, strict=True)
+        if axis in axes and (value.dtype.is_floating_point or not inner or not axes.isdisjoint(inner))
+    )
+    lanes = max(host.simd().nbytes // max(varying, default=4), _MIN_LANES)
+    return min(lanes, 1 << (kernel.sizes[axis].bit_length() - 1))
 
 
 def _cost(kernel: Kernel, vectors: Vectors) -> float:
     axis, lanes = vectors
-    trips = [-(-size // lanes) if each == axis else size for each, size in enumerate(kernel.sizes)]
+    trips = [vectors.trips(kernel, each) for each in range(len(kernel.sizes))]
 
     def runs(axes: frozenset[int]) -> int:
         return math.prod(
             trips if not axes.isdisjoint(kernel.inner_axes) else trips[: kernel.outer] if axes else ()
         )
 
-    def access(address: Address, scattered: bool = False) -> float:
-        return lanes if axis is not None and (scattered or address.strides[axis] not in (0, 1)) else 1
+    def moving(address: Address, axes: frozenset[int], access: Access) -> float:
+        if access is Access.TILE:
+            columns = math.prod(trips[: kernel.outer]) * tile_length(kernel, address)
+            return runs(axes) + columns * (2 + lanes / QUAD)
+        return runs(axes) * (lanes if access is Access.LANES else 1)
 
-    total = sum(runs(store.address.axes) * 2 * access(store.address) for store in kernel.stores)
+    total = sum(
+        2 * moving(address, address.axes, access_of(kernel, vectors, address, is_load=False))
+        for _, address, _ in kernel.stores
+    )
     for value, axes in zip(kernel.body, kernel.dependencies, strict=True):
-        if isinstance(value, Load):
-            total += runs(axes) * access(
-                value.address, any(axis in kernel.dependencies[arg] for arg in value.args)
-            )
+        if isinstance(value, Load) and value.args:
+            is_whole = vectors.step(value.address) in (0, 1)
+            is_whole &= not any(axis in kernel.dependencies[arg] for arg in value.args)
+            total += moving(value.address, axes, Access.WHOLE if is_whole else Access.LANES)
+        elif isinstance(value, Load):
+            total += moving(value.address, axes, access_of(kernel, vectors, value.address, is_load=True))
         elif kernel.reduces_row(value):
             total += math.prod(trips) + runs(axes) * _HORIZONTAL_COST * (axis in kernel.inner_axes)
         else:

@@ -1,0 +1,152 @@
+"""Moving a kernel's vectors from and to memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from functrace.backends.c.expression import memory_type
+from functrace.backends.cpu.transposition import QUAD
+from functrace.backends.cpu.vectorize import Access, access_of, tile_length
+from functrace.compiler.kernel import Address, Load
+
+if TYPE_CHECKING:
+    from functrace.backends.cpu.loops import Loops
+
+# Prefetching pays for a tensor that does not fit the second-level cache, in rows that do.
+_PREFETCHED_FROM = 2 << 20
+_MAX_PREFETCHED_ROW = 1 << 18
+
+
+def offset_of(address: Address, extra: Iterable[str] = ()) -> str:
+    terms = [
+        f"i{axis}" + f" * {stride}" * (stride != 1) for axis, stride in enumerate(address.strides) if stride
+    ]
+    return " + ".join([*terms, *extra, *[str(address.offset)] * bool(address.offset)]) or "0"
+
+
+class Accesses:
+    def __init__(self, loops: Loops, in_place: bool) -> None:
+        self._loops, self._kernel, self._vectors = loops, loops.kernel, loops.vectors
+        self._in_place = in_place
+        # The element of a table or a tile that stands for each access.
+        self._staged: dict[tuple[int, Address], str] = {}
+        self._unwritten: list[str] = []
+
+    def kind_of(self, load: Load) -> Access:
+        if not load.args:
+            return access_of(self._kernel, self._vectors, load.address, is_load=True)
+        varies = any(self._vectors.axis in self._kernel.dependencies[arg] for arg in load.args)
+        return Access.LANES if varies or self._vectors.step(load.address) not in (0, 1) else Access.WHOLE
+
+    def load(self, load: Load, lanes: int) -> str:
+        """An expression of the type in memory."""
+        kind, key = self.kind_of(load), (load.buffer, load.address)
+        if kind in (Access.WHOLE, Access.LANES):
+            return self._read(load, lanes, kind)
+        if key not in self._staged:
+            self._staged[key] = self._table(load) if kind is Access.TABLE else self._loaded_tile(load)
+        return self._staged[key]
+
+    def _read(self, load: Load, lanes: int, kind: Access) -> str:
+        type, step = (
+            self._loops.library.type(memory_type(load.dtype, lanes)),
+            self._vectors.step(load.address),
+        )
+        terms = list(zip(load.args, load.scales, strict=True))
+        varying = [term for term in terms if self._vectors.axis in self._kernel.dependencies[term[0]]]
+        offset = offset_of(
+            load.address, (f"x{arg} * {scale}" for arg, scale in terms if (arg, scale) not in varying)
+        )
+        if kind is Access.WHOLE:
+            return f"*(const {type} *)(b{load.buffer} + {offset})"
+        places = (
+            " + ".join([str(lane * step), *(f"x{arg}[{lane}] * {scale}" for arg, scale in varying)])
+            for lane in range(lanes)
+        )
+        elements = ", ".join(f"at[{place}]" for place in places)
+        return f"({{ const {memory_type(load.dtype)} *at = b{load.buffer} + {offset}; ({type}){{{elements}}}; }})"
+
+    def _table(self, load: Load) -> str:
+        loops, axes, name = self._loops, sorted(load.address.axes), f"table{len(self._staged)}"
+        loops.array(name, memory_type(load.dtype, loops.lanes), loops.trips(axes))
+        entry = f"{name}[{loops.trip_number(axes)}]"
+        text = f"{entry} = {self._read(load, loops.lanes, Access.LANES)};"
+        for axis in reversed(axes):
+            text = f"{loops.loop_header(axis)} {{ {loops.position(axis)} {text} }}"
+        loops.preamble.append(text)
+        return entry
+
+    def _tile(self, buffer: int, address: Address, transposer: str) -> tuple[str, str]:
+        """A new tile's element at the current position, and the statement that transposes the whole."""
+        loops, outer, name = self._loops, self._kernel.outer, f"tile{len(self._staged)}"
+        type, length = (
+            memory_type(self._kernel.buffers[buffer], loops.lanes),
+            tile_length(self._kernel, address),
+        )
+        loops.array(name, type, length)
+        rows = offset_of(Address(address.strides[:outer], address.offset))
+        column = offset_of(Address((0,) * outer + address.strides[outer:]))
+        function, pitch = loops.library.function(transposer, type), self._vectors.step(address)
+        call = f"{function}({name} + c, b{buffer} + {rows} + c, {pitch});"
+        last = f"const i64 c = q < {length - QUAD} ? q : {length - QUAD};"
+        return f"{name}[{column}]", f"for (i64 q = 0; q < {length}; q += {QUAD}) {{ {last} {call} }}"
+
+    def _loaded_tile(self, load: Load) -> str:
+        element, statement = self._tile(load.buffer, load.address, "read_columns")
+        self._loops.block_for(self._kernel.outer_axes).items.append(statement)
+        return element
+
+    def store(self, buffer: int, address: Address, number: int) -> None:
+        loops, axis, step = self._loops, self._vectors.axis, self._vectors.step(address)
+        dtype, lanes = self._kernel.buffers[buffer], loops.lanes_over(address.axes)
+        text = loops.c.stored(loops.value(number, lanes), dtype, lanes)
+        kind = access_of(self._kernel, self._vectors, address, is_load=False)
+        if kind is Access.TILE:
+            self._staged[buffer, address], statement = self._tile(buffer, address, "write_columns")
+            self._unwritten.append(statement)
+            loops.line(f"{self._staged[buffer, address]} = {text};")
+            return
+        type = loops.library.type(memory_type(dtype, lanes))
+        lanewise = " ".join(f"at[{lane * step}] = v[{lane}];" for lane in range(lanes))
+        write = f"*({type} *)at = v;" if kind is Access.WHOLE else lanewise
+        if self._in_place and axis is not None and lanes > 1 and self._kernel.sizes[axis] % lanes:
+            # The lanes that overlap the previous vector were computed from elements that it has overwritten.
+            stale = f"t{axis} * {lanes} - i{axis}"
+            rest = f"for (i64 l = {stale}; l < {lanes}; l++) at[l * {step}] = v[l];"
+            write = f"if ({stale} == 0) {{ {write} }} else {rest}"
+        loops.line(
+            f"{{ {type} v = {text}; {memory_type(dtype)} *at = b{buffer} + {offset_of(address)}; {write} }}"
+        )
+
+    def prefetches(self) -> Iterator[str]:
+        """For one pass over a row: fetching the next row of each large operand, and this row of each result.
+
+        Otherwise memory would rest during the passes that only compute, and the processor during the others.
+        """
+        kernel = self._kernel
+        loads = ((x.buffer, x.address) for x in kernel.body if isinstance(x, Load) and not x.args)
+        accesses = dict.fromkeys(loads, True) | {(x.buffer, x.address): False for x in kernel.stores}
+        for (buffer, address), is_load in accesses.items():
+            if place := self._place_to_prefetch(buffer, address, is_load):
+                yield f"__builtin_prefetch(b{buffer} + {place}, {int(not is_load)}, 2);"
+
+    def _place_to_prefetch(self, buffer: int, address: Address, is_load: bool) -> str | None:
+        kernel, loops, step = self._kernel, self._loops, self._vectors.step(address)
+        nbytes = kernel.buffers[buffer].itemsize * math.prod(kernel.sizes[axis] for axis in address.axes)
+        if nbytes < _PREFETCHED_FROM or not loops.outer or nbytes > _MAX_PREFETCHED_ROW * kernel.rows:
+            return None
+        ahead = [str(address.strides[loops.outer[-1]] * loops.lanes_over(loops.outer))] * is_load
+        if step == 1 and self._vectors.axis in kernel.inner_axes:
+            return offset_of(address, ahead)
+        if (buffer, address) in self._staged and step == tile_length(kernel, address):
+            outer, inner = address.strides[: kernel.outer], address.strides[kernel.outer :]
+            in_order = (*outer, *(stride * loops.lanes for stride in inner))
+            return offset_of(Address(in_order, address.offset), ahead)
+        return None
+
+    def write_tiles(self) -> None:
+        """Once the passes over the row have filled them."""
+        while self._unwritten:
+            self._loops.line(self._unwritten.pop(0))
