@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
-from functrace.backends.cpu import arena, toolchain
+from functrace.backends.cpu import arena, recycling, toolchain
 from functrace.backends.cpu.codegen import generate
 from functrace.backends.cpu.driver import CpuDriver
 from functrace.backends.cuda.device import properties_of, require_cuda
@@ -19,7 +19,7 @@ from functrace.backends.cuda.failures import unless_failed as unless_failed
 from functrace.backends.cuda.placement import as_if_on_gpu
 from functrace.backends.driver import Driver
 from functrace.backends.driver import Executable as Executable
-from functrace.compiler.budget import plan_within_budgets, planner_for
+from functrace.compiler.budget import has_budget, plan_within_budgets, planner_for
 from functrace.compiler.budget.planner import Planner
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Plan
@@ -116,6 +116,7 @@ def _with_pools_shrunk(executable: Executable, pools: Sequence[int]) -> Executab
 
     def execute(*operands: torch.Tensor) -> list[torch.Tensor]:
         arena.shrink_to(pools)
+        recycling.release()
         return executable(*operands)
 
     return execute
@@ -127,6 +128,7 @@ def compile_program(
     backend: str,
     results: ResultStrides = None,
     donated: tuple[int, ...] = (),
+    is_nested: bool = False,
 ) -> Executable:
     """A function that runs `program` on operands with exactly these `strides`. It may overwrite the `donated`."""
     backend = choose(program, backend)
@@ -134,14 +136,20 @@ def compile_program(
         require_cuda()
 
     def compile_nested(body: Program) -> CompiledProgram:
-        compiled = functools.lru_cache(maxsize=8)(lambda strides: compile_program(body, strides, backend))
+        compiled = functools.lru_cache(maxsize=8)(
+            lambda strides: compile_program(body, strides, backend, is_nested=True)
+        )
 
         def run(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             return compiled(tuple([operand.stride() for operand in operands]))(*operands)
 
         return CompiledProgram(body, run)
 
-    plan = dataclasses.replace(plan_for(program, strides, backend, results), donated=donated)
+    # Memory that waits to be recycled would count against a budget, here or around a nested program.
+    recycles = not is_nested and not has_budget(program)
+    plan = dataclasses.replace(
+        plan_for(program, strides, backend, results), donated=donated, recycles=recycles
+    )
     executable = _BACKENDS[backend][0](plan, compile_nested).build()
     pools = planner_of(backend).footprint(plan).pools if program.budgets else ()
     return _with_pools_shrunk(executable, pools) if pools else executable
@@ -163,3 +171,4 @@ def kernel_source(launch: Launch, backend: str) -> tuple[str, str]:
 
 def release_memory() -> None:
     arena.release()
+    recycling.release()

@@ -66,6 +66,7 @@ class Plan:
     result_strides: Sequence[Strides | None]
     # The positions of the inputs whose memory a backend may reuse.
     donated: Sequence[int] = ()
+    recycles: bool = False  # whether results may take the memory of earlier ones that were dropped
     # For each equation that a budget has made to run again, one that stands for all of its runs.
     originals: Mapping[Equation, Equation] = field(default_factory=dict)
     is_budgeted: bool = False

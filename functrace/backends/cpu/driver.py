@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from functrace.backends.cpu import arena, toolchain
+from functrace.backends.cpu import arena, recycling, toolchain
 from functrace.backends.cpu.native import Pointer, Steps, load_kernels
 from functrace.backends.cpu.steps import ARENA_SLOT, NativePlan
 from functrace.backends.driver import Driver, Executable, NestedCompiler
@@ -55,16 +55,16 @@ class CpuDriver(Driver):
         elif var not in self._arena.offsets:
             if var.device != CPU:
                 return None
-            shape, dtype, _ = var.type
-            empty = functools.partial(
-                torch.empty_strided, shape, self.plan.places[var].strides, dtype=dtype, device=CPU
-            )
+            (shape, dtype, _), strides = var.type, self.plan.places[var].strides
+            empty = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=CPU)
             made = f"{self.constant(empty)}()"
             if var.type.nbytes <= _TINY:  # the quickest way that torch has to allocate
                 with torch.inference_mode(False):
                     made = f"{self.constant(torch.empty_like)}({self.constant(empty())})"
             if arena.wants_huge_pages(var.type.nbytes):
                 made = f"{self.constant(arena.with_huge_pages)}({made})"
+                if self.plan.recycles:
+                    made = f"{self.constant(functools.partial(recycling.empty, var.type, strides))}()"
             self.line(f"{self.name(var)} = {made}")
         return self.name(var)
 
