@@ -87,7 +87,8 @@ WORKLOADS = {
     "gpt": functools.partial(workloads.gpt, layers=12),
     "long_scan": long_scan,
 }
-# (method, setting): a budget in MiB or as a share of eager's peak, layers per segment, or torch's fraction.
+# (method, setting): a budget in MiB, layers per segment, or torch's fraction. A budget below 1 stands for
+# the one whose allowed memory is that share of eager's peak.
 CONFIGURATIONS = {
     "deep_net": [
         ("eager", None),
@@ -162,7 +163,7 @@ def run_workload(workload, methods, repeats):
         if method != "eager" and method not in methods:
             continue
         if method == "functrace" and setting is not None and setting < 1:
-            setting = int(setting * eager["rise"])
+            setting = int((setting * eager["rise"] - eager["results"]) / 1.1)
         report = measure_apart(workload, method, setting, repeats)
         eager = report if method == "eager" else eager
         if eager:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import functrace as ft
-from functrace.backends import cuda
+from functrace import cuda
 from functrace.backends.cuda.placement import as_if_on_gpu
 from functrace.ir.evaluate import evaluate
 from tests.cuda.programs import EXAMPLES, assert_close, labels, normal

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import functrace as ft
-from functrace.backends import cuda
+from functrace import cuda
 from tests.support.eager import assert_same
 
 GOOD, BAD = torch.tensor([0, 4, 1]), torch.tensor([0, 2**40, 1])
