@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from functrace import backends
 from functrace.api import bridge
+from functrace.api.observed import compile_observed
 from functrace.api.staging import Staged
 from functrace.backends import ResultStrides
 from functrace.errors import UnsupportedError
@@ -32,7 +33,7 @@ def derived(transform: Callable[..., Any], program: Program, *settings: Any) -> 
         return transform(program, *settings)
 
 
-executable_for = functools.lru_cache(maxsize=_CACHE_SIZE)(backends.compile_program)
+executable_for = functools.lru_cache(maxsize=_CACHE_SIZE)(compile_observed)
 
 
 def resolved(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:

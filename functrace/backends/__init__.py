@@ -6,10 +6,12 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
+from functrace.backends import progress
 from functrace.backends.cpu import arena, recycling, toolchain
 from functrace.backends.cpu.codegen import generate
 from functrace.backends.cpu.driver import CpuDriver
@@ -19,6 +21,7 @@ from functrace.backends.cuda.failures import unless_failed as unless_failed
 from functrace.backends.cuda.placement import as_if_on_gpu
 from functrace.backends.driver import Driver
 from functrace.backends.driver import Executable as Executable
+from functrace.backends.labels import label_of
 from functrace.compiler.budget import has_budget, plan_within_budgets, planner_for
 from functrace.compiler.budget.planner import Planner
 from functrace.compiler.kernel_builder import Launch
@@ -44,6 +47,12 @@ _BACKENDS: dict[str, tuple[type[Driver], str | None]] = {
 # Work is counted in elements, and a torch call's overhead is about that of this many.
 _CALL_COST = 2000
 _WORTH_COMPILING = 1 << 21
+
+
+class Compiled(NamedTuple):
+    run: Executable
+    # Gives one with the same results, whose steps have names in torch's profiler.
+    labelled: Callable[[], Executable]
 
 
 def validated(name: str) -> str:
@@ -103,7 +112,8 @@ def plan_for(
 ) -> Plan:
     if results is None:
         results = tuple(contiguous_strides(output.shape) for output in program.outputs)
-    with collector_paused():
+    activity = f"equations to plan: {len(program.equations):,}"
+    with progress.compiling(program.name), progress.doing(activity), collector_paused():
         return plan_within_budgets(program, tuple(strides), results, _BACKENDS[backend][1])
 
 
@@ -122,37 +132,44 @@ def _with_pools_shrunk(executable: Executable, pools: Sequence[int]) -> Executab
     return execute
 
 
-def compile_program(
-    program: Program,
-    strides: Sequence[Strides],
-    backend: str,
-    results: ResultStrides = None,
-    donated: tuple[int, ...] = (),
-    is_nested: bool = False,
-) -> Executable:
-    """A function that runs `program` on operands with exactly these `strides`. It may overwrite the `donated`."""
-    backend = choose(program, backend)
-    if backend == "cuda":
-        require_cuda()
-
+def _build(plan: Plan, has_budgets: bool, backend: str, is_labelled: bool) -> Executable:
     def compile_nested(body: Program) -> CompiledProgram:
-        compiled = functools.lru_cache(maxsize=8)(
-            lambda strides: compile_program(body, strides, backend, is_nested=True)
-        )
+        @functools.lru_cache(maxsize=8)
+        def compiled(strides: tuple[Strides, ...]) -> Executable:
+            with progress.compiling(f"a body in {plan.program.name}"):
+                return _build(plan_for(body, strides, backend), bool(body.budgets), backend, is_labelled)
 
         def run(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             return compiled(tuple([operand.stride() for operand in operands]))(*operands)
 
         return CompiledProgram(body, run)
 
-    # Memory that waits to be recycled would count against a budget, here or around a nested program.
-    recycles = not is_nested and not has_budget(program)
-    plan = dataclasses.replace(
-        plan_for(program, strides, backend, results), donated=donated, recycles=recycles
-    )
-    executable = _BACKENDS[backend][0](plan, compile_nested).build()
-    pools = planner_of(backend).footprint(plan).pools if program.budgets else ()
+    with progress.doing(f"steps to generate: {len(plan.steps):,}"):
+        driver = _BACKENDS[backend][0](plan, compile_nested)
+        if is_labelled:
+            driver.labelling(lambda step: label_of(step, lambda launch: kernel_source(launch, backend)[0]))
+        executable = driver.build()
+    pools = planner_of(backend).footprint(plan).pools if has_budgets else ()
     return _with_pools_shrunk(executable, pools) if pools else executable
+
+
+def compile_program(
+    program: Program,
+    strides: Sequence[Strides],
+    backend: str,
+    results: ResultStrides = None,
+    donated: tuple[int, ...] = (),
+) -> Compiled:
+    """`program`, for operands with exactly these `strides`. It may overwrite the `donated`."""
+    with progress.compiling(program.name):
+        backend = choose(program, backend)
+        if backend == "cuda":
+            require_cuda()
+        plan = plan_for(program, strides, backend, results)
+        # Memory that waits to be recycled would count against a budget, here or around a nested program.
+        plan = dataclasses.replace(plan, donated=donated, recycles=not has_budget(program))
+        build = functools.partial(_build, plan, bool(program.budgets), backend)
+        return Compiled(build(is_labelled=False), functools.cache(lambda: build(is_labelled=True)))
 
 
 def as_explained(program: Program, backend: str) -> Program:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from functrace.compiler.kernel_builder import Launch
+from functrace.compiler.kinds import VIEWS
 from functrace.compiler.plan import Call, Plan, Step
 from functrace.errors import FunctraceError
 from functrace.ir import Atom, Equation, Literal, Program, Var
@@ -20,6 +21,8 @@ from functrace.ir.strides import Strides, same_strides
 # (*operands) -> results that share memory with nothing else
 Executable = Callable[..., list[torch.Tensor]]
 NestedCompiler = Callable[[Program], CompiledProgram]
+
+GENERATED_FILE = "<functrace program>"
 
 
 def with_strides(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:
@@ -41,8 +44,15 @@ class Driver:
         self._names: dict[Atom, str] = {}
         self._locals: set[Atom] = set()
         self._lines: list[str] = []
+        self._depth = 2
+        self._label: Callable[[Step], str] | None = None
         self._equation_at: dict[int, Equation] = {}
         self._read_natively: set[Atom] = set()
+
+    def labelling(self, label: Callable[[Step], str]) -> Self:
+        """Makes each step a call of its own, which torch's profiler records under its label."""
+        self._label, self.joins_native_steps = label, False
+        return self
 
     def runs_natively(self, step: Step) -> bool:
         return isinstance(step, Launch)
@@ -75,9 +85,9 @@ class Driver:
         return self._names[atom]
 
     def line(self, text: str, equation: Equation | None = None) -> None:
-        self._lines.append(f"    {text}")
+        self._lines.append("    " * self._depth + text)
         if equation is not None:
-            self._equation_at[len(self._lines) + 1] = equation
+            self._equation_at[len(self._lines) + 2] = equation
 
     def write_call(self, call: Call) -> None:
         equation, primitive = call.equation, call.equation.primitive
@@ -116,6 +126,18 @@ class Driver:
             batch.append((step, released))
         yield batch
 
+    def _write_steps(self, steps: Sequence[Step], native: bool) -> None:
+        first, depth = steps[0], self._depth
+        if self._label and not (isinstance(first, Call) and first.equation.primitive in VIEWS):
+            record = functools.partial(torch.profiler.record_function, self._label(first))
+            self.line(f"with {self.constant(record)}():")
+            self._depth += 1
+        if native:
+            self.write_native(steps)
+        elif isinstance(first, Call):
+            self.write_call(first)
+        self._depth = depth
+
     def parameters(self) -> list[str]:
         return [self.name(var) for var in self.plan.program.inputs]
 
@@ -130,11 +152,7 @@ class Driver:
             together = list(run)
             joined = native and self.joins_native_steps
             for batch in self._batches(together) if joined else ([pair] for pair in together):
-                steps = [step for step, _ in batch]
-                if native:
-                    self.write_native(steps)
-                elif isinstance(steps[0], Call):
-                    self.write_call(steps[0])
+                self._write_steps([step for step, _ in batch], native)
                 if dead := [
                     self._names[var] for _, released in batch for var in released if var in self._locals
                 ]:
@@ -146,25 +164,20 @@ class Driver:
             ):
                 self._conform(output, strides)
         self.line(f"return [{', '.join(map(self.name, plan.program.outputs))}]")
-        exec(compile("\n".join([header, *self._lines]), "<functrace program>", "exec"), self._namespace)
-        return _locating_errors(self._namespace.pop("run"), self._equation_at)
+        # Unlike a wrapper, a `try` costs nothing until it catches.
+        locate = self.constant(functools.partial(_locate, self._equation_at))
+        handler = ["    except Exception as error:", f"        {locate}(error)", "        raise"]
+        source = "\n".join([header, "    try:", *self._lines, *handler])
+        exec(compile(source, GENERATED_FILE, "exec"), self._namespace)
+        return self._namespace.pop("run")
 
 
-def _locating_errors(run: Executable, equation_at: dict[int, Equation]) -> Executable:
+def _locate(equation_at: dict[int, Equation], error: Exception) -> None:
     """An error from a torch call names the user's line that the call came from."""
-
-    def execute(*operands: Any) -> list[torch.Tensor]:
-        try:
-            return run(*operands)
-        except Exception as error:
-            frame = error.__traceback__ and error.__traceback__.tb_next
-            equation = equation_at.get(frame.tb_lineno) if frame else None
-            if equation is None or equation.primitive.nests or isinstance(error, FunctraceError):
-                raise
-            if isinstance(error, CheckFailure):
-                raise error.at(equation) from None
-            if error.args and isinstance(error.args[0], str):
-                error.args = (located(error.args[0], equation.origin.location), *error.args[1:])
-            raise
-
-    return execute
+    equation = equation_at.get(error.__traceback__.tb_lineno) if error.__traceback__ else None
+    if equation is None or equation.primitive.nests or isinstance(error, FunctraceError):
+        return
+    if isinstance(error, CheckFailure):
+        raise error.at(equation) from None
+    if error.args and isinstance(error.args[0], str):
+        error.args = (located(error.args[0], equation.origin.location), *error.args[1:])

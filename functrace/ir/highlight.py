@@ -43,7 +43,8 @@ def abridged(text: str, most_lines: int = _MOST_LINES) -> Sequence[str]:
 
 
 def _highlighted(line: str) -> str:
-    parts, end = [], 0
+    parts: list[str] = []
+    end = 0
     for token in _TOKEN.finditer(line):
         tag = _TAGS[str(token.lastgroup)]
         parts += html.escape(line[end : token.start()]), f"<{tag}>{html.escape(token[0])}</{tag}>"

@@ -39,6 +39,7 @@ REQUIRED = (
     "utils.checkpoint._checkpoint_without_reentrant_generator",
     "_C._functorch.is_functorch_wrapped_tensor",
     "autograd.forward_ad._current_level",
+    "autograd._profiler_enabled",
     "utils._pytree.SUPPORTED_NODES",
     "nn.Module._apply",
     "Tensor._make_wrapper_subclass",
@@ -68,6 +69,7 @@ _C: Any = torch._C
 # An ATen operator overload, such as torch.ops.aten.add.Tensor.
 Op = Any
 no_torch_function = getattr(_C, "_disabled_torch_function_impl", None)
+is_profiling: Any = getattr(torch.autograd, "_profiler_enabled", None)
 
 
 def make_wrapper(

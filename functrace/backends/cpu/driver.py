@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from functrace.backends import progress
 from functrace.backends.cpu import arena, recycling, toolchain
 from functrace.backends.cpu.native import Pointer, Steps, load_kernels
 from functrace.backends.cpu.steps import ARENA_SLOT, NativePlan
@@ -28,7 +29,8 @@ class CpuDriver(Driver):
         super().__init__(plan, compile_nested)
         self._toolchain = toolchain.current()
         self._native = NativePlan(plan, _plan_body)
-        self._libraries = load_kernels(self._toolchain, self._native.kernels)
+        with progress.doing(f"kernels for the C compiler: {len({k.name for k in self._native.kernels})}"):
+            self._libraries = load_kernels(self._toolchain, self._native.kernels)
         self._arena = self._native.arena
         self._windows: dict[Var, int] = {}
 
