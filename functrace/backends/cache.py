@@ -10,13 +10,19 @@ import os
 import shutil
 import stat
 import tempfile
+import time
 import uuid
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 _MAX_BYTES = 512 << 20
+_PROBE_BYTES = 1 << 16  # a disk with less room than this is full
 _DIGEST_SIZE = hashlib.sha256().digest_size
+_WORKSPACE = "functrace-build-"
+_ABANDONED_SECONDS = 24 * 3600
+# For each folder, the bytes that this process may add before it trims again.
+_room: dict[Path, int] = {}
 
 
 def key_of(*parts: str) -> str:
@@ -28,16 +34,20 @@ def _configured() -> str:
     return os.environ.get("FUNCTRACE_CACHE_DIR") or default
 
 
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
 def _why_unusable(folder: Path) -> str | None:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        status = folder.stat()
-        if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        if not _is_private(folder.stat()):
             return "other users can write to it, and its files are run as code"
         if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
             return "its file system does not allow running code"
-        with tempfile.TemporaryFile(dir=folder):
-            return None
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(bytes(_PROBE_BYTES))
+        return None
     except OSError as error:
         return str(error)
 
@@ -65,10 +75,19 @@ def _path(key: str) -> Path:
     return folder() / f"{key}.kernel"
 
 
+@contextlib.contextmanager
+def workspace() -> Iterator[Path]:
+    """A new folder inside the cache, in which to build entries."""
+    with tempfile.TemporaryDirectory(prefix=_WORKSPACE, dir=folder(), ignore_cleanup_errors=True) as path:
+        yield Path(path)
+
+
 def find(key: str) -> Path | None:
-    """The entry for `key`, if it is there and whole. Each file ends with the digest of the rest of it."""
-    path = _path(key)
+    """The entry for `key`, if it is there, whole and private. Each file ends with the digest of the rest."""
     try:
+        path = _path(key)
+        if not _is_private(path.stat()):
+            return None
         data = path.read_bytes()
     except OSError:
         return None
@@ -76,28 +95,40 @@ def find(key: str) -> Path | None:
 
 
 def add(file: Path, keys: Iterable[str]) -> None:
-    """Make `file`, which lies inside the cache folder, the entry for each of `keys`, atomically."""
-    digest = hashlib.sha256(file.read_bytes()).digest()
+    """Make `file`, which lies in a workspace, the entry for each of `keys`, atomically."""
+    data = file.read_bytes()
+    _make_room(folder(), len(data))
     with file.open("ab") as stream:
-        stream.write(digest)
+        stream.write(hashlib.sha256(data).digest())
+    file.chmod(0o700)
     for key in keys:
         staged = file.with_name(uuid.uuid4().hex)
         try:
             os.link(file, staged)
         except OSError:
-            shutil.copyfile(file, staged)
+            shutil.copy(file, staged)
         os.replace(staged, _path(key))
 
 
-@functools.cache
-def trim(folder: Path) -> None:
-    """Delete the oldest entries until the rest fit. Once in a process is enough."""
+def _make_room(folder: Path, size: int) -> None:
+    """Listing the folder is slow, so each time that it is done, room is made for many more entries."""
+    if _room.get(folder, 0) < size:
+        _room[folder] = max(size, _MAX_BYTES // 16)
+        _trim(folder, _MAX_BYTES - _room[folder])
+    _room[folder] -= size
+
+
+def _trim(folder: Path, limit: int) -> None:
+    """Delete the oldest entries until the rest fit, and the workspaces that killed processes have left."""
     entries = []
-    for path in folder.glob("*.kernel"):
+    for path in folder.iterdir():
         with contextlib.suppress(OSError):
             status = path.stat()
-            entries.append((status.st_mtime, status.st_size / status.st_nlink, path))
-    excess = sum(size for _, size, _ in entries) - _MAX_BYTES
+            if path.suffix == ".kernel":
+                entries.append((status.st_mtime_ns, status.st_size / status.st_nlink, path))
+            elif path.name.startswith(_WORKSPACE) and status.st_mtime < time.time() - _ABANDONED_SECONDS:
+                shutil.rmtree(path)
+    excess = sum(size for _, size, _ in entries) - limit
     for _, size, path in sorted(entries):
         if excess <= 0:
             break

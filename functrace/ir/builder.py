@@ -49,8 +49,9 @@ def building(builder: Builder) -> Iterator[Builder]:
 def collector_paused() -> Iterator[None]:
     """Passes allocate many objects that all survive, and Python's collector would walk them again and again."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        if was_enabled:  # or this thread could undo another's `enable`, for good
+            gc.disable()
         yield
     finally:
         if was_enabled:

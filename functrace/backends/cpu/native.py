@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import struct
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,7 +28,7 @@ def load_kernels(toolchain: Toolchain, kernels: Iterable[CpuKernel]) -> dict[str
     """The library of each kernel, by name. Those not in the cache are compiled together, in a file per core."""
     distinct = {kernel.name: kernel for kernel in kernels}
     keys = {name: toolchain.key(kernel.source) for name, kernel in distinct.items()}
-    libraries = {name: library for name, key in keys.items() if (library := toolchain.load(key))}
+    libraries = {name: library for name, key in keys.items() if (library := toolchain.load(key, name))}
     missing = sorted(
         (k for name, k in distinct.items() if name not in libraries), key=lambda k: -len(k.functions)
     )
@@ -90,18 +91,25 @@ class Steps:
     def callable(self, slot_count: int) -> Any:
         """A function of the addresses for slots 1 and up, which runs the steps."""
         code, pack = self.encoded(), struct.Struct(f"{slot_count + 1}Q").pack
-        run, last_failure, threads = (
-            self._runtime.ft_run,
-            self._runtime.ft_last_failure,
-            torch.get_num_threads,
-        )
-        last_failure.restype = ctypes.POINTER(_Failure)
+        run, last_failure = _entry_points(self._runtime)
+        threads = torch.get_num_threads
 
         def call(*addresses: int) -> None:
             if run(code, pack(0, *addresses), threads()):
                 raise _error(last_failure().contents, self.checks)
 
         return call
+
+
+@functools.cache
+def _entry_points(runtime: ctypes.CDLL) -> tuple[Any, Any]:
+    """`ft_run` releases Python's lock itself, so that a long loop can take it back to look for Ctrl-C."""
+    names = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
+    table = (ctypes.c_void_p * len(names)).in_dll(runtime, "ft_python")
+    table[:] = [address_of(ctypes.pythonapi, name) for name in names]
+    with_lock = ctypes.PyDLL("", handle=runtime._handle)
+    with_lock.ft_last_failure.restype = ctypes.POINTER(_Failure)
+    return with_lock.ft_run, with_lock.ft_last_failure
 
 
 def _error(failure: _Failure, checks: Sequence[Equation]) -> Exception:

@@ -6,13 +6,34 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 typedef long long i64;
 typedef struct { i64 check, whole; double real; } Failure;
-typedef struct { i64 threads; Failure failure; } Context;
+typedef struct { i64 threads, unpolled; void *python_thread; Failure failure; } Context;
 typedef void Step(char **arguments, Context *context);
 
-enum { OUT_OF_MEMORY = -1, STACK_WORK = 32768 };
+enum { OUT_OF_MEMORY = -1, INTERRUPTED = -2, STACK_WORK = 32768, WORK_PER_POLL = 1 << 26 };
+
+// Python's PyEval_SaveThread, PyEval_RestoreThread and PyErr_CheckSignals, filled in by native.py.
+struct { void *(*release)(void); void (*acquire)(void *); int (*check_signals)(void); } ft_python;
+
+// Runs Python's signal handlers now and then. One that raises leaves its exception set for the caller.
+static void poll_signals(Context *context, i64 work) {
+  if (context->failure.check || (context->unpolled += work) < WORK_PER_POLL) return;
+  context->unpolled = 0;
+  ft_python.acquire(context->python_thread);
+  if (ft_python.check_signals()) context->failure.check = INTERRUPTED;
+  context->python_thread = ft_python.release();
+}
+
+// OpenMP's threads do not survive a fork, and a child would wait for them for ever.
+static int can_use_pool(void) {
+  static _Atomic pid_t owner;
+  const pid_t self = getpid();
+  if (!owner) owner = self;
+  return owner == self;
+}
 
 static void run_steps(const i64 *code, char *const *slots, Context *context) {
   while (*code && !context->failure.check) {
@@ -27,10 +48,11 @@ static void run_steps(const i64 *code, char *const *slots, Context *context) {
 
 static _Thread_local Failure last_failure;
 
-// Returns whether a step failed. `ft_last_failure` then says how.
+// Is called with Python's lock held. Returns whether a step failed, and `ft_last_failure` then says how.
 int ft_run(const i64 *code, char *const *slots, int threads) {
-  Context context = {threads, {0, 0, 0}};
+  Context context = {threads, 0, ft_python.release(), {0, 0, 0}};
   run_steps(code, slots, &context);
+  ft_python.acquire(context.python_thread);
   if (context.failure.check) last_failure = context.failure;
   return context.failure.check != 0;
 }
@@ -61,7 +83,7 @@ void ft_launch(char **arguments, Context *context) {
   if (threads <= 1) {
     launch->rows(launch->buffers, 0, launch->trips, work, failures);
   } else {
-#pragma omp parallel for num_threads(context->threads) schedule(static, 1)
+#pragma omp parallel for num_threads(can_use_pool() ? context->threads : 1) schedule(static, 1)
     for (i64 thread = 0; thread < threads; thread++)
       launch->rows(launch->buffers, launch->trips * thread / threads, launch->trips * (thread + 1) / threads,
                    work + thread * pitch, failures + thread);
@@ -106,7 +128,7 @@ void ft_copy_runs(void *const *buffers, i64 begin, i64 end, char *work, Failure 
 // writes to `start`. Its first value is at `start`, and is moved aside if the first trip writes there.
 typedef struct {
   const i64 *body;
-  i64 length, arena_bytes, first_check, slot_count;
+  i64 length, work_per_trip, arena_bytes, first_check, slot_count;
   struct { char *start; i64 role, step, spare, bytes; } slots[];
 } Loop;
 
@@ -130,6 +152,7 @@ void ft_loop(char **arguments, Context *context) {
       else slots[2 + i] = writes_start == (role == CARRY_OUT) ? start : spare;
     }
     run_steps(loop->body, slots, context);
+    poll_signals(context, loop->work_per_trip);
   }
   if (context->failure.check > 0) context->failure.check += loop->first_check;
   free(arena);

@@ -31,8 +31,6 @@ Encoder = Callable[[Steps, Locator], None]
 Planner = Callable[[Program, Sequence[Strides]], Plan]
 
 _BYTES_PER_THREAD = 1 << 17
-# In elements: a native loop cannot be interrupted, so one that would take many seconds stays in Python.
-_MAX_LOOP_WORK = 1 << 34
 _ADVANCES, _CARRY_IN, _CARRY_OUT = range(3)
 
 
@@ -46,7 +44,7 @@ class NativePlan:
         self.reused = reused_arguments(plan, plan.donated) if plan.donated else {}
         self._plan_body = plan_body
         self._encoders: dict[int, Encoder] = {}
-        self.work = 0
+        self.work = 0  # in elements, by which a loop paces its polls for Ctrl-C
         for step in plan.steps:
             if encoder := self._encoder(step):
                 self._encoders[id(step)] = encoder
@@ -168,7 +166,7 @@ class NativePlan:
             self._plan_body(body, strides + [self._strides(x)[1:] for x in stacks]), self._plan_body
         )
         results = inner.result_bases()
-        if results is None or not length or length * inner.work > _MAX_LOOP_WORK:
+        if results is None or not length:
             return None
         self.kernels += inner.kernels
         self.work += length * inner.work
@@ -197,7 +195,8 @@ class NativePlan:
             code = ctypes.create_string_buffer(nested.encoded())
             steps.referents += (code, nested)
             first_values(steps, locate)
-            arguments: list[Any] = [ctypes.addressof(code), length, size, len(steps.checks), len(slots)]
+            sizes = length, min(inner.work + 1, 1 << 40), size, len(steps.checks), len(slots)
+            arguments: list[Any] = [ctypes.addressof(code), *sizes]
             arguments += itertools.chain.from_iterable(slots)
             steps.add("ft_loop", arguments)
             steps.checks += nested.checks

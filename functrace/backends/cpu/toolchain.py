@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -9,8 +10,8 @@ import shlex
 import shutil
 import signal
 import subprocess
-import tempfile
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,9 +46,10 @@ class Unit(NamedTuple):
     flags: tuple[str, ...] = ()
 
 
-def _start(command: Sequence[str]) -> subprocess.Popen[str]:
+@contextlib.contextmanager
+def _running(command: Sequence[str]) -> Iterator[subprocess.Popen[str]]:
     """In a process group of its own, so that the compiler's children can be stopped with it."""
-    return subprocess.Popen(
+    with subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -55,7 +57,21 @@ def _start(command: Sequence[str]) -> subprocess.Popen[str]:
         text=True,
         errors="replace",
         start_new_session=True,
-    )
+    ) as process:
+        try:
+            yield process
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    """A library that is unloaded with its last user: a process can map only some ten thousand."""
+    library = ctypes.CDLL(str(path))
+    weakref.finalize(library, ctypes.CDLL(None).dlclose, ctypes.c_void_p(library._handle)).atexit = False
+    return library
 
 
 class Toolchain:
@@ -73,17 +89,19 @@ class Toolchain:
     def key(self, source: str) -> str:
         return cache.key_of(self._identity, source)
 
-    def load(self, key: str) -> ctypes.CDLL | None:
+    def load(self, key: str, function: str) -> ctypes.CDLL | None:
+        """The cached library for `key`, if there is one and it has `function`."""
         path = cache.find(key)
         try:
-            return None if path is None else ctypes.CDLL(str(path))
+            library = None if path is None else _open(path)
         except OSError:
             return None
+        return library if hasattr(library, function) else None
 
     def _runtime(self) -> ctypes.CDLL:
         source = _RUNTIME.read_text()
         keys = [self.key(source)]
-        if library := self.load(keys[0]):
+        if library := self.load(keys[0], "ft_run"):
             return library
         try:
             # This binds to the OpenMP library that torch has loaded, so there is one pool of threads.
@@ -95,30 +113,22 @@ class Toolchain:
 
     def build(self, units: Sequence[Unit]) -> list[ctypes.CDLL]:
         """Compile the units side by side, cache them, and load them."""
-        processes: list[subprocess.Popen[str]] = []
         try:
-            cache.trim(cache.folder())
-            with tempfile.TemporaryDirectory(dir=cache.folder()) as folder:
-                files = [Path(folder, f"{number}.c") for number in range(len(units))]
+            with cache.workspace() as folder, contextlib.ExitStack() as running:
+                files = [folder / f"{number}.so" for number in range(len(units))]
+                processes = []
                 for unit, file in zip(units, files, strict=True):
-                    file.write_text(unit.source)
-                    command = [
-                        *self._command,
-                        *unit.flags,
-                        str(file),
-                        "-o",
-                        str(file.with_suffix(".so")),
-                        "-lm",
-                    ]
-                    processes.append(_start(command))
+                    source = file.with_suffix(".c")
+                    source.write_text(unit.source)
+                    command = [*self._command, *unit.flags, str(source), "-o", str(file), "-lm"]
+                    processes.append(running.enter_context(_running(command)))
                 return [self._finish(*job) for job in zip(processes, units, files, strict=True)]
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise BackendError(f"Compiling with {self._command[0]} failed: {error}.") from error
-        finally:
-            for process in processes:
-                if process.poll() is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-                    process.communicate()
+        except subprocess.TimeoutExpired as error:
+            message = f"The C compiler {self._command[0]} was stopped after {_TIMEOUT_SECONDS} seconds."
+            raise BackendError(f"{message} {_ADVICE}") from error
+        except OSError as error:
+            advice = "Check the compiler, and the folder that FUNCTRACE_CACHE_DIR names."
+            raise BackendError(f"Compiling with {self._command[0]} failed: {error}. {advice}") from error
 
     def _finish(self, process: subprocess.Popen[str], unit: Unit, file: Path) -> ctypes.CDLL:
         output, _ = process.communicate(timeout=_TIMEOUT_SECONDS)
@@ -126,17 +136,22 @@ class Toolchain:
             raise BackendError(
                 f"The C compiler {self._command[0]} failed. {_ADVICE}\n{output[:2000]}".rstrip()
             )
-        built = file.with_suffix(".so")
-        cache.add(built, unit.keys)
-        return ctypes.CDLL(str(built))
+        library = _open(file)
+        with contextlib.suppress(OSError):  # a full disk costs only the next process some time
+            cache.add(file, unit.keys)
+        return library
 
 
 @functools.cache
 def _toolchain(configured: str | None, path: str | None) -> Toolchain | BackendError:
-    for command in [shlex.split(configured)] if configured else [["cc"], ["gcc"], ["clang"]]:
+    try:
+        commands = [shlex.split(configured)] if configured else [["cc"], ["gcc"], ["clang"]]
+    except ValueError as error:
+        return BackendError(f"CC={configured} does not name a compiler: {error}. {_ADVICE}")
+    for command in commands:
         if found := shutil.which(command[0], path=path):
             try:
-                return Toolchain([found, *command[1:]])
+                return Toolchain([os.path.abspath(found), *command[1:]])
             except BackendError as error:
                 return error
     return BackendError(f"No C compiler was found{f' at CC={configured}' if configured else ''}. {_ADVICE}")

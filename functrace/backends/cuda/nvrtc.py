@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import os
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -72,9 +71,8 @@ def compile_source(source: str, architecture: int) -> Compiled:
 def _cubin(source: str, architecture: int) -> Path:
     key = cache.key_of(repr((cupy().cuda.nvrtc.getVersion(), architecture, _OPTIONS)), source)
     if (path := cache.find(key)) is None:
-        cache.trim(cache.folder())
-        with tempfile.TemporaryDirectory(dir=cache.folder()) as folder:
-            file = Path(folder, "cubin")
+        with cache.workspace() as folder:
+            file = folder / "cubin"
             file.write_bytes(compile_source(source, architecture).cubin)
             cache.add(file, [key])
         path = cache.find(key)
