@@ -82,6 +82,15 @@ def _history(tensors: Sequence[torch.Tensor]) -> set[Any]:
     return found
 
 
+def _reach_others(
+    roots: Sequence[torch.Tensor], shared: Sequence[bool], used: Sequence[torch.Tensor]
+) -> bool:
+    """Whether one of `used` is a root, other than the root's own place there if it is `shared`, or comes from one."""
+    history, counts = _history(used), Counter(map(id, used))
+    pairs = zip(roots, shared, strict=True)
+    return any(counts[id(x)] > own or (x.grad_fn or id(x)) in history for x, own in pairs)
+
+
 def _has_outside_path(trace: Trace, inputs: Sequence[Atom], outputs: Sequence[Atom]) -> bool:
     """Whether `inputs` also reach `outputs` through another tensor that was handed to this trace."""
     sources: dict[Atom, Any] = {var: storage.source for var, storage in trace.externals.items()}
@@ -91,11 +100,16 @@ def _has_outside_path(trace: Trace, inputs: Sequence[Atom], outputs: Sequence[At
     roots = [var for var in dict.fromkeys(inputs) if var in sources]
     parent = trace.parent
     if parent is None:
-        history, counts = _history(list(used.values())), Counter(map(id, used.values()))
-        return any(
-            counts[id(sources[var])] > (var in used) or (sources[var].grad_fn or id(sources[var])) in history
-            for var in roots
-        )
+        shared = [var in used for var in roots]
+
+        def is_closed(*tensors: torch.Tensor) -> bool:
+            return not _reach_others(tensors[: len(shared)], shared, tensors[len(shared) :])
+
+        if len(used) == 1 and roots == list(used):
+            return False
+        if roots:
+            trace.reader.require("the autograd history of its inputs", is_closed, [*roots, *used])
+        return bool(roots) and not is_closed(*[sources[var] for var in (*roots, *used)])
     outer = {var: parent.alias(sources[var]).value for var in (*roots, *used)}
     for root in roots:
         reached = dependents(parent.builder.equations, [outer[root]])
@@ -141,7 +155,7 @@ def _grad(
     if not all(x.requires_grad for x in inputs) or not all(y.dtype in INEXACT for y in ys):
         raise DifferentiationError(located("One of the differentiated Tensors does not require grad."))
     if any(isinstance(x, Literal) for x in xs):
-        advice = "Call .requires_grad_() on it instead of passing requires_grad=True."
+        advice = "Call .requires_grad_() on a clone of it."
         raise UnsupportedError(
             located("torch.autograd.grad cannot tell this constant from others.", advice=advice)
         )

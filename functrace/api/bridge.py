@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from functrace import backends
-from functrace.api import execution
+from functrace.api import execution, pytrees
 from functrace.api.residuals import for_two_passes, split_program
 from functrace.backends import ResultStrides
 from functrace.compiler.budget import has_budget
@@ -109,7 +109,5 @@ def call_with_history(
     is_derivative: bool,
     strides: ResultStrides,
 ) -> list[torch.Tensor]:
-    savable = [
-        operand.clone() if operand.is_inference() else operand for operand in execution.resolved(operands)
-    ]
+    savable = [x.clone() if pytrees.has_no_version(x) else x for x in execution.resolved(operands)]
     return list(FunctraceFunction.apply(program, backend, is_derivative, strides, *savable))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from types import MethodType
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from functrace.api.bodies import Leaves
 from functrace.api.derivatives import stop_gradient
 from functrace.api.execution import call, needs_history
 from functrace.api.rule_tracing import UNREADABLE, attempt, require_pure, stage_backward
-from functrace.api.staging import Function, Staged, name_of, stage, wraps
+from functrace.api.staging import Function, Staged, name_of, stage
+from functrace.api.wrappers import Wrapper
 from functrace.errors import DifferentiationError, StructureError
 from functrace.ir import Atom, Program, TensorType, Var
 from functrace.ir.origin import located, user_location
@@ -105,18 +106,18 @@ class _State(threading.local):
 _state = _State()
 
 
-class _CustomFunction:
+class _CustomFunction(Wrapper):
     def __init__(self, f: Function, nondiff_argnums: int | Iterable[int] = ()) -> None:
-        wraps(f)(self)
+        self._nondiff = {nondiff_argnums} if isinstance(nondiff_argnums, int) else set(nondiff_argnums)
+        super().__init__(f, functools.partial(type(self), nondiff_argnums=self._nondiff))
         self.name = name_of(f)
         self.forward: Function | None = None
         self._function = f
-        self._nondiff = {nondiff_argnums} if isinstance(nondiff_argnums, int) else set(nondiff_argnums)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+    def _rules(self) -> dict[str, Any]:
+        return {name: rule for name, rule in vars(self).items() if name in ("forward", "backward")}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         args = self._positional(args, kwargs)
         own = _state.own_call
         if own is not None and own.answers(self, args):

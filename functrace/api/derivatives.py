@@ -13,7 +13,8 @@ from functrace.api import pytrees
 from functrace.api.differentiated import Argnums, Differentiated, TangentTree, differentiate, positions_of
 from functrace.api.execution import call, call_staged, derived
 from functrace.api.residuals import Kept, Split, for_two_passes, split_program
-from functrace.api.staging import Function, wraps
+from functrace.api.staging import Function
+from functrace.api.wrappers import stands_for
 from functrace.compiler.budget import has_budget
 from functrace.errors import DifferentiationError, StructureError
 from functrace.ir import Program, TensorType, zeros
@@ -42,7 +43,7 @@ def _require_scalar(output: Any) -> None:
 
 
 def _gradient(function: Function, argnums: Argnums, has_aux: bool, keep_value: bool) -> Function:
-    @wraps(function)
+    @stands_for(_gradient, function, argnums=argnums, has_aux=has_aux, keep_value=keep_value)
     def gradient(*args: Any, **kwargs: Any) -> Any:
         traced = differentiate(
             function, args, kwargs, positions_of(argnums, len(args)), has_aux, _require_scalar

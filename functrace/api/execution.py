@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ from functrace.tracing.tracer import Tracer, leak_error
 
 _PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 _CACHE_SIZE = 256
+# The traces of each jitted function, by id.
+caches: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @functools.lru_cache(maxsize=_CACHE_SIZE)
@@ -109,15 +112,11 @@ def call_staged(
     return outputs
 
 
-class Generation:
-    """Counts calls of `clear_caches`, so that each jitted function can tell that its traces are void."""
-
-    current = 0
-
-
 def clear_caches() -> None:
     """Forget every trace and compiled program, and free pooled memory. Kernels stay cached on disk."""
-    Generation.current += 1
+    for reference in caches.valuerefs():  # a copy, since another thread may be adding one
+        if (cache := reference()) is not None:
+            cache.clear()
     derived.cache_clear()
     opaque.clear_caches()
     executable_for.cache_clear()

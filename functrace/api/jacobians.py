@@ -7,8 +7,9 @@ from typing import Any
 from functrace.api import pytrees
 from functrace.api.differentiated import Argnums, TangentTree, differentiate, positions_of
 from functrace.api.execution import call_staged, derived
-from functrace.api.staging import Function, wraps
+from functrace.api.staging import Function
 from functrace.api.vmap import require_chunk_size
+from functrace.api.wrappers import stands_for
 from functrace.errors import DifferentiationError
 from functrace.ir.origin import located
 from functrace.transforms.jacobian import jacobian_program
@@ -29,7 +30,7 @@ def _jacobian(
 ) -> Function:
     require_chunk_size(chunk_size)
 
-    @wraps(f)
+    @stands_for(_jacobian, f, argnums=argnums, has_aux=has_aux, chunk_size=chunk_size, reverse=reverse)
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         traced = differentiate(f, args, kwargs, positions_of(argnums, len(args)), has_aux)
         _require_real(traced.inputs, "args")

@@ -3,32 +3,24 @@
 from __future__ import annotations
 
 import inspect
-import threading
-import types
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from functrace import backends
-from functrace.api import execution, pytrees
+from functrace.api import pytrees
+from functrace.api.edits import apply_edits, call_noting_edits
+from functrace.api.keys import Key, ambient_state, float_operand, is_float, metadata, static_key
 from functrace.api.modules import jit_module
-from functrace.api.staging import Function, Staged, lift, name_of, stage, wraps
-from functrace.api.variants import (
-    Shortcut,
-    Variant,
-    ambient_state,
-    float_operand,
-    is_float,
-    metadata,
-    static_key,
-)
+from functrace.api.references import References
+from functrace.api.retracing import Cause, Retracing
+from functrace.api.shortcut import Shortcut
+from functrace.api.staging import Function, Staged, lift, name_of, stage
+from functrace.api.variants import Variant, Variants
+from functrace.api.wrappers import Wrapper
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.trace import Trace, state
-
-_MAX_KEYS = 64
-# Traces kept for one key, which differ in the values that they read.
-_MAX_VARIANTS = 8
 
 
 class Options(NamedTuple):
@@ -41,90 +33,94 @@ class Options(NamedTuple):
         return jit_module(f, self.__call__) if isinstance(f, torch.nn.Module) else Jitted(f, self)
 
 
-class Jitted:
+def _key(
+    tree: pytrees.Tree, leaves: list[Any], static: Collection[int], backend: str
+) -> tuple[Key, list[torch.Tensor]]:
+    """Also returns the leaves that are operands, as tensors."""
+    key: list[Hashable] = [tree, backend, ambient_state()]
+    arguments = []
+    for position, leaf in enumerate(leaves):
+        if position in static:
+            key.append(static_key(leaf))
+        elif isinstance(leaf, torch.Tensor):
+            key.append(metadata(leaf))
+            arguments.append(leaf)
+        elif is_float(leaf):
+            key.append(float)
+            arguments.append(float_operand(leaf))
+        else:
+            key.append(static_key(leaf))
+    return tuple(key), arguments
+
+
+def _settled(before: References, roots: list[Any], others: list[Variant]) -> References | Cause:
+    """The guards for a trace that has just ended, or why it is good for this call alone."""
+    if before.generators_moved():
+        return Cause("Python's or NumPy's random state, which it draws from", "Draw with torch instead.")
+    if before.unchanged():
+        return before
+    after, change = References(roots), before.changed_state()
+    if change or after.holds_tracers:
+        subject = change or next(before.changes(), "a traced tensor")
+        return Cause(f"{subject}, which it assigns", "Return the new value, or update a tensor in place.")
+    for variant in others:
+        if variant.references.changed_state() is None:
+            variant.references.accept_changes()  # such as a line appended to a log
+    return after
+
+
+class Jitted(Wrapper):
     """A function whose traces are cached. See `jit`."""
 
     def __init__(self, f: Function, options: Options) -> None:
-        wraps(f)(self)
+        super().__init__(f, options.__call__)
         self.backend = options.backend
-        self._function = f
         self._static = _Parameters.of(f, options.static_argnums, options.static_argnames)
         self._donated = _Parameters.of(f, options.donate_argnums, ())
-        self._variants: dict[Hashable, list[Variant]] = {}
-        self._generation = execution.Generation.current
-        self._shortcut: Shortcut | None = None
-        self._lock = threading.Lock()
+        self._variants = Variants(f)
+        self._retracing = Retracing(f)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if state.trace is not None:
-            return self._function(*args, **kwargs)
+            return self.__wrapped__(*args, **kwargs)
         leaves, tree = pytrees.flatten_arguments((args, kwargs))
         backend = backends.requested(self.backend, backends.KERNELS)
-        if self._generation != execution.Generation.current:
-            self._variants, self._shortcut, self._generation = {}, None, execution.Generation.current
-        shortcut = self._shortcut
+        variants = self._variants
+        shortcut = variants.shortcut
         if shortcut and (result := shortcut.attempt(tree, leaves, backend)) is not NotImplemented:
             return result
         static = self._static.leaves_in(tree)
-        variant, operands = self._look_up(tree, leaves, static, backend)
+        key, arguments = _key(tree, leaves, static, backend)
+        variant, operands = variants.find(key, arguments) or self._trace(key, leaves, static, arguments)
         result = variant.run(operands, backend)
-        if variant.shortcut is None and Shortcut.suits(variant, operands):
+        if variant.is_kept and variant.shortcut is None and Shortcut.suits(variant, operands):
             variant.shortcut = Shortcut(variant, tree, leaves, static, operands, backend)
-        self._shortcut = variant.shortcut
-        return result
+        variants.shortcut = variant.shortcut
+        return apply_edits(result, args, kwargs)
 
-    def _look_up(
-        self, tree: pytrees.Tree, leaves: list[Any], static: Collection[int], backend: str
+    def _trace(
+        self, key: Key, leaves: list[Any], static: Collection[int], arguments: list[torch.Tensor]
     ) -> tuple[Variant, list[torch.Tensor]]:
-        """The variant for a call, traced now if there is none, and its operands."""
-        key: list[Hashable] = [tree, backend, ambient_state()]
-        arguments = []
-        for position, leaf in enumerate(leaves):
-            if position in static:
-                key.append(static_key(leaf))
-            elif isinstance(leaf, torch.Tensor):
-                key.append(metadata(leaf))
-                arguments.append(leaf)
-            elif is_float(leaf):
-                key.append(float)
-                arguments.append(float_operand(leaf))
-            else:
-                key.append(static_key(leaf))
-        variants = self._variants_for(tuple(key))
-        for variant in tuple(variants):
-            if not variant.is_current():
-                variants[:] = [other for other in variants if other is not variant]
-            elif (operands := variant.operands_for(arguments)) is not None:
-                return variant, operands
-        earlier = [other.references for group in list(self._variants.values()) for other in group]
-        intact = [references for references in earlier if references.unchanged()]
+        tree, others = key[0], self._variants.drop_stale()
+        causes = [] if self._retracing.has_warned else self._variants.causes(key)
+        roots = [self.__wrapped__, *(leaf for leaf in leaves if not isinstance(leaf, torch.Tensor))]
+        before = References(roots)
         staged = self._stage(leaves, tree, static, arguments)
-        for references in intact:
-            references.accept_changes()  # they are the function's own, such as a line appended to a log
-        roots = [leaf for leaf in leaves if not isinstance(leaf, torch.Tensor)]
+        outcome = _settled(before, roots, others)
         given = [
             i
             for i, x in enumerate(leaves)
             if i not in static and (isinstance(x, torch.Tensor) or is_float(x))
         ]
         donated = self._donated.leaves_in(tree)
-        variant = Variant(
-            staged, arguments, [self._function, *roots], [n for n, i in enumerate(given) if i in donated]
-        )
-        variants[:] = [variant, *variants[: _MAX_VARIANTS - 1]]
+        references = before if isinstance(outcome, Cause) else outcome
+        variant = Variant(staged, arguments, references, [n for n, i in enumerate(given) if i in donated])
+        if isinstance(outcome, Cause):
+            causes = [outcome]
+        else:
+            self._variants.add(key, variant)
+        self._retracing.record(causes)
         return variant, arguments + staged.captured
-
-    def _variants_for(self, key: Hashable) -> list[Variant]:
-        variants = self._variants.get(key)
-        if variants is None:
-            with self._lock:
-                if len(self._variants) >= _MAX_KEYS:
-                    del self._variants[next(iter(self._variants))]
-                variants = self._variants.setdefault(key, [])
-        return variants
 
     def _stage(
         self, leaves: list[Any], tree: pytrees.Tree, static: Collection[int], arguments: list[torch.Tensor]
@@ -141,9 +137,9 @@ class Jitted:
 
         def body(trace: Trace) -> Any:
             args, kwargs = tree.unflatten([stand_in(trace, *item) for item in enumerate(leaves)])
-            return self._function(*args, **kwargs)
+            return call_noting_edits(self.__wrapped__, args, kwargs)
 
-        return stage(name_of(self._function), body, pass_operands=True)
+        return stage(name_of(self.__wrapped__), body, pass_operands=True)
 
 
 class _Parameters(NamedTuple):

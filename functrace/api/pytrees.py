@@ -12,7 +12,7 @@ import numpy as np
 import optree
 import torch
 
-from functrace.errors import StructureError
+from functrace.errors import StructureError, UnsupportedError
 from functrace.ir import TensorType
 from functrace.ir.origin import located
 from functrace.tracing import torch_internals
@@ -22,6 +22,7 @@ from functrace.tracing.tracer import type_of
 # An optree.PyTreeSpec, whose own annotations make every rebuilt tree unusable to a type checker.
 Tree = Any
 _NAMESPACE = "functrace"
+_SHARES_WITH_ARRAY = "_functrace_shares_with_array"
 _PLAIN_LEAVES = frozenset({torch.Tensor, torch.nn.Parameter, float, int, bool, str})
 
 # Functions can see a dict's order, so it is part of the structure. This holds in our namespace only.
@@ -83,22 +84,49 @@ def flatten(tree: Any) -> tuple[list[Any], Tree]:
     return flatten(tree) if registered else (leaves, structure)
 
 
+def nodes(tree: Any) -> list[Any]:
+    """The containers in a tree that has been flattened before, outermost first."""
+    seen: list[Any] = []
+    leaves = set(map(id, optree.tree_leaves(tree, seen.append, namespace=_NAMESPACE)))  # type: ignore[arg-type]
+    return [node for node in seen if id(node) not in leaves]
+
+
 def flatten_arguments(tree: Any) -> tuple[list[Any], Tree]:
     """Like `flatten`, with NumPy arrays as tensors."""
     leaves, structure = flatten(tree)
     if _PLAIN_LEAVES.issuperset(map(type, leaves)):
         return leaves, structure
-    return [from_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves], structure
+    return [from_numpy(leaf) if _is_numeric_array(leaf) else leaf for leaf in leaves], structure
+
+
+def _is_numeric_array(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
 
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:
+    if hasattr(array, "mask"):
+        raise UnsupportedError(
+            located("A tensor cannot hold a masked array.", advice="Pass array.filled(...).")
+        )
     aligned = array.flags.aligned and all(
         stride >= 0 and stride % array.itemsize == 0 for stride in array.strides
     )
-    if not (array.flags.writeable and array.dtype.isnative and aligned):
+    shares_memory = array.flags.writeable and array.dtype.isnative and aligned
+    if not shares_memory:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     with torch_internals.untraced():
-        return torch.from_numpy(array)
+        tensor = torch.from_numpy(array)
+    tensor.__dict__[_SHARES_WITH_ARRAY] = shares_memory
+    return tensor
+
+
+def is_copy_of_array(tensor: torch.Tensor) -> bool:
+    return tensor.__dict__.get(_SHARES_WITH_ARRAY) is False
+
+
+def has_no_version(tensor: torch.Tensor) -> bool:
+    """Whether a write to `tensor` could go uncounted, so that a backward pass must keep a copy of it."""
+    return tensor.is_inference() or tensor.__dict__.get(_SHARES_WITH_ARRAY, False)
 
 
 def as_tensor(leaf: Any, dtype: torch.dtype | None = None) -> Any:

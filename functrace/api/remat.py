@@ -9,10 +9,12 @@ import torch
 
 from functrace import primitives as p
 from functrace.api import pytrees
+from functrace.api.edits import apply_edits, call_noting_edits
 from functrace.api.execution import call_staged
 from functrace.api.staging import Function, stage_call, wraps
+from functrace.api.wrappers import stands_for
 from functrace.policies import Policy, everything_saveable, nothing_saveable
-from functrace.tracing.trace import state
+from functrace.tracing.trace import current_trace, state
 from functrace.tracing.tracer import Tracer
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b|b)?\s*", re.IGNORECASE)
@@ -45,13 +47,20 @@ def remat(f: Function, *, policy: Policy | None = None, budget: float | str | No
     limit = None if budget is None else budget_in_bytes(budget)
     chosen = policy or (nothing_saveable if limit is None else everything_saveable)
 
+    def in_region(*args: Any, **kwargs: Any) -> Any:
+        with current_trace().region(chosen, limit):
+            return f(*args, **kwargs)
+
     @wraps(f)
+    def noting_edits(*args: Any, **kwargs: Any) -> Any:
+        return call_noting_edits(in_region, args, kwargs)
+
+    @stands_for(remat, f, policy=policy, budget=budget)
     def rematerialized(*args: Any, **kwargs: Any) -> Any:
         if state.trace is not None:
-            with state.trace.region(chosen, limit):
-                return f(*args, **kwargs)
-        staged, operands = stage_call(rematerialized, args, kwargs, pass_operands=True)
-        return staged.results(operands, call_staged(staged, operands))
+            return in_region(*args, **kwargs)
+        staged, operands = stage_call(noting_edits, args, kwargs, pass_operands=True)
+        return apply_edits(staged.results(operands, call_staged(staged, operands)), args, kwargs)
 
     return rematerialized
 

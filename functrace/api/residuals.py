@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from functrace import backends
+from functrace.api import pytrees
 from functrace.backends import ResultStrides
 from functrace.compiler.budget.part import Part
 from functrace.compiler.recompute import save_less
@@ -111,18 +112,21 @@ class Kept:
     """Tensors kept for a later call, which must find them as they were."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        # A tracer has no version counter, but its clone is free. Nor has an inference tensor.
+        # A tracer has no version counter, but its clone is free.
         traced = state.trace is not None
-        self._tensors = [x.clone() if traced or x.is_inference() else x for x in tensors]
+        self._tensors = [x.clone() if traced or pytrees.has_no_version(x) else x for x in tensors]
         self._versions = [None if traced or x.is_inference() else x._version for x in self._tensors]
 
+    def _written(self) -> torch.Tensor | None:
+        pairs = zip(self._tensors, self._versions, strict=True)
+        return next((x for x, version in pairs if version is not None and x._version != version), None)
+
     def get(self) -> list[torch.Tensor]:
-        for tensor, version in zip(self._tensors, self._versions, strict=True):
-            if version is not None and tensor._version != version:
-                message = (
-                    f"An input of shape {tuple(tensor.shape)} was modified in place since the forward pass."
-                )
-                raise RuntimeError(
-                    located(message, advice="Pass a clone, or use the derivative before the write.")
-                )
+        if (tensor := self._written()) is not None:
+            message = f"An input of shape {tuple(tensor.shape)} was modified in place since the forward pass."
+            raise RuntimeError(
+                located(message, advice="Pass a clone, or use the derivative before the write.")
+            )
+        if state.trace is not None and any(version is not None for version in self._versions):
+            state.trace.reader.require("an input of the forward pass", lambda: self._written() is None)
         return self._tensors

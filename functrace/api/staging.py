@@ -14,6 +14,7 @@ from functrace import backends
 from functrace.api import pytrees
 from functrace.api.objects import flatten_result
 from functrace.api.pytrees import Tree
+from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Effect, Program, TensorType
 from functrace.ir.origin import located
 from functrace.ir.strides import Strides, preserved_strides
@@ -108,6 +109,9 @@ def _as_float(value: Any) -> Any:
 
 
 def _check_writable(target: torch.Tensor, tracked: bool) -> None:
+    if pytrees.is_copy_of_array(target):
+        message = "The function writes to a NumPy array that is read-only, or that torch cannot share."
+        raise UnsupportedError(located(message, advice="Pass array.copy()."))
     if state.trace is None and tracked and torch.is_grad_enabled() and target.requires_grad:
         base = target if target._base is None else target._base
         if base.is_leaf:

@@ -3,64 +3,38 @@
 from __future__ import annotations
 
 import collections
+import functools
+import itertools
+import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from functrace.api import execution, pytrees
+from functrace.api import execution
+from functrace.api.keys import Key, metadata, weakly_held
 from functrace.api.references import References
-from functrace.api.staging import Computed, Passed, Staged
-from functrace.ir import CPU, Atom
+from functrace.api.retracing import Cause, differences
+from functrace.api.shortcut import Shortcut
+from functrace.api.staging import Function, Passed, Staged
+from functrace.ir import Atom
 from functrace.ir.random_state import RandomState, generators_of
 from functrace.tracing import torch_internals
 from functrace.tracing.overlap import footprint
-from functrace.tracing.trace import check_supported, is_scalar_operand
+from functrace.tracing.trace import is_scalar_operand
+
+_MAX_KEYS = 64
+# Traces kept for one key, which differ in the values that they read.
+_MAX_VARIANTS = 8
+# Of the tensors that a function can reach and does not compute with, but may ask for a shape or a dtype.
+_MAX_BYSTANDERS = 64
 
 
-class _Identity:
-    """A key for a static value that cannot be hashed, or whose equality says too little."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
-
-
-def static_key(value: Any) -> Any:
-    if isinstance(value, float | complex | np.generic):
-        return type(value), repr(value)
-    if isinstance(value, torch.Tensor) or not isinstance(value, Hashable):
-        return _Identity(value)
-    return type(value), value
-
-
-def is_float(leaf: Any) -> bool:
-    return isinstance(leaf, float | np.floating)
-
-
-def float_operand(value: Any) -> torch.Tensor:
-    return torch.scalar_tensor(value, dtype=torch.float64, device=CPU)
-
-
-def metadata(tensor: torch.Tensor) -> Hashable:
-    try:
-        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad, tensor.layout
-    except RuntimeError:
-        check_supported(tensor)
-        raise
-
-
-def ambient_state() -> Hashable:
-    autocast = torch_internals.autocast_enabled() and tuple(
-        (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")
-    )
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, torch_internals.default_device()
+def _bystanders(references: References, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    known = set(map(id, operands))
+    plain = (x for x in references.tensors if type(x) in (torch.Tensor, torch.nn.Parameter))
+    dense = (x for x in plain if id(x) not in known and x.layout is torch.strided and not x.is_nested)
+    return list(itertools.islice(dense, _MAX_BYSTANDERS))
 
 
 def _sharing(staged: Staged, operands: Sequence[torch.Tensor]) -> list[tuple[int, int, int]]:
@@ -81,29 +55,41 @@ class Variant:
     """One trace, with all that must still hold for it to stand for another call."""
 
     def __init__(
-        self, staged: Staged, arguments: Sequence[torch.Tensor], roots: Iterable[Any], donated: Iterable[int]
+        self,
+        staged: Staged,
+        arguments: Sequence[torch.Tensor],
+        references: References,
+        donated: Iterable[int],
     ) -> None:
         self.staged = staged
         returned = {leaf.operand for leaf in staged.result_leaves if type(leaf) is Passed}
         self.donated = [] if staged.writes else [index for index in donated if index not in returned]
-        self.references = References(roots)
+        self.references = references
         pinned = {var for guard in staged.guards for equation in guard.equations for var in equation.outputs}
         self._pinned = [var for var in staged.program.inputs if var in pinned]
         self.captured = staged.captured[: len(staged.captured) - len(self._pinned)]
         self.watched = [x for x in self.captured if not is_scalar_operand(x)]
+        self.watched += _bystanders(references, [*arguments, *self.captured])
         self._metadata = list(map(metadata, self.watched))
         self.shortcut: Shortcut | None = None
+        self.is_kept = False
+        self.last_failure: Cause | None = None
         self._generators = generators_of(equation for guard in staged.guards for equation in guard.equations)
         self._sharing = staged.writes and _sharing(staged, [*arguments, *self.captured])
 
     def is_current(self) -> bool:
         return self.references.unchanged() and list(map(metadata, self.watched)) == self._metadata
 
+    def staleness(self) -> Cause:
+        change = next(self.references.changes(), "the shape, dtype or requires_grad of a captured tensor")
+        return Cause(str(change), "Pass it as an argument, or keep it in a tensor that you update in place.")
+
     def operands_for(self, arguments: list[torch.Tensor]) -> list[torch.Tensor] | None:
         """The program's operands for this call, or None, with nothing changed, if a guard fails."""
         staged = self.staged
         operands = arguments + self.captured
         if staged.writes and _sharing(staged, operands) != self._sharing:
+            self.last_failure = Cause("the memory that its arguments share", "Clone those that it writes to.")
             return None
         if not staged.guards:
             return operands
@@ -112,8 +98,12 @@ class Variant:
         )
         before = RandomState(self._generators)
         with torch.no_grad(), torch_internals.without_autocast():
-            if all(guard.holds(values) for guard in staged.guards):
-                return operands + [values[var] for var in self._pinned]
+            failed = next((guard for guard in staged.guards if not guard.holds(values)), None)
+        if failed is None:
+            return operands + [values[var] for var in self._pinned]
+        self.last_failure = Cause(
+            failed.subject, "Move that out of it, or use torch.where or functrace.cond."
+        )
         before.restore()
         return None
 
@@ -142,69 +132,73 @@ class Variant:
         return execution.execute(executable, operands)
 
 
-class Shortcut:
-    """The last call's variant, reached with the least work if this call is of the same kind.
+class _Group:
+    """The traces for one key, newest first, and why the last one to be dropped was."""
 
-    It serves only calls with nothing to do but run: no value guards, no writes, and no history to record.
-    """
+    def __init__(self) -> None:
+        self.variants: list[Variant] = []
+        self.cause: Cause | None = None
+        self.watchers: list[weakref.ref[Any]] = []
 
-    def __init__(
-        self,
-        variant: Variant,
-        tree: pytrees.Tree,
-        leaves: list[Any],
-        static: Any,
-        operands: list[torch.Tensor],
-        backend: str,
-    ) -> None:
-        staged = variant.staged
-        self._variant, self._tree, self._backend, self._ambient = variant, tree, backend, ambient_state()
-        others = {
-            i: leaf for i, leaf in enumerate(leaves) if i in static or not isinstance(leaf, torch.Tensor)
-        }
-        self._floats = [i for i, leaf in others.items() if i not in static and is_float(leaf)]
-        self._statics = [(i, static_key(leaf)) for i, leaf in others.items() if i not in self._floats]
-        self._operands = [i for i in range(len(leaves)) if i not in others or i in self._floats]
-        self._tensors_match = torch_internals.tensor_guard(
-            [*operands[: len(self._operands)], *variant.watched]
-        )
-        strides = tuple(operand.stride() for operand in operands)
-        self._run = execution.executable_for(staged.program, strides, backend, staged.strides)
-        self._returns_tensors = all(
-            type(leaf) is Computed and leaf.is_tensor for leaf in staged.result_leaves
-        )
+    def drop_stale(self) -> list[Variant]:
+        """Returns the others."""
+        current = []
+        for variant in self.variants:
+            if variant.is_current():
+                current.append(variant)
+            else:
+                self.cause = variant.staleness()
+        self.variants = current
+        return current
+
+
+class Variants:
+    """One function's traces. There is no lock: at worst, two threads trace the same call."""
+
+    def __init__(self, f: Function) -> None:
+        execution.caches[id(self)] = self
+        self.shortcut: Shortcut | None = None
+        self._function = f
+        self._groups: dict[Key, _Group] = {}
+        self._last_key: Key | None = None
+
+    def clear(self) -> None:
+        self.shortcut, self._groups, self._last_key = None, {}, None
+
+    def find(self, key: Key, arguments: list[torch.Tensor]) -> tuple[Variant, list[torch.Tensor]] | None:
+        """The variant for a call, and its operands."""
+        group = self._groups.get(key)
+        for variant in group.variants if group else ():
+            if variant.is_current() and (operands := variant.operands_for(arguments)) is not None:
+                return variant, operands
+        return None
+
+    def drop_stale(self) -> list[Variant]:
+        """Let go of what outdated traces have captured. Returns the others."""
+        self.shortcut = None
+        return [variant for group in list(self._groups.values()) for variant in group.drop_stale()]
+
+    def causes(self, key: Key) -> list[Cause]:
+        """Why `find` has found nothing."""
+        group = self._groups.get(key)
+        if group is None:
+            return list(differences(self._function, key, self._last_key)) if self._last_key else []
+        cause = next((variant.last_failure for variant in group.variants), group.cause)
+        return [cause] if cause else []
+
+    def add(self, key: Key, variant: Variant) -> None:
+        variant.is_kept = True
+        group = self._groups.setdefault(key, _Group())
+        group.variants = [variant, *group.variants[: _MAX_VARIANTS - 1]]
+        forget = functools.partial(Variants._forget, weakref.ref(self), key)
+        group.watchers = [weakref.ref(value, forget) for value in weakly_held(key)]
+        self._last_key = key
+        for oldest in list(self._groups)[:-_MAX_KEYS]:
+            self._groups.pop(oldest, None)
 
     @staticmethod
-    def suits(variant: Variant, operands: list[torch.Tensor]) -> bool:
-        staged = variant.staged
-        is_plain = all(a is b for a, b in zip(execution.resolved(operands), operands, strict=True))
-        busy = (
-            variant.donated
-            or staged.guards
-            or staged.writes
-            or execution.needs_history(operands)
-            or torch_internals.autocast_enabled()
-        )
-        return is_plain and not busy
-
-    def attempt(self, tree: pytrees.Tree, leaves: list[Any], backend: str) -> Any:
-        """The call's result, or NotImplemented."""
-        variant = self._variant
-        if tree != self._tree or backend != self._backend or ambient_state() != self._ambient:
-            return NotImplemented
-        if self._floats or self._statics:
-            if any(static_key(leaves[i]) != key for i, key in self._statics) or not all(
-                is_float(leaves[i]) for i in self._floats
-            ):
-                return NotImplemented
-            leaves = [float_operand(leaves[i]) if i in self._floats else leaves[i] for i in self._operands]
-        if (
-            not self._tensors_match(*leaves, *variant.watched)
-            or not variant.references.unchanged()
-            or torch_internals.inside_dual_level()
-        ):
-            return NotImplemented
-        outputs = self._run(*leaves, *variant.captured)
-        if self._returns_tensors:
-            return variant.staged.result_tree.unflatten(outputs)
-        return variant.staged.results(leaves + variant.captured, outputs)
+    def _forget(owner: weakref.ref[Variants], key: Key, _: object) -> None:
+        """A static argument has died, so what was captured from it can go too."""
+        if (variants := owner()) is not None:
+            variants.shortcut = None
+            variants._groups.pop(key, None)

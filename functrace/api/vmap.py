@@ -11,7 +11,8 @@ from functrace import primitives as p
 from functrace.api import pytrees
 from functrace.api.execution import call_staged, derived
 from functrace.api.objects import require_no_hidden_tracers
-from functrace.api.staging import Computed, Function, Staged, lift, name_of, stage, wraps
+from functrace.api.staging import Computed, Function, Staged, lift, name_of, stage
+from functrace.api.wrappers import stands_for
 from functrace.errors import StructureError
 from functrace.ir import Atom, Program
 from functrace.ir.checker import checked
@@ -135,7 +136,7 @@ def vmap(
     require_chunk_size(chunk_size)
     in_dims = tuple(in_dims) if isinstance(in_dims, list) else in_dims
 
-    @wraps(f)
+    @stands_for(vmap, f, in_dims=in_dims, out_dims=out_dims, randomness=randomness, chunk_size=chunk_size)
     def batched(*args: Any, **kwargs: Any) -> Any:
         leaves, tree = pytrees.flatten_arguments((args, kwargs))
         positional = tree.child(0)

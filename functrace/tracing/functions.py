@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from functrace.tracing.tracer import Tracer
 # (the torch function, *its arguments) -> its result
 Interceptor = Callable[..., Any]
 INTERCEPTORS: dict[Any, Interceptor] = {}
+_BINDINGS = (BuiltinFunctionType, MethodDescriptorType)
 
 
 def intercepts(*functions: Any) -> Callable[[Interceptor], Interceptor]:
@@ -50,6 +52,10 @@ class FunctionMode(TorchFunctionMode):
             and (result := lower_directly(function, args)) is not NotImplemented
         ):
             return result
+        if kwargs and kwargs.get("requires_grad") is True and isinstance(function, _BINDINGS):
+            # A factory would set the flag afterwards, unseen.
+            result = self.__torch_function__(function, types, args, {**kwargs, "requires_grad": False})
+            return _set_requires_grad(torch.Tensor.requires_grad_, result)
         if current_trace().has_floats:
             return _call_with_floats(function, args, kwargs)
         return function(*args, **kwargs)
@@ -164,6 +170,9 @@ def _flatten(data: Any) -> list[Any]:
 @intercepts(torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
 def _tensor_from_data(function: Any, *args: Any, **kwargs: Any) -> Any:
     """torch copies the elements of a list through raw memory, which traced values do not have."""
+    if kwargs.get("requires_grad") is True:
+        made = _tensor_from_data(function, *args, **{**kwargs, "requires_grad": False})
+        return _set_requires_grad(torch.Tensor.requires_grad_, made)
     position = int(function is torch.Tensor.new_tensor)
     data = args[position] if len(args) > position else kwargs.get("data", kwargs.get("obj"))
     if isinstance(data, torch.Tensor) or not any(
@@ -188,7 +197,7 @@ def _tensor_from_data(function: Any, *args: Any, **kwargs: Any) -> Any:
             return element.detach().reshape(()).to(device or "cpu", dtype, copy=True)
         return torch.tensor(item, dtype=dtype, device=device)
 
-    return build(data).requires_grad_(kwargs.get("requires_grad", False))
+    return build(data)
 
 
 @intercepts(torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__)  # type: ignore[attr-defined]

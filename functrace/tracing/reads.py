@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from functrace.errors import ConcretizationError
 from functrace.ir import Atom, Effect, Equation, Literal, building, replay
 from functrace.ir.evaluate import literal_tensor, run_equations
-from functrace.ir.origin import located
+from functrace.ir.origin import located, user_location
 from functrace.ir.types import INEXACT
 from functrace.tracing import torch_internals
 from functrace.tracing.seeding import Seeding
@@ -33,17 +33,18 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Guard(NamedTuple):
-    """One read: the equations it added to those already run, and the bits that it saw."""
+    """What must hold again for a trace to be reused. A read adds `equations` to those already run."""
 
-    equations: list[Equation]
-    atom: Atom | None  # None in a guard that never holds
-    expected: torch.Tensor | None
+    subject: str
+    test: Callable[[dict[Atom, torch.Tensor]], bool]
+    equations: Sequence[Equation] = ()
 
     def holds(self, values: dict[Atom, torch.Tensor]) -> bool:
-        if self.atom is None or self.expected is None:
-            return False
         run_equations(self.equations, values)
-        return torch.equal(_bytes(values[self.atom]), self.expected)
+        return self.test(values)
+
+
+_NEVER = Guard("the state of a generator that it seeds or makes", lambda _: False)
 
 
 def _must_be_reused(equation: Equation) -> bool:
@@ -75,8 +76,15 @@ class Reader:
         self.seeding: Seeding = trace.parent.reader.seeding if trace.parent else Seeding(self._forbid_reuse)
 
     def _forbid_reuse(self) -> None:
-        if not self.guards or self.guards[0].atom is not None:
-            self.guards.insert(0, Guard([], None, None))
+        if not self.guards or self.guards[0] is not _NEVER:
+            self.guards.insert(0, _NEVER)
+
+    def require(self, subject: str, test: Callable[..., bool], inputs: Sequence[Atom] = ()) -> None:
+        """Reuse the trace only while `test` passes. It gets the tensors for `inputs` of an outermost trace."""
+        if self._trace.parent is not None:
+            return self._trace.parent.reader.require(subject, test, inputs)
+        self.values.update({var: self._trace.sources[var] for var in inputs})
+        self.guards.append(Guard(subject, lambda values: test(*map(values.__getitem__, inputs))))
 
     def read(self, atom: Atom) -> torch.Tensor:
         if isinstance(atom, Literal):
@@ -98,7 +106,8 @@ class Reader:
         with self.seeding.drawing() if draws else nullcontext(), torch_internals.untraced(), torch.no_grad():
             run_equations(equations, self.values)
             self.pinned += filter(_must_be_reused, equations)
-            self.guards.append(Guard(equations, atom, _bytes(self.values[atom])))
+            seen, subject = _bytes(self.values[atom]), f"the value that it reads at {user_location()}"
+            self.guards.append(Guard(subject, lambda now: torch.equal(_bytes(now[atom]), seen), equations))
             return self.values[atom].detach().resolve_conj().resolve_neg().clone()
 
     def _bind_inputs(self, atom: Atom, equations: Iterable[Equation]) -> None:

@@ -35,7 +35,7 @@ from functrace.ir.origin import Policy, located, nothing_saveable, user_location
 from functrace.ir.program import live_equations
 from functrace.ir.strides import Strides, contiguous_strides
 from functrace.ir.types import require
-from functrace.tracing import torch_internals
+from functrace.tracing import limits, torch_internals
 from functrace.tracing.overlap import Overlaps
 from functrace.tracing.reads import Reader
 from functrace.tracing.steps import Detach, Step, steps_for_writing
@@ -68,15 +68,21 @@ def is_scalar_operand(tensor: torch.Tensor) -> bool:
     return "_functrace_scalar" in tensor.__dict__
 
 
+def _overrides_operators(cls: Any) -> bool:
+    plain: Any = torch.Tensor
+    function = getattr(cls.__torch_function__, "__func__", cls.__torch_function__)
+    usual = function is plain.__torch_function__.__func__ or function is torch_internals.no_torch_function
+    return not usual or cls.__torch_dispatch__ is not plain.__torch_dispatch__
+
+
 def check_supported(tensor: torch.Tensor) -> None:
     """Refuse tensors that are more than a strided block of memory."""
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         kind = "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else str(tensor.layout)
         raise UnsupportedError(located(f"functrace takes dense tensors only, not {kind} ones."))
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise UnsupportedError(
-            located(f"functrace cannot trace the tensor subclass {type(tensor).__name__}.")
-        )
+    if type(tensor) is not torch.Tensor and _overrides_operators(type(tensor)):
+        message = f"functrace cannot trace the tensor subclass {type(tensor).__name__}."
+        raise UnsupportedError(located(message, advice="Pass tensor.as_subclass(torch.Tensor)."))
     if torch_internals.is_functorch_wrapper(tensor):
         advice = "Use functrace's own transforms on the outside too."
         raise UnsupportedError(located("functrace cannot run inside a torch.func transform.", advice=advice))
@@ -90,6 +96,8 @@ def _require_distinct(layout: Layout) -> None:
 class Trace:
     def __init__(self, parent: Trace | None) -> None:
         self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 1
+        limits.check_depth(self.depth)
         self.builder = Builder(Origin(user_location()))
         self.reader = Reader(self)
         self.arguments: list[Var] = []
@@ -104,6 +112,7 @@ class Trace:
         self.ignores_regions: bool = parent is not None and parent.ignores_regions
         # Whether torch.no_grad() inside the function has a derivative to stop.
         self.heeds_no_grad = torch.is_grad_enabled()
+        self.is_formula = False
         self.has_floats: bool = parent is not None and parent.has_floats
         # The float stand-ins on their way to the operator that is being called.
         self.pending_floats: Any = None
@@ -116,6 +125,8 @@ class Trace:
     def mark(self) -> None:
         """Attribute the next equations to the user's current line."""
         self.builder.origin = Origin(user_location(), self.regions)
+        if len(self.builder.equations) > limits.MAX_EQUATIONS:
+            raise limits.too_long()
 
     def enclose(self, origin: Origin) -> Origin:
         """The origin, here, of an equation from a nested trace."""
@@ -132,9 +143,9 @@ class Trace:
         finally:
             self.regions = outer
 
-    @property
-    def stops_gradients(self) -> bool:
-        return self.heeds_no_grad and not torch.is_grad_enabled()
+    def stops_gradients(self, requires_grad: bool) -> bool:
+        """In a trace that began under no_grad, only `torch.autograd.grad` could take a derivative."""
+        return not torch.is_grad_enabled() and (self.heeds_no_grad or (requires_grad and not self.is_formula))
 
     def before_draw(self, generator: torch.Generator | None, device: torch.device) -> None:
         repeating: Trace | None = self
@@ -245,7 +256,7 @@ class Trace:
 
     def wrap(self, value: Atom, strides: Strides | None = None, requires_grad: bool = False) -> Tracer:
         """A new tensor that holds `value`."""
-        if self.stops_gradients:
+        if self.stops_gradients(requires_grad):
             value = p.stop_gradient(value, reverse_only=True)
         value = self.unshared(value) if requires_grad else value
         layout = Layout(value.shape, contiguous_strides(value.shape) if strides is None else strides)
@@ -259,7 +270,7 @@ class Trace:
             value = alias.current()
             for step in steps:
                 value = step.apply(value)
-        if self.stops_gradients:
+        if self.stops_gradients(tensor.requires_grad):
             steps += (Detach(reverse_only=True),)
             value = steps[-1].apply(value)
         detached = any(isinstance(step, Detach) for step in steps)
@@ -279,7 +290,7 @@ class Trace:
         storage = alias.storage
         require(value.type == alias.value.type, "cannot write {} into {}", value.type, alias.value.type)
         _require_distinct(alias.layout)
-        if self.stops_gradients:
+        if self.stops_gradients(requires_grad or tensor.requires_grad):
             value = p.reroute(value, alias.current(), reverse_only=True)
         value = self.unshared(value) if requires_grad else value
         steps, parents = steps_for_writing(alias.steps), [storage.value]

@@ -396,6 +396,52 @@ def test_autograd_grad_refuses_a_path_that_it_cannot_see():
             ft.jit(lambda a, b: torch.autograd.grad((a * b).sum(), a))(parameter, other)
 
 
+def test_autograd_grad_looks_for_such_a_path_on_every_call():
+    captured, a, b = (w.clone().requires_grad_() for _ in range(3))
+    f = ft.jit(lambda a, b: torch.autograd.grad((a * b * captured).sum(), a)[0])
+    for args in ((a, a.sin()), (a, a), (captured, b)):
+        for _ in range(2):
+            assert_same(f(a, b.sin()), w.sin() * w)
+        with pytest.raises(UnsupportedError, match="starts outside"):
+            f(*args)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.zeros(3, requires_grad=True),
+        lambda: torch.ones_like(w, requires_grad=True),
+        lambda: w.new_zeros(3, requires_grad=True),
+        lambda: torch.tensor(1.0, requires_grad=True),
+        lambda: torch.tensor([w[0], w[1], w[2]], requires_grad=True),
+        lambda: torch.nn.Parameter(torch.zeros(3)),
+        lambda: torch.autograd.Variable(torch.zeros(3), requires_grad=True),
+    ],
+)
+def test_autograd_grad_of_a_leaf_that_is_made_inside(make):
+    def f(x):
+        a, b = make(), make()
+        return torch.autograd.grad(((x + a).sin() * (b + 2)).sum(), (a, b))
+
+    assert_same(ft.jit(f, backend="torch")(x), f(x))
+
+
+@pytest.mark.parametrize("wrap", [ft.jit, ft.remat])
+def test_autograd_grad_heeds_no_grad_in_a_call_that_is_itself_under_no_grad(wrap):
+    def f(a):
+        before, row = a.sin(), a[0]
+        with torch.enable_grad():
+            h = a * 2
+            with torch.no_grad():
+                scale = h.sum()
+                h.mul_(a)
+            return torch.autograd.grad((a * before * row * scale + h).sum(), a)
+
+    a = x.clone().requires_grad_()
+    with torch.no_grad():
+        assert_same(wrap(f)(a), f(a))
+
+
 def test_backward_hooks_of_a_module_are_refused():
     module = torch.nn.Tanh()
     module.register_full_backward_hook(lambda *_: None)

@@ -101,7 +101,7 @@ def _placeholder(trace: Trace, tensor: Laid, requires_grad: bool = False) -> Tra
 def _recorded(operator: TorchOperator, active: Sequence[bool]) -> Iterator[_Recorded]:
     """A trace whose arguments are the operands and the results, in which autograd has seen the call."""
     with tracing() as trace:
-        trace.heeds_no_grad = False
+        trace.heeds_no_grad, trace.is_formula = False, True
         leaves = [_placeholder(trace, x, flag) for x, flag in zip(operator.operands, active, strict=True)]
         mode = _UnderAutograd(trace, operator, [trace.read(_placeholder(trace, y)) for y in operator.results])
         with torch_internals.dispatching_to(mode):
