@@ -27,8 +27,8 @@ _USE_OURS = "Use functrace.grad or functrace.vjp there."
 def _between(
     equations: Sequence[Equation], inputs: Sequence[Atom], outputs: Sequence[Atom]
 ) -> list[Equation]:
-    """The equations on a path from `inputs` to `outputs`. A draw has no derivative, so it is on none."""
-    candidates = [equation for equation in equations if equation.primitive is not p.draw_p]
+    """The equations on a path from `inputs` to `outputs`. A draw or a `collective` has no derivative, so is on none."""
+    candidates = [e for e in equations if e.primitive not in (p.draw_p, p.collective_p)]
     reached, needed, found = dependents(candidates, inputs), set(outputs), []
     for equation in reversed(candidates):
         if not needed.isdisjoint(equation.outputs) and not reached.isdisjoint(equation.operands):

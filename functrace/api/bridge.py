@@ -18,6 +18,7 @@ from functrace.ir.random_state import RandomState, generators_of
 from functrace.ir.types import INEXACT
 from functrace.primitives import reroute_p
 from functrace.transforms.linearize import linearize
+from functrace.transforms.restart import require_no_collectives, restartable
 from functrace.transforms.reverse import Pullback, pullback_program
 
 
@@ -40,7 +41,10 @@ def _from_residuals(program: Program, active: tuple[bool, ...], present: tuple[b
 
 
 def _from_operands(program: Program, active: tuple[bool, ...], present: tuple[bool, ...]) -> Pullback:
-    return pullback_program(linearize(program, active), present, from_inputs=True)
+    again = restartable(program).again
+    require_no_collectives(again)
+    active += (False,) * (len(again.inputs) - len(active))
+    return pullback_program(linearize(again, active), present, from_inputs=True)
 
 
 class FunctraceFunction(torch.autograd.Function):
@@ -63,6 +67,10 @@ class FunctraceFunction(torch.autograd.Function):
         ctx.random_state = RandomState(execution.derived(_generators, program))
         # One backend for both passes, so that a value computed in each has the same bits in each.
         ctx.backend = execution.derived(backends.choose, program, backend)
+        reached = execution.derived(_reaches, program, active)
+        program = execution.derived(restartable, program).first
+        ctx.record_count = len(program.outputs) - len(reached)
+        strides = strides and strides + (None,) * ctx.record_count
         if not is_derivative:
             ctx.in_passes = program
             if execution.derived(has_budget, program):
@@ -75,10 +83,10 @@ class FunctraceFunction(torch.autograd.Function):
             ctx.backend,
             ctx.split.strides(strides) if ctx.split else strides,
         )
-        outputs = results[: len(program.outputs)]
-        ctx.save_for_backward(*operands, *(ctx.split.residuals(operands, results) if ctx.split else ()))
+        outputs, records = results[: len(reached)], results[len(reached) : len(program.outputs)]
+        residuals = ctx.split.residuals(operands, results) if ctx.split else ()
+        ctx.save_for_backward(*operands, *records, *residuals)
         ctx.set_materialize_grads(False)
-        reached = execution.derived(_reaches, program, active)
         ctx.mark_non_differentiable(
             *(output for output, flag in zip(outputs, reached, strict=True) if not flag)
         )
@@ -88,8 +96,9 @@ class FunctraceFunction(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
         present = tuple(cotangent is not None for cotangent in cotangents)
         given = [cotangent for cotangent in cotangents if cotangent is not None]
-        saved, count = ctx.saved_tensors, len(ctx.active)
+        saved, count = ctx.saved_tensors, len(ctx.active) + ctx.record_count
         if ctx.split and not torch.is_grad_enabled():
+            present += (False,) * ctx.record_count
             pullback = execution.derived(_from_residuals, ctx.in_passes, ctx.active, present)
             results = execution.run(pullback.program, [*saved[count:], *given], ctx.backend)
         else:

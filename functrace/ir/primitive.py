@@ -19,6 +19,8 @@ class Effect(enum.Enum):
     RANDOM = "random"
     CHECK = "check"
     IO = "io"
+    # Comes with IO. Other processes take part, so it is also never repeated, masked or reordered by a read.
+    COLLECTIVE = "collective"
 
 
 @dataclass(eq=False, repr=False, slots=True)

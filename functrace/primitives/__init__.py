@@ -7,6 +7,7 @@ from functrace.primitives.activations import *
 from functrace.primitives.arithmetic import *
 from functrace.primitives.attention import *
 from functrace.primitives.bits import *
+from functrace.primitives.collectives import *
 from functrace.primitives.conversion import *
 from functrace.primitives.convolution import *
 from functrace.primitives.cumulative import *

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -45,6 +46,8 @@ class Guard(NamedTuple):
 
 
 _NEVER = Guard("the state of a generator that it seeds or makes", lambda _: False)
+# A guard that failed after it had communicated could not take that back.
+_COMMUNICATED = Guard("the result of a collective that it reads", lambda _: False)
 
 
 def _must_be_reused(equation: Equation) -> bool:
@@ -67,7 +70,7 @@ class Reader:
         self._seen = 0
         self._positions: dict[Equation, int] = {}
         self._producers: dict[Atom, Equation] = {}
-        self._draws: list[Equation] = []
+        self._unrun: dict[Effect, list[Equation]] = {Effect.RANDOM: [], Effect.COLLECTIVE: []}
         # Real tensors in an outermost trace; the enclosing trace's atoms in a nested one.
         self.values: dict[Atom, Any] = {}
         # Equations that the program must not run again: their results become its inputs.
@@ -75,9 +78,9 @@ class Reader:
         self.guards: list[Guard] = []
         self.seeding: Seeding = trace.parent.reader.seeding if trace.parent else Seeding(self._forbid_reuse)
 
-    def _forbid_reuse(self) -> None:
-        if not self.guards or self.guards[0] is not _NEVER:
-            self.guards.insert(0, _NEVER)
+    def _forbid_reuse(self, guard: Guard = _NEVER) -> None:
+        if not self.guards or self.guards[0] is not guard:
+            self.guards.insert(0, guard)
 
     def require(self, subject: str, test: Callable[..., bool], inputs: Sequence[Atom] = ()) -> None:
         """Reuse the trace only while `test` passes. It gets the tensors for `inputs` of an outermost trace."""
@@ -102,6 +105,8 @@ class Reader:
                 self.pinned += filter(_must_be_reused, equations)
                 return parent.reader.read(self.values[atom])
         self._bind_inputs(atom, equations)
+        if any(Effect.COLLECTIVE in equation.effects for equation in equations):
+            self._forbid_reuse(_COMMUNICATED)
         draws = any(Effect.RANDOM in equation.effects for equation in equations)
         with self.seeding.drawing() if draws else nullcontext(), torch_internals.untraced(), torch.no_grad():
             run_equations(equations, self.values)
@@ -118,10 +123,10 @@ class Reader:
                 self.values[var] = source if trace.parent is None else trace.parent.read(source)
 
     def _pending(self, atom: Atom) -> list[Equation]:
-        """The equations still to run for `atom`, in order. A draw brings every earlier draw with it."""
+        """The equations still to run for `atom`, in order. A draw or a collective brings every earlier one."""
         self._catch_up()
         found: set[Equation] = set()
-        stack, drawn = [atom], 0
+        stack, brought = [atom], dict.fromkeys(self._unrun, 0)
         while stack:
             value = stack.pop()
             if value in self._trace.unreadable:
@@ -131,25 +136,31 @@ class Reader:
                 continue
             found.add(equation)
             stack += equation.operands
-            if (
-                equation.effects - {Effect.CHECK}
-                and any(output.dtype in INEXACT for output in equation.outputs)
-                and (equation.primitive.nests or Effect.RANDOM not in equation.effects)
-            ):
-                raise self._no_single_value(
-                    f"it comes from {equation.primitive.name}, whose effects run only once"
+            self._require_runnable(equation)
+            for effect in equation.effects.intersection(self._unrun):
+                unrun = self._unrun[effect]
+                end = bisect_right(
+                    unrun, self._positions[equation], brought[effect], key=self._positions.__getitem__
                 )
-            if Effect.RANDOM in equation.effects:
-                if self._trace.unreadable_draws:
-                    raise self._no_single_value(self._trace.unreadable_draws)
-                while (
-                    drawn < len(self._draws)
-                    and self._positions[self._draws[drawn]] <= self._positions[equation]
-                ):
-                    stack += self._draws[drawn].outputs
-                    drawn += 1
-        del self._draws[:drawn]
+                for earlier in unrun[brought[effect] : end]:
+                    self._require_runnable(earlier)
+                    stack += earlier.outputs
+                brought[effect] = end
+        for effect, count in brought.items():
+            del self._unrun[effect][:count]
         return sorted(found, key=self._positions.__getitem__)
+
+    def _require_runnable(self, equation: Equation) -> None:
+        """Results that become inputs lose their derivatives. A draw and a collective have none of their own."""
+        effects, nests = equation.effects - {Effect.CHECK}, equation.primitive.nests
+        is_ordered = not effects.isdisjoint(self._unrun)
+        is_inexact = any(output.dtype in INEXACT for output in equation.outputs)
+        if (effects and is_inexact and (nests or not is_ordered)) or (nests and Effect.COLLECTIVE in effects):
+            raise self._no_single_value(
+                f"it comes from {equation.primitive.name}, whose effects run only once"
+            )
+        if is_ordered and self._trace.unreadable_draws:
+            raise self._no_single_value(self._trace.unreadable_draws)
 
     def _catch_up(self) -> None:
         equations = self._trace.builder.equations
@@ -157,8 +168,8 @@ class Reader:
             equation = equations[position]
             self._positions[equation] = position
             self._producers.update(dict.fromkeys(equation.outputs, equation))
-            if Effect.RANDOM in equation.effects:
-                self._draws.append(equation)
+            for effect in equation.effects.intersection(self._unrun):
+                self._unrun[effect].append(equation)
         self._seen = len(equations)
 
     @staticmethod

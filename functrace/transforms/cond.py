@@ -86,6 +86,7 @@ def _batch(
     (predicate, *operands), flags = operands, tuple(batched[1:])
     branches = [nested.batched_body(branch, flags, batching) for branch in (if_true, if_false)]
     if batched[0]:
+        nested.require_no_collectives("choose their own branch of cond", if_true, if_false)
         taken = _run_where(predicate, branches[0], operands, flags, batching)
         others = _run_where(~predicate, branches[1], operands, flags, batching)
         return [where_rows(predicate, x, y) for x, y in zip(taken, others, strict=True)]

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from functrace.errors import UnsupportedError
 from functrace.ir import (
     Atom,
     Builder,
+    Effect,
     Equation,
     Location,
     Origin,
@@ -23,6 +25,7 @@ from functrace.ir import (
     inline,
     replay,
 )
+from functrace.ir.origin import located
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, Tangent
 from functrace.transforms.jvp import push_forward
@@ -69,6 +72,14 @@ def types_of(atoms: Iterable[Atom]) -> list[TensorType]:
 
 def require_inputs(program: Program, types: Sequence[TensorType]) -> None:
     require(program.input_types == list(types), "{} cannot take operands {}", program.name, types)
+
+
+def require_no_collectives(divergence: str, *bodies: Program) -> None:
+    """Which examples run a body would differ between ranks, and so would whether it runs at all."""
+    if any(Effect.COLLECTIVE in body.effects for body in bodies):
+        message = f"Under vmap the examples {divergence}, so a collective cannot be inside it."
+        advice = "Move the collective outside, and mask its operand with torch.where."
+        raise UnsupportedError(located(message, current_builder().origin.location, advice))
 
 
 def fresh(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:

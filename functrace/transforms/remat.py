@@ -36,6 +36,8 @@ def _names(primal: Sequence[Equation]) -> dict[Atom, frozenset[str]]:
 def _is_repeatable(equation: Equation) -> bool:
     if equation.primitive is p.draw_p:
         return equation.outputs[0].type.nbytes > p.state_type(p.generator_of(equation)).nbytes
+    if equation.primitive is p.collected_p:  # the derivative of a copy would communicate once more
+        return False
     return not equation.effects or (equation.primitive.nests and equation.effects == {Effect.CHECK})
 
 

@@ -216,6 +216,8 @@ def _carry_history(
         [equation for equation in body.equations if reached.isdisjoint(equation.operands)],
         [*reject(body.outputs, flags[1]), *reject(body.inputs[consts:], flags[1])],
     )
+    if Effect.COLLECTIVE in known.effects:  # this loop and the transposed one would both run it
+        raise NotLinear
     fixed, state, xs = map(reject, parts(operands, consts, carries), flags)
     return scan(known.pruned(), fixed, state, xs, length, reverse)[len(state) :]
 

@@ -72,6 +72,7 @@ def _batch(
             [types_of(operands)], lambda x: nested.apply_batched(step, x, batching, flags[consts:])
         )
         return while_loop(check.program, body, operands, names)
+    nested.require_no_collectives("stop a while_loop at their own step", test, body)
     if not batching.size:
         return state
     # Finished examples run on, to no effect. That is harmless unless they can fail or hang.

@@ -126,6 +126,8 @@ def primitives_in(program):
 TESTED_ELSEWHERE = {"generator_state", "redraw", "while", "custom", "custom_linear", "reroute", "draw"}
 # A budget brings these in after the last transform, so they have no rules.
 TESTED_ELSEWHERE |= {"tiled", "revolve", "copy_into", "add_into", "add_product_into"}
+# These need other processes.
+TESTED_ELSEWHERE |= {"collective", "collected"}
 
 
 def test_every_primitive_has_a_case():

@@ -32,6 +32,9 @@ def emit_opaque(
         message = f"functrace cannot trace the operator {op}, which works on a tensor's memory."
         advice = "Compute it outside the transformed function, or rewrite it in other operators."
         raise UnsupportedError(located(message, advice=advice))
+    if "c10d" in signature.namespace:
+        advice = "Use the collectives in functrace.distributed, or call it outside the function."
+        raise UnsupportedError(located(f"functrace cannot trace torch's own {op}.", advice=advice))
     call, tensors = Call.of(op, signature, args, kwargs)
     if not call.is_custom:
         for position in call.written:
