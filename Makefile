@@ -4,7 +4,7 @@ TORCH_VENV ?= .venv-torch-$(TORCH)
 PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-torch test-emulated lint bench bench-budget bench-more conformance
+.PHONY: demo test test-torch test-emulated lint bench bench-budget bench-more conformance docs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -37,6 +37,10 @@ bench-more: $(VENV)/.has-bench
 
 conformance: $(VENV)/.has-test
 	$(BIN)/python -m conformance $(ARGS)
+
+# The pages that are written from the code.
+docs: $(VENV)/.has-test
+	$(BIN)/python -m docs.generate
 
 bench-budget: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.budget $(ARGS)

@@ -1,0 +1,52 @@
+"""The manual's Python blocks run as they stand, and its links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import pages
+from tests.support.processes import ON_LOOPBACK
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These register a primitive or start a process group, which other tests must not find.
+IN_OWN_PROCESS = {"adding-a-primitive.md", "distributed.md"}
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@each_page
+def test_python_blocks_run(page, tmp_path, monkeypatch):
+    if page.name in IN_OWN_PROCESS:
+        command = [sys.executable, "-m", pages.__name__, page]
+        result = subprocess.run(
+            command, cwd=ROOT, env=os.environ | ON_LOOPBACK, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+    else:
+        monkeypatch.chdir(tmp_path)
+        pages.run(page)
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for link in pages.links(page):
+        if not re.match(r"\w+:", link):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            assert target.exists(), link
+            assert not anchor or anchor in pages.anchors(target), link
+
+
+def test_a_page_fails_on_its_own_line_or_on_stale_output(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("Text\n\n```python\nx = 1\n```\n\n- An item\n  ```python\n  x / 0\n  ```\n")
+    with pytest.raises(ZeroDivisionError) as failure:
+        pages.run(page)
+    assert (failure.traceback[-1].path, failure.traceback[-1].lineno + 1) == (page, 9)
+    page.write_text("```python\nprint(1 + 1)\n```\n\n```output\n3\n```\n")
+    with pytest.raises(AssertionError, match="prints"):
+        pages.run(page)
