@@ -4,7 +4,7 @@ from functrace.ir.builder import collector_paused as _collector_paused
 
 # A full collection, over all that torch has made, would take nearly as long as these imports do.
 with _collector_paused():
-    from functrace import cuda, distributed, errors, policies, testing
+    from functrace import cuda, debug, distributed, errors, policies, testing
     from functrace.api import autograd_functions, autograd_grad  # noqa: F401 (they register interceptors)
     from functrace.api.control_flow import cond, fori_loop, scan, while_loop
     from functrace.api.custom_rules import custom_jvp, custom_vjp
@@ -37,6 +37,7 @@ __all__ = [
     "cuda",
     "custom_jvp",
     "custom_vjp",
+    "debug",
     "distributed",
     "errors",
     "eval_shape",

@@ -11,6 +11,7 @@ import torch
 from functrace.api import pytrees
 from functrace.api.bodies import Body, Closure, Leaves, fitted, stage_body
 from functrace.api.staging import Function, name_of
+from functrace.api.tracebacks import user_facing
 from functrace.errors import StructureError, UnsupportedError
 from functrace.ir import Atom, TensorType
 from functrace.ir.origin import located
@@ -65,6 +66,7 @@ def _scan_length(xs: Leaves, length: int | None) -> int:
     return min(lengths)
 
 
+@user_facing
 def scan(
     f: Function, init: Any, xs: Any = None, length: int | None = None, reverse: bool = False
 ) -> tuple[Any, Any]:
@@ -112,6 +114,7 @@ def _predicate(value: Any, what: str) -> torch.Tensor:
     return tensors.tensors[0].reshape(()).to(torch.bool)
 
 
+@user_facing
 def while_loop(cond_fn: Function, body_fn: Function, init: Any) -> Any:
     """The last carry of `while cond_fn(carry): carry = body_fn(carry)`.
 
@@ -157,6 +160,7 @@ def _bound(value: Any, name: str) -> torch.Tensor:
     return tensor.to(torch.int64, copy=True)
 
 
+@user_facing
 def fori_loop(lower: Any, upper: Any, body_fn: Function, init: Any) -> Any:
     """The last carry of `for i in range(lower, upper): carry = body_fn(i, carry)`, with `i` a 0-dim tensor.
 
@@ -199,6 +203,7 @@ def _stage_branches(if_true: Function, if_false: Function, model: Any = None) ->
     return outputs, branches
 
 
+@user_facing
 def cond(pred: Any, if_true: Function, if_false: Function, *operands: Any) -> Any:
     """`if_true(*operands) if pred else if_false(*operands)`, without reading `pred` while tracing.
 

@@ -18,6 +18,7 @@ from functrace.api.derivatives import stop_gradient
 from functrace.api.execution import call, needs_history
 from functrace.api.rule_tracing import UNREADABLE, attempt, require_pure, stage_backward
 from functrace.api.staging import Function, Staged, name_of, stage
+from functrace.api.tracebacks import user_facing
 from functrace.api.wrappers import Wrapper
 from functrace.errors import DifferentiationError, StructureError
 from functrace.ir import Atom, Program, TensorType, Var
@@ -117,6 +118,7 @@ class _CustomFunction(Wrapper):
     def _rules(self) -> dict[str, Any]:
         return {name: rule for name, rule in vars(self).items() if name in ("forward", "backward")}
 
+    @user_facing
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         args = self._positional(args, kwargs)
         own = _state.own_call

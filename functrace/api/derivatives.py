@@ -14,6 +14,7 @@ from functrace.api.differentiated import Argnums, Differentiated, TangentTree, d
 from functrace.api.execution import call, call_staged, derived
 from functrace.api.residuals import Kept, Split, for_two_passes, split_program
 from functrace.api.staging import Function
+from functrace.api.tracebacks import user_facing
 from functrace.api.wrappers import stands_for
 from functrace.compiler.budget import has_budget
 from functrace.errors import DifferentiationError, StructureError
@@ -77,6 +78,7 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
     return _gradient(f, argnums, has_aux, keep_value=True)
 
 
+@user_facing
 def jvp(
     f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
 ) -> tuple[Any, ...]:
@@ -130,6 +132,7 @@ def _with_zeros(program: Program, nonzero: Sequence[bool], types: Sequence[Tenso
 def _cotangent_map(
     program: Program, kept: Kept, output: TangentTree, inputs: TangentTree, backend: str
 ) -> Function:
+    @user_facing
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         given = output.leaves(cotangent, "cotangent", "the function's output")
         return inputs.build(call(program, kept.get() + given, backend, is_derivative=True))
@@ -144,6 +147,7 @@ def _pullback(program: Program, active: tuple[bool, ...], present: tuple[bool, .
     )
 
 
+@user_facing
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`(output, pullback)`, where `pullback(cotangent)` gives a tuple with one gradient per primal.
 
@@ -166,6 +170,7 @@ def _pushforward(program: Program, active: tuple[bool, ...], wanted: tuple[bool,
     return _only(_with_zeros(linearized.tangent, linearized.nonzero, program.output_types), wanted)
 
 
+@user_facing
 def linearize(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`(output, pushforward)`, where `pushforward(*tangents)` is the JVP at `primals`, without `f` running.
 
@@ -177,6 +182,7 @@ def linearize(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, .
     program = derived(_pushforward, traced.program, traced.active, traced.wanted)
     inputs, output = traced.inputs, traced.output
 
+    @user_facing
     def pushforward(*tangents: Any) -> Any:
         given = inputs.leaves(tangents, "tangents", "the primals")
         return output.build(call(program, kept.get() + given, backend, is_derivative=True))
@@ -188,6 +194,7 @@ def _transpose(program: Program, active: tuple[bool, ...], wanted: tuple[bool, .
     return transposed_program(_only(program, wanted), active)
 
 
+@user_facing
 def linear_transpose(f: Function, *primals: Any) -> Function:
     """The transpose of a linear function: it maps a cotangent to a tuple with one item per primal.
 

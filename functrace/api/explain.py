@@ -14,6 +14,7 @@ from functrace import backends
 from functrace.api.jit import Jitted
 from functrace.api.modules import jitted_function
 from functrace.api.staging import Function, Staged, stage_call, wraps
+from functrace.api.tracebacks import user_facing
 from functrace.compiler.budget.costs import bodies, operations, step_cost
 from functrace.compiler.budget.planner import Planner
 from functrace.compiler.budget.revolve import revolve_p
@@ -195,6 +196,7 @@ def _explanation(
     )
 
 
+@user_facing
 def explain(f: Function, *args: Any, backend: str = "auto", **kwargs: Any) -> Explanation:
     """A report on how `jit(f)(*args, **kwargs)` would run. It compiles nothing and runs nothing.
 

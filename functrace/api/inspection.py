@@ -11,6 +11,7 @@ import torch
 from functrace import primitives as p
 from functrace.api import pytrees
 from functrace.api.staging import Function, stage_call, wraps
+from functrace.api.tracebacks import user_facing
 from functrace.ir import Atom, Equation, Literal, Program, TensorType, build_program, inline, replay
 from functrace.ir.promotion import Operand, promoted_dtype
 from functrace.tracing import torch_internals
@@ -44,6 +45,7 @@ def make_ir(f: Function) -> Callable[..., Program]:
     """
 
     @wraps(f)
+    @user_facing
     def traced(*args: Any, **kwargs: Any) -> Program:
         staged, operands = stage_call(f, args, kwargs)
         return _with_numbers_inline(staged.program, operands)
@@ -51,6 +53,7 @@ def make_ir(f: Function) -> Callable[..., Program]:
     return traced
 
 
+@user_facing
 def eval_shape(f: Function, *args: Any, **kwargs: Any) -> Any:
     """`f`'s result with a `TensorType` (shape, dtype, device) for each tensor, found without running it."""
     staged, operands = stage_call(f, args, kwargs)

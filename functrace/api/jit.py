@@ -17,8 +17,10 @@ from functrace.api.references import References
 from functrace.api.retracing import Cause, Retracing
 from functrace.api.shortcut import Shortcut
 from functrace.api.staging import Function, Staged, lift, name_of, stage
+from functrace.api.tracebacks import hide_library_frames
 from functrace.api.variants import Variant, Variants
 from functrace.api.wrappers import Wrapper
+from functrace.backends import progress
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.trace import Trace, state
 
@@ -83,20 +85,24 @@ class Jitted(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if state.trace is not None:
             return self.__wrapped__(*args, **kwargs)
-        leaves, tree = pytrees.flatten_arguments((args, kwargs))
-        backend = backends.requested(self.backend, backends.KERNELS)
-        variants = self._variants
-        shortcut = variants.shortcut
-        if shortcut and (result := shortcut.attempt(tree, leaves, backend)) is not NotImplemented:
-            return result
-        static = self._static.leaves_in(tree)
-        key, arguments = _key(tree, leaves, static, backend)
-        variant, operands = variants.find(key, arguments) or self._trace(key, leaves, static, arguments)
-        result = variant.run(operands, backend)
-        if variant.is_kept and variant.shortcut is None and Shortcut.suits(variant, operands):
-            variant.shortcut = Shortcut(variant, tree, leaves, static, operands, backend)
-        variants.shortcut = variant.shortcut
-        return apply_edits(result, args, kwargs)
+        try:  # `user_facing`, without the cost of a call
+            leaves, tree = pytrees.flatten_arguments((args, kwargs))
+            backend = backends.requested(self.backend, backends.KERNELS)
+            variants = self._variants
+            shortcut = variants.shortcut
+            if shortcut and (result := shortcut.attempt(tree, leaves, backend)) is not NotImplemented:
+                return result
+            static = self._static.leaves_in(tree)
+            key, arguments = _key(tree, leaves, static, backend)
+            variant, operands = variants.find(key, arguments) or self._trace(key, leaves, static, arguments)
+            result = variant.run(operands, backend)
+            if variant.is_kept and variant.shortcut is None and Shortcut.suits(variant, operands):
+                variant.shortcut = Shortcut(variant, tree, leaves, static, operands, backend)
+            variants.shortcut = variant.shortcut
+            return apply_edits(result, args, kwargs)
+        except Exception as error:
+            hide_library_frames(error)
+            raise
 
     def _trace(
         self, key: Key, leaves: list[Any], static: Collection[int], arguments: list[torch.Tensor]
@@ -105,7 +111,8 @@ class Jitted(Wrapper):
         causes = [] if self._retracing.has_warned else self._variants.causes(key)
         roots = [self.__wrapped__, *(leaf for leaf in leaves if not isinstance(leaf, torch.Tensor))]
         before = References(roots)
-        staged = self._stage(leaves, tree, static, arguments)
+        with progress.tracing(self.__name__):
+            staged = self._stage(leaves, tree, static, arguments)
         outcome = _settled(before, roots, others)
         given = [
             i

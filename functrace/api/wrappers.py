@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from functrace.api.staging import Function, name_of, wraps
+from functrace.api.tracebacks import user_facing
 
 
 class Wrapper:
@@ -48,6 +49,7 @@ class Transformed(Wrapper):
         super().__init__(f, transform)
         self._call = call
 
+    @user_facing
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
 

@@ -112,8 +112,8 @@ def plan_for(
 ) -> Plan:
     if results is None:
         results = tuple(contiguous_strides(output.shape) for output in program.outputs)
-    activity = f"equations to plan: {len(program.equations):,}"
-    with progress.compiling(program.name), progress.doing(activity), collector_paused():
+    planning = progress.doing("planning", len(program.equations), "equation")
+    with progress.compiling(program.name), planning, collector_paused():
         return plan_within_budgets(program, tuple(strides), results, _BACKENDS[backend][1])
 
 
@@ -144,7 +144,7 @@ def _build(plan: Plan, has_budgets: bool, backend: str, is_labelled: bool) -> Ex
 
         return CompiledProgram(body, run)
 
-    with progress.doing(f"steps to generate: {len(plan.steps):,}"):
+    with progress.doing("generating", len(plan.steps), "step"):
         driver = _BACKENDS[backend][0](plan, compile_nested)
         if is_labelled:
             driver.labelling(lambda step: label_of(step, lambda launch: kernel_source(launch, backend)[0]))

@@ -6,6 +6,7 @@ import shutil
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -14,6 +15,7 @@ from functrace.ir.notebook import shell
 
 _DELAY_SECONDS = 2.0
 _REFRESH_SECONDS = 0.5
+_HANDOVER_SECONDS = 0.5
 
 # Replaces what it last showed with this text. An empty one leaves nothing behind.
 Show = Callable[[str], None]
@@ -57,25 +59,30 @@ def _audience() -> Show | None:
 class _State(threading.local):
     # What the compile on this thread is doing, the innermost part last.
     activities: list[str] | None = None
+    # When the last trace began and ended. The compile that follows it goes on with its clock.
+    traced: tuple[float, float] | None = None
 
 
 _state = _State()
 
 
-def _report(show: Show, name: str, activities: list[str], done: threading.Event) -> None:
-    start = time.monotonic()
-    if done.wait(_DELAY_SECONDS):
-        return
+def _is_in_debugger(thread: int) -> bool:
+    """A breakpoint in a function that is being traced must have the terminal to itself."""
+    stack = traceback.walk_stack(sys._current_frames()[thread])
+    return any(frame.f_globals.get("__name__") == "bdb" for frame, _ in stack)
+
+
+def _report(
+    show: Show, name: str, activities: list[str], start: float, thread: int, done: threading.Event
+) -> None:
+    pause, is_shown = start + _DELAY_SECONDS - time.monotonic(), False
     with suppress(OSError, ValueError):  # the terminal has gone
-        while True:
-            show(
-                ", ".join(
-                    [f"functrace: compiling {name}", *activities[-1:], f"{time.monotonic() - start:.0f} s"]
-                )
-            )
-            if done.wait(_REFRESH_SECONDS):
-                break
-        show("")
+        while not done.wait(pause) and not _is_in_debugger(thread):
+            detail = "".join(f" ({activity})" for activity in activities[-1:])
+            show(f"functrace: compiling {name} for {time.monotonic() - start:.0f} s{detail}")
+            pause, is_shown = _REFRESH_SECONDS, True
+        if is_shown:
+            show("")
 
 
 @contextmanager
@@ -85,9 +92,12 @@ def compiling(name: str) -> Iterator[None]:
     if show is None:
         yield
         return
-    done = threading.Event()
-    _state.activities = []
-    reporter = threading.Thread(target=_report, args=(show, name, _state.activities, done), daemon=True)
+    start, done = time.monotonic(), threading.Event()
+    if _state.traced and start - _state.traced[1] < _HANDOVER_SECONDS:
+        start = _state.traced[0]
+    _state.activities, _state.traced = [], None
+    arguments = show, name, _state.activities, start, threading.get_ident(), done
+    reporter = threading.Thread(target=_report, args=arguments, daemon=True)
     try:
         reporter.start()
         yield
@@ -99,10 +109,18 @@ def compiling(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def doing(activity: str) -> Iterator[None]:
+def doing(verb: str, count: int | None = None, noun: str = "") -> Iterator[None]:
     activities = [] if _state.activities is None else _state.activities
-    activities.append(activity)
+    activities.append(verb if count is None else f"{verb} {count:,} {noun}{'s' * (count != 1)}")
     try:
         yield
     finally:
         activities.pop()
+
+
+@contextmanager
+def tracing(name: str) -> Iterator[None]:
+    start, _state.traced = time.monotonic(), None
+    with compiling(name), doing("tracing"):
+        yield
+    _state.traced = start, time.monotonic()

@@ -21,6 +21,8 @@ class Effect(enum.Enum):
     IO = "io"
     # Comes with IO. Other processes take part, so it is also never repeated, masked or reordered by a read.
     COLLECTIVE = "collective"
+    # Comes with IO. No value depends on it, so whoever runs a program again leaves it out.
+    PRINT = "print"
 
 
 @dataclass(eq=False, repr=False, slots=True)

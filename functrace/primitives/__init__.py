@@ -20,6 +20,7 @@ from functrace.primitives.matmul import *
 from functrace.primitives.normalization import *
 from functrace.primitives.opaque import opaque as opaque
 from functrace.primitives.pooling import *
+from functrace.primitives.printing import *
 from functrace.primitives.random import *
 from functrace.primitives.reduction import *
 from functrace.primitives.slicing import *

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from functrace import primitives as p
 from functrace.errors import ConcretizationError
-from functrace.ir import Atom, Effect, Equation, Literal, building, replay
+from functrace.ir import Atom, Effect, Equation, Literal, Var, building, replay
 from functrace.ir.evaluate import literal_tensor, run_equations
 from functrace.ir.origin import located, user_location
 from functrace.ir.types import INEXACT
@@ -102,7 +103,7 @@ class Reader:
                     parent.builder.origin = parent.enclose(equation.origin)
                     results = replay(equation, [self.values.get(x, x) for x in equation.operands])
                     self.values.update(zip(equation.outputs, results, strict=True))
-                self.pinned += filter(_must_be_reused, equations)
+                self._pin(equations)
                 return parent.reader.read(self.values[atom])
         self._bind_inputs(atom, equations)
         if any(Effect.COLLECTIVE in equation.effects for equation in equations):
@@ -110,10 +111,19 @@ class Reader:
         draws = any(Effect.RANDOM in equation.effects for equation in equations)
         with self.seeding.drawing() if draws else nullcontext(), torch_internals.untraced(), torch.no_grad():
             run_equations(equations, self.values)
-            self.pinned += filter(_must_be_reused, equations)
+            self._pin(equations)
             seen, subject = _bytes(self.values[atom]), f"the value that it reads at {user_location()}"
             self.guards.append(Guard(subject, lambda now: torch.equal(_bytes(now[atom]), seen), equations))
             return self.values[atom].detach().resolve_conj().resolve_neg().clone()
+
+    def _pin(self, equations: Iterable[Equation]) -> None:
+        written = self._trace.builder.equations
+        for equation in filter(_must_be_reused, equations):
+            self.pinned.append(equation)
+            position = self._positions[equation]
+            if (loud := written[position]) is not equation:  # it stays in the program, only to print
+                unused = tuple([Var(output.type) for output in loud.outputs])
+                written[position] = Equation(loud.primitive, loud.operands, unused, loud.params, loud.origin)
 
     def _bind_inputs(self, atom: Atom, equations: Iterable[Equation]) -> None:
         trace = self._trace
@@ -166,6 +176,8 @@ class Reader:
         equations = self._trace.builder.equations
         for position in range(self._seen, len(equations)):
             equation = equations[position]
+            if (silent := p.silenced(equation)) is not equation and silent.effects <= {Effect.CHECK}:
+                equation = silent
             self._positions[equation] = position
             self._producers.update(dict.fromkeys(equation.outputs, equation))
             for effect in equation.effects.intersection(self._unrun):

@@ -12,6 +12,7 @@ from functrace.ir.evaluate import evaluate
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
 from functrace.transforms import nested
+from functrace.transforms.masked_prints import apply_masked
 from functrace.transforms.nested import build_body, either, parts, place, reject, select, types_of
 
 
@@ -64,10 +65,10 @@ def with_stand_ins(mask: Atom, operands: Sequence[Atom], batched: Sequence[bool]
 
 
 def _run_where(
-    mask: Atom, branch: nested.Flagged, operands: Sequence[Atom], batched: Sequence[bool], batching: Batching
+    mask: Atom, body: Program, operands: Sequence[Atom], batched: nested.Flags, batching: Batching
 ) -> list[Atom]:
     """The branch's batched results, which mean something only where `mask` holds."""
-    everything = [True] * len(branch.flags)
+    branch, everything = nested.batched_body(body, batched, batching), [True] * len(body.outputs)
     if not branch.program.equations:
         return nested.apply_batched(branch, operands, batching, everything)
     blanks = batching.lift_all([zeros(type) for type in branch.program.output_types], branch.flags)
@@ -75,7 +76,8 @@ def _run_where(
     def emit(skipped: int, masks: list[Atom], inputs: list[Atom]) -> list[Atom]:
         if skipped:
             return blanks
-        return nested.apply_batched(branch, with_stand_ins(masks[0], inputs, batched), batching, everything)
+        inputs = with_stand_ins(masks[0], inputs, batched)
+        return apply_masked(body, masks[0], inputs, batched, batching, everything)
 
     return emit_cond(p.max(mask, (0,)), emit, [mask], operands) if batching.size else blanks
 
@@ -87,8 +89,8 @@ def _batch(
     branches = [nested.batched_body(branch, flags, batching) for branch in (if_true, if_false)]
     if batched[0]:
         nested.require_no_collectives("choose their own branch of cond", if_true, if_false)
-        taken = _run_where(predicate, branches[0], operands, flags, batching)
-        others = _run_where(~predicate, branches[1], operands, flags, batching)
+        taken = _run_where(predicate, if_true, operands, flags, batching)
+        others = _run_where(~predicate, if_false, operands, flags, batching)
         return [where_rows(predicate, x, y) for x, y in zip(taken, others, strict=True)]
     wanted = either(branches[0].flags, branches[1].flags)
     return emit_cond(

@@ -177,7 +177,7 @@ class _BatchedDerivative:
 
 def _closure_tangents(call: Call, tangents: Sequence[Tangent]) -> Sequence[Tangent]:
     """The ordinary derivative in the values that the function closes over."""
-    primal, rule = call.primal, call.rule
+    primal, rule = p.without_prints(call.primal), call.rule
     loose = [
         None if flag or not rule.sees_closure else dx for dx, flag in zip(tangents, rule.covered, strict=True)
     ]

@@ -219,7 +219,7 @@ def _carry_history(
     if Effect.COLLECTIVE in known.effects:  # this loop and the transposed one would both run it
         raise NotLinear
     fixed, state, xs = map(reject, parts(operands, consts, carries), flags)
-    return scan(known.pruned(), fixed, state, xs, length, reverse)[len(state) :]
+    return scan(p.without_prints(known.pruned()), fixed, state, xs, length, reverse)[len(state) :]
 
 
 def _transpose(cotangents: Sequence[Tangent], operands: Sequence[Atom], **params: Any) -> list[Tangent]:

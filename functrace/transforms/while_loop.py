@@ -20,6 +20,7 @@ from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Tangent, dense
 from functrace.transforms import nested
 from functrace.transforms.cond import where_rows, with_stand_ins
+from functrace.transforms.masked_prints import apply_masked
 from functrace.transforms.nested import build_body, parts, place, select, settle, types_of
 
 Names = tuple[str, ...]
@@ -80,8 +81,8 @@ def _batch(
 
     def emit(fixed: list[Atom], masks: list[Atom], state: list[Atom]) -> list[Atom]:
         inputs = with_stand_ins(masks[0], fixed + state, flags) if risky else fixed + state
-        results = nested.apply_batched(step, inputs, batching, flags[consts:])
-        (more,) = inline(check.program, inputs[:consts] + results)
+        results = apply_masked(body, masks[0], inputs, flags, batching, flags[consts:])
+        (more,) = apply_masked(test, masks[0], inputs[:consts] + results, flags, batching, [True])
         return [masks[0] & more, *(where_rows(masks[0], *pair) for pair in zip(results, state, strict=True))]
 
     masks = nested.inline_here(check.program, operands)
@@ -123,6 +124,7 @@ def _split_jvp(
     Reverse mode fails only once a cotangent reaches that second loop, which an auxiliary result's never does.
     """
     results = while_loop(operands=operands, **params)
+    params |= {name: p.without_prints(params[name]) for name in ("test", "body")}
     d_results = _joint_jvp(tangents, operands, reverse, **params)[1]
     if not reverse and (params["test"].effects | params["body"].effects) - {Effect.CHECK}:
         message = (

@@ -1,3 +1,4 @@
+import bdb
 import io
 import sys
 import threading
@@ -17,14 +18,18 @@ class Stream(io.StringIO):
         self.isatty = lambda: is_terminal
 
 
+def wait_until(condition):
+    for _ in range(3000):
+        if condition() or threading.Event().wait(0.01):
+            break
+
+
 def slow_compile(monkeypatch, has_shown, error=None):
     """Compiles with no delay before the status, and a C compiler that lasts until that has been shown."""
     load_kernels = driver.load_kernels
 
     def slowly(*args):
-        for _ in range(3000):
-            if has_shown() or threading.Event().wait(0.01):
-                break
+        wait_until(has_shown)
         if error:
             raise error
         return load_kernels(*args)
@@ -39,7 +44,7 @@ def slow_compile(monkeypatch, has_shown, error=None):
     ft.jit(model, backend="cpu")(torch.ones(3))
 
 
-STATUS = "functrace: compiling model, kernels for the C compiler: 1, "
+STATUS = " s (building 1 kernel)"
 
 
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt()])
@@ -52,11 +57,12 @@ def test_a_terminal_shows_a_line_and_is_left_as_it_was(monkeypatch, error):
         assert caught is error
     *_, last, blank, end = terminal.getvalue().split("\r")
     assert STATUS in terminal.getvalue() and "\n" not in terminal.getvalue()
+    assert last.startswith("functrace: compiling model for ")
     assert blank == " " * len(last.rstrip()) and not end
     assert threading.active_count() == threads
 
 
-def test_a_notebook_gets_one_output_that_ends_empty(monkeypatch):
+def test_a_notebook_gets_outputs_that_are_updated_and_end_empty(monkeypatch):
     shown, handles = [], []
 
     def display(bundle, **_):
@@ -66,7 +72,9 @@ def test_a_notebook_gets_one_output_that_ends_empty(monkeypatch):
     monkeypatch.setattr(progress, "shell", lambda: types.SimpleNamespace(kernel=None))
     monkeypatch.setitem(sys.modules, "IPython.display", types.SimpleNamespace(display=display))
     slow_compile(monkeypatch, lambda: any(STATUS in text for text in shown))
-    assert any(STATUS in text for text in shown) and shown[-1] == "" and len(handles) == 1
+    assert (
+        any(STATUS in text for text in shown) and shown[-1] == "" and len(handles) <= 2
+    )  # tracing, compiling
 
 
 def test_a_pipe_gets_nothing_and_no_thread_starts(monkeypatch):
@@ -83,3 +91,25 @@ def test_nothing_shows_before_the_delay(monkeypatch):
     ft.clear_caches()
     ft.jit(torch.sin, backend="torch")(torch.ones(3))
     assert terminal.getvalue() == ""
+
+
+def test_a_long_trace_shows_too_until_a_debugger_stops_in_it(monkeypatch):
+    terminal, threads = Stream(True), threading.active_count()
+
+    class Debugger(bdb.Bdb):
+        def user_line(self, frame):
+            wait_until(lambda: threading.active_count() == threads)
+            self.saw = terminal.getvalue()
+            self.set_continue()
+
+    def model(x):
+        wait_until(lambda: "(tracing)" in terminal.getvalue())
+        debugger.set_trace()
+        return x
+
+    debugger = Debugger()
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
+    monkeypatch.setattr(progress, "_REFRESH_SECONDS", 0.001)
+    ft.jit(model, backend="torch")(torch.ones(3))
+    assert "(tracing)" in debugger.saw and debugger.saw.endswith(" \r")

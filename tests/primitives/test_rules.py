@@ -124,6 +124,8 @@ def primitives_in(program):
 
 # Their derivatives are by design not those of their values, or are not defined in both modes.
 TESTED_ELSEWHERE = {"generator_state", "redraw", "while", "custom", "custom_linear", "reroute", "draw"}
+# It has no results.
+TESTED_ELSEWHERE |= {"print"}
 # A budget brings these in after the last transform, so they have no rules.
 TESTED_ELSEWHERE |= {"tiled", "revolve", "copy_into", "add_into", "add_product_into"}
 # These need other processes.

@@ -29,7 +29,7 @@ class CpuDriver(Driver):
         super().__init__(plan, compile_nested)
         self._toolchain = toolchain.current()
         self._native = NativePlan(plan, _plan_body)
-        with progress.doing(f"kernels for the C compiler: {len({k.name for k in self._native.kernels})}"):
+        with progress.doing("building", len({kernel.name for kernel in self._native.kernels}), "kernel"):
             self._libraries = load_kernels(self._toolchain, self._native.kernels)
         self._arena = self._native.arena
         self._windows: dict[Var, int] = {}

@@ -148,7 +148,7 @@ def _replay_again(equation: Equation, operands: list[Atom]) -> Sequence[Atom]:
 
 
 def _emit_revolve(source: Equation, reader: Equation, states: list[Atom], stacks: set[Atom]) -> Equation:
-    first, second = source.params["body"], reader.params["body"]
+    first, second = p.without_prints(source.params["body"]), reader.params["body"]
     consts, carries, xs = _groups(reader, reader.operands)
     rebuilt = [x in stacks for x in xs]
     fixed, state, rows = _groups(reader, second.inputs)
@@ -188,7 +188,9 @@ def _reads_backwards(reader: Equation, source: Equation, stack: Atom) -> bool:
 def without_stacks(program: Program, covers: Callable[[Equation], bool], worth: int) -> Program:
     """`program` with `revolve` for each scan that reads more than `worth` bytes of another's stacks."""
     scans = [
-        e for e in program.equations if e.primitive is scan_p and covers(e) and Effect.IO not in e.effects
+        e
+        for e in program.equations
+        if e.primitive is scan_p and covers(e) and Effect.IO not in p.silenced(e).effects
     ]
     readers = collections.defaultdict(list)
     for equation in program.equations if scans else ():
