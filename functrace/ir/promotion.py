@@ -49,7 +49,6 @@ class Kind(enum.Enum):
     INT_TO_FLOAT = "the default float dtype for bool and integers"
     ALWAYS_BOOL = "bool"
     COMPLEX_TO_REAL = "the real dtype for complex"
-    BOOL_TO_INT = "int64 for bool"
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and this is a key on the hot path
 
@@ -113,8 +112,6 @@ def operator_dtypes(kind: Kind, operands: Iterable[Operand]) -> tuple[torch.dtyp
     common = common_dtype(operands)
     if kind is Kind.INT_TO_FLOAT and common not in INEXACT:
         common = torch.get_default_dtype()
-    elif kind is Kind.BOOL_TO_INT and common in BOOL:
-        common = torch.int64
     if kind is Kind.ALWAYS_BOOL:
         return common, torch.bool
     return common, REAL_PART.get(common, common) if kind is Kind.COMPLEX_TO_REAL else common
