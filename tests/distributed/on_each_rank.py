@@ -7,6 +7,7 @@ and two when eager torch runs both ranks in one process, as `Together`.
 import contextlib
 import copy
 import datetime
+import functools
 import itertools
 import os
 
@@ -293,6 +294,27 @@ def test_scan(wrap, backend, sent):
     assert sent == [("all_reduce", 5)] * 6
 
 
+def test_higher_derivatives_of_nested_scans(sent):
+    x, v = both(2), both(2)
+
+    def nested(ranks, x):
+        def repeat(step, h, length):
+            if ranks is apart:
+                return ft.scan(lambda h, _: (step(h), None), h, length=length)[0]
+            return functools.reduce(lambda h, _: step(h), range(length), h)
+
+        def outer(h):
+            return repeat(lambda h: (ranks.psum(h) + x).sin(), h * x, 2)
+
+        return repeat(outer, torch.ones_like(x), 3).sum()  # this carry starts with no derivative
+
+    first = ft.grad(lambda x: nested(apart, x))
+    product = torch.autograd.functional.vhp(lambda x: nested(Together, x), x, v)[1]
+    assert_same(ft.jvp(first, (mine(x),), (mine(v),)), (gradient(nested, x), mine(product)))
+    assert_same(ft.grad(lambda x: first(x).square().sum())(mine(x)), gradient(nested, x, 2))
+    assert len(sent) == 2 * 4 * 6
+
+
 def test_a_budget_takes_no_snapshots_of_a_loop_that_communicates():
     x = torch.ones(1, 4096)
 
@@ -456,3 +478,16 @@ def test_a_jitted_module_trains_inside_distributed_data_parallel(backend):
             optimizer.step()
             optimizer.zero_grad()
     assert_same(dict(parallel.module.state_dict()), dict(single.state_dict()))
+
+
+def test_a_trace_for_another_number_of_ranks_is_refused():
+    """It comes last, since it replaces the group."""
+    mean, x = ft.jit(pmean), torch.ones(2)
+    mean(x)
+    dist.barrier()
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with pytest.raises(RuntimeError, match="traced for 2 ranks"):
+        mean(x)
+    ft.clear_caches()
+    assert_same(mean(x), x)
