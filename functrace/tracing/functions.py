@@ -205,6 +205,9 @@ def _set_requires_grad(function: Any, tensor: torch.Tensor, requires_grad: bool 
     if requires_grad != tensor.requires_grad:
         trace = current_trace()
         trace.mark()
+        if torch_internals.is_functorch_wrapper(tensor):
+            message = "functrace cannot trace the reverse-mode transforms of torch.func."
+            raise UnsupportedError(located(message, advice="Use functrace.grad, vjp or jacrev there too."))
         if requires_grad:
             # A variable of its own, since derivatives may be taken with respect to it.
             alias = trace.own_alias(tensor, "change requires_grad of")

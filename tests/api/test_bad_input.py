@@ -148,3 +148,9 @@ def test_arguments_are_unchanged_after_a_failure(failure, backend):
     with pytest.raises(KeyboardInterrupt if failure == "python" else IndexError):
         ft.jit(f)(x, torch.tensor([9]))
     assert_same(x, X)
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacrev])
+def test_reverse_mode_of_torch_func_inside_a_trace_names_the_way_out(transform):
+    with pytest.raises(ft.errors.UnsupportedError, match=r"(?s)torch\.func.*Use functrace\.grad"):
+        ft.jit(transform(torch.sum))(torch.ones(2))
