@@ -6,8 +6,8 @@ the carries and one row of each input to the next carries and one row of each st
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -19,6 +19,9 @@ from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
 from functrace.transforms import nested
 from functrace.transforms.nested import Flags, build_body, parts, place, reject, select, settle, types_of
+from functrace.transforms.zero_carries import gated
+
+T = TypeVar("T")
 
 
 def scan(
@@ -99,42 +102,83 @@ def _swap_leading(stacks: Sequence[Atom], batched: Sequence[bool]) -> list[Atom]
     return [p.move_axis(x, 0, 1) if flag else x for x, flag in zip(stacks, batched, strict=True)]
 
 
-def _seeds(
-    tangents: Sequence[Tangent], operands: Sequence[Atom], active: Flags, consts: int, carries: int
-) -> list[list[Atom]]:
-    """The tangents of the active constants, carries and stacked inputs."""
-    seeds = select(map(dense, tangents, operands), active)
-    return parts(seeds, sum(active[:consts]), sum(active[consts : consts + carries]))
+class _Loop(NamedTuple):
+    """A scan's parameters."""
+
+    body: Program
+    length: int
+    reverse: bool
+    consts: int
+    carries: int
+
+    def groups(self, items: Sequence[T]) -> list[list[T]]:
+        """One item for each operand, as those of the constants, the carries and the stacked inputs."""
+        return parts(items, self.consts, self.carries)
+
+
+class _Seeds(NamedTuple):
+    """Which operands have a tangent in some step, and those tangents, as constants, carries and stacked inputs."""
+
+    active: Flags
+    carried: Flags  # `active` for the carries
+    first: Flags  # for each carried tangent, whether the first step has it
+    groups: list[list[Atom]]
+
+    @staticmethod
+    def of(
+        tangents: Sequence[Tangent], operands: Sequence[Atom], loop: _Loop, nonzero: Callable[[Flags], Flags]
+    ) -> _Seeds:
+        """`nonzero` says which of the body's results have a tangent, given which inputs do."""
+        present = nested.present(tangents)
+        active = settle(present, loop.consts, lambda flags: nonzero(flags)[: loop.carries])
+        flags = loop.groups(active)
+        groups = list(map(select, loop.groups(list(map(dense, tangents, operands))), flags))
+        return _Seeds(active, tuple(flags[1]), tuple(select(loop.groups(present)[1], flags[1])), groups)
+
+
+def _derivative_scan(
+    body: Program,
+    groups: Sequence[tuple[list[Atom], list[Atom]]],
+    first: Flags,
+    length: int,
+    reverse: bool,
+    joint: bool = False,
+) -> tuple[list[Atom], list[Tangent]]:
+    """A scan's results, and the same with None for each that no derivative reaches.
+
+    `groups` has the constants, the carries and the stacked inputs, each as values and then derivatives.
+    `first` says which carried derivatives do not start as symbolic zeros.
+    """
+    derivatives = tuple(
+        flag for values, seeds in groups for flag in [False] * len(values) + [True] * len(seeds)
+    )
+    fixed, state, xs = (values + seeds for values, seeds in groups)
+    first = (False,) * (len(state) - len(first)) + first
+    body, gates, reached = gated(body, len(fixed), derivatives, first, length, joint)
+    results = scan(body, fixed, gates + state, xs, length, reverse)[len(gates) :]
+    return results, place(select(results, reached), reached)
 
 
 def _joint_jvp(
-    tangents: Sequence[Tangent],
-    operands: Sequence[Atom],
-    _: bool,
-    body: Program,
-    length: int,
-    reverse: bool,
-    consts: int,
-    carries: int,
+    tangents: Sequence[Tangent], operands: Sequence[Atom], _: bool, **params: Any
 ) -> tuple[list[Atom], list[Tangent]]:
-    active = settle(
-        nested.present(tangents), consts, lambda x: nested.jvp_body(body, x, False).flags[:carries]
-    )
-    step = nested.jvp_body(body, active, False)
-    carried = active[consts : consts + carries]
-    fixed, state, xs = parts(operands, consts, carries)
-    d_fixed, d_state, d_xs = _seeds(tangents, operands, active, consts, carries)
+    body, length, reverse, _consts, carries = loop = _Loop(**params)
+    seeds = _Seeds.of(tangents, operands, loop, lambda active: nested.jvp_body(body, active, False).flags)
+    step = nested.jvp_body(body, seeds.active, False)
+    (fixed, state, xs), (d_fixed, d_state, d_xs) = loop.groups(operands), seeds.groups
 
     def emit(*groups: list[Atom]) -> list[Atom]:
         fixed, d_fixed, state, d_state, rows, d_rows = groups
         outputs, d_outputs = nested.apply_jvp(step, fixed + state + rows, d_fixed + d_state + d_rows)
-        d_state = select(map(dense, d_outputs, outputs), carried)
+        d_state = select(map(dense, d_outputs, outputs), seeds.carried)
         return [*outputs[:carries], *d_state, *outputs[carries:], *filter(None, d_outputs[carries:])]
 
     joint = build_body([*map(types_of, (fixed, d_fixed, state, d_state)), rows_of(xs), rows_of(d_xs)], emit)
-    results = scan(joint, fixed + d_fixed, state + d_state, xs + d_xs, length, reverse)
-    state, d_state, ys, d_ys = parts(results, carries, len(d_state), len(body.outputs) - carries)
-    return state + ys, place(d_state + d_ys, carried + step.flags[carries:])
+    groups = [(fixed, d_fixed), (state, d_state), (xs, d_xs)]
+    results, nonzero = _derivative_scan(joint, groups, seeds.first, length, reverse, joint=True)
+    sizes = carries, len(d_state), len(body.outputs) - carries
+    (state, _d_state, ys, _d_ys), (_state, d_last, _ys, d_ys) = parts(results, *sizes), parts(nonzero, *sizes)
+    return state + ys, place(d_last + d_ys, seeds.carried + step.flags[carries:])
 
 
 def _invariant_part(body: Program, consts: int, length: int) -> Program:
@@ -149,22 +193,14 @@ def _invariant_part(body: Program, consts: int, length: int) -> Program:
 
 
 def _split_jvp(
-    tangents: Sequence[Tangent],
-    operands: Sequence[Atom],
-    transposing: bool,
-    body: Program,
-    length: int,
-    reverse: bool,
-    consts: int,
-    carries: int,
+    tangents: Sequence[Tangent], operands: Sequence[Atom], transposing: bool, **params: Any
 ) -> tuple[list[Atom], list[Tangent]]:
     """One loop that also stacks the residuals which change from step to step, and one that is linear."""
-    active = settle(
-        nested.present(tangents),
-        consts,
-        lambda x: nested.linearized_body(body, x, transposing).nonzero[:carries],
+    body, length, reverse, consts, carries = loop = _Loop(**params)
+    seeds = _Seeds.of(
+        tangents, operands, loop, lambda x: nested.linearized_body(body, x, transposing).nonzero
     )
-    linearized = nested.linearized_body(body, active, transposing)
+    linearized = nested.linearized_body(body, seeds.active, transposing)
     invariant = _invariant_part(linearized.primal, consts, length)
     rows = linearized.primal.inputs[consts + carries :]
     primal, tangent, nonzero = nested.saving_no_views(linearized, [*invariant.outputs, *rows])
@@ -180,8 +216,7 @@ def _split_jvp(
     stacks = dict(zip([*(outputs + saved)[carries:], *rows], [*results[carries:], *xs], strict=True))
     kept = nested.inline_here(invariant.pruned(hoisted), fixed) if hoisted else []
 
-    carried = active[consts : consts + carries]
-    d_fixed, d_state, d_xs = _seeds(tangents, operands, active, consts, carries)
+    carried, (d_fixed, d_state, d_xs) = seeds.carried, seeds.groups
 
     def emit(*groups: list[Atom]) -> list[Atom]:
         kept, d_fixed, d_state, rows, d_rows = groups
@@ -191,9 +226,13 @@ def _split_jvp(
         return [*select(map(dense, d_outputs, outputs), carried), *filter(None, d_outputs[carries:])]
 
     linear = build_body([*map(types_of, (kept, d_fixed, d_state, varying)), rows_of(d_xs)], emit)
-    d_results = scan(
-        linear, kept + d_fixed, d_state, [stacks[var] for var in varying] + d_xs, length, reverse
-    )
+    xs = [stacks[var] for var in varying]
+    d_results: Sequence[Tangent]
+    if transposing:  # the cotangents of absent tangents go nowhere
+        d_results = scan(linear, kept + d_fixed, d_state, xs + d_xs, length, reverse)
+    else:
+        groups = [(kept, d_fixed), ([], d_state), (xs, d_xs)]
+        d_results = _derivative_scan(linear, groups, seeds.first, length, reverse)[1]
     return results[: len(outputs)], place(d_results, carried + nonzero[carries:])
 
 
@@ -254,7 +293,9 @@ def _transpose(cotangents: Sequence[Tangent], operands: Sequence[Atom], **params
         return [*map(p.add, sums, filter(None, of_fixed)), *carried, *filter(None, of_rows)]
 
     backward = build_body([*map(types_of, (fixed, sums, ct_state)), rows_of(xs), rows_of(ct_ys)], emit)
-    results = scan(backward, fixed, sums + ct_state, xs + ct_ys, params["length"], not params["reverse"])
+    first = (False,) * len(sums) + tuple(select(nested.present(cotangents[:carries]), given))
+    groups = [(fixed, []), ([], sums + ct_state), (xs, ct_ys)]
+    results = _derivative_scan(backward, groups, first, params["length"], not params["reverse"])[1]
     return place(results, [*summed, *given[:carries], *mapped])
 
 

@@ -22,6 +22,7 @@ from functrace.transforms import nested
 from functrace.transforms.cond import where_rows, with_stand_ins
 from functrace.transforms.masked_prints import apply_masked
 from functrace.transforms.nested import build_body, parts, place, select, settle, types_of
+from functrace.transforms.zero_carries import gated
 
 Names = tuple[str, ...]
 
@@ -110,9 +111,16 @@ def _joint_jvp(
         return outputs + select(map(dense, d_outputs, outputs), carried)
 
     types = [types_of(group) for group in (fixed, d_fixed, state, d_state)]
-    test = build_body(types, lambda fixed, _, state, __: inline(test, fixed + state))
-    operands = fixed + d_fixed + state + d_state
-    results = while_loop(test, build_body(types, emit), operands, [*names, *select(names, carried)])
+    derivatives = (False,) * consts + (True,) * len(d_fixed) + (False,) * len(state) + (True,) * len(d_state)
+    first = (False,) * len(state) + tuple(select(nested.present(tangents[consts:]), carried))
+    joint, gates, _ = gated(
+        build_body(types, emit), consts + len(d_fixed), derivatives, first, None, joint=True
+    )
+    types.insert(2, types_of(gates))
+    test = build_body(types, lambda fixed, _, __, state, ___: inline(test, fixed + state))
+    operands = fixed + d_fixed + gates + state + d_state
+    results = while_loop(test, joint, operands, ["gate"] * len(gates) + [*names, *select(names, carried)])
+    results = results[len(gates) :]
     return results[: len(names)], place(results[len(names) :], carried)
 
 
