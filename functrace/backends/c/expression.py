@@ -100,6 +100,8 @@ class Expressions:
         return self.library.cast(text, target)
 
     def convert(self, text: str, source: torch.dtype, target: torch.dtype, lanes: int) -> str:
+        if source.is_floating_point and target == torch.uint8:  # as torch does, so that more values wrap
+            text, source = self.convert(text, source, torch.int64, lanes), torch.int64
         converted = self.between_registers(text, register_type(source, lanes), register_type(target, lanes))
         return self.narrowed(converted, target, lanes)
 
