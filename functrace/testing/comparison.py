@@ -16,13 +16,24 @@ from functrace.ir import TensorType
 _ROUNDING = {16: (2e-2, 1e-3), 32: (1e-4, 1e-5), 64: (1e-7, 1e-9)}
 
 
+def copied(leaf: Any) -> Any:
+    """A copy with the same strides and offset, which `clone` keeps only for a dense tensor."""
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    if leaf.layout != torch.strided or leaf.is_nested or not leaf.numel():
+        return leaf.clone()
+    shape, strides, offset = leaf.shape, leaf.stride(), int(leaf.storage_offset())
+    extent = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return leaf.as_strided((extent,), (1,), 0).clone().as_strided(shape, strides, offset)
+
+
 def repeatable(f: Function, args: Sequence[Any]) -> Any:
     """`f` on copies of `args`, leaving the generators as they were so that each call draws the same."""
     leaves, tree = pytrees.flatten_arguments(tuple(args))
     with torch.random.fork_rng(
         devices=range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     ):
-        return f(*tree.unflatten([x.clone() if isinstance(x, torch.Tensor) else x for x in leaves]))
+        return f(*tree.unflatten(map(copied, leaves)))
 
 
 def element(position: int, shape: Sequence[int]) -> str:
