@@ -4,7 +4,7 @@ TORCH_VENV ?= .venv-torch-$(TORCH)
 PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-torch test-emulated lint bench bench-budget bench-more conformance docs
+.PHONY: demo test test-torch test-emulated fuzz lint bench bench-budget bench-more conformance docs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -20,6 +20,10 @@ test-torch:
 # Every test that takes a backend, on the CUDA emulator.
 test-emulated: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n auto --emulate-all -k emulated_cuda $(ARGS)
+
+# 22,000 random programs, with the generated C under sanitizers. It needs GCC's libasan and libubsan.
+fuzz: $(VENV)/.has-test
+	$(BIN)/python -m fuzz $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

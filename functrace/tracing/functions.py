@@ -119,6 +119,8 @@ def _set_item(function: Any, tensor: torch.Tensor, subscript: Any, value: Any) -
     if type(value) is FloatTracer:
         is_wide = tensor.dtype in (torch.float32, torch.float64)
         value = value.tensor.to(tensor.dtype) if is_wide else float(value)
+    if isinstance(subscript, torch.Tensor) and subscript.dtype == torch.bool and not subscript.ndim:
+        tensor, subscript = tensor[None], subscript[None]  # torch would read a 0-dim mask's value
     _subscript(function, tensor, subscript, value)
 
 

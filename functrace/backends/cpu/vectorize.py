@@ -10,7 +10,7 @@ from typing import NamedTuple
 from functrace.backends.c.expression import register_type
 from functrace.backends.cpu import host
 from functrace.backends.cpu.transposition import QUAD
-from functrace.compiler.kernel import Address, Apply, Constant, Kernel, Load, Value
+from functrace.compiler.kernel import Address, Apply, Constant, Kernel, Load, Reduce, Value
 
 _MIN_LANES = 4
 _EXPENSIVE = re.compile(r"/|\b(?!k\(|select\(|l[te]\(|eq\(|ne\(|add\(|mul\(|abs\(|m..imum\(|invert\()\w+\(")
@@ -81,7 +81,8 @@ def _lanes(kernel: Kernel, axis: int) -> int:
     varying = (
         register_type(value.dtype).nbytes
         for value, axes in zip(kernel.body, kernel.dependencies, strict=True)
-        if axis in axes and (value.dtype.is_floating_point or not inner or not axes.isdisjoint(inner))
+        if isinstance(value, Reduce)  # its partial results are vectors, whatever its terms vary along
+        or (axis in axes and (value.dtype.is_floating_point or not inner or not axes.isdisjoint(inner)))
     )
     lanes = max(host.simd().nbytes // max(varying, default=4), _MIN_LANES)
     return min(lanes, 1 << (kernel.sizes[axis].bit_length() - 1))

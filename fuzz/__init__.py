@@ -1,0 +1,1 @@
+"""Random torch programs, checked against eager. docs/testing.md describes what is covered."""

@@ -1,0 +1,63 @@
+"""The long run: python -m fuzz. It goes on where an interrupted one stopped, and repeats the shards that failed."""
+
+import argparse
+import collections
+import json
+import sys
+from pathlib import Path
+
+from fuzz import shards
+
+
+def _summary(records):
+    by_property, by_verdict = collections.defaultdict(collections.Counter), collections.Counter()
+    totals, programs = collections.Counter(), []
+    for record in records:
+        totals.update(record["totals"])
+        programs += record["programs"]
+        for key, count in record["verdicts"].items():
+            name, backend, verdict = key.split("/")
+            by_property[name]["skipped" if verdict.startswith("skipped") else backend] += count
+            by_verdict[verdict] += count
+    columns = ("cpu", "cuda", "torch", "skipped")
+    yield f"{'':16}{''.join(f'{column:>9}' for column in columns)}"
+    for name, counts in sorted(by_property.items()):
+        yield f"{name:16}{''.join(f'{counts[column]:9,}' for column in columns)}"
+    yield from (f"{count:9,} {verdict}" for verdict, count in by_verdict.most_common())
+    yield f"{totals['elements']:,} elements, of which {totals['unjudged']:,} differ and cannot be judged"
+    yield f"{len(programs):,} programs, {len(set(programs)):,} distinct, of {totals['lines']:,} lines"
+    yield f"{totals['seconds']:,.0f} s of CPU"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
+    parser.add_argument(
+        "--shards", type=int, default=44, help=f"how many to run, of {shards.SIZE} programs each"
+    )
+    parser.add_argument("--first", type=int, default=0, help="the number of the first shard")
+    parser.add_argument("--records", type=Path, default=Path("build/fuzz"), help="delete it to start again")
+    parser.add_argument("--shrink", type=int, metavar="SEED", help="simplify a program that fails")
+    options = parser.parse_args()
+    if options.shrink is not None:
+        return shards.run_in_process(options.shrink // shards.SIZE, "shrink", options.shrink)
+    options.records.mkdir(parents=True, exist_ok=True)
+    records, failed = [], False
+    for shard in range(options.first, options.first + options.shards):
+        file = options.records / f"{shard}.json"
+        if not file.exists() or json.loads(file.read_text())["failures"]:
+            print(f"Shard {shard}, on {shards.backend_of(shard)}", flush=True)
+            if status := shards.run_in_process(shard, "check", shard, str(file)):
+                running = file.with_suffix(".running")
+                where = f" at seed {running.read_text()}" if running.exists() else ""
+                print(f"Shard {shard} ended with status {status}{where}.", flush=True)
+                failed = True
+                continue
+        records.append(json.loads(file.read_text()))
+        for seed, report in records[-1]["failures"].items():
+            print(f'{report}To simplify it: make fuzz ARGS="--shrink {seed}"', flush=True)
+            failed = True
+    print("\n".join(_summary(records)))
+    return failed
+
+
+sys.exit(main())

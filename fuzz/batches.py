@@ -1,0 +1,91 @@
+"""Checking many trials at once, since starting the compiler takes longer than compiling a program's kernels.
+
+A check that needs a new kernel stops. Once all have stopped, their kernels are compiled together, and they
+start again.
+"""
+
+import contextlib
+import functools
+import warnings
+
+import pytest
+
+from functrace import backends, cuda
+from functrace.backends.cpu import driver, native, toolchain
+from functrace.errors import BackendError
+from fuzz.properties import CHECKS, Skipped
+from fuzz.rounding import Outcome
+from tests.cuda import emulator
+
+
+class _Waiting(BaseException):
+    """Not an `Exception`, so that nothing on the way takes it for a failure."""
+
+
+class _Kernels:
+    def __init__(self, build):
+        self._build, self._built, self._wanted = build, {}, {}
+        self._waits = True
+
+    def load(self, kernels):
+        kernels = list(kernels)
+        if missing := {kernel.name: kernel for kernel in kernels if kernel.name not in self._built}:
+            if self._waits:
+                self._wanted |= missing
+                raise _Waiting
+            self._built |= self._build(list(missing.values()))
+        return self._built
+
+    def build(self):
+        try:
+            self._built |= self._build(list(self._wanted.values()))
+        except (BackendError, AssertionError):  # each check now compiles its own, so the right one fails
+            self._waits = False
+        self._wanted = {}
+
+
+@contextlib.contextmanager
+def _deferred_kernels(backend, cuda_kernels):
+    with pytest.MonkeyPatch.context() as patch:
+        if backend == "cuda":
+            gpu = emulator.emulate(patch, cuda_kernels)
+            load = gpu.load
+            kernels = _Kernels(lambda wanted: load(wanted) or {kernel.name: gpu for kernel in wanted})
+            patch.setattr(gpu, "load", kernels.load)
+        else:
+            kernels = _Kernels(lambda wanted: native.load_kernels(toolchain.current(), wanted))
+            patch.setattr(driver, "load_kernels", lambda _, wanted: kernels.load(wanted))
+        patch.setattr(backends, "plan_for", functools.cache(backends.plan_for))
+        try:
+            yield kernels
+        finally:
+            backends.release_memory()
+
+
+def check_trials(trials, backend, cuda_kernels=None, starting=lambda position: None):
+    """For each trial, its `Outcome` or its exception. Emulated kernels are added to the dict `cuda_kernels`.
+
+    `starting` is told the position of each trial before that runs, in case it crashes.
+    """
+    pending = {position: CHECKS[trial.property](trial, backend) for position, trial in enumerate(trials)}
+    results = [None] * len(trials)
+    with (
+        _deferred_kernels(backend, {} if cuda_kernels is None else cuda_kernels) as kernels,
+        warnings.catch_warnings(action="ignore"),
+    ):
+        while pending:
+            for position, check in list(pending.items()):
+                starting(position)
+                try:
+                    results[position] = check.outcome()
+                except _Waiting:
+                    with contextlib.suppress(RuntimeError, IndexError):
+                        cuda.synchronize()  # or the next trial would raise what this one's kernels have found
+                    continue
+                except Skipped as reason:
+                    results[position] = Outcome(f"skipped: {reason}")
+                except Exception as error:
+                    results[position] = error
+                del pending[position]
+            kernels.build()
+    return results

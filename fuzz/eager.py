@@ -1,0 +1,51 @@
+"""What functrace's loops and branches stand for, in plain Python. Programs run with either set of names."""
+
+import math
+
+import optree
+import torch
+import torch.nn.functional as F
+
+from tests.support import loops
+
+
+def _copy(tree):
+    return optree.tree_map(lambda x: x.clone(memory_format=torch.contiguous_format), tree)
+
+
+def _on_copies(loop):
+    """A body gets contiguous copies, and so does the caller. That decides what later writes reach."""
+
+    def run(*arguments, **options):
+        copying = [(lambda *given, f=x: f(*_copy(given))) if callable(x) else x for x in arguments]
+        return _copy(loop(*copying, **options))
+
+    return run
+
+
+class _Reading(torch.autograd.Function):
+    """Gives operands a zero gradient, as `cond` does for one that only the other branch reads."""
+
+    @staticmethod
+    def forward(context, result, *operands):
+        context.zeros = [torch.zeros_like(x) for x in operands]
+        return _copy(result)
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient, *context.zeros
+
+
+def _cond(predicate, if_true, if_false, *operands):
+    result = loops.cond(predicate, if_true, if_false, *operands)
+    return _Reading.apply(result, *operands) if result.is_floating_point() else _copy(result)
+
+
+_PLAIN = {name: _on_copies(getattr(loops, name)) for name in ("scan", "fori_loop", "while_loop")}
+_PLAIN |= {"cond": _cond, "remat": lambda f: f}
+
+
+def namespace(control=None):
+    """The globals of a program. With `control`, which is functrace, loops and branches are that module's."""
+    names = {name: getattr(control, name) for name in _PLAIN} if control else _PLAIN
+    return {"torch": torch, "F": F, "inf": math.inf, "nan": math.nan, **names}

@@ -1,0 +1,295 @@
+"""The properties. Each is a way to run a trial in eager, a way to run it in functrace, and a comparison."""
+
+import functools
+import itertools
+
+import torch
+
+import functrace as ft
+from functrace.testing.comparison import copied
+from fuzz.rounding import MAX_RUNS, Mismatch, Outcome, Spread, compare
+
+
+class Skipped(Exception):
+    """Eager has no answer to compare with. The message says why."""
+
+
+def _is_float(x):
+    return isinstance(x, torch.Tensor) and x.is_floating_point()
+
+
+def _share_memory(x, y):
+    return x.numel() and y.numel() and x.untyped_storage().data_ptr() == y.untyped_storage().data_ptr()
+
+
+def _floats(values):
+    return list(filter(_is_float, values))
+
+
+def _with_floats(values, floats):
+    given = iter(floats)
+    return [next(given) if _is_float(x) else x for x in values]
+
+
+def _directions(like, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(x.shape, generator=generator).to(x.dtype) for x in like]
+
+
+def _autograd(f, arguments, cotangents):
+    """The results of `f`, then the gradient of each float argument."""
+    leaves = [x.detach().requires_grad_() for x in _floats(arguments)]
+    results = f(*_with_floats(arguments, leaves))
+    pairs = [(y, ct) for y, ct in zip(_floats(results), cotangents, strict=True) if y.requires_grad]
+    gradients = [torch.zeros_like(x) for x in leaves]
+    if pairs:
+        outputs, seeds = zip(*pairs, strict=True)
+        gradients = torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True)
+    return [x.detach() for x in (*results, *gradients)]
+
+
+def _vjp(f, arguments, cotangents):
+    """The same, by functrace."""
+
+    def of_floats(*floats):
+        results = f(*_with_floats(arguments, floats))
+        return _floats(results), results
+
+    _, pullback, results = ft.vjp(of_floats, *_floats(arguments), has_aux=True)
+    return [*results, *pullback(cotangents)]
+
+
+def _loop(f, in_dims, arguments):
+    size = arguments[0].shape[in_dims[0]]
+    pairs = list(zip(arguments, in_dims, strict=True))
+    rows = [f(*(x if dim is None else x.select(dim, i) for x, dim in pairs)) for i in range(size)]
+    return [torch.stack(column) for column in zip(*rows, strict=True)]
+
+
+class Values:
+    """`jit(f)` gives eager's results and writes, or raises eager's error."""
+
+    derivatives = ()  # their positions among the results
+
+    def __init__(self, trial, backend):
+        self.trial, self.backend = trial, backend
+        self.plain, self.traced = trial.function(), trial.function(ft)
+        self._jitted = {}
+
+    def eager(self, *arguments):
+        return self.plain(*arguments)
+
+    def ours(self, *arguments):
+        return self.traced(*arguments)
+
+    def call(self, f):
+        arguments = list(map(copied, self.trial.arguments))
+        torch.default_generator.manual_seed(0)
+        results = f(*arguments)
+        return [*results, *(x for x in arguments if isinstance(x, torch.Tensor))]
+
+    def jitted(self, f):
+        """Kept, so that a check that has had to wait for its kernels does not trace again."""
+        if f not in self._jitted:
+            self._jitted[f] = ft.jit(f, backend=self.backend)
+        return self._jitted[f]
+
+    def run(self):
+        return self.call(self.jitted(self.ours))
+
+    @functools.cached_property
+    def expected(self):
+        return self.call(self.eager)
+
+    @functools.cached_property
+    def spread(self):
+        return Spread(lambda: self.call(self.eager), self.expected)
+
+    def outcome(self):
+        try:
+            expected = self.expected
+        except (RuntimeError, IndexError) as error:
+            return self.check_refusal(error)
+        actual = self.run()
+        outcome = compare(actual, expected, self.spread, self.derivatives)
+        self.check_memory(actual, expected)
+        return outcome
+
+    def check_memory(self, actual, expected):
+        """Results share memory only where eager's do."""
+        for (i, x), (j, y) in itertools.combinations(enumerate(actual), 2):
+            if _share_memory(x, y) and not _share_memory(expected[i], expected[j]):
+                raise Mismatch(f"results {i} and {j} share memory")
+
+    def check_refusal(self, error):
+        try:
+            self.run()
+        except type(error):
+            return Outcome("raises as eager does")
+        raise Mismatch(f"functrace raises nothing, but eager raises {error!r}")
+
+
+class Gradient(Values):
+    """`vjp` gives autograd's gradients."""
+
+    def example(self):
+        return self.call(self.plain)[: -sum(isinstance(x, torch.Tensor) for x in self.trial.arguments)]
+
+    @functools.cached_property
+    def cotangents(self):
+        results = self.example()
+        self.derivatives = range(len(results), len(results) + len(_floats(self.trial.arguments)))
+        return _directions(_floats(results), 1)
+
+    def eager(self, *arguments):
+        return _autograd(self.plain, arguments, self.cotangents)
+
+    def ours(self, *arguments):
+        return _vjp(self.traced, arguments, self.cotangents)
+
+    def outcome(self):
+        _ = self.cotangents  # made now, since that resets the generator
+        return super().outcome()
+
+    def check_refusal(self, error):
+        raise Skipped("autograd refuses the program")
+
+
+class Backward(Gradient):
+    """So does autograd, through `jit(f)`."""
+
+    def run(self):
+        return self.call(lambda *arguments: _autograd(self.jitted(self.traced), arguments, self.cotangents))
+
+
+class Remat(Gradient):
+    """So does `vjp` of `remat(f)`. It also keeps the ties and masks that the same backend finds without `remat`."""
+
+    budget = 1
+
+    def rematerialized(self, *arguments):
+        option = self.trial.option
+        policy = ft.policies.dots_saveable if option % 3 == 1 else None
+        f = ft.remat(self.traced, policy=policy, budget=self.budget if option >= 9 else None)
+        return _vjp(f, arguments, self.cotangents)
+
+    def run(self):
+        try:
+            self.results = self.call(self.jitted(self.rematerialized))
+        except ft.errors.BudgetError as error:
+            self.budget, self._jitted = error.minimum, {}
+            self.results = self.call(self.jitted(self.rematerialized))
+        return self.results
+
+    def outcome(self):
+        outcome = super().outcome()
+        spread = Spread(lambda: self.call(self.eager), self.expected, functions=False)
+        without = compare(self.results, Gradient.run(self), spread, self.derivatives)
+        return outcome if without.elements else without
+
+
+class Adjoint(Gradient):
+    """For random `t` and `c`, `c · jvp(t)` equals `vjp(c) · t`. A `while_loop` takes its VJP from autograd."""
+
+    @functools.cached_property
+    def tangents(self):
+        return _directions(_floats(self.trial.arguments), 2)
+
+    def ours(self, *arguments):
+        def of_floats(*floats):
+            return _floats(self.traced(*_with_floats(arguments, floats)))
+
+        primals = _floats(arguments)
+        if self.trial.option % 3:
+            pushed = ft.jvp(of_floats, primals, self.tangents)[1]
+        else:
+            pushed = ft.linearize(of_floats, *primals)[1](*self.tangents)
+        if "while_loop" in self.trial.source:
+            return pushed
+        return [*pushed, *ft.vjp(of_floats, *primals)[1](self.cotangents)]
+
+    def outcome(self):
+        cotangents, tangents = self.cotangents, self.tangents
+        try:
+            gradients = [self.expected[position] for position in self.derivatives]
+        except RuntimeError as error:
+            return self.check_refusal(error)
+        results = self.run()
+        pulled = gradients if "while_loop" in self.trial.source else results[len(cotangents) :]
+        forward = torch.cat(
+            [torch.zeros(1), *((c.double() * y).flatten() for c, y in zip(cotangents, results, strict=False))]
+        )
+        reverse = torch.cat([(t.double() * x).flatten() for t, x in zip(tangents, pulled, strict=True)])
+        if not all(x.isfinite().all() for x in (forward, reverse, *gradients)):
+            raise Skipped("a derivative is not finite")
+        least = max(torch.finfo(x.dtype).eps for x in cotangents + tangents)
+        while True:
+            slack = (
+                t.abs() * self.spread.tolerance(p) for t, p in zip(tangents, self.derivatives, strict=True)
+            )
+            allowed = sum(x.nan_to_num(torch.inf, torch.inf).sum() for x in slack)
+            allowed += least * (forward.abs().sum() + reverse.abs().sum())
+            if allowed.isinf():
+                raise Skipped("rounding decides whether a derivative is finite")
+            if (forward.sum() - reverse.sum()).abs() <= allowed:
+                return Outcome("within rounding", 1)
+            if self.spread.runs == MAX_RUNS:
+                raise Mismatch(
+                    f"forward mode gives {forward.sum()}, and reverse {reverse.sum()} ± {allowed:.3g}"
+                )
+            self.spread.widen()
+
+
+class Vmap(Values):
+    """`vmap(f)` equals a Python loop."""
+
+    def eager(self, *arguments):
+        return _loop(self.plain, self.trial.in_dims, arguments)
+
+    def ours(self, *arguments):
+        chunk_size = 2 if self.trial.option >= 10 else None
+        return ft.vmap(self.traced, self.trial.in_dims, chunk_size=chunk_size)(*arguments)
+
+
+class VmapGradient(Gradient):
+    """`vmap` of `vjp` equals a loop over autograd."""
+
+    def example(self):
+        pairs = zip(self.trial.arguments, self.trial.in_dims, strict=True)
+        return self.plain(*(x if dim is None else x.select(dim, 0) for x, dim in pairs))
+
+    def eager(self, *arguments):
+        return _loop(super().eager, self.trial.in_dims, arguments)
+
+    def ours(self, *arguments):
+        return ft.vmap(super().ours, self.trial.in_dims)(*arguments)
+
+
+class VmapDraws(Values):
+    """With random operators, `vmap(f)` equals `torch.func.vmap(f)` under the same seed."""
+
+    def _mapped(self, vmap, f, arguments):
+        return vmap(f, self.trial.in_dims, randomness="same" if self.trial.option % 2 else "different")(
+            *arguments
+        )
+
+    def eager(self, *arguments):
+        return self._mapped(torch.func.vmap, self.plain, arguments)
+
+    def ours(self, *arguments):
+        return self._mapped(ft.vmap, self.traced, arguments)
+
+    def check_refusal(self, error):
+        raise Skipped("torch.func.vmap refuses the program")
+
+
+CHECKS = {
+    "values": Values,
+    "gradient": Gradient,
+    "backward": Backward,
+    "remat": Remat,
+    "adjoint": Adjoint,
+    "vmap": Vmap,
+    "vmap_gradient": VmapGradient,
+    "vmap_draws": VmapDraws,
+}

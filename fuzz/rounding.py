@@ -1,0 +1,224 @@
+"""Deciding whether two results differ by rounding alone.
+
+No fixed tolerance is both safe and sharp for a random program: `floor(exp(x))` turns a last bit into a whole
+unit, and a difference of sums can lose every digit. So eager runs again with noise, of the size of rounding
+errors, in each operator whose last bits are not specified. An element may be off by a few times what that noise
+moves it. A program with no such operator must match bit for bit.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+MAX_RUNS = 64
+WIDENING = 4
+# What an inexact result is allowed before any noise counts, in units of the dtype's epsilon, by its bytes.
+_EPSILONS = {2: 1, 4: 4, 8: 4}
+
+
+def _names(text):
+    return frozenset(text.split())
+
+
+# Accurate for exact operands, so their results get noise.
+_FUNCTIONS = _names(
+    "exp expm1 exp2 log log1p log2 rsqrt sqrt sin cos tan tanh sigmoid erf erfc atan asin acos sinh cosh asinh "
+    "atan2 hypot pow silu softplus"
+)
+# Formulas that can cancel, so their error is relative to the larger of 1 and their first operand.
+_FORMULAS = _names(
+    "gelu elu log_sigmoid_forward logaddexp logsumexp _log_softmax "
+    "gelu_backward silu_backward elu_backward log_sigmoid_backward"
+)
+# The order of their terms, or their use of FMA, is free. Their operands get noise too.
+_SUMS = _names(
+    "sum nansum mean var cumsum prod cumprod mm bmm mv dot linalg_vector_norm _softmax _log_softmax logsumexp "
+    "native_layer_norm nll_loss_forward scatter_add index_add addcmul lerp"
+)
+# Which of two equal operands they return, and so the sign of a zero, depends on eager's vector width.
+_EITHER_ZERO = _names("maximum minimum fmax amax amin max min clamp clamp_min relu hardtanh remainder frac")
+# A derivative is one of many formulas that are equal on paper.
+_ARITHMETIC = _names("add sub mul div reciprocal index_put _index_put_impl")
+
+
+class Noise(TorchDispatchMode):
+    """Without `functions`, elementwise functions of the forward pass are taken to be exact."""
+
+    def __init__(self, seed, functions=True):
+        super().__init__()
+        self._generator, self._functions = torch.Generator().manual_seed(seed), functions
+        self.was_added = False
+        self.left_range = False  # whether some sum or derivative may overflow or underflow part of the way
+
+    def _errors(self, x):
+        """Between 1 and 2 epsilons, of either sign. Half types compute in float32, and so get half of that."""
+        uniform = torch.rand(x.shape, generator=self._generator, dtype=torch.float64).sub_(0.5)
+        return uniform.add_(uniform.sign(), alpha=0.5).mul_(
+            torch.finfo(x.dtype).eps * min(x.itemsize // 2, 2)
+        )
+
+    def _noisy(self, x, floor=None):
+        exact, errors = x.double(), self._errors(x)
+        size = exact.abs().clamp_(min=torch.finfo(x.dtype).tiny)
+        moved = torch.addcmul(exact, errors, size if floor is None else size.maximum(floor))
+        return moved.where(exact.isfinite() & (exact != 0 if floor is None else True), exact).to(x.dtype)
+
+    def _watch_range(self, x):
+        limits = torch.finfo(x.dtype)
+        size, margin = x.abs().nan_to_num_(0, 0), limits.max ** (1 / 4 if x.itemsize == 2 else 1 / 2)
+        self.left_range |= bool(
+            ((size > limits.max / margin) | ((size > 0) & (size < limits.tiny * margin))).any()
+        )
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, operator.overloadpacket.__name__
+        in_place, name = name.endswith("_"), name.removesuffix("_")
+        # The engine records nothing while it runs a backward pass.
+        in_backward = torch._C._current_graph_task_id() != -1
+        is_sum = name in _SUMS or (name in ("add", "sub") and kwargs.get("alpha", 1) != 1)
+        is_sum |= in_backward and (name in _ARITHMETIC | _FUNCTIONS or "backward" in name)
+        is_function = self._functions and name in _FUNCTIONS
+        is_formula = (self._functions or is_sum) and name in _FORMULAS
+        if is_sum:
+            for x in filter(_is_float, args):
+                self._watch_range(x)
+        if is_sum and not _compares(name):
+            args = [
+                x if not _is_float(x) or (in_place and not n) else self._noisy(x) for n, x in enumerate(args)
+            ]
+        if name == "copysign" and _is_float(sign := args[1]):  # the sign of a NaN is not specified
+            args = [args[0], sign.where(~sign.isnan() | (self._errors(sign) > 0), -sign)]
+        floor = args[0].double().abs() if is_formula and name not in _SUMS else None
+        results = operator(*args, **kwargs)
+        for result in filter(_is_float, results if isinstance(results, tuple) else [results]):
+            if is_sum:
+                self._watch_range(result)
+            if is_sum or is_function or is_formula:
+                if is_formula:
+                    floor = (
+                        torch.ones(())
+                        if floor is None
+                        else floor.nan_to_num(0, 0).clamp(min=int(not in_backward))
+                    )
+                result.copy_(self._noisy(result, floor))
+                self.was_added = True
+            if is_sum or name in _EITHER_ZERO:
+                result.copy_(result.where((result != 0) | (self._errors(result) > 0), -result))
+        return results
+
+
+def _is_float(x):
+    return isinstance(x, torch.Tensor) and x.is_floating_point()
+
+
+def _compares(name):
+    """Whether a backward operator selects by its operands, so that noise in them would hide a wrong kink."""
+    return name in ("threshold_backward", "hardtanh_backward", "leaky_relu_backward")
+
+
+def same(x, y):
+    """Element by element: equal with the same sign, or both NaN."""
+    if not x.is_floating_point():
+        return x == y
+    return ((x == y) & (x.signbit() == y.signbit())) | (x.isnan() & y.isnan())
+
+
+class Spread:
+    """How far noise has moved each element of eager's results, over the runs so far."""
+
+    def __init__(self, run, exact, functions=True):
+        self._run, self._exact, self._functions = run, exact, functions
+        self.runs, self.is_inexact, self.left_range = 0, False, False
+        # Infinite where noise changes an integer, or whether a float is finite.
+        self.distances = [torch.zeros(x.shape, dtype=torch.float64) for x in exact]
+        self.varies = [torch.zeros(x.shape, dtype=torch.bool) for x in exact]
+
+    def widen(self):
+        noise = Noise(self.runs, self._functions)
+        self.runs += 1
+        try:
+            with noise:
+                noisy = self._run()
+        except (
+            RuntimeError,
+            IndexError,
+        ):  # noise in a mask has changed a shape, or noise in a float an index
+            noisy = [None] * len(self._exact)
+        self.is_inexact |= noise.was_added
+        self.left_range |= noise.left_range
+        for x, exact, distance, varies in zip(noisy, self._exact, self.distances, self.varies, strict=True):
+            if x is None or x.shape != exact.shape:
+                distance.fill_(math.inf)
+                continue
+            moved = ~same(x, exact)
+            gap = (
+                (x.double() - exact.double()).abs().nan_to_num(math.inf, math.inf)
+                if _is_float(x)
+                else math.inf
+            )
+            torch.maximum(distance, torch.where(moved, gap, 0.0).double(), out=distance)
+            varies |= moved
+
+    def tolerance(self, position):
+        """For each element of a result, how far it may be from eager's."""
+        exact, allowed = self._exact[position], WIDENING * self.distances[position]
+        if self.is_inexact and _is_float(exact):
+            limits = torch.finfo(exact.dtype)
+            size = exact.double().abs().nan_to_num(0, 0).clamp(min=limits.tiny)
+            allowed = allowed + _EPSILONS[exact.itemsize] * limits.eps * size
+        return allowed
+
+
+class Mismatch(AssertionError):
+    pass
+
+
+class Outcome(NamedTuple):
+    """How a comparison ended, how many elements it had, and how many of those it could not judge."""
+
+    verdict: str
+    elements: int = 0
+    unjudged: int = 0
+
+
+def compare(actual, expected, spread, is_derivative=()):
+    """Raises `Mismatch` unless `actual` is within `spread` of `expected`.
+
+    In the results marked `is_derivative`, a zero has no sign, and a NaN of eager's may be a zero times an
+    infinity, for which functrace may give zero.
+    """
+    for position, (x, y) in enumerate(zip(actual, expected, strict=True)):
+        if (x.dtype, x.shape) != (y.dtype, y.shape):
+            raise Mismatch(f"result {position} is {x.dtype} {tuple(x.shape)}, not {y.dtype} {tuple(y.shape)}")
+    elements, unjudged, differing = sum(x.numel() for x in actual), 0, {}
+    for position, (x, y) in enumerate(zip(actual, expected, strict=True)):
+        differs = ~same(x, y)
+        if position in is_derivative:
+            unjudged += int((differs & y.isnan()).sum())
+            differs &= (x != y) & ~y.isnan()
+        if differs.any():
+            differing[position] = differs
+    if not differing:
+        return Outcome("exact", elements, unjudged)
+
+    def beyond(position):
+        x, y, allowed = actual[position], expected[position], spread.tolerance(position)
+        gap = (x.double() - y.double()).abs()
+        near = (gap <= allowed) & ((x != y) | spread.varies[position]) if _is_float(x) else False
+        return differing[position] & ~(allowed.isinf() | near)
+
+    while (wrong := next((p for p in differing if beyond(p).any()), None)) is not None:
+        if spread.runs == MAX_RUNS:
+            if spread.left_range:
+                return Outcome("skipped: a sum or a derivative nears the limits of its dtype")
+            where = tuple(beyond(wrong).nonzero()[0].tolist())
+            raise Mismatch(
+                f"{int(beyond(wrong).sum())} of the {actual[wrong].numel()} elements of result {wrong} differ. At "
+                f"{where} it is {actual[wrong][where].item()}, not {expected[wrong][where].item()} "
+                f"± {spread.tolerance(wrong)[where].item():.3g}"
+            )
+        spread.widen()
+    unjudged += sum(int((differs & spread.distances[p].isinf()).sum()) for p, differs in differing.items())
+    return Outcome("within rounding", elements, unjudged)

@@ -1,0 +1,160 @@
+"""The operators that programs use, by family. fields.py says what each {field} stands for."""
+
+
+def _each(template, names):
+    return [template.replace("NAME", name) for name in names.split()]
+
+
+ARITHMETIC = [
+    *_each("{x} NAME {s}", "+ + + - - * * * /"),
+    *_each("{x} NAME {y}", "+ - * * /"),
+    *_each("{number} NAME {x}", "- /"),
+    *_each("torch.NAME({x})", "neg abs square reciprocal sqrt"),
+    "{x}.add({y}, alpha={small})",
+    "{x} ** {exponent}",
+    "torch.addcmul({f}, {y}, {z}, value={small})",
+    "torch.lerp({f}, {like}, {fraction})",
+]
+FUNCTIONS = [
+    *_each("torch.NAME({x})", "exp expm1 exp2 log log1p log2 rsqrt sin cos tan tanh tanh sigmoid erf erfc"),
+    *_each("torch.NAME({x})", "atan asin acos sinh cosh asinh"),
+    *_each("F.NAME({f})", "gelu silu softplus elu logsigmoid"),
+    *_each("torch.NAME({f}, {like})", "atan2 hypot logaddexp"),
+    "{f}.abs() ** {y}",
+    "({f}.abs() + 1).log()",
+]
+SELECTIONS = [
+    *_each("{x} NAME {s}", "< <= > >= == !="),
+    *_each("torch.NAME({x}, {y})", "maximum minimum fmax logical_and logical_xor copysign"),
+    *_each("torch.NAME({x})", "relu relu sign floor ceil round trunc frac nan_to_num isnan isfinite"),
+    *_each("F.NAME({f})", "leaky_relu hardtanh"),
+    "torch.where({mask}, {x}, {s})",
+    "torch.where({mask}, {y}, {x})",
+    "{x}.masked_fill({mask}, {number})",
+    "{x} * {mask}",
+    "{x}.clamp({small}, 2)",
+    "{x}.clamp(min={s})",
+]
+CONVERSIONS = [
+    *["{x}.to({dtype})"] * 4,
+    "({x} * 100).to({dtype})",
+    "{x}.to({dtype}) + {y}",
+    "{x} + torch.tensor({number})",
+    "{x} * torch.full((), {small}, dtype={dtype})",
+    "{x} + torch.arange({last})",
+    "torch.full_like({x}, {number})",
+    "{x}.detach()",
+    "{x}.clone()",
+]
+INTEGERS = [
+    *_each("{i} NAME {whole}", "& | ^ << >> + * -"),
+    "{x} % {divisor}",
+    *_each("{i} NAME {divisor}", "// %"),
+    "torch.fmod({x}, {divisor})",
+    *_each("torch.div({x}, {divisor}, rounding_mode='NAME')", "trunc floor"),
+    "{i} ** ({whole} & 7)",
+    "~{i}",
+]
+VIEWS = [
+    *["{x}.permute({order})", "{x}.reshape({factored})", "{x}[{slices}]"] * 3,
+    "{x}.transpose({d}, -1)",
+    "{x}.flatten()",
+    "{x}.unsqueeze({d})",
+    "{x}.squeeze()",
+    "{x}.expand({size}, *{x}.shape)",
+    "{x}[..., None].expand(*{x}.shape, {size})",
+    "{x}.select({d}, {position})",
+    "{x}.diagonal({small})",
+    "{x}.unfold({d}, 2, {step})",
+    "{x}.chunk(2, {d})[-1]",
+    "{x}.flip({dims})",
+    "{x}.contiguous()",
+]
+ASSEMBLY = [
+    "torch.cat([{x}, {like}], {d})",
+    "torch.cat([{x}.narrow({d}, 0, 1), {y}.expand_as({x}), {x}], {d})",
+    "torch.stack([{x}, {like}], {d})",
+    "{x}.roll({small}, {d})",
+    "{x}.repeat_interleave(2, {d})",
+    "{x}.tile(2)",
+    "F.pad({x}, (1, {small}), value={small})",
+    "{x}.tril({small})",
+    "{x}.diff(dim={d})",
+]
+INDEXING = [
+    "{x}[{before}{signed}]",
+    "{x}[{before}{signed}[:, None].expand(-1, 2)]",
+    "{x}[{before}{index}, ..., {index} % {last}]",
+    "{x}.index_select({d}, {index})",
+    "{x}.gather({d}, {indices})",
+    "{x}.gather({d}, {one_index})",
+    "{x}.scatter({d}, {one_index}, {small})",
+    "{x}.scatter_add({d}, {indices}, {like})",
+    "{x}.index_add({d}, {index}, {like}.index_select({d}, {index}).flip({d}))",
+    "{x}.index_fill({d}, {index}, {small})",
+    "F.one_hot({indices}, {length})",
+    "F.cross_entropy({f}.movedim({d}, -1).reshape(-1, {length}), {one_index}.flatten(), reduction={reduction})",
+    *_each("{x}.sort(dim={d}, stable=True, descending={flag}).NAME", "values indices"),
+]
+REDUCTIONS = [
+    *_each("{x}.NAME({dims}, keepdim={flag})", "sum sum sum amax amax amin any all nansum"),
+    *_each("{f}.NAME({dims}, keepdim={flag})", "mean logsumexp var"),
+    *_each("{x} - {x}.NAME({dims}, keepdim=True)", "amax sum"),
+    "{f} - {f}.mean({dims}, keepdim=True)",
+    "{x} == {x}.amax({dims}, keepdim=True)",
+    *_each("{x}.NAME()", "sum max min"),
+    *_each("{x}.NAME({d})", "argmax argmin cumsum prod count_nonzero"),
+    *_each("{f}.NAME({d})", "softmax log_softmax cumprod"),
+    *_each("{x}.max({d}, keepdim={flag}).NAME", "values indices"),
+    "{x}.detach().sum({dims}, dtype={dtype})",
+    "torch.linalg.vector_norm({f}, dim={dims})",
+    "F.layer_norm({f}, ({last},))",
+]
+PRODUCTS = ["{f} @ {like}.mT", "{f}.mT @ {like}", "{f} @ {like}.flatten()[:{last}]", "{i} @ {like}.mT"]
+DRAWS = [
+    "F.dropout({f}, 0.5)",
+    "F.dropout({f}, 0.25)",
+    "{f} + torch.randn_like({f})",
+    "{x} * (torch.rand({x}.shape) < 0.5)",
+    "{x} + torch.randint(5, {x}.shape)",
+]
+# What these draw does not depend on where a batch lies in memory, as it can under torch.func.vmap.
+DENSE_DRAWS = [
+    "F.dropout({f}.contiguous(), 0.5)",
+    "{f} + torch.randn({f}.shape, dtype={f}.dtype)",
+    "{x} * (torch.rand({x}.shape) < 0.5)",
+    "{x} + torch.randint(5, {x}.shape)",
+    "{x} + torch.rand(())",
+]
+# Python reads these values while tracing.
+BRANCHES = ["{x} * 2 if {mask}.any() else {x} + 1", "{x}.abs() if {x}.flatten()[0] > 0 else -{x}"]
+READS = ["{x}[{mask}.expand_as({x})]", "{x}.nonzero()", "{x} * {mask}.sum().item()"]
+
+# Statements. Their subject may be written to, and shares no memory with the other fields.
+WRITES = [
+    *_each("{x}.NAME({s})", "add_ mul_ sub_"),
+    *_each("{x}.NAME()", "relu_ neg_ zero_ tanh_"),
+    "{x}.clamp_(min={small})",
+    "{x}.copy_({y})",
+    "{x}.masked_fill_({mask}, {small})",
+    *["{x}[{slices}] = {y}.expand_as({x})[{slices}]", "{x}[{slices}] *= {number}"] * 2,
+    "{x}[{slices}] = {number}",
+    "{x}.transpose({d}, -1)[..., ::2].add_({number})",
+    "{x}.select({d}, {position}).copy_({like}.sum({d}))",
+    "{x}.diagonal().fill_({small})",
+    "{x}[{before}{signed}] = {small}",
+    "{x}[{mask}.expand_as({x})] = {small}",
+    "{x}.index_add_({d}, {index}, {like}.index_select({d}, {index}))",
+    "{x}.scatter_({d}, {one_index}, {like}.narrow({d}, 0, 1))",
+]
+# These are not run while the program is written, since eager may well refuse their data.
+FAULTS = [
+    "{i} // {whole}",
+    "{i} % ({whole} & 7)",
+    "{x}[{before}{unchecked}]",
+    "{x}.index_select({d}, {unchecked})",
+    "{x}.movedim({d}, 0).flatten().gather(0, {unchecked})",
+    "{x}.index_fill({d}, {unchecked}, 1)",
+    "F.embedding({unchecked}, {f}.reshape({length}, -1))",
+    "F.one_hot({unchecked}, {length})",
+]

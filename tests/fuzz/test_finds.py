@@ -1,0 +1,30 @@
+"""What the fuzzer has found, each cut down to its cause."""
+
+import pytest
+import torch
+
+from functrace.testing import check_vmap
+from tests.support.eager import assert_matches_eager
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_assigning_through_a_zero_dim_mask_reads_no_value(shape):
+    def f(x):
+        y = x * 2
+        y[y.sum() > 0] = 5
+        y[x.sum() < 0] = x
+        return y
+
+    batch = torch.tensor([1.0, -1.0, 0.0]).view(3, *[1] * len(shape)).expand(3, *shape).clone()
+    check_vmap(f, [batch])
+    for example in batch:
+        assert_matches_eager(f, example)
+
+
+@pytest.mark.emulated
+def test_a_reduction_of_doubles_that_do_not_vary_along_the_vectors(backend):
+    def f(y):
+        spread = y[:, None].expand(-1, 64)
+        return spread.amin(), spread.amax(1), y[0].expand(64).amin()
+
+    assert_matches_eager(f, torch.randn(3, dtype=torch.float64), grad=False)
