@@ -215,7 +215,9 @@ class Adjoint(Gradient):
         except RuntimeError as error:
             return self.check_refusal(error)
         results = self.run()
-        pulled = gradients if "while_loop" in self.trial.source else results[len(cotangents) :]
+        pulled = (
+            gradients if "while_loop" in self.trial.source else results[len(cotangents) :][: len(tangents)]
+        )
         forward = torch.cat(
             [torch.zeros(1), *((c.double() * y).flatten() for c, y in zip(cotangents, results, strict=False))]
         )

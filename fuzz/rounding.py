@@ -52,6 +52,10 @@ class Noise(TorchDispatchMode):
         self.was_added = False
         self.left_range = False  # whether some sum or derivative may overflow or underflow part of the way
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # which saves importing it
+
     def _errors(self, x):
         """Between 1 and 2 epsilons, of either sign. Half types compute in float32, and so get half of that."""
         uniform = torch.rand(x.shape, generator=self._generator, dtype=torch.float64).sub_(0.5)

@@ -2,6 +2,7 @@
 
 import collections
 import faulthandler
+import gc
 import hashlib
 import json
 import os
@@ -60,6 +61,8 @@ def check(shard, file):
     from fuzz.sampling import trial_of
 
     faulthandler.enable()
+    gc.freeze()
+    gc.set_threshold(100_000)
     backend, progress = backend_of(shard), Path(file).with_suffix(".running")
     verdicts, totals, programs, failures = collections.Counter(), collections.Counter(), [], {}
     for first in range(shard * SIZE, (shard + 1) * SIZE, _BATCH):
