@@ -173,9 +173,14 @@ class Driver:
 
 
 def _locate(equation_at: dict[int, Equation], error: Exception) -> None:
-    """An error from a torch call names the user's line that the call came from."""
     equation = equation_at.get(error.__traceback__.tb_lineno) if error.__traceback__ else None
-    if equation is None or equation.primitive.nests or isinstance(error, FunctraceError):
+    if equation is not None:
+        add_line(error, equation)
+
+
+def add_line(error: Exception, equation: Equation) -> None:
+    """An error from a torch call names the user's line that the call came from. A body names its own."""
+    if equation.primitive.nests or isinstance(error, FunctraceError):
         return
     if isinstance(error, CheckFailure):
         raise error.at(equation) from None

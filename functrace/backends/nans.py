@@ -14,9 +14,10 @@ from typing import NamedTuple
 import torch
 
 from functrace import primitives as p
+from functrace.backends.driver import add_line
 from functrace.ir import Atom, Equation, Literal, Program
 from functrace.ir.builder import expansion, inline, rewrite
-from functrace.ir.evaluate import CompiledProgram, run_equations, value_of
+from functrace.ir.evaluate import CheckFailure, CompiledProgram, run_equations, value_of
 from functrace.ir.origin import located
 from functrace.ir.strides import Strides
 from functrace.ir.types import INEXACT
@@ -81,6 +82,15 @@ def _inlined(equation: Equation, operands: list[Atom]) -> Sequence[Atom]:
     return equation.primitive.bind(operands, equation.params)
 
 
+def _run_plain(equation: Equation, values: dict[Atom, torch.Tensor]) -> None:
+    try:
+        run_equations([equation], values)
+    except Exception as error:
+        if not isinstance(error.__context__, CheckFailure):  # which has its line already
+            add_line(error, equation)
+        raise
+
+
 class _Watcher:
     def __init__(self) -> None:
         self._clock = itertools.count()
@@ -115,7 +125,7 @@ class _Watcher:
             if equation.primitive.nests:
                 found = self._run_nested(equation, values, incoming, loops)
             else:
-                run_equations([equation], values)
+                _run_plain(equation, values)
                 found = [self._blame(equation, values, y, incoming, loops) for y in equation.outputs]
             blames.update(zip(equation.outputs, found, strict=True))
             for x in equation.variables:

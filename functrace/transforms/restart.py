@@ -1,4 +1,4 @@
-"""Running a program a second time, as a backward pass that starts from the operands does, with no output."""
+"""Running a program a second time, as a backward pass that starts from the operands does, without communicating."""
 
 from typing import NamedTuple
 
@@ -20,12 +20,8 @@ class Restart(NamedTuple):
 
 def restartable(program: Program) -> Restart:
     if Effect.COLLECTIVE not in program.effects:
-        return Restart(program, p.without_prints(program))
-    kept = [
-        equation
-        for equation in p.without_prints(program).equations
-        if equation.primitive is not p.collective_p
-    ]
+        return Restart(program, program)
+    kept = [equation for equation in program.equations if equation.primitive is not p.collective_p]
     read = {x for equation in kept if equation.primitive is not p.collected_p for x in equation.operands}
     for equation in reversed(kept):
         if equation.primitive is p.collected_p:

@@ -74,9 +74,11 @@ def grad_program(program: Program, active: Sequence[bool], keep_value: bool) -> 
 def pullback_program(linearized: Linearized, present: Sequence[bool], from_inputs: bool = False) -> Pullback:
     """(residuals, cotangents of the `present` outputs) -> gradients.
 
-    With `from_inputs` it takes the primal inputs in place of the residuals, and computes those again.
+    With `from_inputs` it takes the primal inputs in place of the residuals, and computes those again,
+    without printing.
     """
-    primal = linearized.primal
+    primal = p.without_prints(linearized.primal)
+    linearized = linearized._replace(primal=primal)
     leading = primal.input_types if from_inputs else primal.output_types[len(present) :]
     nonzero: list[bool] = []
 

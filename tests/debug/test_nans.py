@@ -169,6 +169,13 @@ def test_a_clean_call_gives_what_it_gives_unwatched(backend):
     assert found[2].data_ptr() != args[0].data_ptr()
 
 
+@pytest.mark.parametrize("f", [lambda x: torch.linalg.cholesky(x.diag()), lambda x: x[x.long() + 9]])
+def test_other_errors_name_their_line_once(f):
+    with debug.nans(), pytest.raises((RuntimeError, IndexError)) as caught:
+        ft.jit(f)(X)
+    assert str(caught.value).count("test_nans.py:") == 1
+
+
 def test_misuse_is_refused():
     with pytest.raises(ft.errors.UnsupportedError, match="around the call"):
         ft.jit(debug.nans()(bad_forward))(X)

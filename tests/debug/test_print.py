@@ -166,6 +166,12 @@ def test_a_backward_rule_prints_cotangents_after_the_forward_pass(printed):
     assert printed(ft.jit(ft.grad(ft.remat(f))), X[1]) == ["value 6.0", "cotangent 3.0"]
 
 
+def test_a_forward_rule_prints_once_under_double_backward(printed):
+    double = ft.custom_vjp(lambda x: x * 2)
+    double.defvjp(lambda x: (debug.print("forward") or x * 2, None), lambda _, ct: (ct * 2,))
+    assert printed(twice_backward(lambda x: double(x).sin().sum()), X) == ["forward"]
+
+
 def test_reruns_and_pieces_under_a_tight_budget_do_not_repeat_prints(printed, backend):
     def deep(weights, h):
         for depth, w in enumerate(weights):
