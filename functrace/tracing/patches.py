@@ -1,4 +1,4 @@
-"""The calls that no mode sees: `autograd.Function.apply`, `checkpoint`, and `torch.compiler.is_compiling`.
+"""The calls that no mode sees: `Function.apply`, `checkpoint`, `is_compiling`, and `DistributedDataParallel`.
 
 They are replaced only while some thread is tracing, and the replacements defer to torch on every other.
 """
@@ -57,6 +57,13 @@ def _patch_is_compiling() -> Callable[[], None]:
     return lambda: setattr(torch.compiler, "is_compiling", original)
 
 
+def _refuse_data_parallel() -> None:
+    """Its forward arms the reduction of gradients, so the ranks would drift apart on each call that skips it."""
+    if _is_traced():
+        advice = "Put it outermost, as in DistributedDataParallel(functrace.jit(module))."
+        raise UnsupportedError(located("functrace cannot trace DistributedDataParallel.", advice=advice))
+
+
 class _Patches:
     """A context that any number of threads may be in."""
 
@@ -71,6 +78,7 @@ class _Patches:
                 self._undo.callback(torch_internals.patch_function_apply(_is_traced, _apply))
                 self._undo.callback(torch_internals.patch_checkpoint(_is_traced, _checkpoint))
                 self._undo.callback(_patch_is_compiling())
+                self._undo.callback(torch_internals.patch_data_parallel(_refuse_data_parallel))
             self._users += 1
 
     def __exit__(self, *_: object) -> None:

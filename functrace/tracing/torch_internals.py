@@ -42,6 +42,7 @@ REQUIRED = (
     "autograd._profiler_enabled",
     "utils._pytree.SUPPORTED_NODES",
     "nn.Module._apply",
+    "nn.parallel.DistributedDataParallel._pre_forward",
     "Tensor._make_wrapper_subclass",
 )
 
@@ -318,6 +319,19 @@ def patch_checkpoint(applies: Callable[[], bool], handler: Callable[..., Any]) -
 
     setattr(module, name, generator)
     return lambda: setattr(module, name, original)
+
+
+def patch_data_parallel(before: Callable[[], None]) -> Callable[[], None]:
+    """Call `before` as a DistributedDataParallel's forward starts, even one that was bound earlier."""
+    owner: Any = torch.nn.parallel.DistributedDataParallel
+    original = owner._pre_forward
+
+    def pre_forward(*args: Any, **kwargs: Any) -> Any:
+        before()
+        return original(*args, **kwargs)
+
+    owner._pre_forward = pre_forward
+    return lambda: setattr(owner, "_pre_forward", original)
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

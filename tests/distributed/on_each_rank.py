@@ -480,6 +480,15 @@ def test_a_jitted_module_trains_inside_distributed_data_parallel(backend):
     assert_same(dict(parallel.module.state_dict()), dict(single.state_dict()))
 
 
+def test_distributed_data_parallel_inside_jit_is_refused():
+    parallel = DistributedDataParallel(nn.Linear(2, 1))
+    for f in (parallel, parallel.forward, lambda x: parallel(x)):
+        with pytest.raises(ft.errors.UnsupportedError, match="Put it outermost"):
+            ft.jit(f)(torch.ones(2))
+    parallel(torch.full((2,), float(RANK))).sum().backward()
+    assert_same(parallel.module.weight.grad, torch.full((1, 2), 0.5))
+
+
 def test_a_trace_for_another_number_of_ranks_is_refused():
     """It comes last, since it replaces the group."""
     mean, x = ft.jit(pmean), torch.ones(2)
