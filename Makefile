@@ -4,7 +4,7 @@ TORCH_VENV ?= .venv-torch-$(TORCH)
 PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-torch test-emulated fuzz lint bench bench-budget bench-more conformance docs
+.PHONY: demo test test-torch test-heavy test-emulated fuzz lint bench bench-budget bench-more conformance docs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -16,6 +16,10 @@ test: $(VENV)/.has-test
 test-torch:
 	$(if $(TORCH),,$(error Name a version, as in make test-torch TORCH=2.11.0))
 	$(MAKE) test VENV=$(TORCH_VENV) PIN=torch==$(TORCH)
+
+# Tensors past 2**31 elements, thousands of kernels, and the real limits. It needs about 10 GiB.
+test-heavy: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q tests/heavy.py $(ARGS)
 
 # Every test that takes a backend, on the CUDA emulator.
 test-emulated: $(VENV)/.has-test

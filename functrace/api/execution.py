@@ -46,6 +46,9 @@ def resolved(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
             if isinstance(operand, Tracer):
                 raise leak_error(operand)
             check_supported(operand)
+    if torch_internals.is_being_recorded():
+        message = "functrace cannot run under torch.jit.trace, make_fx, torch.export or fake tensors."
+        raise UnsupportedError(located(message, advice="Use torch.func in code that they are to record."))
     if torch_internals.inside_dual_level() and any(
         forward_ad.unpack_dual(x).tangent is not None for x in operands
     ):

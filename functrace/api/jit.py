@@ -21,6 +21,7 @@ from functrace.api.tracebacks import hide_library_frames
 from functrace.api.variants import Variant, Variants
 from functrace.api.wrappers import Wrapper
 from functrace.backends import progress
+from functrace.tracing import torch_internals
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.trace import Trace, state
 
@@ -83,7 +84,11 @@ class Jitted(Wrapper):
         self._retracing = Retracing(f)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if state.trace is not None:
+        if (
+            torch.compiler.is_dynamo_compiling()
+            or state.trace is not None
+            or torch_internals.is_being_recorded()
+        ):
             return self.__wrapped__(*args, **kwargs)
         try:  # `user_facing`, without the cost of a call
             leaves, tree = pytrees.flatten_arguments((args, kwargs))

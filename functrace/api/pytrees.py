@@ -17,6 +17,7 @@ from functrace.ir import TensorType
 from functrace.ir.origin import located
 from functrace.tracing import torch_internals
 from functrace.tracing.floats import FloatTracer
+from functrace.tracing.trace import state
 from functrace.tracing.tracer import type_of
 
 # An optree.PyTreeSpec, whose own annotations make every rebuilt tree unusable to a type checker.
@@ -114,7 +115,7 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
     shares_memory = array.flags.writeable and array.dtype.isnative and aligned
     if not shares_memory:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
-    with torch_internals.untraced():
+    with torch_internals.untraced() if state.trace else contextlib.nullcontext():
         tensor = torch.from_numpy(array)
     tensor.__dict__[_SHARES_WITH_ARRAY] = shares_memory
     return tensor

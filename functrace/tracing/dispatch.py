@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import optree
@@ -191,7 +192,8 @@ def _as_eager_would(error: Exception, op: Op, args: Sequence[Any], kwargs: dict[
     line = located("")
     if not line or line not in str(error):
         if op.namespace == "aten":  # the user's own operators never see made-up values
-            with torch_internals.untraced(), torch.random.fork_rng(devices=[]):
+            # With no room for the zeros, `error` stands too.
+            with torch_internals.untraced(), torch.random.fork_rng(devices=[]), suppress(RuntimeError):
                 real_args, real_kwargs = optree.tree_map(blank, (tuple(args), kwargs))  # type: ignore[arg-type]
                 try:
                     op(*real_args, **real_kwargs)

@@ -5,7 +5,7 @@ from functrace.ir.origin import located
 
 MAX_EQUATIONS = 500_000
 # Of transforms, loop bodies and branches inside one another.
-MAX_DEPTH = 40
+MAX_DEPTH = 64
 
 
 def too_long() -> UnsupportedError:

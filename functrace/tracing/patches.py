@@ -64,6 +64,13 @@ def _refuse_data_parallel() -> None:
         raise UnsupportedError(located("functrace cannot trace DistributedDataParallel.", advice=advice))
 
 
+def _without_dynamo() -> Any:
+    """A function that `torch.compile` has wrapped is traced as it is written."""
+    return (
+        torch.compiler.set_stance("force_eager") if torch_internals.has_dynamo() else contextlib.nullcontext()
+    )
+
+
 class _Patches:
     """A context that any number of threads may be in."""
 
@@ -75,6 +82,7 @@ class _Patches:
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
+                self._undo.enter_context(_without_dynamo())
                 self._undo.callback(torch_internals.patch_function_apply(_is_traced, _apply))
                 self._undo.callback(torch_internals.patch_checkpoint(_is_traced, _checkpoint))
                 self._undo.callback(_patch_is_compiling())

@@ -1,7 +1,7 @@
 """Opening and closing traces."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 
@@ -9,6 +9,7 @@ from functrace.ir import building
 from functrace.tracing import torch_internals
 from functrace.tracing.dispatch import MODE
 from functrace.tracing.functions import FunctionMode
+from functrace.tracing.interrupts import Interrupts
 from functrace.tracing.patches import PATCHES
 from functrace.tracing.trace import Trace, state
 
@@ -34,8 +35,8 @@ def tracing() -> Iterator[Trace]:
     """Record this thread's torch calls in a new trace, nested in the current one if there is one."""
     torch_internals.ensure_supported()
     parent = state.trace
-    trace = Trace(parent)
-    with ExitStack() as stack:
+    with nullcontext(parent.interrupts) if parent else Interrupts() as interrupts, ExitStack() as stack:
+        trace = Trace(parent, interrupts)
         stack.enter_context(building(trace.builder))
         stack.callback(setattr, state, "trace", parent)
         state.trace = trace

@@ -34,6 +34,8 @@ REQUIRED = (
     "_C._len_torch_function_stack",
     "_C._len_torch_dispatch_stack",
     "_C._dispatch_tls_is_dispatch_key_excluded",
+    "_C._get_dispatch_mode",
+    "_C._is_tracing",
     "_is_all_true",
     "autograd.function._SingleLevelFunction",
     "utils.checkpoint._checkpoint_without_reentrant_generator",
@@ -147,6 +149,19 @@ def bypasses_autograd() -> bool:
 
 def inside_dual_level() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
+
+
+def has_dynamo() -> bool:
+    """Whether `torch.compile` may have been used, found without the seconds that importing it takes."""
+    return hasattr(sys.modules.get("torch._dynamo"), "set_stance")
+
+
+def is_being_recorded() -> bool:
+    """Whether torch.jit.trace, make_fx, torch.export or fake tensors are at work. They cannot see a kernel."""
+    if not _C._len_torch_dispatch_stack():
+        return _C._is_tracing()
+    keys = _C._TorchDispatchModeKey
+    return _C._is_tracing() or any(map(_C._get_dispatch_mode, (keys.FAKE, keys.PROXY, keys.FUNCTIONAL)))
 
 
 def is_functorch_wrapper(tensor: torch.Tensor) -> bool:

@@ -36,6 +36,7 @@ from functrace.ir.program import live_equations
 from functrace.ir.strides import Strides, contiguous_strides
 from functrace.ir.types import require
 from functrace.tracing import limits, torch_internals
+from functrace.tracing.interrupts import Interrupts
 from functrace.tracing.overlap import Overlaps
 from functrace.tracing.reads import Reader
 from functrace.tracing.steps import Detach, Step, steps_for_writing
@@ -94,10 +95,11 @@ def _require_distinct(layout: Layout) -> None:
 
 
 class Trace:
-    def __init__(self, parent: Trace | None) -> None:
+    def __init__(self, parent: Trace | None, interrupts: Interrupts) -> None:
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 1
         limits.check_depth(self.depth)
+        self.interrupts = interrupts
         self.builder = Builder(Origin(user_location()))
         self.reader = Reader(self)
         self.arguments: list[Var] = []
@@ -123,10 +125,12 @@ class Trace:
         self._overlaps = Overlaps(self)
 
     def mark(self) -> None:
-        """Attribute the next equations to the user's current line."""
+        """Attribute the next equations to the user's current line. Here it is safe to stop the trace."""
         self.builder.origin = Origin(user_location(), self.regions)
         if len(self.builder.equations) > limits.MAX_EQUATIONS:
             raise limits.too_long()
+        if self.interrupts.pending:
+            self.interrupts.deliver()
 
     def enclose(self, origin: Origin) -> Origin:
         """The origin, here, of an equation from a nested trace."""
