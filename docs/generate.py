@@ -8,6 +8,7 @@ import torch
 
 import functrace as ft
 from functrace.ir.types import DTYPE_NAMES
+from functrace.testing import strategies
 
 DOCS = Path(__file__).parent
 OPERATORS = {
@@ -69,7 +70,8 @@ def entry(name, value):
 
 def reference():
     head = "# API reference\n\nThese are all the public names. `make docs` writes this page from their docstrings."
-    return "\n\n".join([head, *(entry(*item) for item in public_names())]) + "\n"
+    names = [*public_names(), *public_names(strategies)]  # which `import functrace` leaves out
+    return "\n\n".join([head, *(entry(*item) for item in names)]) + "\n"
 
 
 def table(rows, columns, cell):

@@ -27,11 +27,14 @@ _FUNCTIONS = _names(
     "exp expm1 exp2 log log1p log2 rsqrt sqrt sin cos tan tanh sigmoid erf erfc atan asin acos sinh cosh asinh "
     "atan2 hypot pow silu softplus"
 )
-# Formulas that can cancel, so their error is relative to the larger of 1 and their first operand.
-_FORMULAS = _names(
-    "gelu elu log_sigmoid_forward logaddexp logsumexp _log_softmax "
-    "gelu_backward silu_backward elu_backward log_sigmoid_backward"
-)
+# Formulas that can cancel, with the size that their error is relative to, from their first operand and result.
+_FORMULAS = {
+    **dict.fromkeys(_names("gelu elu log_sigmoid_forward logaddexp"), lambda x, _: x.abs().clamp(min=1)),
+    **dict.fromkeys(_names("logsumexp _log_softmax native_layer_norm"), lambda _, y: torch.ones_like(y)),
+    **dict.fromkeys(
+        _names("gelu_backward silu_backward elu_backward log_sigmoid_backward"), lambda x, _: x.abs()
+    ),
+}
 # The order of their terms, or their use of FMA, is free. Their operands get noise too.
 _SUMS = _names(
     "sum nansum mean var cumsum prod cumprod mm bmm mv dot linalg_vector_norm _softmax _log_softmax logsumexp "
@@ -41,6 +44,8 @@ _SUMS = _names(
 _EITHER_ZERO = _names("maximum minimum fmax amax amin max min clamp clamp_min relu hardtanh remainder frac")
 # A derivative is one of many formulas that are equal on paper.
 _ARITHMETIC = _names("add sub mul div reciprocal index_put _index_put_impl")
+# These select by their operands, so noise in those would hide a wrong choice at the kink.
+_KINKS = _names("threshold_backward hardtanh_backward leaky_relu_backward")
 
 
 class Noise(TorchDispatchMode):
@@ -63,63 +68,51 @@ class Noise(TorchDispatchMode):
             torch.finfo(x.dtype).eps * min(x.itemsize // 2, 2)
         )
 
-    def _noisy(self, x, floor=None):
-        exact, errors = x.double(), self._errors(x)
-        size = exact.abs().clamp_(min=torch.finfo(x.dtype).tiny)
-        moved = torch.addcmul(exact, errors, size if floor is None else size.maximum(floor))
-        return moved.where(exact.isfinite() & (exact != 0 if floor is None else True), exact).to(x.dtype)
+    def _noisy(self, x, scale=None):
+        exact, size = x.double(), x.double().abs().clamp_(min=torch.finfo(x.dtype).tiny) * (x != 0)
+        size = size if scale is None else size.maximum(scale.nan_to_num(0, 0))
+        moved = torch.addcmul(exact, self._errors(x), size)
+        return moved.where(exact.isfinite() & (size > 0), exact).to(x.dtype)
 
-    def _watch_range(self, x):
-        limits = torch.finfo(x.dtype)
-        size, margin = x.abs().nan_to_num_(0, 0), limits.max ** (1 / 4 if x.itemsize == 2 else 1 / 2)
-        self.left_range |= bool(
-            ((size > limits.max / margin) | ((size > 0) & (size < limits.tiny * margin))).any()
-        )
+    def _watch_range(self, values):
+        for x in filter(_is_float, values):
+            limits, size = torch.finfo(x.dtype), x.abs().nan_to_num_(0, 0)
+            margin = limits.max ** (1 / 4 if x.dtype == torch.float16 else 1 / 2)
+            too_small = (size > 0) & (size < limits.tiny * margin)
+            self.left_range |= bool(((size > limits.max / margin) | too_small).any())
+
+    def _either_sign(self, x, where):
+        return x.where(~where | (self._errors(x) > 0), -x)
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operator.overloadpacket.__name__
         in_place, name = name.endswith("_"), name.removesuffix("_")
-        # The engine records nothing while it runs a backward pass.
         in_backward = torch._C._current_graph_task_id() != -1
         is_sum = name in _SUMS or (name in ("add", "sub") and kwargs.get("alpha", 1) != 1)
-        is_sum |= in_backward and (name in _ARITHMETIC | _FUNCTIONS or "backward" in name)
-        is_function = self._functions and name in _FUNCTIONS
-        is_formula = (self._functions or is_sum) and name in _FORMULAS
+        is_sum |= in_backward and (name in _ARITHMETIC or name in _FUNCTIONS or "backward" in name)
+        is_inexact = is_sum or (self._functions and (name in _FUNCTIONS or name in _FORMULAS))
         if is_sum:
-            for x in filter(_is_float, args):
-                self._watch_range(x)
-        if is_sum and not _compares(name):
-            args = [
-                x if not _is_float(x) or (in_place and not n) else self._noisy(x) for n, x in enumerate(args)
-            ]
-        if name == "copysign" and _is_float(sign := args[1]):  # the sign of a NaN is not specified
-            args = [args[0], sign.where(~sign.isnan() | (self._errors(sign) > 0), -sign)]
-        floor = args[0].double().abs() if is_formula and name not in _SUMS else None
+            self._watch_range(args)
+        if is_sum and name not in _KINKS:
+            args = [*args[:in_place], *(self._noisy(x) if _is_float(x) else x for x in args[in_place:])]
+        if name == "copysign" and _is_float(args[1]):  # the sign of a NaN is not specified
+            args = [args[0], self._either_sign(args[1], args[1].isnan())]
         results = operator(*args, **kwargs)
-        for result in filter(_is_float, results if isinstance(results, tuple) else [results]):
-            if is_sum:
-                self._watch_range(result)
-            if is_sum or is_function or is_formula:
-                if is_formula:
-                    floor = (
-                        torch.ones(())
-                        if floor is None
-                        else floor.nan_to_num(0, 0).clamp(min=int(not in_backward))
-                    )
-                result.copy_(self._noisy(result, floor))
+        floats = list(filter(_is_float, results if isinstance(results, tuple) else [results]))
+        if is_sum:
+            self._watch_range(floats)
+        for position, result in enumerate(floats):
+            if is_inexact:
+                scale = _FORMULAS[name](args[0], result) if name in _FORMULAS and not position else None
+                result.copy_(self._noisy(result, scale))
                 self.was_added = True
             if is_sum or name in _EITHER_ZERO:
-                result.copy_(result.where((result != 0) | (self._errors(result) > 0), -result))
+                result.copy_(self._either_sign(result, result == 0))
         return results
 
 
 def _is_float(x):
     return isinstance(x, torch.Tensor) and x.is_floating_point()
-
-
-def _compares(name):
-    """Whether a backward operator selects by its operands, so that noise in them would hide a wrong kink."""
-    return name in ("threshold_backward", "hardtanh_backward", "leaky_relu_backward")
 
 
 def same(x, y):
