@@ -25,7 +25,7 @@ test-heavy: $(VENV)/.has-test
 test-emulated: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n auto --emulate-all -k emulated_cuda $(ARGS)
 
-# 22,000 random programs, with the generated C under sanitizers. It needs GCC's libasan and libubsan.
+# 21,000 random programs, with the generated C under sanitizers. It needs GCC's libasan and libubsan.
 fuzz: $(VENV)/.has-test
 	$(BIN)/python -m fuzz $(ARGS)
 

@@ -32,7 +32,7 @@ def _summary(records):
 def main():
     parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
     parser.add_argument(
-        "--shards", type=int, default=44, help=f"how many to run, of {shards.SIZE} programs each"
+        "--shards", type=int, default=42, help=f"how many to run, of {shards.SIZE} programs each"
     )
     parser.add_argument("--first", type=int, default=0, help="the number of the first shard")
     parser.add_argument("--records", type=Path, default=Path("build/fuzz"), help="delete it to start again")

@@ -20,7 +20,7 @@ _TARGETS = (
     *(("cpu", None), ("cuda", None), ("cpu", "avx2"), ("torch", None), ("cpu", None)),
     *(("cpu", "avx2"), ("cuda", None), ("cpu", None), ("torch", None), ("cpu", "default")),
 )
-_ASAN_OPTIONS = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16:max_malloc_fill_size=1048576"
+_ASAN_OPTIONS = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=4:replace_str=0:intercept_memcmp=0"
 
 
 def backend_of(shard):

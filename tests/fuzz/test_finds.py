@@ -28,3 +28,10 @@ def test_a_reduction_of_doubles_that_do_not_vary_along_the_vectors(backend):
         return spread.amin(), spread.amax(1), y[0].expand(64).amin()
 
     assert_matches_eager(f, torch.randn(3, dtype=torch.float64), grad=False)
+
+
+def test_a_table_of_vectors_that_varies_along_a_leading_axis(backend):
+    def f(x):
+        return x[::3, 2:5, ::3, ::3, None].expand(-1, -1, -1, -1, 30).permute(1, 0, 4, 2, 3)
+
+    assert_matches_eager(f, torch.arange(144).view(4, 1, 3, 12).expand(4, 7, 3, 12))

@@ -63,7 +63,9 @@ class Loops:
 
     def trip_number(self, axes: Sequence[int]) -> str:
         """The count of the trips so far of a nest of loops."""
-        return " + ".join(f"t{axis} * {self.trips(axes[i + 1 :])}" for i, axis in enumerate(axes)) or "0"
+        # Off the vector axis a trip is a position, and a leading outer axis has only that.
+        trips = (f"{'t' if axis == self.vector_axis else 'i'}{axis}" for axis in axes)
+        return " + ".join(f"{trip} * {self.trips(axes[i + 1 :])}" for i, trip in enumerate(trips)) or "0"
 
     def lanes_over(self, axes: Collection[int]) -> int:
         return self.lanes if self.vector_axis in axes else 1
