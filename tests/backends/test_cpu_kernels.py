@@ -116,6 +116,13 @@ def test_a_small_strided_operand_is_gathered_once():
     assert_same(compiled(f)(*args), f(*args))
 
 
+def test_a_table_may_vary_along_any_outer_axis():
+    f = lambda x, shifts: x + shifts.t()[:, None]
+    args = torch.randn(4, 300, 16), torch.randn(16, 4)
+    assert "table0" in ft.explain(f, *args, backend="cpu").kernels[0].source
+    assert_same(compiled(f)(*args), f(*args))
+
+
 def test_results_repeat_for_a_thread_count_and_agree_across_them():
     f, x = compiled(lambda x: (x.sum(), x.sum(0), x.softmax(1))), torch.rand(1001, 515)
     before = torch.get_num_threads()

@@ -119,9 +119,9 @@ class _Generator:
         trips = loops.trips([last])
         with loops.block("for (i64 row = begin, unflushed = 0; row < end;)", leading):
             for depth, axis in enumerate(leading):
-                loops.line(
-                    f"const i64 i{axis} = row / {loops.trips(loops.outer[depth + 1 :])} % {self.kernel.sizes[axis]};"
-                )
+                below = loops.trips(loops.outer[depth + 1 :])
+                loops.line(f"const i64 t{axis} = row / {below} % {loops.trips([axis])};")
+                loops.line(loops.position(axis))
             loops.line(f"const i64 first = row % {trips};")
             loops.line(f"i64 count = end - row < {trips} - first ? end - row : {trips} - first;")
             if self.accumulations:
