@@ -52,6 +52,11 @@ def test_memory_that_was_moved_or_resized_is_not_reused(change):
     assert old.expired()
 
 
+def test_a_result_can_be_resized_after_an_earlier_one_went_to_numpy():
+    doubled(torch.ones(SIZE)).numpy()
+    assert (doubled(torch.ones(SIZE)).resize_(2 * SIZE)[:SIZE] == 2).all()
+
+
 def test_what_is_kept_is_bounded_and_can_be_freed(monkeypatch):
     monkeypatch.setattr(recycling, "_CAPACITY", 8 * SIZE)
     results = [doubled(torch.ones(SIZE)) for _ in range(5)]

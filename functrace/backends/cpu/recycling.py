@@ -39,9 +39,10 @@ class _Block(NamedTuple):
         return torch._C._storage_Use_Count(self.storage._cdata) == 1 and sys.getrefcount(self.storage) == 2
 
     def fits(self, nbytes: int) -> bool:
-        """Not if the caller resized the storage, or moved it to memory that other processes see."""
+        """Not if the caller resized the storage, shared it with other processes, or let NumPy fix its size."""
         storage = self.storage
-        return storage.nbytes() == self.nbytes == nbytes and storage.data_ptr() == self.address
+        is_in_place = storage.nbytes() == self.nbytes == nbytes and storage.data_ptr() == self.address
+        return is_in_place and storage.resizable()
 
 
 @functools.cache
@@ -68,14 +69,17 @@ class _Recycler:
         self._blocks: collections.deque[_Block] = collections.deque()
         self._lock = threading.RLock()
 
+    def release(self) -> None:
+        with self._lock:
+            self._blocks = collections.deque()
+
     def empty(self, type: TensorType, strides: Strides) -> torch.Tensor:
         """A dense tensor whose memory nothing else can reach."""
         with self._lock:
             spare = next((x for x in self._blocks if x.is_dropped() and x.fits(type.nbytes)), None)
             if spare:
-                return torch.empty(0, dtype=type.dtype, device=CPU).set_(
-                    spare.storage, 0, type.shape, strides
-                )
+                tensor = torch.empty(0, dtype=type.dtype, device=CPU)
+                return tensor.set_(spare.storage, 0, type.shape, strides)
             # Free what is of no use first, so that the new block does not add to it.
             self._blocks = collections.deque([block for block in self._blocks if not block.is_dropped()])
             tensor = with_huge_pages(torch.empty_strided(type.shape, strides, dtype=type.dtype, device=CPU))
@@ -88,6 +92,6 @@ class _Recycler:
 
 
 _RECYCLER = _Recycler()
-empty, release = _RECYCLER.empty, _RECYCLER.reset
+empty, release = _RECYCLER.empty, _RECYCLER.release
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=release)
+    os.register_at_fork(after_in_child=_RECYCLER.reset)
