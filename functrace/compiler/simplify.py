@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from functrace import primitives as p
-from functrace.compiler.kinds import VIEWS, is_library_call, through_views
+from functrace.compiler.kinds import VIEWS, is_library_call, materialize, through_views
 from functrace.ir import (
     CPU,
     Atom,
@@ -176,6 +176,9 @@ class _Simplifier:
         if inner := self._made_by(x, p.broadcast_p):
             dims = tuple(dims[dim] for dim in inner.params["dims"])
             return self.emit(p.broadcast_p, inner.operands[0], shape=shape, dims=dims, device=device)
+        if device != x.device and through_views(x, self._producers)[0].type.numel > 1:
+            # A kernel takes a CPU value as a number, so it cannot pick one out of a larger tensor.
+            return self.emit(p.broadcast_p, self.emit(materialize, x), shape=shape, dims=dims, device=device)
         return None
 
     def _transposed_product(self, x: Atom, order: Shape) -> Atom | None:

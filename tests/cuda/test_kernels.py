@@ -7,6 +7,10 @@ import torch.nn.functional as F
 
 import functrace as ft
 from benchmarks import workloads
+from functrace import primitives as p
+from functrace.backends import compile_program
+from functrace.backends.cuda.placement import GPU
+from functrace.ir import TensorType, build_program
 from tests.cuda.emulator.machine import ORDERS, bytes_read
 from tests.cuda.programs import EXAMPLES, assert_close, labels, normal
 
@@ -126,3 +130,16 @@ def test_positions_past_two_to_the_31(size, emulated_gpu):
 def test_indices_are_32_bits_wide_where_that_is_enough():
     (kernel,) = ft.explain(torch.sin, torch.empty(2**30, dtype=torch.float16), backend="cuda").kernels
     assert "i32 i0" in kernel.source
+
+
+def test_elements_of_a_cpu_vector_go_by_value():
+    """As `x * schedule[2] + schedule[0]` is traced, with only `x` on the GPU."""
+
+    def body(x, schedule):
+        scale, shift = (p.reshape(p.slice(schedule, 0, i, 1), ()) for i in (2, 0))
+        return [x * p.broadcast_to(scale, x.shape, GPU) + p.broadcast_to(shift, x.shape, GPU)]
+
+    x, schedule = normal(40), normal(5)
+    program = build_program([TensorType((40,), x.dtype, GPU), TensorType.of(schedule)], body)
+    compiled = compile_program(program, [(1,), (1,)], "cuda")
+    assert_close(compiled.run(x, schedule), [x * schedule[2] + schedule[0]])
