@@ -58,8 +58,8 @@ def _key(
 
 def _settled(before: References, roots: list[Any], others: list[Variant]) -> References | Cause:
     """The guards for a trace that has just ended, or why it is good for this call alone."""
-    if before.generators_moved():
-        return Cause("Python's or NumPy's random state, which it draws from", "Draw with torch instead.")
+    if source := before.consumed():
+        return Cause(f"{source}, which it draws from", "Draw outside it, or with torch.")
     if before.unchanged():
         return before
     after, change = References(roots), before.changed_state()

@@ -6,10 +6,11 @@ functions, containers, modules, and the attributes that their code names.
 
 from __future__ import annotations
 
-import builtins
 import collections
-import dis
+import dataclasses
 import functools
+import io
+import itertools
 import os
 import random
 import sys
@@ -21,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from functrace.api.bytecode import globals_and_imports, names_in
 from functrace.ir.origin import is_library_file
 from functrace.tracing.torch_internals import MODULE_STATE, global_module_hooks
 
@@ -32,6 +34,7 @@ _GLOBAL_HOOKS = global_module_hooks()
 _ALWAYS_FOLLOWED = frozenset(
     {"forward", "backward", "setup_context", "__call__", "__wrapped__", "__getitem__", "__getattr__"}
 )
+_READ_ALL_FIELDS = frozenset({"vars", "__dict__", "asdict", "astuple"})
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _LIBRARIES = sys.stdlib_module_names | {"torch", "functrace", "numpy", "optree"}
 _NUMPY = os.path.dirname(np.__file__) + os.sep
@@ -55,21 +58,6 @@ def _is_users_file(file: str) -> bool:
 
 def _is_users_class(cls: type) -> bool:
     return str(cls.__module__).partition(".")[0] not in _LIBRARIES
-
-
-@functools.lru_cache(maxsize=4096)
-def names_in(code: types.CodeType) -> frozenset[str]:
-    nested = (names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    texts = (constant for constant in code.co_consts if isinstance(constant, str))  # for getattr(x, "name")
-    return frozenset(code.co_names).union(texts, *nested)
-
-
-@functools.lru_cache(maxsize=4096)
-def _imports(code: types.CodeType) -> list[str]:
-    """The modules that `code` imports when it runs. Those of an installed library lead to thousands more."""
-    if "-packages" in code.co_filename or dis.opmap["IMPORT_NAME"] not in code.co_code[::2]:
-        return []
-    return [x.argval for x in dis.get_instructions(code) if x.opname == "IMPORT_NAME"]
 
 
 def contents(cell: types.CellType) -> Any:
@@ -96,9 +84,11 @@ class Reachable:
         self.containers: list[tuple[Any, Name]] = []
         self.arrays: list[tuple[np.ndarray, Name]] = []
         self.attributes: list[Any] = []  # namespaces in which a new name may hide another
-        self.builtins: dict[int, tuple[dict[str, Any], set[str]]] = {}  # that a new global would hide
+        self.absent: dict[int, tuple[dict[str, Any], set[str]]] = {}  # a new global may hide a builtin
         self.tensors: list[torch.Tensor] = []
-        self.generators: list[Any] = []  # Python's and NumPy's
+        self.generators: list[Any] = []  # of random numbers, Python's and NumPy's
+        self.iterators: list[Name] = []
+        self._records: list[dict[str, Any]] = []
         self._queue = collections.deque((root, Name("object that it was given", "")) for root in roots)
         self._seen: dict[int, Any] = {}
         self._guarded: dict[tuple[int, str], Name] = {}
@@ -116,6 +106,8 @@ class Reachable:
             # Code found later may name an attribute of an object found earlier.
             for namespace in self._namespaces:
                 self._guard(namespace, self._names.intersection(namespace))
+            for record in self._records if self._names & _READ_ALL_FIELDS else ():
+                self._guard(record, list(record))
         if id(np) in self._seen and "random" in self._names:
             self.generators.append(np.random)
 
@@ -169,17 +161,18 @@ class Reachable:
         code, space = function.__code__, function.__globals__
         if not _is_users_file(code.co_filename):
             return
-        texts = names_in(code)
+        variables, imports = globals_and_imports(code)
         self.codes.append(code)
-        self._names |= texts
-        self._guard(space, texts.intersection(space), code)
-        if hidden := texts.intersection(vars(builtins)).difference(space):
-            self.builtins.setdefault(id(space), (space, set()))[1].update(hidden)
+        self._names |= names_in(code)
+        self._guard(space, variables.intersection(space), code)
+        if absent := variables.difference(space):
+            self.absent.setdefault(id(space), (space, set()))[1].update(absent)
         if vars(function):
             self._namespaces.append(vars(function))
         # A notebook's %autoreload puts the new definition into the old function.
         self.slots.append((function, "__code__", Name("function", function.__name__, [])))
-        self._follow(map(sys.modules.get, _imports(code)), name)
+        if "-packages" not in code.co_filename:  # an installed library's imports lead to thousands more
+            self._follow(map(sys.modules.get, imports), name)
         for text, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             variable = self._guarded.get((id(cell), text))
             if variable is None:
@@ -202,6 +195,8 @@ class Reachable:
             if not issubclass(kind, tuple):
                 self.containers.append((value, name))
             self._follow(items_of(value) if len(value) <= MAX_ITEMS else (), name)
+        if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase | itertools.count):
+            self.iterators.append(name)
         self._follow([kind], name)
         for base in filter(_is_users_class, kind.__mro__):
             for text, member in vars(base).items() if "__slots__" in vars(base) else ():
@@ -214,6 +209,8 @@ class Reachable:
             self.attributes.append(attributes)
             if issubclass(kind, torch.nn.Module):
                 self._visit_module(kind, attributes)
+            elif dataclasses.is_dataclass(kind) or kind.__name__.endswith("Namespace"):
+                self._records.append(attributes)
 
     def _visit_module(self, kind: type, attributes: dict[str, Any]) -> None:
         """Torch's code is not walked, so all that a layer of torch's may read is guarded, like Dropout.p."""

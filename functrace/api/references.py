@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from functrace.api.reachable import MAX_ITEMS, MISSING, VALUES, Name, Reachable, contents, items_of, names_in
-from functrace.api.updates import is_only_updated
+from functrace.api.bytecode import is_only_updated, names_in
+from functrace.api.reachable import MAX_ITEMS, MISSING, VALUES, Name, Reachable, contents, items_of
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.tracer import Tracer
 
@@ -63,7 +63,7 @@ class References:
     def __init__(self, roots: Iterable[Any]) -> None:
         found = Reachable(roots)
         self.tensors = found.tensors
-        self._codes, self._generators = found.codes, found.generators
+        self._codes, self._generators, self._iterators = found.codes, found.generators, found.iterators
         self._labels: list[Any] = [name for *_, name in (*found.entries, *found.cells, *found.slots)]
         self._namespaces = [namespace for namespace, _ in found.entries]
         self._names = [name.text for _, name in found.entries]
@@ -73,7 +73,7 @@ class References:
         self._slots = [slot for _, slot, _ in found.slots]
         self._containers, self._attributes, self._arrays = found.containers, found.attributes, found.arrays
         self._sized = [container for container, _ in found.containers] + found.attributes
-        self._builtins = [(space.keys(), tuple(names)) for space, names in found.builtins.values()]
+        self._absent = [(space.keys(), tuple(names)) for space, names in found.absent.values()]
         self.accept_changes()
 
     def accept_changes(self) -> None:
@@ -106,7 +106,7 @@ class References:
     def unchanged(self) -> bool:
         if self.holds_tracers or list(map(len, self._sized)) != self._lengths:
             return False
-        for names, hidden in self._builtins:
+        for names, hidden in self._absent:
             if not names.isdisjoint(hidden):
                 return False
         if self._arrays and [array.tobytes() for array, _ in self._arrays] != self._bytes:
@@ -126,23 +126,30 @@ class References:
         for namespace, length in zip(self._attributes, lengths, strict=True):
             if len(namespace) != length:
                 yield from (Change(Name(_NEW, text)) for text in list(namespace)[length:] or [""])
-        for names, hidden in self._builtins:
+        for names, hidden in self._absent:
             yield from (Change(Name("global", text)) for text in hidden if text in names)
         for (array, name), old in zip(self._arrays, self._bytes, strict=True):
             if array.tobytes() != old:
                 yield Change(name, items=True)
 
-    def generators_moved(self) -> bool:
-        return list(map(_state_of, self._generators)) != self._random_states
+    def consumed(self) -> str | None:
+        """Asked after a trace: a source that has given the function something that it would not give again."""
+        if list(map(_state_of, self._generators)) != self._random_states:
+            return "Python's or NumPy's random state"
+        for name in self._iterators:
+            if any("next" in names_in(code) for code in name.codes or self._users(name.text)):
+                return str(name)
+        return None
+
+    def _users(self, text: str) -> tuple[Any, ...]:
+        return tuple(code for code in self._codes if text in names_in(code))
 
     def changed_state(self) -> Change | None:
         """A change to something that the code computes with, and so not to a mere counter or log."""
         return next((change for change in self.changes() if not self._is_only_updated(change)), None)
 
     def _is_only_updated(self, change: Change) -> bool:
-        def users(text: str) -> tuple[Any, ...]:
-            return tuple(code for code in self._codes if text in names_in(code))
-
+        users = self._users
         (kind, text, codes), items, key = change
         if kind == _NEW and text and not users(text):
             return True

@@ -104,6 +104,13 @@ def test_a_module_that_is_imported_inside_the_function(monkeypatch):
         assert_same(f(X), X * module.RATE)
 
 
+def test_settings_that_are_read_all_at_once():
+    settings = types.SimpleNamespace(min=1.5)
+    f = ft.jit(lambda x: x.clamp(**vars(settings)))
+    for settings.min in (1.5, 2.5):
+        assert_same(f(X), X.clamp(settings.min))
+
+
 class Notebook:
     """Runs each cell as a file of its own in one namespace, as IPython does."""
 
@@ -137,6 +144,13 @@ def test_redefining_things_in_a_notebook():
         book.run(cell)
         for _ in range(2):
             assert_same(book.names["step"](X), torch.full((3,), float(slope)))
+
+
+def test_a_global_named_like_an_attribute_or_a_key_costs_no_trace():
+    book = Notebook()
+    book.run("log = []\n@ft.jit\ndef step(batch):\n log.append(1)\n return batch['x'].mean()")
+    book.run("for i in range(3):\n x = torch.ones(2) * i\n mean = step({'x': x})")
+    assert (book.names["log"], book.names["mean"]) == ([1], 2)
 
 
 class Normalizer(nn.Module):
@@ -202,6 +216,7 @@ STATEFUL = {
     "a count in a dict": bias_correction,
     "a count in a closure": warm_up,
     "a queue": schedule,
+    "an iterator": lambda: (lambda rates: lambda x: x * next(rates))(iter(range(10))),
     "Python's numbers": lambda: seeded(random.seed, lambda: random.uniform(0, 1)),
     "Python's numbers by a bound method": lambda: seeded(random.seed, random.random),
     "NumPy's numbers": lambda: seeded(np.random.seed, lambda: np.random.rand()),

@@ -17,7 +17,7 @@ def with_fake_tensors(f):
     return f
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize(
     "record", [lambda f: torch.jit.trace(f, X), lambda f: make_fx(f)(X), with_fake_tensors]
 )
