@@ -118,6 +118,31 @@ def _has_outside_path(trace: Trace, inputs: Sequence[Atom], outputs: Sequence[At
     return bool(roots) and _has_outside_path(parent, [outer[x] for x in roots], [outer[x] for x in used])
 
 
+def _feeding(trace: Trace, outputs: Sequence[Atom], stops: Sequence[Atom]) -> set[Atom]:
+    """The values whose gradients `outputs` have without going back through one of `stops`."""
+    needed, stopping = set(outputs), set(stops)
+    for equation in reversed(trace.builder.equations):
+        if any(y in needed and y.dtype in INEXACT and y not in stopping for y in equation.outputs):
+            needed.update(equation.operands[equation.primitive is p.reroute_p :])
+    return needed
+
+
+def _hidden_path(trace: Trace, inputs: Sequence[torch.Tensor], outputs: Sequence[Atom]) -> str | None:
+    """How else autograd could get from `inputs` to `outputs`, where the equations do not show it."""
+    aliases = [trace.alias(x) for x in inputs]
+    roots = [alias.value for alias in aliases]
+    if _has_outside_path(trace, roots, outputs):
+        return "starts outside this transform or body"
+    earlier = [value for alias in aliases if not alias.storage.tracked for value in alias.earlier or ()]
+    carries = trace.carries if any(root in trace.externals for root in roots) else set()
+    feeding = _feeding(trace, outputs, roots) if earlier or carries else set()
+    if not feeding.isdisjoint(earlier):
+        return "starts before an in-place update of its input"
+    if any(carry.dtype in INEXACT for carry in feeding & carries):
+        return "may lead through the loop's earlier steps"
+    return None
+
+
 def _cotangent(trace: Trace, position: int, output: Atom, given: torch.Tensor | None) -> Atom:
     if given is None:
         if output.type.numel != 1 or output.dtype not in FLOAT:
@@ -159,9 +184,10 @@ def _grad(
         raise UnsupportedError(
             located("torch.autograd.grad cannot tell this constant from others.", advice=advice)
         )
-    if _has_outside_path(trace, xs, ys):
-        message = "torch.autograd.grad cannot follow a path that starts outside this transform or body."
-        raise UnsupportedError(located(message, advice="Compute the tensors on that path inside it."))
+    if path := _hidden_path(trace, inputs, ys):
+        message = f"torch.autograd.grad cannot follow a path that {path}."
+        advice = "Compute the tensors on that path here, detach them, or use functrace.grad."
+        raise UnsupportedError(located(message, advice=advice))
     given = [grad_outputs] if isinstance(grad_outputs, torch.Tensor) else grad_outputs or [None] * len(ys)
     if len(given) != len(ys):
         raise StructureError(located(f"There are {len(given)} grad_outputs for {len(ys)} outputs."))

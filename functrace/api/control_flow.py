@@ -16,6 +16,7 @@ from functrace.errors import StructureError, UnsupportedError
 from functrace.ir import Atom, TensorType
 from functrace.ir.origin import located
 from functrace.ir.types import INTEGER
+from functrace.tracing.trace import current_trace
 from functrace.tracing.tracer import type_of
 from functrace.transforms import cond as conds
 from functrace.transforms import scan as scans
@@ -40,6 +41,7 @@ def _stage_step(
 
     def flat(*inputs: torch.Tensor) -> list[torch.Tensor]:
         state, given = parts(inputs, len(carry.tensors))
+        current_trace().carries.update(map(current_trace().read, state))
         result, ys = step(carry.build(state), given)
         if refits < _MAX_REFITS and Leaves.of(fitted(init, result)).types != carry.types:
             raise _Refit(result)

@@ -40,7 +40,7 @@ executable_for = functools.lru_cache(maxsize=_CACHE_SIZE)(compile_observed)
 
 
 def resolved(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """`operands` as plain memory: lazily negated and conjugated views are carried out."""
+    """`operands` as plain memory: lazy negations, conjugates and zeros are carried out."""
     if not _PLAIN_TENSORS.issuperset(map(type, operands)):
         for operand in operands:
             if isinstance(operand, Tracer):
@@ -53,7 +53,8 @@ def resolved(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         forward_ad.unpack_dual(x).tangent is not None for x in operands
     ):
         raise UnsupportedError(located("functrace cannot take dual tensors.", advice="Use functrace.jvp."))
-    return [x.resolve_conj().resolve_neg() if x.is_neg() or x.is_conj() else x for x in operands]
+    is_lazy = torch_internals.is_lazy
+    return [x.clone() if is_lazy(x) else x for x in operands]
 
 
 def execute(executable: backends.Executable, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:

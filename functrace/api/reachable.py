@@ -15,6 +15,7 @@ import os
 import random
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -203,7 +204,11 @@ class Reachable:
                 if isinstance(member, types.MemberDescriptorType):
                     self.slots.append((value, text, Name("attribute", text)))
                     self._queue.append((getattr(value, text, None), self.slots[-1][2]))
-        if kind.__dictoffset__ and kind.__module__ != "logging":
+        if issubclass(kind, threading.local):  # each thread has attributes of its own
+            for text, held in vars(value).items():
+                self.slots.append((value, text, Name("attribute", text)))
+                self._queue.append((held, self.slots[-1][2]))
+        elif kind.__dictoffset__ and kind.__module__ != "logging":
             attributes = object.__getattribute__(value, "__dict__")
             self._namespaces.append(attributes)
             self.attributes.append(attributes)

@@ -97,7 +97,9 @@ class Staged:
         def build(leaf: Any) -> Any:
             if type(leaf) is Computed:
                 return next(values) if leaf.is_tensor else _as_float(next(values))
-            return operands[leaf.operand] if type(leaf) is Passed else leaf
+            if type(leaf) is Passed:
+                return operands[leaf.operand]
+            return leaf.copy() if type(leaf) is np.ndarray else leaf  # each call's result is its own
 
         return self.result_tree.unflatten(map(build, self.result_leaves))
 

@@ -87,6 +87,8 @@ class Reader:
         """Reuse the trace only while `test` passes. It gets the tensors for `inputs` of an outermost trace."""
         if self._trace.parent is not None:
             return self._trace.parent.reader.require(subject, test, inputs)
+        if self._trace.unreadable:  # only `jit` reuses a trace, and its inputs all have values
+            return None
         self.values.update({var: self._trace.sources[var] for var in inputs})
         self.guards.append(Guard(subject, lambda values: test(*map(values.__getitem__, inputs))))
 

@@ -37,6 +37,7 @@ REQUIRED = (
     "_C._get_dispatch_mode",
     "_C._is_tracing",
     "_is_all_true",
+    "Tensor._is_zerotensor",
     "autograd.function._SingleLevelFunction",
     "utils.checkpoint._checkpoint_without_reentrant_generator",
     "_C._functorch.is_functorch_wrapped_tensor",
@@ -149,6 +150,11 @@ def bypasses_autograd() -> bool:
 
 def inside_dual_level() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its memory does not hold its values. Some of autograd's zero gradients have none at all."""
+    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
 
 
 def has_dynamo() -> bool:

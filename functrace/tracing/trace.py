@@ -108,6 +108,7 @@ class Trace:
         # Why an input, or any random draw, has no single value. Each completes "..., but".
         self.unreadable: dict[Atom, str] = {}
         self.unreadable_draws: str | None = None
+        self.carries: set[Atom] = set()  # of a loop's body
         self.externals: dict[Var, Storage] = {}
         self.regions: tuple[Region, ...] = ()
         # Set by `explain`, to compare a function with what it would be without `remat`.
@@ -253,6 +254,18 @@ class Trace:
         """The real value of `atom`, guarded. Use it under `torch_internals.untraced()`."""
         return self.reader.read(atom)
 
+    def guard_offset(self, tensor: torch.Tensor) -> None:
+        """`jit` otherwise reuses a trace wherever in their storage the inputs start."""
+        storage = self.alias(tensor).storage
+        if storage.source is not None and self.parent is not None:
+            self.parent.guard_offset(storage.source)
+        elif storage.source is not None:
+            var = next(var for var, other in self.externals.items() if other is storage)
+            offset = storage.layout.offset
+            self.reader.require(
+                "the storage offset of an input", lambda x: x.storage_offset() == offset, [var]
+            )
+
     def item(self, atom: Atom) -> Any:
         value = self.concrete(atom)
         with torch_internals.untraced():
@@ -305,7 +318,7 @@ class Trace:
             whole = step.update(parent, whole)
         detached = any(isinstance(step, Detach) for step in alias.steps)
         self._store(storage, whole, tracked=torch.is_grad_enabled() and not detached)
-        alias.value, alias.version = value, storage.version
+        alias.advance(value)
         if (
             requires_grad
             and torch.is_grad_enabled()

@@ -48,7 +48,7 @@ class Storage:
 class Alias:
     """One tensor's window on a storage. `value` is current while `version` is the storage's."""
 
-    __slots__ = ("layout", "steps", "storage", "value", "version")
+    __slots__ = ("earlier", "layout", "steps", "storage", "value", "version")
 
     def __init__(self, storage: Storage, steps: tuple[Step, ...], layout: Layout, value: Atom) -> None:
         self.storage = storage
@@ -56,6 +56,12 @@ class Alias:
         self.layout = layout
         self.value = value
         self.version = storage.version
+        self.earlier: list[Atom] | None = None
+
+    def advance(self, value: Atom) -> None:
+        self.earlier = self.earlier or []
+        self.earlier.append(self.value)
+        self.value, self.version = value, self.storage.version
 
     def current(self) -> Atom:
         storage = self.storage
@@ -63,7 +69,7 @@ class Alias:
             value = storage.value
             for step in self.steps:
                 value = step.apply(value)
-            self.value, self.version = value, storage.version
+            self.advance(value)
         return self.value
 
 

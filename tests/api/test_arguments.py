@@ -186,6 +186,12 @@ def test_a_later_call_neither_overwrites_a_result_nor_sees_a_write_to_one(size, 
     assert_same([list(f(x)) for x in xs], expected)
 
 
+def test_an_array_that_is_returned_is_each_call_s_own(no_kernels):
+    f = ft.jit(lambda: np.zeros(2))
+    f()[0] = 1
+    assert not f().any()
+
+
 def by_vjp(f, x):
     return functools.partial(ft.vjp(f, x)[1], torch.ones(3))
 

@@ -58,3 +58,8 @@ def test_a_result_may_be_written_before_backward_but_an_input_may_not():
     inner.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_a_zero_gradient_that_has_no_memory(backend):
+    (x,) = leaves((3,))
+    assert_same(torch.autograd.grad(ft.jit(torch.exp)(x).sgn().sum(), x)[0], torch.zeros_like(x))

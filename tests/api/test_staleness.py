@@ -5,6 +5,7 @@ import dataclasses
 import linecache
 import random
 import sys
+import threading
 import types
 import warnings
 
@@ -109,6 +110,19 @@ def test_settings_that_are_read_all_at_once():
     f = ft.jit(lambda x: x.clamp(**vars(settings)))
     for settings.min in (1.5, 2.5):
         assert_same(f(X), X.clamp(settings.min))
+
+
+def test_a_thread_s_own_attribute():
+    local = threading.local()
+    f = ft.jit(lambda x: x * local.rate)
+    for local.rate in (1, 2):
+        assert_same(f(X), X * local.rate)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: lambda x: ft.vjp(f, x)[0]])
+def test_an_absolute_place_in_an_argument_s_storage(wrap):
+    whole, f = torch.arange(9.0), ft.jit(wrap(lambda x: x.as_strided((2,), (1,), 2) * 1))
+    assert_same([f(whole[:6]), f(whole[1:7])], [whole[2:4]] * 2)
 
 
 class Notebook:

@@ -396,6 +396,38 @@ def test_autograd_grad_refuses_a_path_that_it_cannot_see():
             ft.jit(lambda a, b: torch.autograd.grad((a * b).sum(), a))(parameter, other)
 
 
+def test_autograd_grad_refuses_a_path_through_a_batch_an_update_or_a_carry():
+    def updates_in_between(x):
+        y = x * 2
+        x.data.add_(1)
+        return torch.autograd.grad((y + x * 3).sum(), x)
+
+    def step(h, _):
+        return h * parameter, torch.autograd.grad((h * parameter).sum(), parameter)
+
+    parameter = w.clone().requires_grad_()
+    for path, call in {
+        "outside": lambda: ft.vmap(lambda x: torch.autograd.grad(x @ parameter, parameter))(x * parameter),
+        "in-place update": lambda: ft.jit(updates_in_between)(parameter),
+        "earlier steps": lambda: ft.scan(step, w, length=2),
+    }.items():
+        with pytest.raises(UnsupportedError, match=path):
+            call()
+
+
+def test_autograd_grad_in_steps_that_update_a_leaf():
+    def ascends(x):
+        shift, momentum = torch.zeros_like(x, requires_grad=True), 0
+        for _ in range(3):
+            momentum = momentum / 2 + torch.autograd.grad((x + shift + momentum).sin().sum(), shift)[0]
+            shift.data.add_(momentum).clamp_(-1, 1)
+            with torch.no_grad():
+                shift *= 0.9
+        return shift.detach()
+
+    assert_same(ft.jit(ascends, backend="torch")(x), ascends(x))
+
+
 def test_autograd_grad_looks_for_such_a_path_on_every_call():
     captured, a, b = (w.clone().requires_grad_() for _ in range(3))
     f = ft.jit(lambda a, b: torch.autograd.grad((a * b * captured).sum(), a)[0])

@@ -110,6 +110,8 @@ def _as_strided(
     own = trace.alias(x).layout
     wanted = Layout(tuple(size), tuple(stride), own.offset if offset is None else offset)
     require(len(size) == len(stride) and min(*size, *stride, wanted.offset, 0) == 0, "bad view {}", wanted)
+    if offset is not None:
+        trace.guard_offset(x)
     is_placed = offset is None or not floats(x)
     positions = _strided_positions(trace, own, wanted, x.device) if is_placed else None
     if positions is None:
@@ -134,6 +136,8 @@ def _as_strided_scatter(
     layout = trace.alias(x).layout
     value = p.copy(trace.read(x))
     result = Tracer.over(Alias(Storage(trace, value, layout), (), layout, value))
+    if offset is not None:
+        trace.guard_offset(x)
     window = _as_strided(trace, result, size, stride, offset)
     trace.write(window, p.convert(trace.read(source), x.dtype))
     requires_grad = x.requires_grad or source.requires_grad
