@@ -16,7 +16,7 @@ from functrace.backends.cpu import arena, recycling, toolchain
 from functrace.backends.cpu.codegen import generate
 from functrace.backends.cpu.driver import CpuDriver
 from functrace.backends.cuda.device import properties_of, require_cuda
-from functrace.backends.cuda.driver import CudaDriver, device_of, stages_of
+from functrace.backends.cuda.driver import CudaDriver, stages_of
 from functrace.backends.cuda.failures import unless_failed as unless_failed
 from functrace.backends.cuda.placement import as_if_on_gpu
 from functrace.backends.driver import Driver
@@ -180,7 +180,7 @@ def as_explained(program: Program, backend: str) -> Program:
 def kernel_source(launch: Launch, backend: str) -> tuple[str, str]:
     """The name and the complete source that `backend` gives a launch's kernel."""
     if backend == "cuda":
-        stages = stages_of(launch, properties_of(device_of(launch)))
+        stages = stages_of(launch, properties_of(launch.device))
         return stages.kernels[0].name, stages.source
     generated = generate(launch.kernel)
     return generated.name, generated.source

@@ -164,9 +164,12 @@ class Kernel:
         return result
 
     @property
+    def column_reductions(self) -> int:
+        return sum(isinstance(value, Reduce) and value.per_column for value in self.body)
+
+    @property
     def schedule(self) -> str:
         rows, sums = any(map(self.reduces_row, self.body)), any(map(self.accumulates, self.body))
-        columns = any(isinstance(value, Reduce) and value.per_column for value in self.body)
-        if rows:
-            return "rows_and_columns" if columns else "rows"
-        return "columns" if columns else "total" if sums else "pointwise"
+        if self.column_reductions:
+            return "rows_and_columns" if rows else "columns"
+        return "rows" if rows else "total" if sums else "pointwise"

@@ -44,6 +44,10 @@ class Launch(NamedTuple):
     checks: tuple[Equation, ...]  # by their number in the kernel
     equations: tuple[Equation, ...]
 
+    @property
+    def device(self) -> torch.device:
+        return self.equations[0].outputs[0].device
+
 
 class Surroundings(NamedTuple):
     producers: Mapping[Atom, Equation]

@@ -122,10 +122,11 @@ generator_state: Primitive = Primitive(
 
 def _run_redraw(state: torch.Tensor, *operands: torch.Tensor, arguments: tuple, **params: Any) -> Any:
     type = params["type"]
-    if not state.any():  # saved by a branch that was not taken, so nothing reads the result
-        return torch.zeros(type.shape, dtype=type.dtype, device=type.device)
     state = state.clone(memory_format=torch.contiguous_format)
     if type.device.type == "cpu":
+        # A branch that was not taken saves zeros. Only here are they no state: on a GPU they are seed 0.
+        if not state.any():
+            return torch.zeros(type.shape, dtype=type.dtype, device=type.device)
         return _run(*operands, arguments=(torch.Generator().set_state(state), *arguments[1:]), **params)
     # CUDA's fused dropout takes no generator, so the real one is lent to the draw.
     generator = _generator(arguments, type.device)

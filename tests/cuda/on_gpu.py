@@ -61,6 +61,16 @@ def backward(device):
     assert_close(leaf.grad.cpu(), torch.func.grad(F.cross_entropy)(x, y))
 
 
+def recomputed_dropout(device):
+    """After `manual_seed(0)`, a GPU generator's state is all zeros."""
+    f, x, gradients = lambda x: F.dropout(x, 0.5).square().sum(), normal(8192).to(device), []
+    for loss in (f, ft.remat(f)):
+        torch.manual_seed(0)
+        gradients.append(ft.jit(ft.grad(loss), backend="cuda")(x).cpu())
+    assert gradients[0].any()
+    assert_close(*gradients)
+
+
 def _training(device, backend="cuda"):
     """A step that writes to its arguments, those arguments, and what a step makes of the table."""
 
@@ -150,5 +160,8 @@ CHECKS = {
     **{name: functools.partial(example, name) for name in EXAMPLES},
     **{f"{table} primitives": functools.partial(primitives, table) for table in _TABLES if table != "opaque"},
     **PORTABLE,
-    **{f.__name__: f for f in (no_synchronization, side_stream, graph_capture, every_device)},
+    **{
+        f.__name__: f
+        for f in (recomputed_dropout, no_synchronization, side_stream, graph_capture, every_device)
+    },
 }

@@ -15,7 +15,9 @@ def test_on_a_real_gpu():
         check(torch.device("cuda", 0))
 
 
-@pytest.mark.parametrize("name", [*on_gpu.PORTABLE, "broadcasts", "indexing primitives"])
+@pytest.mark.parametrize(
+    "name", [*on_gpu.PORTABLE, "broadcasts", "indexing primitives", "recomputed_dropout"]
+)
 def test_a_check_passes_on_the_emulator(name, emulated_gpu, monkeypatch):
     monkeypatch.delenv("FUNCTRACE_CUDA_DEBUG")
     on_gpu.CHECKS[name](CPU)

@@ -10,11 +10,12 @@ import torch
 
 from functrace import primitives as p
 from functrace.backends.cuda.codegen import Stages, generate
-from functrace.backends.cuda.device import Gpu
+from functrace.backends.cuda.device import Gpu, properties_of
 from functrace.backends.cuda.failures import WATCHED, Failures, is_debugging
 from functrace.backends.cuda.launcher import Launcher
 from functrace.backends.cuda.layout import Properties
 from functrace.backends.driver import Driver, Executable, NestedCompiler
+from functrace.compiler.budget.scratch import PARTIAL_BYTES
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Call, Plan, Step
 from functrace.ir import CPU, Effect
@@ -26,13 +27,17 @@ gpu_for = functools.cache(Gpu)
 _lock = threading.Lock()
 
 
-def device_of(launch: Launch) -> torch.device:
-    return launch.equations[0].outputs[0].device
-
-
 def stages_of(launch: Launch, device: Properties, aligned: bool = True) -> Stages:
     by_value = frozenset(buffer for buffer, var in enumerate(launch.reads) if var.device == CPU)
     return generate(launch.kernel, device, by_value, aligned)
+
+
+def _partial_bytes(launch: Launch) -> int:
+    partials = stages_of(launch, properties_of(launch.device)).partials
+    return sum(count * dtype.itemsize for count, dtype in partials)
+
+
+PARTIAL_BYTES["cuda"] = _partial_bytes
 
 
 class CudaDriver(Driver):
@@ -41,9 +46,9 @@ class CudaDriver(Driver):
     def __init__(self, plan: Plan, compile_nested: NestedCompiler) -> None:
         super().__init__(plan, compile_nested)
         launches = [step for step in plan.steps if isinstance(step, Launch)]
-        for device in set(map(device_of, launches)):
+        for device in {launch.device for launch in launches}:
             gpu = gpu_for(device)
-            here = [stages_of(launch, gpu.properties) for launch in launches if device_of(launch) == device]
+            here = [stages_of(launch, gpu.properties) for launch in launches if launch.device == device]
             gpu.load(kernel for stages in here for kernel in stages.kernels)
 
     def _failures(self, device: torch.device) -> Failures:
@@ -66,7 +71,7 @@ class CudaDriver(Driver):
             self._write_launch(step)
 
     def _write_launch(self, launch: Launch) -> None:
-        gpu = gpu_for(device_of(launch))
+        gpu = gpu_for(launch.device)
         stages = stages_of(launch, gpu.properties)
 
         def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> str:
@@ -78,7 +83,7 @@ class CudaDriver(Driver):
         operands = [self.name(var) for var in launch.reads + launch.writes]
         operands += [empty((count,), (1,), dtype) for count, dtype in stages.partials]
         if launch.checks:
-            failures = self._failures(device_of(launch))
+            failures = self._failures(launch.device)
             operands += map(self.constant, (failures.flag, failures.record, failures.site(launch.checks)))
         launcher = Launcher(gpu, stages.kernels, lambda: stages_of(launch, gpu.properties, False).kernels)
         self.line(f"{self.constant(launcher)}({', '.join(operands)})")

@@ -40,6 +40,12 @@ def as_if_on_gpu(program: Program, host_scalars: bool = True) -> Program:
             on_host.update(equation.outputs)
             equations.append(equation)
             continue
+        if equation.primitive is p.generator_state:  # every generator gives its state on the CPU
+            (state,) = equation.outputs
+            moved[state] = Var(_moved(state.type))
+            move = Equation(p.to_device_p, (state,), (moved[state],), {"device": GPU}, equation.origin)
+            equations += equation, move
+            continue
         operands = tuple(on_gpu(operand, equation) for operand in equation.operands)
         results = tuple(Var(_moved(output.type)) for output in equation.outputs)
         moved.update(zip(equation.outputs, results, strict=True))

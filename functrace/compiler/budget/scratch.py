@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 
 import torch
 
 from functrace import primitives as p
 from functrace.compiler.budget.revolve import revolve_p, snapshot_bytes
 from functrace.compiler.budget.tiles import add_product_into, tiled_p
-from functrace.compiler.kernel import Kernel, Reduce
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.kinds import VIEWS
 from functrace.compiler.plan import Plan, Step
@@ -22,10 +22,14 @@ _REORDERING = (p.convolution, p.convolution_input, p.convolution_weight)
 _BYTES_PER_COLUMN = 12
 
 
-def _kernel_bytes(kernel: Kernel) -> int:
-    columns = sum(isinstance(value, Reduce) and value.per_column for value in kernel.body)
+def _thread_sums_bytes(launch: Launch) -> int:
+    kernel = launch.kernel
     threads = min(torch.get_num_threads(), 1 + kernel.rows * kernel.row_length // (1 << 15))
-    return threads * columns * kernel.row_length * _BYTES_PER_COLUMN
+    return threads * kernel.column_reductions * kernel.row_length * _BYTES_PER_COLUMN
+
+
+# By type of device, the partial results of a kernel that reduces columns. The cuda backend adds its own.
+PARTIAL_BYTES: dict[str, Callable[[Launch], int]] = {"cpu": _thread_sums_bytes}
 
 
 def _repacked_bytes(matrix: Atom, plan: Plan) -> int:
@@ -53,7 +57,7 @@ def _loop_bytes(equation: Equation) -> int:
 def scratch_bytes(step: Step, plan: Plan) -> int:
     """Beyond the step's operands and results, and the temporaries of its nested programs."""
     if isinstance(step, Launch):
-        return _kernel_bytes(step.kernel)
+        return PARTIAL_BYTES[step.device.type](step) if step.kernel.column_reductions else 0
     equation, primitive = step.equation, step.equation.primitive
     results = sum(var.type.nbytes for var in step.writes)
     if primitive.nests:
