@@ -36,7 +36,7 @@ LARGE = {
     "columns": lambda x: x.amax(0),
     "argmax": lambda x: x.view(-1).argmax(),
     "gather": lambda x: x.view(-1)[torch.tensor([0, 2**31, LAST - 1, -2])] + 1,
-    "scatter": lambda x: x.view(-1).index_fill(0, torch.tensor([2**31 + 1, LAST]), 50),
+    "scatter": lambda x: x.view(-1).index_fill(0, torch.tensor([2**31 + 1, LAST, LAST]), 50),
     "flip": lambda x: x.view(-1).flip(0) + 1,
     "concatenation": lambda x: torch.cat([x[1:], x[:1] + 1]),
     "scan": lambda x: ft.scan(lambda c, row: (c, row + c), x[0], x)[1],

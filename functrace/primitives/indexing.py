@@ -89,6 +89,8 @@ def _last_written(rows: torch.Tensor, position: torch.Tensor, size: int) -> torc
     """`rows`, each replaced by the last one that goes to the same position."""
     if len(rows) < 2:
         return rows
+    if size > 256 * len(rows):  # sorting a few positions takes less than eight bytes for each possible one
+        position, size = position.unique(return_inverse=True)[1], len(rows)
     order = torch.arange(len(rows), device=rows.device)
     last = order.new_zeros(size).scatter_reduce_(0, position, order, "amax")[position]
     return rows if torch.equal(last, order) else rows[last]

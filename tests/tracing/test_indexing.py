@@ -254,3 +254,8 @@ def test_zero_dim_indices_and_masked_assignments_batch(backend):
 
     looped = [torch.stack(parts) for parts in zip(*map(f, block, rows - 2), strict=True)]
     assert_same(list(ft.vmap(f)(block, rows - 2)), looped)
+
+
+def test_the_last_of_a_few_writes_to_a_long_tensor_wins(backend):
+    index, values = torch.tensor([900, 5, 900]), torch.tensor([1.0, 2.0, 3.0])
+    assert_matches_eager(lambda x: x.index_put((index,), values), torch.zeros(1000), grad=False)
