@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -26,6 +27,28 @@ def generators_of(equations: Iterable[Equation]) -> list[torch.Generator]:
     return list(found)
 
 
+class Rewinds(threading.local):
+    """Counts the times that functrace itself sets a generator, which a trace must not take for seeding."""
+
+    _total = 0
+    _own = 0
+
+    def _count(self) -> None:
+        Rewinds._total += 1
+        self._own += 1
+
+    def set_state(self, generator: torch.Generator, state: torch.Tensor) -> None:
+        self._count()
+        generator.set_state(state)
+        self._count()  # another thread may have looked in between
+
+    def on_other_threads(self) -> int:
+        return Rewinds._total - self._own
+
+
+REWINDS = Rewinds()
+
+
 class RandomState:
     """The states that some generators had when this was made."""
 
@@ -34,7 +57,7 @@ class RandomState:
 
     def restore(self) -> None:
         for generator, state in self._states.items():
-            generator.set_state(state)
+            REWINDS.set_state(generator, state)
 
     @contextmanager
     def replayed(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ import torch
 
 from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
+from functrace.ir.random_state import REWINDS
 from functrace.tracing import torch_internals
 
 _STAMPS = itertools.count(1)
@@ -27,7 +28,7 @@ def _state_of(generator: torch.Generator) -> bytes:
 
 def _set_state(generator: torch.Generator, state: bytes) -> None:
     with torch_internals.untraced():
-        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        REWINDS.set_state(generator, torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 class _Watch:
@@ -36,6 +37,7 @@ class _Watch:
     def __init__(self, generator: torch.Generator) -> None:
         self.generator = generator
         self.has_drawn = False
+        self._rewinds = REWINDS.on_other_threads()
         self._plain = self._expected = _state_of(generator)
         self._seen = {self._plain}
         self._seed = generator.initial_seed()
@@ -43,6 +45,7 @@ class _Watch:
             self.stamp()
 
     def stamp(self) -> None:
+        self._rewinds = REWINDS.on_other_threads()
         now = _state_of(self.generator)
         if now != self._expected:
             self._plain, self._seed = now, self.generator.initial_seed()
@@ -58,6 +61,8 @@ class _Watch:
         now = _state_of(self.generator)
         if now == self._expected:
             return False
+        if self._rewinds != REWINDS.on_other_threads():
+            return self.generator.initial_seed() != self._seed
         # Other threads may have drawn from it, but that only ever moves it forward.
         moved_back = now in self._seen or torch_internals.is_newly_seeded(now)
         return moved_back or self.generator.initial_seed() != self._seed or threading.active_count() == 1
@@ -87,6 +92,8 @@ class Seeding:
                     raise self._refusal("inside a loop's body, a branch or vmap")
                 self._forbid_reuse()
                 watch.stamp()
+            elif torch_internals.is_newly_seeded(_state_of(watch.generator)):
+                self._forbid_reuse()  # by the function, or as another thread's trace has left it
         self._watches[generator].has_drawn = True
         self._watches[generator].stamp()
 

@@ -94,6 +94,27 @@ def test_draws_on_other_threads_are_not_mistaken_for_seeding():
     assert torch.stack(on_each_thread(work)).unique().tolist() == [0, 4]
 
 
+def test_a_trace_that_ends_on_another_thread_is_not_mistaken_for_seeding():
+    began, may_end = threading.Event(), threading.Event()
+
+    def waits(x):
+        began.set()
+        may_end.wait()
+        return x
+
+    def draws(x):
+        may_end.set()
+        other.result()
+        return x * torch.rand(())
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(ft.eval_shape, waits, torch.ones(()))
+        began.wait()
+        actual = ft.vmap(draws, randomness="different")(torch.ones(3))
+    torch.manual_seed(0)
+    assert_same(actual, torch.rand(3))
+
+
 normalized = ft.jit(lambda x: (x - x.mean()) / x.std(), backend="cpu")
 LARGE = 1 << 19
 
