@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from functrace.ir import Atom
+from functrace.ir import Atom, Builder, Equation, Program, TensorType, Var, building
+from functrace.ir.strides import Strides
 from functrace.tracing import torch_internals
 from functrace.tracing.lowerings import Lowering, find_lowering
 from functrace.tracing.trace import current_trace
-from functrace.tracing.tracer import Tracer
+from functrace.tracing.tracer import Layout, Tracer
 
 _UNARY = "neg exp log sin cos tanh sigmoid sqrt rsqrt relu sum mean"
 _BINARY = "add sub mul div pow matmul"
@@ -30,6 +32,38 @@ DIRECT: dict[Any, tuple[Lowering, int]] = {
 _OPERANDS = (Tracer, float, int)
 
 
+class _Recipe(NamedTuple):
+    """What a call lowers to for operands of given types. Copying it is quicker than promoting them again."""
+
+    program: Program
+    strides: Strides | None
+
+    def emit(self, operands: Sequence[Atom], builder: Builder) -> Atom:
+        values: dict[Atom, Atom] = dict(zip(self.program.inputs, operands, strict=True))
+        for step in self.program.equations:
+            output = values[step.outputs[0]] = Var(step.outputs[0].type)
+            reads = tuple([values.get(x, x) for x in step.operands])
+            builder.equations.append(Equation(step.primitive, reads, (output,), step.params, builder.origin))
+        return values[self.program.outputs[0]]
+
+
+@functools.lru_cache(maxsize=1024)
+def _recipe(
+    function: Any, default_dtype: torch.dtype, first: TensorType, last: TensorType, *layouts: Layout
+) -> _Recipe | None:
+    """None if the lowering declines, or brings in a value of the trace. `default_dtype` is here as a key."""
+    lowering, count = DIRECT[function]
+    inputs = [Var(first), Var(last)][:count]
+    with building(Builder()) as builder:
+        result = lowering.rule(*inputs)
+    steps = builder.equations
+    known = {*inputs, *(step.outputs[0] for step in steps)}
+    is_closed = all(len(step.outputs) == 1 and known.issuperset(step.variables) for step in steps)
+    if not is_closed or type(result) is not Var or result not in known:
+        return None
+    return _Recipe(Program(inputs, steps, [result]), lowering.layout(result.shape, list(layouts)))
+
+
 def lower_directly(function: Any, args: Sequence[Any]) -> Any:
     """The call's result, or NotImplemented if it must take the usual route, as every faulty call must."""
     lowering, count = DIRECT[function]
@@ -42,10 +76,15 @@ def lower_directly(function: Any, args: Sequence[Any]) -> Any:
     trace.mark()
     try:
         aliases = [trace.alias(x) for x in args if type(x) is Tracer]
-        value = lowering.rule(*[alias.current() for alias in aliases], *args[len(aliases) :])
+        atoms, layouts = [alias.current() for alias in aliases], [alias.layout for alias in aliases]
+        if len(atoms) == count and type(atoms[0]) is type(atoms[-1]) is Var:
+            recipe = _recipe(function, torch.get_default_dtype(), atoms[0].type, atoms[-1].type, *layouts)
+        else:
+            recipe = None
+        value = recipe.emit(atoms, trace.builder) if recipe else lowering.rule(*atoms, *args[len(atoms) :])
     except Exception:
         return NotImplemented
     if not isinstance(value, Atom):
         return NotImplemented
-    strides = lowering.layout(value.shape, [alias.layout for alias in aliases])
+    strides = recipe.strides if recipe else lowering.layout(value.shape, layouts)
     return trace.wrap(value, strides, args[0].requires_grad or (type(last) is Tracer and last.requires_grad))

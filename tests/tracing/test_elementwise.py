@@ -310,3 +310,13 @@ REFUSED = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_eager_refuses(name, backend):
     assert_raises_like_eager(REFUSED[name], FLOATS, INTEGERS)
+
+
+def test_a_repeated_call_follows_the_default_dtype():
+    f, x = ft.make_ir(lambda x: torch.sin(x) / x), torch.arange(3)
+    assert f(x).output_types[0].dtype == torch.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert f(x).output_types[0].dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
