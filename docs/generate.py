@@ -21,7 +21,11 @@ OPERATORS = {
 }
 
 
-def public_names(module=ft):
+def public_names():
+    return [*exported(ft), *exported(strategies)]  # which `import functrace` leaves out
+
+
+def exported(module):
     """(dotted name, value) for `module`, for what it exports, and then likewise for the modules among that."""
     members = [(f"{module.__name__}.{name}", getattr(module, name)) for name in module.__all__]
     yield module.__name__, module
@@ -33,7 +37,7 @@ def public_names(module=ft):
                 yield from ((f"{name}.{key}", x) for key, x in vars(value).items() if is_method(key, x))
     for _, value in members:
         if inspect.ismodule(value):
-            yield from public_names(value)
+            yield from exported(value)
 
 
 def is_method(name, value):
@@ -70,8 +74,7 @@ def entry(name, value):
 
 def reference():
     head = "# API reference\n\nThese are all the public names. `make docs` writes this page from their docstrings."
-    names = [*public_names(), *public_names(strategies)]  # which `import functrace` leaves out
-    return "\n\n".join([head, *(entry(*item) for item in names)]) + "\n"
+    return "\n\n".join([head, *(entry(*item) for item in public_names())]) + "\n"
 
 
 def table(rows, columns, cell):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from docs import generate
 from tests.support import pages
 from tests.support.processes import ON_LOOPBACK
 
@@ -50,3 +51,20 @@ def test_a_page_fails_on_its_own_line_or_on_stale_output(tmp_path):
     page.write_text("```python\nprint(1 + 1)\n```\n\n```output\n3\n```\n")
     with pytest.raises(AssertionError, match="prints"):
         pages.run(page)
+
+
+@pytest.mark.parametrize("name", generate.PAGES)
+def test_generated_pages_are_current(name):
+    assert (generate.DOCS / name).read_text(encoding="utf-8") == generate.PAGES[name](), "Run `make docs`."
+
+
+def test_every_public_name_has_a_docstring_of_its_own():
+    def is_bare(name, value):
+        # A dataclass or a named tuple with no docstring gets its signature for one.
+        return not value.__doc__ or value.__doc__.startswith(f"{name.rpartition('.')[2]}(")
+
+    names = [(name, value) for name, value in generate.public_names() if not generate.is_type_alias(value)]
+    assert {"functrace.grad", "functrace.custom_vjp.defvjp", "functrace.distributed.psum"} <= dict(
+        names
+    ).keys()
+    assert [name for name, value in names if is_bare(name, value)] == []
