@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+import functrace as ft
 from functrace.testing import check_vmap
 from tests.support.eager import assert_matches_eager
 
@@ -35,3 +37,14 @@ def test_a_table_of_vectors_that_varies_along_a_leading_axis(backend):
         return x[::3, 2:5, ::3, ::3, None].expand(-1, -1, -1, -1, 30).permute(1, 0, 4, 2, 3)
 
     assert_matches_eager(f, torch.arange(144).view(4, 1, 3, 12).expand(4, 7, 3, 12))
+
+
+def noisy_loss(x):
+    return sum((F.dropout(x * scale) + torch.randn_like(x)).sin().cumsum(1).cos().sum() for scale in (1, 2))
+
+
+def test_the_cuda_backend_is_explained_without_a_gpu_when_draws_are_replayed():
+    x = torch.randn(64, 256)
+    assert ft.explain(ft.grad(ft.remat(noisy_loss)), x, backend="cuda").recomputed
+    with pytest.raises(ft.errors.BudgetError):
+        ft.explain(ft.grad(ft.remat(noisy_loss, budget=1)), x, backend="cuda")

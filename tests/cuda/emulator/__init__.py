@@ -4,6 +4,7 @@ Programs are planned as if their tensors were on a GPU, and go through the backe
 launcher. Only `Gpu` is replaced. This shows nothing of a GPU's rounding, of races between blocks, or of speed.
 """
 
+import copy
 import itertools
 
 import torch
@@ -16,6 +17,7 @@ from functrace.backends.cuda.launcher import Launcher
 from functrace.backends.cuda.layout import Properties
 from functrace.backends.cuda.placement import GPU, as_if_on_gpu
 from functrace.backends.cuda.source import joined_source
+from functrace.compiler.budget.tiles import Work
 from functrace.compiler.plan import Call
 from functrace.ir import CPU, Equation, Literal, TensorType, Var
 from tests.cuda.emulator.machine import ORDERS, Module
@@ -74,6 +76,10 @@ class EmulatedGpu(Gpu):
 def _on_cpu(value):
     if isinstance(value, TensorType):
         return value._replace(device=_on_cpu(value.device))
+    if isinstance(value, Work):
+        moved = copy.copy(value)
+        vars(moved)["result_types"] = list(map(_on_cpu, value.result_types))
+        return moved
     if type(value) is tuple:
         return tuple(map(_on_cpu, value))
     return CPU if isinstance(value, torch.device) and value == GPU else value
