@@ -170,7 +170,7 @@ class Remat(Gradient):
     def rematerialized(self, *arguments):
         option = self.trial.option
         policy = ft.policies.dots_saveable if option % 3 == 1 else None
-        f = ft.remat(self.traced, policy=policy, budget=self.budget if option >= 9 else None)
+        f = ft.remat(self.traced, policy=policy, budget=self.budget if option == 11 else None)
         return _vjp(f, arguments, self.cotangents)
 
     def run(self):
@@ -184,7 +184,10 @@ class Remat(Gradient):
     def outcome(self):
         outcome = super().outcome()
         spread = Spread(lambda: self.call(self.eager), self.expected, functions=False)
-        without = compare(self.results, Gradient.run(self), spread, self.derivatives)
+        plain = Gradient.run(self)
+        for position in self.derivatives:  # the noise says nothing of elements that are not finite in eager
+            plain[position] = plain[position].where(self.expected[position].isfinite(), torch.nan)
+        without = compare(self.results, plain, spread, self.derivatives)
         return outcome if without.elements else without
 
 

@@ -27,13 +27,14 @@ _FUNCTIONS = _names(
     "exp expm1 exp2 log log1p log2 rsqrt sqrt sin cos tan tanh sigmoid erf erfc atan asin acos sinh cosh asinh "
     "atan2 hypot pow silu softplus"
 )
-# Formulas that can cancel, with the size that their error is relative to, from their first operand and result.
+# Formulas that can cancel, with the size that their error is relative to, from their first operand and results.
 _FORMULAS = {
-    **dict.fromkeys(_names("gelu elu log_sigmoid_forward logaddexp"), lambda x, _: x.abs().clamp(min=1)),
-    **dict.fromkeys(_names("logsumexp _log_softmax native_layer_norm"), lambda _, y: torch.ones_like(y)),
+    **dict.fromkeys(_names("gelu elu log_sigmoid_forward logaddexp"), lambda x, *_: x.abs().clamp(min=1)),
+    **dict.fromkeys(_names("logsumexp _log_softmax"), lambda _, y: torch.ones_like(y)),
     **dict.fromkeys(
         _names("gelu_backward silu_backward elu_backward log_sigmoid_backward"), lambda x, _: x.abs()
     ),
+    "native_layer_norm": lambda x, _, __, scale: (x.double().abs() * scale).clamp(min=1),
 }
 # The order of their terms, or their use of FMA, is free. Their operands get noise too.
 _SUMS = _names(
@@ -42,6 +43,8 @@ _SUMS = _names(
 )
 # Which of two equal operands they return, and so the sign of a zero, depends on eager's vector width.
 _EITHER_ZERO = _names("maximum minimum fmax amax amin max min clamp clamp_min relu hardtanh remainder frac")
+# Eager's vector loops for these overflow part of the way where its scalar loops do not.
+_EITHER_LOOP = _names("sinh cosh fmod remainder floor_divide")
 # A derivative is one of many formulas that are equal on paper.
 _ARITHMETIC = _names("add sub mul div reciprocal index_put _index_put_impl")
 # These select by their operands, so noise in those would hide a wrong choice at the kink.
@@ -54,6 +57,7 @@ class Noise(TorchDispatchMode):
     def __init__(self, seed, functions=True):
         super().__init__()
         self._generator, self._functions = torch.Generator().manual_seed(seed), functions
+        self._is_odd = bool(seed % 2)
         self.was_added = False
         self.left_range = False  # whether some sum or derivative may overflow or underflow part of the way
 
@@ -72,7 +76,19 @@ class Noise(TorchDispatchMode):
         exact, size = x.double(), x.double().abs().clamp_(min=torch.finfo(x.dtype).tiny) * (x != 0)
         size = size if scale is None else size.maximum(scale.nan_to_num(0, 0))
         moved = torch.addcmul(exact, self._errors(x), size)
+        if scale is not None and self._is_odd:  # it may cancel completely
+            moved = moved.where(exact.abs() > (moved - exact).abs(), 0)
         return moved.where(exact.isfinite() & (size > 0), exact).to(x.dtype)
+
+    def _by_one_loop(self, operator, args, kwargs, like):
+        """All by eager's scalar loop, which takes operands with gaps, or all by its vector loop."""
+
+        def arranged(x):
+            flat = x.to(like.dtype).expand(like.shape).flatten()
+            return flat.repeat_interleave(2)[::2] if self._is_odd else torch.cat([flat, flat.new_ones(256)])
+
+        operands = [arranged(x) if isinstance(x, torch.Tensor) else x for x in args]
+        return operator(*operands, **kwargs)[: like.numel()].reshape(like.shape)
 
     def _watch_range(self, values):
         for x in filter(_is_float, values):
@@ -102,8 +118,13 @@ class Noise(TorchDispatchMode):
         if is_sum:
             self._watch_range(floats)
         for position, result in enumerate(floats):
+            if name in _EITHER_LOOP or (name == "div" and kwargs.get("rounding_mode") == "floor"):
+                other = self._by_one_loop(operator, args, kwargs, result)
+                result.copy_(result.where(result.isfinite() == other.isfinite(), other))
             if is_inexact:
-                scale = _FORMULAS[name](args[0], result) if name in _FORMULAS and not position else None
+                scale = _FORMULAS[name](args[0], *floats) if name in _FORMULAS and not position else None
+                if name in _FUNCTIONS and _is_float(args[0]):  # a subnormal result may come out as zero
+                    scale = (args[0] != 0).double() * torch.finfo(result.dtype).tiny
                 result.copy_(self._noisy(result, scale))
                 self.was_added = True
             if is_sum or name in _EITHER_ZERO:
@@ -184,7 +205,7 @@ def compare(actual, expected, spread, is_derivative=()):
     """Raises `Mismatch` unless `actual` is within `spread` of `expected`.
 
     In the results marked `is_derivative`, a zero has no sign, and a NaN of eager's may be a zero times an
-    infinity, for which functrace may give zero.
+    infinity, for which functrace may give zero. An infinity of eager's may be NaN.
     """
     for position, (x, y) in enumerate(zip(actual, expected, strict=True)):
         if (x.dtype, x.shape) != (y.dtype, y.shape):
@@ -193,8 +214,9 @@ def compare(actual, expected, spread, is_derivative=()):
     for position, (x, y) in enumerate(zip(actual, expected, strict=True)):
         differs = ~same(x, y)
         if position in is_derivative:
-            unjudged += int((differs & y.isnan()).sum())
-            differs &= (x != y) & ~y.isnan()
+            is_free = y.isnan() | (y.isinf() & x.isnan())
+            unjudged += int((differs & is_free).sum())
+            differs &= (x != y) & ~is_free
         if differs.any():
             differing[position] = differs
     if not differing:

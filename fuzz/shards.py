@@ -15,16 +15,14 @@ from pathlib import Path
 
 SIZE = 500
 _BATCH = 125
-# The backend of each shard, in turn, and the vector instructions that it and eager are limited to.
-_TARGETS = (
-    *(("cpu", None), ("cuda", None), ("cpu", "avx2"), ("torch", None), ("cpu", None)),
-    *(("cpu", "avx2"), ("cuda", None), ("cpu", None), ("torch", None), ("cpu", "default")),
-)
+# Shards take these in turn: a backend, and the vector instructions that it and eager are limited to.
+_BACKENDS = ("cpu", "torch", "cpu", "cuda", "cpu", "torch", "cpu", "torch")
+_INSTRUCTIONS = (None, "avx2", None, "default", "avx2")
 _ASAN_OPTIONS = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=4:replace_str=0:intercept_memcmp=0"
 
 
 def backend_of(shard):
-    return _TARGETS[shard % len(_TARGETS)][0]
+    return _BACKENDS[shard % len(_BACKENDS)]
 
 
 def _library(name):
@@ -33,7 +31,7 @@ def _library(name):
 
 def run_in_process(shard, function, *arguments):
     """Call this module's `function` where the shard's sanitizers are loaded. Returns the exit status."""
-    backend, instructions = _TARGETS[shard % len(_TARGETS)]
+    backend, instructions = backend_of(shard), _INSTRUCTIONS[shard % len(_INSTRUCTIONS)]
     environment = os.environ | {"FUNCTRACE_CHECK_IR": "1"}
     environment.pop("FUNCTRACE_BACKEND", None)
     if instructions:

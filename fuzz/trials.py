@@ -37,7 +37,7 @@ PROPERTIES = {
     "vmap_gradient": (1, (*_OTHERS, *_CONTROL)),
     "vmap_draws": (1, ("dense_draws",) * 4 + ("selections", "functions", "conversions")),
 }
-_STEPS = st.lists(st.binary(min_size=64, max_size=64), min_size=5, max_size=30)
+_STEPS = st.lists(st.binary(min_size=64, max_size=64), min_size=3, max_size=30)
 _LAYOUTS = {False: st.just("contiguous") | strategies.layouts(), True: strategies.layouts(writable=True)}
 
 
