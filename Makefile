@@ -4,7 +4,7 @@ TORCH_VENV ?= .venv-torch-$(TORCH)
 PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-torch test-heavy test-emulated fuzz lint bench bench-budget bench-more conformance docs
+.PHONY: demo test test-torch test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more conformance docs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -20,6 +20,10 @@ test-torch:
 # Tensors past 2**31 elements, thousands of kernels, and the real limits. It needs about 10 GiB.
 test-heavy: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q tests/heavy.py $(ARGS)
+
+# A wheel and a git install of the last commit, each in a new venv.
+test-install:
+	PYTHON=$(PYTHON) tests/installed.sh
 
 # Every test that takes a backend, on the CUDA emulator.
 test-emulated: $(VENV)/.has-test
