@@ -126,7 +126,7 @@ def _with_zeros(program: Program, nonzero: Sequence[bool], types: Sequence[Tenso
     """`program`, which returns only the `nonzero` ones among results of `types`, returning all of them."""
     given = iter(program.outputs)
     outputs = [next(given) if flag else zeros(type) for flag, type in zip(nonzero, types, strict=True)]
-    return Program(program.inputs, program.equations, outputs, program.name)
+    return program.replace(outputs=outputs)
 
 
 def _cotangent_map(

@@ -51,7 +51,7 @@ def split_program(program: Program, active: tuple[bool, ...], reverse: bool = Tr
     positions: dict[Atom, int] = {var: position for position, var in enumerate(primal.inputs)}
     new = [residual for residual in primal.outputs[count:] if residual not in positions]
     positions.update({residual: position for position, residual in enumerate(new, len(primal.inputs))})
-    forward = Program(primal.inputs, primal.equations, [*primal.outputs[:count], *new], primal.name)
+    forward = primal.replace(outputs=[*primal.outputs[:count], *new])
     return Split(linearized, forward, tuple(positions[residual] for residual in primal.outputs[count:]))
 
 

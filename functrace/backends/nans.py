@@ -187,10 +187,7 @@ class _Watcher:
             return CompiledProgram(body, run)
 
         bodies = {name: watched(name, body) for name, body in params.items() if isinstance(body, Program)}
-        run_equations(
-            [Equation(primitive, equation.operands, equation.outputs, params | bodies, equation.origin)],
-            values,
-        )
+        run_equations([equation.replace(params=params | bodies)], values)
         return state[start : start + carries] + others
 
 

@@ -150,7 +150,7 @@ def _with_owned_results(program: Program) -> Program:
         else:
             taken.add(base)
         outputs.append(output)
-    return Program(program.inputs, equations, outputs, program.name)
+    return program.replace(equations=equations, outputs=outputs)
 
 
 class Scheduler:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from functrace import primitives as p
 from functrace.compiler.kinds import VIEWS, is_library_call
-from functrace.ir import Atom, Equation, Origin, Program, Var
+from functrace.ir import Atom, Equation, Program, Var
 from functrace.ir.checker import checked
 from functrace.ir.types import ORDERED
 from functrace.transforms.linearize import Linearized, join_halves
@@ -146,19 +146,13 @@ class _Copier:
         result = []
         for _, original in sorted(missing.items()):
             outputs = tuple(Var(output.type) for output in original.outputs)
-            result.append(
-                self._on_copies(
-                    original,
-                    outputs,
-                    original.origin._replace(backward=equation.origin.backward, recomputed=True),
-                )
-            )
+            origin = original.origin._replace(backward=equation.origin.backward, recomputed=True)
+            result.append(original.replace(self._latest(original.operands), outputs, origin=origin))
             self._copies.update(zip(original.outputs, outputs, strict=True))
-        return [*result, self._on_copies(equation, equation.outputs, equation.origin)]
+        return [*result, equation.replace(operands=self._latest(equation.operands))]
 
-    def _on_copies(self, equation: Equation, outputs: tuple[Var, ...], origin: Origin) -> Equation:
-        operands = tuple(self._copies.get(operand, operand) for operand in equation.operands)
-        return Equation(equation.primitive, operands, outputs, equation.params, origin)
+    def _latest(self, operands: Sequence[Atom]) -> list[Atom]:
+        return [self._copies.get(operand, operand) for operand in operands]
 
 
 def recompute_in_backward(program: Program) -> Program:
@@ -175,7 +169,7 @@ def recompute_in_backward(program: Program) -> Program:
     equations = [
         new for e in program.equations for new in (copier.rewritten(e) if e.origin.backward else [e])
     ]
-    return checked(Program(program.inputs, equations, program.outputs, program.name).pruned())
+    return checked(program.replace(equations=equations).pruned())
 
 
 def save_less(linearized: Linearized) -> Linearized:

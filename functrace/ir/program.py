@@ -123,6 +123,22 @@ class Equation:
         self.params = params
         self.origin = origin
 
+    def replace(
+        self,
+        operands: Iterable[Atom] | None = None,
+        outputs: Iterable[Var] | None = None,
+        params: dict[str, Any] | None = None,
+        origin: Origin | None = None,
+    ) -> Equation:
+        """A new equation of the same primitive, with the parts that are given in place of its own."""
+        return Equation(
+            self.primitive,
+            self.operands if operands is None else tuple(operands),
+            self.outputs if outputs is None else tuple(outputs),
+            self.params if params is None else params,
+            self.origin if origin is None else origin,
+        )
+
     @property
     def variables(self) -> list[Var]:
         """The operands that are not literals."""
@@ -180,10 +196,24 @@ class Program:
     def producers(self) -> dict[Atom, Equation]:
         return {output: equation for equation in self.equations for output in equation.outputs}
 
+    def replace(
+        self,
+        inputs: Iterable[Var] | None = None,
+        equations: Iterable[Equation] | None = None,
+        outputs: Iterable[Atom] | None = None,
+    ) -> Program:
+        """A new program of the same name, with the parts that are given in place of its own."""
+        return Program(
+            self.inputs if inputs is None else inputs,
+            self.equations if equations is None else equations,
+            self.outputs if outputs is None else outputs,
+            self.name,
+        )
+
     def pruned(self, outputs: Sequence[Atom] | None = None) -> Program:
         """The program without the pure equations that `outputs` (by default its own) do not need."""
         outputs = self.outputs if outputs is None else outputs
-        return Program(self.inputs, live_equations(self.equations, outputs), outputs, self.name)
+        return self.replace(equations=live_equations(self.equations, outputs), outputs=outputs)
 
     @cached_property
     def _structure(self) -> tuple[Hashable, ...]:

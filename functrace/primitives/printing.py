@@ -60,7 +60,7 @@ def silenced(equation: Equation) -> Equation:
     if not equation.primitive.nests or Effect.PRINT not in equation.effects:
         return equation
     params = {k: without_prints(v) if isinstance(v, Program) else v for k, v in equation.params.items()}
-    return Equation(equation.primitive, equation.operands, equation.outputs, params, equation.origin)
+    return equation.replace(params=params)
 
 
 def without_prints(program: Program) -> Program:
@@ -68,4 +68,4 @@ def without_prints(program: Program) -> Program:
     if Effect.PRINT not in program.effects:
         return program
     equations = [silenced(e) for e in program.equations if e.primitive is not print_p]
-    return Program(program.inputs, equations, program.outputs, program.name).pruned()
+    return program.replace(equations=equations).pruned()

@@ -125,7 +125,7 @@ class Reader:
             position = self._positions[equation]
             if (loud := written[position]) is not equation:  # it stays in the program, only to print
                 unused = tuple([Var(output.type) for output in loud.outputs])
-                written[position] = Equation(loud.primitive, loud.operands, unused, loud.params, loud.origin)
+                written[position] = loud.replace(outputs=unused)
 
     def _bind_inputs(self, atom: Atom, equations: Iterable[Equation]) -> None:
         trace = self._trace

@@ -23,7 +23,7 @@ def prune_deeply(program: Program) -> Program:
         if not needed.isdisjoint(equation.outputs) or equation.effects:
             live.append(prune_nested(equation, [output in needed for output in equation.outputs]))
             needed.update(live[-1].operands)
-    return checked(Program(program.inputs, reversed(live), program.outputs, program.name))
+    return checked(program.replace(equations=reversed(live)))
 
 
 def prune_nested(equation: Equation, used: Sequence[bool]) -> Equation:
@@ -33,22 +33,20 @@ def prune_nested(equation: Equation, used: Sequence[bool]) -> Equation:
         return equation
     reads, results, changes = rule(tuple(used), **equation.params)
     operands, outputs = select(equation.operands, reads), select(equation.outputs, results)
-    return Equation(
-        equation.primitive, tuple(operands), tuple(outputs), equation.params | changes, equation.origin
-    )
+    return equation.replace(operands, outputs, equation.params | changes)
 
 
 @memoized
 def _needed(body: Program, used: Flags) -> Flagged:
     """`body` with only its `used` outputs, and which inputs it then reads."""
-    pruned = prune_deeply(Program(body.inputs, body.equations, select(body.outputs, used), body.name))
+    pruned = prune_deeply(body.replace(outputs=select(body.outputs, used)))
     read = {*pruned.outputs, *(operand for equation in pruned.equations for operand in equation.operands)}
     return Flagged(pruned, tuple(var in read for var in body.inputs))
 
 
 def _taking(body: Flagged, reads: Sequence[bool]) -> Program:
     program = body.program
-    return Program(select(program.inputs, reads), program.equations, program.outputs, program.name)
+    return program.replace(inputs=select(program.inputs, reads))
 
 
 def _prune_scan(used: Flags, body: Program, consts: int, carries: int, **__: Any) -> Pruned:

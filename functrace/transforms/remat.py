@@ -119,9 +119,7 @@ def recompute_regions(
     for equation in rest:
         level = _level_of(equation)
         operands = tuple(at(operand, level) for operand in equation.operands)
-        builder.equations.append(
-            Equation(equation.primitive, operands, equation.outputs, equation.params, equation.origin)
-        )
+        builder.equations.append(equation.replace(operands=operands))
     return forward.equations, builder.equations
 
 
@@ -133,9 +131,9 @@ def with_budgets_changed(program: Program, change: Callable[[Region], Region]) -
 
     def marked(e: Equation) -> Equation:
         regions = tuple([changed.get(region, region) for region in e.origin.regions])
-        return Equation(e.primitive, e.operands, e.outputs, e.params, e.origin._replace(regions=regions))
+        return e.replace(origin=e.origin._replace(regions=regions))
 
-    return Program(program.inputs, map(marked, program.equations), program.outputs, program.name)
+    return program.replace(equations=map(marked, program.equations))
 
 
 def saving_nothing_under_budgets(program: Program) -> Program:

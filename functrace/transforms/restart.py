@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from functrace import primitives as p
 from functrace.errors import UnsupportedError
-from functrace.ir import Atom, Effect, Equation, Program, Var, zeros
+from functrace.ir import Atom, Effect, Program, Var, zeros
 from functrace.ir.origin import located
 
 
@@ -35,9 +35,9 @@ def restartable(program: Program) -> Restart:
     def blanked(atoms: tuple[Atom, ...]) -> tuple[Atom, ...]:
         return tuple([blanks.get(atom, atom) for atom in atoms])
 
-    equations = [Equation(e.primitive, blanked(e.operands), e.outputs, e.params, e.origin) for e in kept]
+    equations = [e.replace(operands=blanked(e.operands)) for e in kept]
     return Restart(
-        Program(program.inputs, program.equations, [*program.outputs, *records], program.name),
+        program.replace(outputs=[*program.outputs, *records]),
         Program([*program.inputs, *records], equations, blanked(program.outputs), program.name),
     )
 

@@ -55,13 +55,7 @@ def as_if_on_gpu(program: Program, host_scalars: bool = True) -> Program:
         if equation.primitive is p.draw_p and params["arguments"][:1] == (None,):
             # With no GPU, there is only the CPU's generator to replay.
             params["arguments"] = (torch.default_generator, *params["arguments"][1:])
-        if equation.primitive is p.generator_state:
-            equations.append(equation)
-            equations.append(
-                Equation(p.to_device_p, equation.outputs, results, {"device": GPU}, equation.origin)
-            )
-        else:
-            equations.append(Equation(equation.primitive, operands, results, params, equation.origin))
+        equations.append(equation.replace(operands=operands, outputs=results, params=params))
     outputs = [
         Literal(x.value, _moved(x.type)) if isinstance(x, Literal) else x if x in on_host else moved[x]
         for x in program.outputs

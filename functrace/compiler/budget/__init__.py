@@ -14,7 +14,7 @@ from functrace.compiler.budget.refusal import refusal
 from functrace.compiler.budget.search import Fit, Search
 from functrace.compiler.budget.tiles import PIECE
 from functrace.compiler.plan import Plan, plan_program
-from functrace.ir import Equation, Program, Region
+from functrace.ir import Program, Region
 from functrace.ir.strides import Strides
 
 Results = tuple[Strides | None, ...]
@@ -41,12 +41,11 @@ def _with_a_forward_half(program: Program) -> Program:
     """In a pullback that starts from the arguments, all is backward. There, the copies are the forward half."""
     if not all(e.origin.backward for e in program.equations if e.origin.regions):
         return program
-    origins = (
-        e.origin._replace(backward=False) if e.origin.recomputed else e.origin for e in program.equations
+    equations = (
+        e.replace(origin=e.origin._replace(backward=False)) if e.origin.recomputed else e
+        for e in program.equations
     )
-    pairs = zip(program.equations, origins, strict=True)
-    equations = [Equation(e.primitive, e.operands, e.outputs, e.params, origin) for e, origin in pairs]
-    return Program(program.inputs, equations, program.outputs, program.name)
+    return program.replace(equations=equations)
 
 
 class _Goal(NamedTuple):

@@ -10,7 +10,7 @@ from functrace.compiler.budget.planner import Planner
 from functrace.compiler.budget.revolve import fewest_slots, revolve_p, snapshot_bytes
 from functrace.compiler.budget.tiles import Work, tiled_p
 from functrace.compiler.plan import Call, Plan
-from functrace.ir import Equation, Program
+from functrace.ir import Program
 
 Params = dict[str, Any]
 
@@ -34,18 +34,14 @@ def _limited(params: Params, limit: int) -> Params:
     return {name: Limited(x, limit) if isinstance(x, Program) else x for name, x in params.items()}
 
 
-def _changed(equation: Equation, params: Params) -> Equation:
-    return Equation(equation.primitive, equation.operands, equation.outputs, params, equation.origin)
-
-
 def with_params(plan: Plan, params: dict[int, Params]) -> Plan:
     """`plan` with new parameters for some nesting calls, by the `id` of the old, which reruns share."""
     calls = (call.equation for call in plan.nesting_calls)
-    changed = {e: _changed(e, params[id(e.params)]) for e in calls if id(e.params) in params}
+    changed = {e: e.replace(params=params[id(e.params)]) for e in calls if id(e.params) in params}
     old = plan.program
     return dataclasses.replace(
         plan,
-        program=Program(old.inputs, [changed.get(e, e) for e in old.equations], old.outputs, old.name),
+        program=old.replace(equations=[changed.get(e, e) for e in old.equations]),
         steps=[
             s._replace(equation=changed[s.equation]) if isinstance(s, Call) and s.equation in changed else s
             for s in plan.steps
@@ -72,7 +68,7 @@ class Sizer:
         self._planner, self._whole = planner, whole
 
     def _need(self, plan: Plan, call: Call, params: Params) -> int:
-        inside = self._planner.inside(plan, call._replace(equation=_changed(call.equation, params)))
+        inside = self._planner.inside(plan, call._replace(equation=call.equation.replace(params=params)))
         pools = itertools.zip_longest(*(body.pools for body in inside), fillvalue=0)
         return sum(map(max, pools)) + max((size for body in inside for size in body.unpooled), default=0)
 

@@ -73,7 +73,7 @@ class Rescheduler:
             for run, time in enumerate(order):
                 writer.run(self._steps[time], time in repeated, is_rerun=first_runs[time] != run)
             outputs = [writer.read(output) for output in old.program.outputs]
-        program = checked(Program(old.program.inputs, writer.builder.equations, outputs, old.program.name))
+        program = checked(old.program.replace(equations=writer.builder.equations, outputs=outputs))
         scheduler = Scheduler(program, [old.places[var].strides for var in program.inputs])
         scheduler.places.update(writer.places)
         for work in writer.work:
@@ -170,6 +170,6 @@ def with_checkpoints_apart(plan: Plan, part: Part) -> Program | None:
                 for x in e.operands
             )
             changed |= operands != e.operands
-            builder.equations.append(Equation(e.primitive, operands, e.outputs, e.params, e.origin))
+            builder.equations.append(e.replace(operands=operands))
     program = plan.program
-    return Program(program.inputs, builder.equations, program.outputs, program.name) if changed else None
+    return program.replace(equations=builder.equations) if changed else None

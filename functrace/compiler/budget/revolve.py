@@ -222,4 +222,4 @@ def without_stacks(program: Program, covers: Callable[[Equation], bool], worth: 
                 _, source, stacks = chosen[equation]
                 equation = _emit_revolve(source, equation, states[source], stacks)
             builder.equations.append(equation)
-    return checked(prune_deeply(Program(program.inputs, builder.equations, program.outputs, program.name)))
+    return checked(prune_deeply(program.replace(equations=builder.equations)))

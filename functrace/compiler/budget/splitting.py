@@ -178,7 +178,7 @@ def _loop(stages: _Stages, number: int, members: list[Equation], part: Part) -> 
         results += [cut for cut in outputs if cut[0] in stages.stored]
         recomputed = e.origin.recomputed or number < max(stages.loops[e])
         origin = e.origin._replace(regions=part.split_regions(e)[1], recomputed=recomputed)
-        equations.append((Equation(e.primitive, e.operands, e.outputs, e.params, origin), factor))
+        equations.append((e.replace(origin=origin), factor))
     work = Work(equations, list(operands), results)
     largest = max(members, key=operations)
     backward = any(equation.origin.backward for equation in members)
@@ -202,7 +202,7 @@ def _rewritten(program: Program, stages: _Stages, part: Part) -> Program:
     for number in sorted({*outside, *inside}, reverse=True):
         equations += outside[number]
         equations += _loop(stages, number, inside[number], part) if inside[number] else ()
-    return checked(Program(program.inputs, equations, program.outputs, program.name))
+    return checked(program.replace(equations=equations))
 
 
 class _Choice(NamedTuple):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from functrace.errors import UnsupportedError
-from functrace.ir import Effect, Program, Var
+from functrace.ir import Effect, Var
 from functrace.ir.evaluate import CheckFailure
 from functrace.primitives.opaque import Formula, Laid
 from functrace.tracing.opaque.calls import Call, Outcome
@@ -98,7 +98,7 @@ class Drawn:
         count = len(self.source.operands)
         program, nonzero = self.source.formula(active[:count], present)
         inputs = [*program.inputs[:count], *(Var(y.type) for y in self.results), *program.inputs[count:]]
-        return Formula(Program(inputs, program.equations, program.outputs, program.name), nonzero)
+        return Formula(program.replace(inputs=inputs), nonzero)
 
     def __str__(self) -> str:
         return f"results_of_{self.source}"
