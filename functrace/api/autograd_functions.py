@@ -27,7 +27,8 @@ from functrace.transforms.custom_rules import (
     VjpDerivative,
     custom,
 )
-from functrace.transforms.nested import Flags, build_body, select
+from functrace.transforms.flags import Flags, select
+from functrace.transforms.nested import build_body
 
 
 class _Context(torch.autograd.function.FunctionCtx):

@@ -19,7 +19,8 @@ from functrace.tracing import torch_internals
 from functrace.tracing.overlap import footprint
 from functrace.tracing.trace import Trace, is_scalar_operand
 from functrace.tracing.tracer import type_of
-from functrace.transforms.nested import build_body, parts
+from functrace.transforms.flags import parts
+from functrace.transforms.nested import build_body
 
 
 class Leaves(NamedTuple):

@@ -17,6 +17,7 @@ from functrace.ir.program import live_equations
 from functrace.ir.random_state import RandomState, generators_of
 from functrace.ir.types import INEXACT
 from functrace.primitives import reroute_p
+from functrace.transforms.flags import place, reject, select
 from functrace.transforms.linearize import linearize
 from functrace.transforms.restart import require_no_collectives, restartable
 from functrace.transforms.reverse import Pullback, pullback_program
@@ -24,7 +25,7 @@ from functrace.transforms.reverse import Pullback, pullback_program
 
 def _reaches(program: Program, active: tuple[bool, ...]) -> list[bool]:
     """Which outputs eager would give a grad_fn, found without differentiating."""
-    reached: set[Any] = {var for var, flag in zip(program.inputs, active, strict=True) if flag}
+    reached: set[Any] = set(select(program.inputs, active))
     for equation in live_equations(program.equations, program.outputs):
         sources = equation.operands[1:] if equation.primitive is reroute_p else equation.operands
         if not reached.isdisjoint(sources):
@@ -87,9 +88,7 @@ class FunctraceFunction(torch.autograd.Function):
         residuals = ctx.split.residuals(operands, results) if ctx.split else ()
         ctx.save_for_backward(*operands, *records, *residuals)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(
-            *(output for output, flag in zip(outputs, reached, strict=True) if not flag)
-        )
+        ctx.mark_non_differentiable(*reject(outputs, reached))
         return tuple(outputs)
 
     @staticmethod
@@ -107,8 +106,7 @@ class FunctraceFunction(torch.autograd.Function):
                 results = execution.call(
                     pullback.program, [*saved[:count], *given], ctx.backend, is_derivative=True
                 )
-        gradients, nonzero = iter(results), iter(pullback.nonzero)
-        return (None,) * 4 + tuple(next(gradients) if flag and next(nonzero) else None for flag in ctx.active)
+        return (None,) * 4 + tuple(place(place(results, pullback.nonzero), ctx.active))
 
 
 def call_with_history(

@@ -34,7 +34,8 @@ from functrace.transforms.custom_rules import (
     VjpDerivative,
     custom,
 )
-from functrace.transforms.nested import build_body, parts, reject, select
+from functrace.transforms.flags import merged, parts, reject, select
+from functrace.transforms.nested import build_body
 
 
 def _inexact(types: Iterable[TensorType]) -> tuple[bool, ...]:
@@ -72,8 +73,7 @@ class _Call:
     primal: Staged
 
     def arguments(self, differentiable: Sequence[Any]) -> list[Any]:
-        sources = iter(self.others), iter(differentiable)
-        return [next(sources[flag]) for flag in self.flags]
+        return merged(differentiable, self.others, self.flags)
 
     def same_outputs(self, value: Any, name: str) -> list[torch.Tensor]:
         advice = "A rule returns what the function itself returns."

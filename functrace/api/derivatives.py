@@ -23,6 +23,7 @@ from functrace.ir.origin import located
 from functrace.ir.types import FLOAT
 from functrace.tracing.trace import state
 from functrace.tracing.tracer import Tracer, type_of
+from functrace.transforms.flags import merged, reject, select
 from functrace.transforms.jvp import jvp_program
 from functrace.transforms.reverse import grad_program, pullback_program, transposed_program
 
@@ -124,9 +125,7 @@ def _forward_pass(traced: Differentiated, reverse: bool) -> tuple[Any, Any, Kept
 
 def _with_zeros(program: Program, nonzero: Sequence[bool], types: Sequence[TensorType]) -> Program:
     """`program`, which returns only the `nonzero` ones among results of `types`, returning all of them."""
-    given = iter(program.outputs)
-    outputs = [next(given) if flag else zeros(type) for flag, type in zip(nonzero, types, strict=True)]
-    return program.replace(outputs=outputs)
+    return program.replace(outputs=merged(program.outputs, map(zeros, reject(types, nonzero)), nonzero))
 
 
 def _cotangent_map(
@@ -142,9 +141,7 @@ def _cotangent_map(
 
 def _pullback(program: Program, active: tuple[bool, ...], present: tuple[bool, ...]) -> Program:
     pullback = pullback_program(derived(split_program, program, active, True).linearized, present)
-    return _with_zeros(
-        *pullback, [var.type for var, flag in zip(program.inputs, active, strict=True) if flag]
-    )
+    return _with_zeros(*pullback, select(program.input_types, active))
 
 
 @user_facing
@@ -162,7 +159,7 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
 
 
 def _only(program: Program, wanted: Sequence[bool]) -> Program:
-    return program.pruned([output for output, flag in zip(program.outputs, wanted, strict=True) if flag])
+    return program.pruned(select(program.outputs, wanted))
 
 
 def _pushforward(program: Program, active: tuple[bool, ...], wanted: tuple[bool, ...]) -> Program:
@@ -206,7 +203,7 @@ def linear_transpose(f: Function, *primals: Any) -> Function:
             located("linear_transpose needs a function that does not write to its inputs.")
         )
     program = derived(_transpose, traced.program, traced.active, traced.wanted)
-    kept = Kept([x for x, flag in zip(traced.operands, traced.active, strict=True) if not flag])
+    kept = Kept(reject(traced.operands, traced.active))
     return _cotangent_map(program, kept, traced.output, traced.inputs, "auto")
 
 

@@ -19,7 +19,7 @@ from functrace.ir import Program, TensorType
 from functrace.ir.origin import located
 from functrace.tracing.trace import Trace, current_trace
 from functrace.transforms.custom_rules import Backward, FailedDerivative
-from functrace.transforms.nested import Flags
+from functrace.transforms.flags import Flags
 
 T = TypeVar("T")
 # Rules that call other functions with rules, which call others, are followed to derivatives of this order.

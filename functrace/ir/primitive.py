@@ -91,5 +91,9 @@ class Primitive:
         """A rule's result as one item per output."""
         return result if self.multiple else (result,)
 
+    def unlisted(self, results: Sequence[Any]) -> Any:
+        """The inverse of `listed`."""
+        return results if self.multiple else results[0]
+
     def __repr__(self) -> str:
         return self.name

@@ -11,14 +11,7 @@ from functrace import primitives as p
 from functrace.ir import Atom, Number, Primitive, full_like
 from functrace.ir.promotion import REAL_PART
 from functrace.ir.types import ALL, COMPLEX, FLOAT, INEXACT, INTEGER, NUMERIC, ORDERED, REAL
-from functrace.primitives.rules import Linear, NotLinear, Tangent, elementwise
-
-
-def _transpose_mul(ct: Atom, operands: Sequence[Atom]) -> list[Tangent]:
-    x, y = operands
-    if isinstance(x, Linear) and isinstance(y, Linear):
-        raise NotLinear
-    return [ct * y, None] if isinstance(x, Linear) else [None, x * ct]
+from functrace.primitives.rules import Linear, NotLinear, Tangent, elementwise, product_transpose
 
 
 def _transpose_div(ct: Atom, operands: Sequence[Atom]) -> list[Tangent]:
@@ -45,7 +38,7 @@ mul = elementwise(
     "mul({0}, {1})",
     lambda dx, x, y, z: dx * y,
     lambda dy, x, y, z: x * dy,
-    transpose=_transpose_mul,
+    transpose=product_transpose("mul"),
 )
 div = elementwise(
     "div",

@@ -195,7 +195,7 @@ def _batch_by_folding(name: str, count: int) -> Rule:
                 mask = p.reshape(p.broadcast_to(mask, leading + rest), (math.prod(leading), *rest))
             folded.append(mask)
         results = [p.reshape(y, leading + y.shape[1:]) for y in primitive.bind(folded, params)]
-        return results if primitive.multiple else results[0]
+        return primitive.unlisted(results)
 
     return batch
 

@@ -150,9 +150,7 @@ def _batch_collected(
 ) -> Sequence[Atom]:
     count = len(operands) // 2
     pairs = [a or b for a, b in zip(batched[:count], batched[count:], strict=True)] * 2
-    lifted = [
-        batching.lift(x, has or not needs) for x, has, needs in zip(operands, batched, pairs, strict=True)
-    ]
+    lifted = batching.lift_wanted(operands, batched, pairs)
     exchange = params["exchange"]
     results = collected_p.many(
         *_rows_first(lifted[:count], pairs[:count], exchange is Exchange.GATHER),

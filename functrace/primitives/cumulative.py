@@ -14,13 +14,12 @@ from functrace.ir.primitive import Rule
 from functrace.ir.types import ALL, INEXACT, NUMERIC, require
 from functrace.primitives.reduction import reduction
 from functrace.primitives.rules import (
-    Linear,
-    NotLinear,
     Tangent,
     elementwise,
     leading_batch,
     linear_jvp,
     next_axis,
+    product_transpose,
 )
 
 
@@ -42,13 +41,6 @@ cumsum: Primitive = _cumulative(
 )
 
 
-def _transpose_absorbing_mul(ct: Atom, operands: Sequence[Atom]) -> list[Tangent]:
-    x, y = operands
-    if isinstance(x, Linear) and isinstance(y, Linear):
-        raise NotLinear
-    return [absorbing_mul(ct, y), None] if isinstance(x, Linear) else [None, absorbing_mul(x, ct)]
-
-
 # A product in which zero wins over infinity and NaN: the factors beyond a zero may overflow harmlessly.
 absorbing_mul: Primitive = elementwise(
     "absorbing_mul",
@@ -57,7 +49,7 @@ absorbing_mul: Primitive = elementwise(
     "select(eq({0}, k(0)), k(0), select(eq({1}, k(0)), k(0), {0} * {1}))",
     lambda dx, x, y, z: absorbing_mul(dx, y),
     lambda dy, x, y, z: absorbing_mul(x, dy),
-    transpose=_transpose_absorbing_mul,
+    transpose=product_transpose("absorbing_mul"),
 )
 
 

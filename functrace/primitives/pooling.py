@@ -53,7 +53,7 @@ def _batch_as_examples(name: str) -> Rule:
         primitive, (x,) = PRIMITIVES[name], operands
         folded = p.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
         results = [p.reshape(y, x.shape[:2] + y.shape[1:]) for y in primitive.bind([folded], params)]
-        return results if primitive.multiple else results[0]
+        return primitive.unlisted(results)
 
     return batch
 

@@ -43,6 +43,13 @@ class Batching(NamedTuple):
     def lift_all(self, operands: Sequence[Atom], batched: Sequence[bool]) -> list[Atom]:
         return [self.lift(x, flag) for x, flag in zip(operands, batched, strict=True)]
 
+    def lift_wanted(
+        self, values: Iterable[Atom], batched: Iterable[bool], wanted: Iterable[bool]
+    ) -> list[Atom]:
+        """`values`, of which the `wanted` gain a batch dimension if they lack one."""
+        triples = zip(values, batched, wanted, strict=True)
+        return [self.lift(x, has) if needs else x for x, has, needs in triples]
+
 
 def shifted(axes: Iterable[int]) -> tuple[int, ...]:
     """`axes` as they are numbered once a batch dimension stands in front."""
@@ -67,9 +74,21 @@ def linear_jvp(name: str, count: int | None = None) -> Rule:
         primitive = PRIMITIVES[name]
         linear = [dense(tangent, x) for tangent, x in zip(tangents[:count], operands, strict=False)]
         results = primitive.bind([*linear, *operands[len(linear) :]], params)
-        return results if primitive.multiple else results[0]
+        return primitive.unlisted(results)
 
     return jvp
+
+
+def product_transpose(name: str) -> Rule:
+    """The transpose of an elementwise product, which is linear in either factor but not in both."""
+
+    def transpose(ct: Atom, operands: Sequence[Atom]) -> list[Tangent]:
+        times, (x, y) = PRIMITIVES[name], operands
+        if isinstance(x, Linear) and isinstance(y, Linear):
+            raise NotLinear
+        return [times(ct, y), None] if isinstance(x, Linear) else [None, times(x, ct)]
+
+    return transpose
 
 
 def leading_batch(name: str, **adjust: Callable[[Any, int], Any]) -> Rule:
@@ -79,7 +98,7 @@ def leading_batch(name: str, **adjust: Callable[[Any, int], Any]) -> Rule:
         primitive = PRIMITIVES[name]
         params.update({key: change(params[key], batching.size) for key, change in adjust.items()})
         results = primitive.bind(batching.lift_all(operands, batched), params)
-        return results if primitive.multiple else results[0]
+        return primitive.unlisted(results)
 
     return batch
 

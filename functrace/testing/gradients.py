@@ -11,6 +11,7 @@ from functrace.api import pytrees
 from functrace.api.derivatives import jvp, vjp
 from functrace.api.staging import Function
 from functrace.testing.comparison import assert_close, element, repeatable
+from functrace.transforms.flags import merged, reject
 
 Tensors = list[torch.Tensor]
 
@@ -166,8 +167,7 @@ def check_grads(
         raise ValueError("check_grads needs a floating-point leaf both in the arguments and in the output.")
 
     def flat(values: Tensors) -> Tensors:
-        given = iter(values)
-        arguments = [next(given) if flag else x for x, flag in zip(leaves, flags, strict=True)]
+        arguments = merged(values, reject(leaves, flags), flags)
         copies = [x.clone() if isinstance(x, torch.Tensor) else x for x in arguments]
         return _float_leaves(f(*tree.unflatten(copies)), "output")[0]
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from functrace import primitives as p
 from functrace.ir import Atom, Effect, Program, inline, zeros
 from functrace.primitives.rules import Batching
-from functrace.transforms.nested import batched_body, build_body, parts, reject, select, types_of
+from functrace.transforms.flags import merged, parts, reject, select
+from functrace.transforms.nested import batched_body, build_body, types_of
 from functrace.transforms.scan import rows_of, scan
 from functrace.transforms.vmap import emit_batched, is_batched
 
@@ -31,19 +32,14 @@ def emit_in_chunks(
     shared = [zeros(type) for type in reject(program.output_types, step.flags)]
 
     def emit(fixed: list[Atom], _: list[Atom], rows: list[Atom]) -> list[Atom]:
-        results = inline(step.program, _merged(rows, fixed, batched))
+        results = inline(step.program, merged(rows, fixed, batched))
         return reject(results, step.flags) + select(results, step.flags)
 
     body = build_body([types_of(fixed), types_of(shared), rows_of(xs)], emit)
     last, ys = parts(scan(body, fixed, shared, xs, count), len(shared))
     ys = [p.reshape(y, (whole, *y.shape[2:])) for y in ys]
     if left:
-        rest = _merged([p.slice(x, 0, whole, left) for x in select(operands, batched)], fixed, batched)
+        rest = merged([p.slice(x, 0, whole, left) for x in select(operands, batched)], fixed, batched)
         tails = select(emit_batched(program, rest, batching._replace(size=left)), step.flags)
         ys = [p.concat(pair, 0) for pair in zip(ys, tails, strict=True)]
-    return _merged(ys, last, step.flags)
-
-
-def _merged(chosen: Sequence[Atom], others: Sequence[Atom], flags: Sequence[bool]) -> list[Atom]:
-    sources = iter(others), iter(chosen)
-    return [next(sources[flag]) for flag in flags]
+    return merged(ys, last, step.flags)

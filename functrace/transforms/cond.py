@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Primitive, Program, TensorType, inline, zeros
+from functrace.ir import Atom, Program, TensorType, inline, zeros
 from functrace.ir.evaluate import evaluate
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
 from functrace.transforms import nested
+from functrace.transforms.flags import Flags, either, parts, place, present, reject, select
 from functrace.transforms.masked_prints import apply_masked
-from functrace.transforms.nested import build_body, either, parts, place, reject, select, types_of
+from functrace.transforms.nested import build_body, types_of
 
 
 def cond(predicate: Atom, if_true: Program, if_false: Program, operands: Sequence[Atom]) -> list[Atom]:
@@ -65,7 +66,7 @@ def with_stand_ins(mask: Atom, operands: Sequence[Atom], batched: Sequence[bool]
 
 
 def _run_where(
-    mask: Atom, body: Program, operands: Sequence[Atom], batched: nested.Flags, batching: Batching
+    mask: Atom, body: Program, operands: Sequence[Atom], batched: Flags, batching: Batching
 ) -> list[Atom]:
     """The branch's batched results, which mean something only where `mask` holds."""
     branch, everything = nested.batched_body(body, batched, batching), [True] * len(body.outputs)
@@ -103,9 +104,7 @@ def _batch(
 def _joint_jvp(
     tangents: Sequence[Tangent], operands: Sequence[Atom], _: bool, if_true: Program, if_false: Program
 ) -> tuple[list[Atom], list[Tangent]]:
-    branches = [
-        nested.jvp_body(branch, nested.present(tangents[1:]), False) for branch in (if_true, if_false)
-    ]
+    branches = [nested.jvp_body(branch, present(tangents[1:]), False) for branch in (if_true, if_false)]
     nonzero = either(branches[0].flags, branches[1].flags)
 
     def emit(which: int, inputs: list[Atom], seeds: list[Atom]) -> list[Atom]:
@@ -121,7 +120,7 @@ def _split_jvp(
 ) -> tuple[list[Atom], list[Tangent]]:
     """One `cond` that also returns each branch's residuals, with zeros for the other's, and a linear one."""
     (predicate, *operands), count = operands, len(if_true.outputs)
-    halves = [nested.linearized_body(x, nested.present(tangents[1:]), reverse) for x in (if_true, if_false)]
+    halves = [nested.linearized_body(x, present(tangents[1:]), reverse) for x in (if_true, if_false)]
     halves = [nested.saving_no_views(half, half.primal.inputs) for half in halves]
     nonzero = either(halves[0].nonzero, halves[1].nonzero)
     saved = [[x for x in half.primal.outputs[count:] if x not in half.primal.inputs] for half in halves]
@@ -152,7 +151,7 @@ def _transpose(
     if isinstance(predicate, Linear):
         raise NotLinear
     linear = tuple(isinstance(x, Linear) for x in operands)
-    branches = [nested.transposed_body(x, linear, nested.present(cotangents)) for x in (if_true, if_false)]
+    branches = [nested.transposed_body(x, linear, present(cotangents)) for x in (if_true, if_false)]
     nonzero = either(branches[0].flags, branches[1].flags)
 
     def emit(which: int, inputs: list[Atom]) -> list[Atom]:
@@ -163,14 +162,4 @@ def _transpose(
     return [None, *place(shares, nonzero)]
 
 
-cond_p = Primitive(
-    "cond",
-    _infer,
-    _run,
-    joint_jvp=_joint_jvp,
-    split_jvp=_split_jvp,
-    transpose=_transpose,
-    batch=_batch,
-    multiple=True,
-    nests=True,
-)
+cond_p = nested.control_flow("cond", _infer, _run, _joint_jvp, _split_jvp, _transpose, _batch)

@@ -21,8 +21,9 @@ from functrace.ir.origin import located
 from functrace.ir.program import dependents
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense, total
 from functrace.transforms import nested
+from functrace.transforms.flags import Flags, parts, place, present, select
 from functrace.transforms.jvp import push_forward
-from functrace.transforms.nested import Flags, build_body, inline_here, parts, place, select, types_of
+from functrace.transforms.nested import build_body, inline_here, types_of
 from functrace.transforms.transpose import pull_back
 from functrace.transforms.vmap import emit_batched, is_batched
 
@@ -121,9 +122,7 @@ class VjpDerivative:
         if not any(tangents):
             return outputs, [None] * sum(call.rule.differentiable)
         program = self.backward.program
-        backward = replace(
-            self.backward, program=program.pruned(select(program.outputs, nested.present(tangents)))
-        )
+        backward = replace(self.backward, program=program.pruned(select(program.outputs, present(tangents))))
         operands = [*residuals, *filter(None, tangents)]
         if call.reverse:
             return outputs, list(custom_linear_p.many(*operands, backward=backward))
@@ -150,14 +149,14 @@ class _BatchedDerivative:
     batching: Batching
 
     def emit(self, call: Call) -> Pushed:
-        active, types = nested.present(call.tangents), self.primal.input_types
+        active, types = present(call.tangents), self.primal.input_types
         nonzero: list[bool] = []
 
         def body(*inputs: Atom) -> list[Atom]:
             operands, seeds = parts(inputs, len(types))
             inner = Call(self.primal, self.rule, operands, place(seeds, active), call.reverse, call.split)
             outputs, tangents = self.rule.derivative.emit(inner)
-            nonzero.extend(nested.present(tangents))
+            nonzero.extend(present(tangents))
             return [*outputs, *filter(None, tangents)]
 
         program = build_program(types + select(select(types, self.rule.covered), active), body)
@@ -181,7 +180,7 @@ def _closure_tangents(call: Call, tangents: Sequence[Tangent]) -> Sequence[Tange
     loose = [
         None if flag or not rule.sees_closure else dx for dx, flag in zip(tangents, rule.covered, strict=True)
     ]
-    if dependents(primal.equations, select(primal.inputs, nested.present(loose))).isdisjoint(primal.outputs):
+    if dependents(primal.equations, select(primal.inputs, present(loose))).isdisjoint(primal.outputs):
         return [None] * len(primal.outputs)
     if primal.effects - {Effect.CHECK}:
         message = (

@@ -9,6 +9,7 @@ from functrace.ir.checker import checked
 from functrace.ir.origin import located
 from functrace.ir.types import INEXACT
 from functrace.primitives.rules import Tangent, dense
+from functrace.transforms.flags import parts, place, select
 
 
 def push_forward(
@@ -49,7 +50,7 @@ def _differentiate(
         return primitive.joint_jvp(tangents, operands, reverse, **params)
     if primitive.jvp:
         results = replay(equation, operands)
-        result = results if primitive.multiple else results[0]
+        result = primitive.unlisted(results)
         return results, primitive.listed(primitive.jvp(tangents, operands, result, **params))
     if primitive.expand:
         return push_forward(expansion(equation), operands, tangents, reverse, split)
@@ -61,11 +62,8 @@ def jvp_program(program: Program, active: Sequence[bool], wanted: Sequence[bool]
     types = program.input_types
 
     def body(*inputs: Atom) -> list[Atom]:
-        given = iter(inputs[len(types) :])
-        outputs, tangents = push_forward(
-            program, inputs[: len(types)], [next(given) if a else None for a in active]
-        )
-        return [dense(dx, x) for dx, x, flag in zip(tangents, outputs, wanted, strict=True) if flag] + outputs
+        primals, seeds = parts(inputs, len(types))
+        outputs, tangents = push_forward(program, primals, place(seeds, active))
+        return select(map(dense, tangents, outputs), wanted) + outputs
 
-    tangent_types = [type for type, flag in zip(types, active, strict=True) if flag]
-    return checked(build_program(types + tangent_types, body, f"jvp_{program.name}"))
+    return checked(build_program(types + select(types, active), body, f"jvp_{program.name}"))

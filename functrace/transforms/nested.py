@@ -26,48 +26,38 @@ from functrace.ir import (
     replay,
 )
 from functrace.ir.origin import located
+from functrace.ir.primitive import Primitive, Rule
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, Tangent
+from functrace.transforms.flags import Flags, merged, parts, place, present, reject, select
 from functrace.transforms.jvp import push_forward
 from functrace.transforms.linearize import Linearized, join_halves, linearize
 from functrace.transforms.remat import saving_nothing_under_budgets
 from functrace.transforms.transpose import pull_back
 from functrace.transforms.vmap import emit_batched, is_batched
 
-Flags = tuple[bool, ...]
 T = TypeVar("T")
-
-
-def select(values: Iterable[T], flags: Iterable[bool]) -> list[T]:
-    return list(itertools.compress(values, flags))
-
-
-def reject(values: Iterable[T], flags: Iterable[bool]) -> list[T]:
-    return select(values, (not flag for flag in flags))
-
-
-def place(values: Iterable[T], flags: Iterable[bool]) -> list[T | None]:
-    """The inverse of `select`, with None in the gaps."""
-    given = iter(values)
-    return [next(given) if flag else None for flag in flags]
-
-
-def present(values: Iterable[Tangent]) -> Flags:
-    return tuple(value is not None for value in values)
-
-
-def either(left: Iterable[bool], right: Iterable[bool]) -> Flags:
-    return tuple(a or b for a, b in zip(left, right, strict=True))
-
-
-def parts(values: Sequence[T], *sizes: int) -> list[list[T]]:
-    """`values` cut into runs of `sizes`, and the rest."""
-    bounds = [0, *itertools.accumulate(sizes), len(values)]
-    return [list(values[start:end]) for start, end in itertools.pairwise(bounds)]
 
 
 def types_of(atoms: Iterable[Atom]) -> list[TensorType]:
     return [atom.type for atom in atoms]
+
+
+def control_flow(
+    name: str, infer: Rule, run: Rule, joint_jvp: Rule, split_jvp: Rule, transpose: Rule, batch: Rule
+) -> Primitive:
+    """A loop or a branch. Its derivative is another, so the rules emit the primal themselves."""
+    return Primitive(
+        name,
+        infer,
+        run,
+        joint_jvp=joint_jvp,
+        split_jvp=split_jvp,
+        transpose=transpose,
+        batch=batch,
+        multiple=True,
+        nests=True,
+    )
 
 
 def require_inputs(program: Program, types: Sequence[TensorType]) -> None:
@@ -129,18 +119,6 @@ def memoized(transform: Callable[..., T]) -> Callable[..., T]:
     return lookup
 
 
-def settle(flags: Sequence[bool], start: int, step: Callable[[Flags], Sequence[bool]]) -> Flags:
-    """The least `flags` that include `step(flags)`, which gives those of the carries from `start` on."""
-    flags = tuple(flags)
-    while True:
-        carried = step(flags)
-        end = start + len(carried)
-        grown = (*flags[:start], *either(flags[start:end], carried), *flags[end:])
-        if grown == flags:
-            return flags
-        flags = grown
-
-
 class Flagged(NamedTuple):
     """A transformed body, and which of its results are batched, or are not symbolic zeros."""
 
@@ -162,8 +140,7 @@ def apply_batched(
     body: Flagged, operands: Sequence[Atom], batching: Batching, wanted: Iterable[bool]
 ) -> list[Atom]:
     """Emit a `batched_body`, giving the `wanted` results a batch dimension if they lack one."""
-    results = zip(inline_here(body.program, operands), body.flags, wanted, strict=True)
-    return [batching.lift(result, has or not needs) for result, has, needs in results]
+    return batching.lift_wanted(inline_here(body.program, operands), body.flags, wanted)
 
 
 @memoized
@@ -226,10 +203,7 @@ def transposed_body(body: Program, linear: Flags, given: Flags) -> Flagged:
     flags: list[bool] = []
 
     def emit(fixed: list[Atom], cotangents: list[Atom]) -> Iterable[Atom]:
-        known = iter(fixed)
-        inputs = [
-            Linear(x.type) if flag else next(known) for x, flag in zip(body.inputs, linear, strict=True)
-        ]
+        inputs = merged(map(Linear, select(body.input_types, linear)), fixed, linear)
         shares = pull_back(body, inputs, place(cotangents, given))
         flags.extend(present(shares))
         return filter(None, shares)

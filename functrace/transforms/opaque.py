@@ -17,8 +17,9 @@ from functrace.ir.origin import located
 from functrace.ir.program import dependents
 from functrace.primitives.opaque import Operator
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
+from functrace.transforms.flags import Flags, merged, parts, place, present, reject, select
 from functrace.transforms.linearize import linearize
-from functrace.transforms.nested import Flags, build_body, inline_here, parts, place, present, reject, select
+from functrace.transforms.nested import build_body, inline_here
 from functrace.transforms.reverse import emit_primal, emit_pullback
 from functrace.transforms.scan import rows_of, scan
 
@@ -115,8 +116,7 @@ def _batch(batching: Batching, operands: Sequence[Atom], batched: Sequence[bool]
         raise UnsupportedError(located(problem, current_builder().origin.location, advice))
 
     def step(shared: list[Atom], rows: list[Atom]) -> Sequence[Atom]:
-        sources = {False: iter(shared), True: iter(rows)}
-        return p.opaque.many(*(next(sources[flag]) for flag in batched), op=op)
+        return p.opaque.many(*merged(rows, shared, batched), op=op)
 
     shared, stacks = reject(operands, batched), select(operands, batched)
     body = build_body([[x.type for x in shared], rows_of(stacks)], step)

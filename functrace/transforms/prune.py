@@ -8,7 +8,8 @@ from typing import Any
 from functrace.ir import Equation, Program
 from functrace.ir.checker import checked
 from functrace.transforms.cond import cond_p
-from functrace.transforms.nested import Flagged, Flags, either, memoized, parts, select, settle
+from functrace.transforms.flags import Flags, either, parts, select, settle
+from functrace.transforms.nested import Flagged, memoized
 from functrace.transforms.scan import scan_p
 from functrace.transforms.while_loop import while_p
 

@@ -21,6 +21,7 @@ from functrace.ir import (
 )
 from functrace.ir.checker import checked
 from functrace.primitives.rules import Linear, Tangent, dense
+from functrace.transforms.flags import merged, parts, place, present, reject, select
 from functrace.transforms.linearize import Linearized, linearize
 from functrace.transforms.transpose import pull_back
 
@@ -42,7 +43,7 @@ def emit_pullback(
     """The gradient of each active input, from a cotangent for each output."""
     tangent = linearized.tangent
     linear = [Linear(var.type) for var in tangent.inputs[len(residuals) :]]
-    reaching = [ct for ct, flag in zip(cotangents, linearized.nonzero, strict=True) if flag]
+    reaching = select(cotangents, linearized.nonzero)
     return _conjugated(pull_back(tangent, [*residuals, *linear], _conjugated(reaching))[len(residuals) :])
 
 
@@ -65,46 +66,40 @@ def grad_program(program: Program, active: Sequence[bool], keep_value: bool) -> 
     def body(*inputs: Atom) -> list[Atom]:
         (value, *others), residuals = emit_primal(linearized, inputs)
         gradients = emit_pullback(linearized, residuals, [full_like(value, 1), *[None] * len(others)])
-        chosen = [x for x, flag in zip(inputs, active, strict=True) if flag]
-        return [*map(dense, gradients, chosen), *[value] * keep_value, *others]
+        return [*map(dense, gradients, select(inputs, active)), *[value] * keep_value, *others]
 
     return checked(build_program(program.input_types, body, f"grad_{program.name}"))
 
 
-def pullback_program(linearized: Linearized, present: Sequence[bool], from_inputs: bool = False) -> Pullback:
-    """(residuals, cotangents of the `present` outputs) -> gradients.
+def pullback_program(linearized: Linearized, given: Sequence[bool], from_inputs: bool = False) -> Pullback:
+    """(residuals, cotangents of the `given` outputs) -> gradients.
 
     With `from_inputs` it takes the primal inputs in place of the residuals, and computes those again,
     without printing.
     """
     primal = p.without_prints(linearized.primal)
     linearized = linearized._replace(primal=primal)
-    leading = primal.input_types if from_inputs else primal.output_types[len(present) :]
+    leading = primal.input_types if from_inputs else primal.output_types[len(given) :]
     nonzero: list[bool] = []
 
     def body(*inputs: Atom) -> list[Atom]:
-        saved, given = inputs[: len(leading)], iter(inputs[len(leading) :])
+        saved, cotangents = parts(inputs, len(leading))
         residuals = emit_primal(linearized, saved)[1] if from_inputs else saved
-        gradients = emit_pullback(linearized, residuals, [next(given) if flag else None for flag in present])
-        nonzero.extend(gradient is not None for gradient in gradients)
+        gradients = emit_pullback(linearized, residuals, place(cotangents, given))
+        nonzero.extend(present(gradients))
         return [gradient for gradient in gradients if gradient is not None]
 
-    cotangent_types = [type for type, flag in zip(primal.output_types, present, strict=False) if flag]
-    program = build_program(leading + cotangent_types, body, f"pullback_{primal.name}")
+    program = build_program(leading + select(primal.output_types, given), body, f"pullback_{primal.name}")
     return Pullback(checked(program), tuple(nonzero))
 
 
 def transposed_program(program: Program, linear: Sequence[bool]) -> Program:
     """(the other inputs, a cotangent per output) -> a cotangent per linear input, with no conjugation."""
-    fixed_types = [type for type, flag in zip(program.input_types, linear, strict=True) if not flag]
+    fixed_types = reject(program.input_types, linear)
 
     def body(*inputs: Atom) -> list[Atom]:
-        fixed = iter(inputs)
-        operands = [
-            Linear(var.type) if flag else next(fixed)
-            for var, flag in zip(program.inputs, linear, strict=True)
-        ]
-        shares = pull_back(program, operands, inputs[len(fixed_types) :])
-        return [dense(share, x) for share, x in zip(shares, operands, strict=True) if isinstance(x, Linear)]
+        fixed, cotangents = parts(inputs, len(fixed_types))
+        operands = merged(map(Linear, select(program.input_types, linear)), fixed, linear)
+        return select(map(dense, pull_back(program, operands, cotangents), operands), linear)
 
     return checked(build_program(fixed_types + program.output_types, body, f"transposed_{program.name}"))

@@ -12,16 +12,31 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Effect, Primitive, Program, TensorType, inline, zeros
+from functrace.ir import Atom, Effect, Program, TensorType, inline, zeros
 from functrace.ir.evaluate import evaluate
 from functrace.ir.program import dependents
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
 from functrace.transforms import nested
-from functrace.transforms.nested import Flags, build_body, parts, place, reject, select, settle, types_of
+from functrace.transforms.flags import Flags, parts, place, present, reject, select, settle
+from functrace.transforms.nested import build_body, types_of
 from functrace.transforms.zero_carries import gated
 
 T = TypeVar("T")
+
+
+class _Loop(NamedTuple):
+    """A scan's parameters."""
+
+    body: Program
+    length: int
+    reverse: bool
+    consts: int
+    carries: int
+
+    def groups(self, items: Sequence[T]) -> list[list[T]]:
+        """One item for each operand, as those of the constants, the carries and the stacked inputs."""
+        return parts(items, self.consts, self.carries)
 
 
 def scan(
@@ -74,22 +89,14 @@ def _run(
 
 
 def _batch(
-    batching: Batching,
-    operands: Sequence[Atom],
-    batched: Sequence[bool],
-    body: Program,
-    length: int,
-    reverse: bool,
-    consts: int,
-    carries: int,
+    batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], **params: Any
 ) -> list[Atom]:
+    body, length, reverse, consts, carries = _Loop(**params)
     flags = settle(batched, consts, lambda flags: nested.batched_body(body, flags, batching).flags[:carries])
     step = nested.batched_body(body, flags, batching)
     _, carried, mapped = parts(flags, consts, carries)
     wanted = [*carried, *step.flags[carries:]]
-    lifted = [
-        batching.lift(x, has or not needs) for x, has, needs in zip(operands, batched, flags, strict=True)
-    ]
+    lifted = batching.lift_wanted(operands, batched, flags)
     fixed, state, xs = parts(lifted, consts, carries)
     body = build_body(
         [step.program.input_types], lambda inputs: nested.apply_batched(step, inputs, batching, wanted)
@@ -100,20 +107,6 @@ def _batch(
 
 def _swap_leading(stacks: Sequence[Atom], batched: Sequence[bool]) -> list[Atom]:
     return [p.move_axis(x, 0, 1) if flag else x for x, flag in zip(stacks, batched, strict=True)]
-
-
-class _Loop(NamedTuple):
-    """A scan's parameters."""
-
-    body: Program
-    length: int
-    reverse: bool
-    consts: int
-    carries: int
-
-    def groups(self, items: Sequence[T]) -> list[list[T]]:
-        """One item for each operand, as those of the constants, the carries and the stacked inputs."""
-        return parts(items, self.consts, self.carries)
 
 
 class _Seeds(NamedTuple):
@@ -129,11 +122,11 @@ class _Seeds(NamedTuple):
         tangents: Sequence[Tangent], operands: Sequence[Atom], loop: _Loop, nonzero: Callable[[Flags], Flags]
     ) -> _Seeds:
         """`nonzero` says which of the body's results have a tangent, given which inputs do."""
-        present = nested.present(tangents)
-        active = settle(present, loop.consts, lambda flags: nonzero(flags)[: loop.carries])
+        given = present(tangents)
+        active = settle(given, loop.consts, lambda flags: nonzero(flags)[: loop.carries])
         flags = loop.groups(active)
         groups = list(map(select, loop.groups(list(map(dense, tangents, operands))), flags))
-        return _Seeds(active, tuple(flags[1]), tuple(select(loop.groups(present)[1], flags[1])), groups)
+        return _Seeds(active, tuple(flags[1]), tuple(select(loop.groups(given)[1], flags[1])), groups)
 
 
 def _derivative_scan(
@@ -236,16 +229,9 @@ def _split_jvp(
     return results[: len(outputs)], place(d_results, carried + nonzero[carries:])
 
 
-def _carry_history(
-    operands: Sequence[Atom],
-    linear: Flags,
-    body: Program,
-    length: int,
-    reverse: bool,
-    consts: int,
-    carries: int,
-) -> list[Atom]:
+def _carry_history(operands: Sequence[Atom], linear: Flags, loop: _Loop) -> list[Atom]:
     """The values that the carries which are not linear, such as a counter, have before each step."""
+    body, length, reverse, consts, carries = loop
     flags = parts(linear, consts, carries)
     if all(flags[1]):
         return []
@@ -263,7 +249,7 @@ def _carry_history(
 
 def _transpose(cotangents: Sequence[Tangent], operands: Sequence[Atom], **params: Any) -> list[Tangent]:
     """A loop in the other direction, which also carries a running sum for each linear constant."""
-    body, consts, carries = params["body"], params["consts"], params["carries"]
+    body, length, reverse, consts, carries = loop = _Loop(**params)
     if Effect.RANDOM in body.effects:
         raise NotLinear
 
@@ -275,13 +261,13 @@ def _transpose(cotangents: Sequence[Tangent], operands: Sequence[Atom], **params
         return nested.transposed_body(body, linear, given).flags[consts : consts + carries]
 
     linear = settle([isinstance(x, Linear) for x in operands], consts, linear_carries)
-    given = settle(nested.present(cotangents), 0, reached_carries)
+    given = settle(present(cotangents), 0, reached_carries)
     step = nested.transposed_body(body, linear, given)
     summed, _, mapped = parts(step.flags, consts, carries)
     fixed, state, xs = parts(operands, consts, carries)
     sums: list[Atom] = [zeros(x.type) for x in select(fixed, summed)]
     fixed = reject(fixed, linear)
-    xs = _carry_history(operands, linear, **params) + reject(xs, linear[consts + carries :])
+    xs = _carry_history(operands, linear, loop) + reject(xs, linear[consts + carries :])
     ct_state = select(map(dense, cotangents, state), given)
     ct_ys = list(filter(None, cotangents[carries:]))
 
@@ -293,20 +279,10 @@ def _transpose(cotangents: Sequence[Tangent], operands: Sequence[Atom], **params
         return [*map(p.add, sums, filter(None, of_fixed)), *carried, *filter(None, of_rows)]
 
     backward = build_body([*map(types_of, (fixed, sums, ct_state)), rows_of(xs), rows_of(ct_ys)], emit)
-    first = (False,) * len(sums) + tuple(select(nested.present(cotangents[:carries]), given))
+    first = (False,) * len(sums) + tuple(select(present(cotangents[:carries]), given))
     groups = [(fixed, []), ([], sums + ct_state), (xs, ct_ys)]
-    results = _derivative_scan(backward, groups, first, params["length"], not params["reverse"])[1]
+    results = _derivative_scan(backward, groups, first, length, not reverse)[1]
     return place(results, [*summed, *given[:carries], *mapped])
 
 
-scan_p = Primitive(
-    "scan",
-    _infer,
-    _run,
-    joint_jvp=_joint_jvp,
-    split_jvp=_split_jvp,
-    transpose=_transpose,
-    batch=_batch,
-    multiple=True,
-    nests=True,
-)
+scan_p = nested.control_flow("scan", _infer, _run, _joint_jvp, _split_jvp, _transpose, _batch)

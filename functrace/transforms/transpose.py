@@ -74,7 +74,7 @@ def _transpose(equation: Equation, operands: list[Atom], cotangents: list[Tangen
     primitive = equation.primitive
     try:
         if primitive.transpose:
-            cotangent = cotangents if primitive.multiple else cotangents[0]
+            cotangent = primitive.unlisted(cotangents)
             shares = primitive.transpose(cotangent, operands, **equation.params)
             if any(isinstance(x, Linear) for x in operands[len(shares) :]):
                 raise NotLinear

@@ -13,15 +13,16 @@ import torch
 
 from functrace import primitives as p
 from functrace.errors import DifferentiationError, UnsupportedError
-from functrace.ir import Atom, Effect, Primitive, Program, TensorType, current_builder, inline
+from functrace.ir import Atom, Effect, Program, TensorType, current_builder, inline
 from functrace.ir.evaluate import evaluate
 from functrace.ir.origin import located
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Tangent, dense
 from functrace.transforms import nested
 from functrace.transforms.cond import where_rows, with_stand_ins
+from functrace.transforms.flags import Flags, parts, place, present, select, settle
 from functrace.transforms.masked_prints import apply_masked
-from functrace.transforms.nested import build_body, parts, place, select, settle, types_of
+from functrace.transforms.nested import build_body, types_of
 from functrace.transforms.zero_carries import gated
 
 Names = tuple[str, ...]
@@ -59,15 +60,13 @@ def _batch(
 ) -> list[Atom]:
     consts = len(operands) - len(names)
 
-    def batched_carries(flags: nested.Flags) -> Sequence[bool]:
+    def batched_carries(flags: Flags) -> Sequence[bool]:
         diverges = nested.batched_body(test, flags, batching).flags[0]
         return [True] * len(names) if diverges else nested.batched_body(body, flags, batching).flags
 
     flags = settle(batched, consts, batched_carries)
     check, step = nested.batched_body(test, flags, batching), nested.batched_body(body, flags, batching)
-    operands = [
-        batching.lift(x, has or not needs) for x, has, needs in zip(operands, batched, flags, strict=True)
-    ]
+    operands = batching.lift_wanted(operands, batched, flags)
     fixed, state = parts(operands, consts)
     if not check.flags[0]:
         body = build_body(
@@ -101,7 +100,7 @@ def _joint_jvp(
     names: Names,
 ) -> tuple[list[Atom], list[Tangent]]:
     consts = len(operands) - len(names)
-    active = settle(nested.present(tangents), consts, lambda x: nested.jvp_body(body, x, reverse).flags)
+    active = settle(present(tangents), consts, lambda x: nested.jvp_body(body, x, reverse).flags)
     step, carried = nested.jvp_body(body, active, reverse), active[consts:]
     fixed, state = parts(operands, consts)
     d_fixed, d_state = parts(select(map(dense, tangents, operands), active), sum(active[:consts]))
@@ -112,7 +111,7 @@ def _joint_jvp(
 
     types = [types_of(group) for group in (fixed, d_fixed, state, d_state)]
     derivatives = (False,) * consts + (True,) * len(d_fixed) + (False,) * len(state) + (True,) * len(d_state)
-    first = (False,) * len(state) + tuple(select(nested.present(tangents[consts:]), carried))
+    first = (False,) * len(state) + tuple(select(present(tangents[consts:]), carried))
     joint, gates, _ = gated(
         build_body(types, emit), consts + len(d_fixed), derivatives, first, None, joint=True
     )
@@ -152,14 +151,4 @@ def _transpose(cotangents: Sequence[Tangent], _: Sequence[Atom], names: Names, *
     raise DifferentiationError(located(message, current_builder().origin.location, advice))
 
 
-while_p = Primitive(
-    "while",
-    _infer,
-    _run,
-    joint_jvp=_joint_jvp,
-    split_jvp=_split_jvp,
-    transpose=_transpose,
-    batch=_batch,
-    multiple=True,
-    nests=True,
-)
+while_p = nested.control_flow("while", _infer, _run, _joint_jvp, _split_jvp, _transpose, _batch)

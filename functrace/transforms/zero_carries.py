@@ -21,7 +21,8 @@ from functrace import primitives as p
 from functrace.ir import CPU, Atom, Equation, Literal, Program, TensorType, inline, replay
 from functrace.ir.program import dependents
 from functrace.ir.types import INEXACT
-from functrace.transforms.nested import Flags, build_body, either, parts, select
+from functrace.transforms.flags import Flags, either, parts, select
+from functrace.transforms.nested import build_body
 
 _GATE = TensorType((), torch.bool, CPU)
 

@@ -35,7 +35,8 @@ from functrace.ir import (
 from functrace.ir.checker import checked
 from functrace.ir.evaluate import evaluate
 from functrace.ir.random_state import RandomState, generators_of
-from functrace.transforms.nested import build_body, fresh, parts, reject, types_of
+from functrace.transforms.flags import parts, reject
+from functrace.transforms.nested import build_body, fresh, types_of
 from functrace.transforms.prune import prune_deeply
 from functrace.transforms.scan import scan_p
 

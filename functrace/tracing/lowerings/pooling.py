@@ -45,7 +45,7 @@ def _lower_planes(primitive: Primitive, name: str, rank: int, defaults: tuple[An
         shape = results[0].shape[unbatched:]
         strides = channel_strides(shape, channels_last)
         tensors = tuple(trace.wrap(p.reshape(y, shape), strides, tensor.requires_grad) for y in results)
-        return tensors if primitive.multiple else tensors[0]
+        return primitive.unlisted(tensors)
 
 
 for _rank in (2, 3):
