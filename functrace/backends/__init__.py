@@ -147,7 +147,7 @@ def _build(plan: Plan, has_budgets: bool, backend: str, is_labelled: bool) -> Ex
     with progress.doing("generating", len(plan.steps), "step"):
         driver = _BACKENDS[backend][0](plan, compile_nested)
         if is_labelled:
-            driver.labelling(lambda step: label_of(step, lambda launch: kernel_source(launch, backend)[0]))
+            driver.label_steps(lambda step: label_of(step, lambda launch: kernel_source(launch, backend)[0]))
         executable = driver.build()
     pools = planner_of(backend).footprint(plan).pools if has_budgets else ()
     return _with_pools_shrunk(executable, pools) if pools else executable

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -49,10 +49,9 @@ class Driver:
         self._equation_at: dict[int, Equation] = {}
         self._read_natively: set[Atom] = set()
 
-    def labelling(self, label: Callable[[Step], str]) -> Self:
+    def label_steps(self, label: Callable[[Step], str]) -> None:
         """Makes each step a call of its own, which torch's profiler records under its label."""
         self._label, self.joins_native_steps = label, False
-        return self
 
     def runs_natively(self, step: Step) -> bool:
         return isinstance(step, Launch)
@@ -153,10 +152,8 @@ class Driver:
             joined = native and self.joins_native_steps
             for batch in self._batches(together) if joined else ([pair] for pair in together):
                 self._write_steps([step for step, _ in batch], native)
-                if dead := [
-                    self._names[var] for _, released in batch for var in released if var in self._locals
-                ]:
-                    self.line(f"del {', '.join(dead)}")
+                if dead := [var for _, released in batch for var in released if var in self._locals]:
+                    self.line(f"del {', '.join(map(self.name, dead))}")
         written_natively = {var for step in plan.steps if self.runs_natively(step) for var in step.writes}
         for output, strides in zip(plan.program.outputs, plan.result_strides, strict=True):
             if strides is not None and not (
@@ -170,6 +167,13 @@ class Driver:
         source = "\n".join([header, "    try:", *self._lines, *handler])
         exec(compile(source, GENERATED_FILE, "exec"), self._namespace)
         return self._namespace.pop("run")
+
+
+def reported_error(check: Equation, whole: int, real: float) -> Exception:
+    """The error of a check that failed in a kernel, which reported the bad value as an integer or a float."""
+    dtype = check.outputs[0].dtype
+    culprit = real if dtype.is_floating_point else bool(whole) if dtype == torch.bool else whole
+    return CheckFailure(check.params["error"], check.params["message"].format(culprit)).at(check)
 
 
 def _locate(equation_at: dict[int, Equation], error: Exception) -> None:

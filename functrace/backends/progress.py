@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from functrace.ir.notebook import shell
+from functrace.ir.wording import quantity
 
 _DELAY_SECONDS = 2.0
 _REFRESH_SECONDS = 0.5
@@ -111,7 +112,7 @@ def compiling(name: str) -> Iterator[None]:
 @contextmanager
 def doing(verb: str, count: int | None = None, noun: str = "") -> Iterator[None]:
     activities = [] if _state.activities is None else _state.activities
-    activities.append(verb if count is None else f"{verb} {count:,} {noun}{'s' * (count != 1)}")
+    activities.append(verb if count is None else f"{verb} {quantity(count, noun)}")
     try:
         yield
     finally:

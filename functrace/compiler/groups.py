@@ -56,12 +56,8 @@ class Node:
             coordinates = self.operand_coordinates(index)
             for view in chain:
                 coordinates = None if coordinates is None else pulled(view, coordinates)
-            nest = (
-                None
-                if coordinates is None
-                else flattened(coordinates, source.shape).as_nest(source.type.numel)
-            )
-            result.append(Read(source, nest))
+            position = None if coordinates is None else flattened(coordinates, source.shape)
+            result.append(Read(source, position.as_nest(source.type.numel) if position else None))
         return result
 
 
@@ -79,7 +75,7 @@ class Reduction(NamedTuple):
     target: Target
 
 
-class Shape(NamedTuple):
+class Outline(NamedTuple):
     """All that decides whether a set of equations fits one loop nest."""
 
     axes: list[Axis]
@@ -128,7 +124,7 @@ class Group:
         self._reductions = {node: False} if len(node.output_axes) < len(node.domain) else {}
         self._domains = [node.domain]
 
-    def shape(self, renamed: Mapping[Axis, Axis] | None = None, used: Iterable[Node] = ()) -> Shape:
+    def outline(self, renamed: Mapping[Axis, Axis] | None = None, used: Iterable[Node] = ()) -> Outline:
         def named(axes: list[Axis]) -> list[Axis]:
             return [renamed.get(axis, axis) for axis in leaves(axes)] if renamed else leaves(axes)
 
@@ -142,7 +138,7 @@ class Group:
             )
             for node, is_used in self._reductions.items()
         ]
-        return Shape(named(self.axes), {frozenset(named(domain)) for domain in self._domains}, reductions)
+        return Outline(named(self.axes), {frozenset(named(domain)) for domain in self._domains}, reductions)
 
     def absorb(self, other: Group, links: list[tuple[list[Axis], list[Axis]]], used: list[Node]) -> bool:
         """Take in `other`, if one loop nest can run both with each of `links`, (its axes, ours), in step.
@@ -160,9 +156,11 @@ class Group:
             renamed = _matched([*links, (theirs, ours)])
             if renamed is None:
                 return False
-        mine, yours = self.shape(None, used), other.shape(renamed, used)
+        mine, yours = self.outline(None, used), other.outline(renamed, used)
         axes = max(mine.axes, yours.axes, key=len)
-        if not Shape(axes, mine.domains | yours.domains, mine.reductions + yours.reductions).outer_choices():
+        if not Outline(
+            axes, mine.domains | yours.domains, mine.reductions + yours.reductions
+        ).outer_choices():
             return False
         for axis, target in renamed.items():
             axis.parts = (target,)
@@ -183,9 +181,8 @@ def _matched(links: list[tuple[list[Axis], list[Axis]]]) -> dict[Axis, Axis] | N
             if matched is None:
                 return None
             pairs += matched
-        if not any(
-            a.parts or b.parts for a, b in pairs
-        ):  # else a later link split what an earlier one matched
+        # A later link may have split what an earlier one matched.
+        if not any(a.parts or b.parts for a, b in pairs):
             break
     renamed = dict(pairs)
     return renamed if len(set(pairs)) == len(renamed) == len(set(renamed.values())) else None

@@ -41,11 +41,9 @@ class Constant(Value):
 
     @property
     def value(self) -> Number:
-        return (
-            self.text == "True"
-            if self.dtype == torch.bool
-            else (float if self.dtype.is_floating_point else int)(self.text)
-        )
+        if self.dtype == torch.bool:
+            return self.text == "True"
+        return float(self.text) if self.dtype.is_floating_point else int(self.text)
 
 
 @dataclass(frozen=True)
@@ -140,16 +138,10 @@ class Kernel:
         """For each value, the axes that it varies along. A row's reduction varies along every outer axis."""
         result: list[frozenset[int]] = []
         for value in self.body:
-            if isinstance(value, Reduce):
-                result.append(
-                    frozenset(
-                        self.outer_axes
-                        if self.reduces_row(value)
-                        else self.inner_axes
-                        if value.per_column
-                        else ()
-                    )
-                )
+            if self.reduces_row(value):
+                result.append(frozenset(self.outer_axes))
+            elif isinstance(value, Reduce):
+                result.append(frozenset(self.inner_axes if value.per_column else ()))
             else:
                 own = value.address.axes if isinstance(value, Load | Position) else frozenset()
                 result.append(own.union(*(result[arg] for arg in value.args)))

@@ -136,34 +136,25 @@ class _Body:
             return self._add(_constant(source.value, source.dtype))
         if source in self.results:
             return self.results[source]
-        place = (
-            places.get(source)
-            if source not in producers or producers[source].primitive is not p.iota_p
-            else None
-        )
+        is_iota = source in producers and producers[source].primitive is p.iota_p
+        place = None if is_iota else places.get(source)
         while place and chain and (closer := viewed(chain[-1], place)):
             place = closer
             chain.pop()
         for view in chain:
             found = pulled(view, coordinates)
-            coordinates = (
-                self._divided(coordinates, view.outputs[0].shape, view.operands[0].shape)
-                if found is None
-                else found
-            )
+            if found is None:
+                found = self._divided(coordinates, view.outputs[0].shape, view.operands[0].shape)
+            coordinates = found
         if place is None:
-            position = self._integer(
-                coordinates[0].resolved(), torch.int32 if source.dtype == torch.int32 else torch.int64
-            )
-            return (
-                position
-                if list(self.values)[position].dtype == source.dtype
-                else self._add(Convert(source.dtype, (position,)))
-            )
+            return self._position(coordinates[0].resolved(), source.dtype)
         address, args, scales = self._address(combined(coordinates, place.strides, place.offset))
-        return self._add(
-            Load(source.dtype, args, self.reads.setdefault(place.base, len(self.reads)), address, scales)
-        )
+        buffer = self.reads.setdefault(place.base, len(self.reads))
+        return self._add(Load(source.dtype, args, buffer, address, scales))
+
+    def _position(self, affine: Affine, dtype: torch.dtype) -> int:
+        number = self._integer(affine, torch.int32 if dtype == torch.int32 else torch.int64)
+        return number if list(self.values)[number].dtype == dtype else self._add(Convert(dtype, (number,)))
 
     def _integer(self, affine: Affine, dtype: torch.dtype = torch.int64) -> int:
         address, args, scales = self._address(affine)
@@ -242,7 +233,7 @@ def build_launch(group: Group, surroundings: Surroundings) -> Launch:
         strides = surroundings.preferred.get(node.output) or _strides_following(node, order)
         surroundings.places[node.output] = Place(node.output, strides)
         targets.append(combined(node.output_coordinates, strides))
-    outer = _choose_outer(group.shape().outer_choices(), order)
+    outer = _choose_outer(group.outline().outer_choices(), order)
     outer_runs = _coalesced([axis for axis in order if axis in outer], used + targets)
     runs = outer_runs + _coalesced([axis for axis in order if axis not in outer], used + targets)
 

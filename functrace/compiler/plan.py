@@ -20,22 +20,9 @@ from functrace.ir.strides import Strides, contiguous_strides
 
 _RENUMBERING = (p.reshape_p, p.permute_p)
 # torch takes a 0-dim CPU operand for these on every device, and on either side.
-_TAKE_CPU_SCALARS = (
-    p.add,
-    p.sub,
-    p.mul,
-    p.div,
-    p.pow,
-    p.eq,
-    p.ne,
-    p.lt,
-    p.le,
-    p.where,
-    p.maximum,
-    p.minimum,
-    p.bitwise_and,
-    p.bitwise_or,
-    p.bitwise_xor,
+_TAKE_CPU_SCALARS = frozenset(
+    {p.add, p.sub, p.mul, p.div, p.pow, p.maximum, p.minimum}
+    | {p.eq, p.ne, p.lt, p.le, p.where, p.bitwise_and, p.bitwise_or, p.bitwise_xor}
 )
 
 

@@ -169,10 +169,8 @@ def _jvp(
     results = attention.many(*operands, **params)
     if not reverse or any(tangents[3:]):  # the backward kernel has no gradient for the mask
         return results, [_tangent(tangents, operands, **params), None]
-    return results, [
-        attention_tangent(*map(dense, tangents[:3], operands), *results, *operands, **params),
-        None,
-    ]
+    tangent = attention_tangent(*map(dense, tangents[:3], operands), *results, *operands, **params)
+    return results, [tangent, None]
 
 
 def _transpose_tangent(ct: Atom, operands: Sequence[Atom], **params: Any) -> Sequence[Tangent]:

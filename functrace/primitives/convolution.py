@@ -74,9 +74,8 @@ def _backward(
     y: torch.Tensor, x: torch.Tensor, w: torch.Tensor, sliding: Sliding, wanted: int
 ) -> torch.Tensor:
     options = (*sliding[:3], False, (0,) * (x.ndim - 2), sliding.groups)
-    return torch.ops.aten.convolution_backward(y, x, w, None, *options, [i == wanted for i in range(3)])[
-        wanted
-    ]
+    mask = [i == wanted for i in range(3)]
+    return torch.ops.aten.convolution_backward(y, x, w, None, *options, mask)[wanted]
 
 
 def _unread(like: torch.Tensor, shape: Shape, sliding: Sliding) -> torch.Tensor:

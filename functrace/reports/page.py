@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import jinja2
 
-from functrace.compiler.budget.refusal import size_text
 from functrace.ir.highlight import as_ascii, listing_html
+from functrace.ir.wording import quantity, size_text
 from functrace.reports.explanation import Explanation
 from functrace.reports.graph import Graph, graph_of
 from functrace.reports.plot import memory_plot
 from functrace.reports.steps import Block, KernelReport, Node, counted, listed
-from functrace.reports.text import quantity
 
 # These keep a page to some hundreds of kilobytes, however large the program.
 _MOST_BOXES = 240

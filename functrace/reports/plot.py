@@ -6,7 +6,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from functrace.compiler.budget.refusal import size_text
+from functrace.ir.wording import size_text
 from functrace.reports.explanation import Explanation
 from functrace.reports.timeline import Curve, curves
 

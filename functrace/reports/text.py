@@ -6,7 +6,7 @@ import collections
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from functrace.compiler.budget.refusal import size_text
+from functrace.ir.wording import quantity, size_text
 from functrace.reports.explanation import Explanation
 from functrace.reports.repeats import folded
 from functrace.reports.steps import Block, KernelReport, Node
@@ -14,10 +14,6 @@ from functrace.reports.timeline import curves
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CHART_WIDTH = 60
-
-
-def quantity(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _indented(lines: Iterable[str]) -> Iterator[str]:

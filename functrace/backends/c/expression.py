@@ -12,7 +12,7 @@ import struct
 import torch
 
 from functrace.backends.c.library import CType, Library
-from functrace.compiler.kernel import Apply, Constant
+from functrace.compiler.kernel import Apply, Check, Constant, Convert, Value
 from functrace.ir.evaluate import scalar_tensor
 
 # For each dtype, its element type in memory and in a register.
@@ -64,27 +64,28 @@ class Expressions:
         type = register_type(constant.dtype)
         number = scalar_tensor(constant.value, constant.dtype).item()
         if isinstance(number, int):
-            # The most negative integer has no literal of its own.
-            return (
-                f"({number + 1}LL - 1)"
-                if number == -(2**63)
-                else f"({int(number)})"
-                if number < 0
-                else str(int(number))
-            )
+            if number == -(2**63):  # it has no literal of its own
+                return f"({number + 1}LL - 1)"
+            return f"({number})" if number < 0 else str(int(number))
         if math.isfinite(number):
             return f"({number!r}{'f' * (type.bits == 32)})"
-        (bits,) = (
-            struct.unpack("i", struct.pack("f", number))
-            if type.bits == 32
-            else struct.unpack("q", struct.pack("d", number))
-        )
+        real, whole = ("f", "i") if type.bits == 32 else ("d", "q")
+        (bits,) = struct.unpack(whole, struct.pack(real, number))
         return self.call("from_bits({0})", type, str(bits))
 
     def narrowed(self, text: str, dtype: torch.dtype, lanes: int) -> str:
-        return (
-            self.call(_NARROWING[dtype], register_type(dtype, lanes), text) if dtype in _NARROWING else text
-        )
+        if dtype not in _NARROWING:
+            return text
+        return self.call(_NARROWING[dtype], register_type(dtype, lanes), text)
+
+    def computed(self, value: Value, operand_dtype: torch.dtype, lanes: int, operands: list[str]) -> str:
+        """A value that comes from its operands alone. `operand_dtype` is that of the last."""
+        if isinstance(value, Apply):
+            return self.apply(value, operand_dtype, lanes, operands)
+        if isinstance(value, Convert):
+            return self.convert(operands[0], operand_dtype, value.dtype, lanes)
+        assert isinstance(value, Check), f"{value} is used before its pass"
+        return self.call("select({1}, {0}, k(0))", register_type(value.dtype, lanes), *operands)
 
     def apply(self, value: Apply, operand_dtype: torch.dtype, lanes: int, operands: list[str]) -> str:
         text = self.call(value.expression, register_type(operand_dtype, lanes), *operands)
@@ -122,9 +123,8 @@ class Expressions:
             return self.call(f"to_{_HALVES[dtype]}({{0}})", register, text)
         if memory.bits >= 32:
             return text
-        return self.library.cast(
-            self._via_16_bits(self.between_registers(text, register, memory.of("i32")), memory), memory
-        )
+        wide = self.between_registers(text, register, memory.of("i32"))
+        return self.library.cast(self._via_16_bits(wide, memory), memory)
 
     def _via_16_bits(self, text: str, memory: CType) -> str:
         """GCC converts a vector lane by lane unless its width only doubles or halves."""

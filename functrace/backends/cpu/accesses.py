@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from functrace.backends.c.expression import memory_type
 from functrace.backends.cpu.transposition import QUAD
-from functrace.backends.cpu.vectorize import Access, access_of, tile_length
+from functrace.backends.cpu.vectorize import Access, access_of, load_access, tile_length
 from functrace.compiler.kernel import Address, Load
 
 if TYPE_CHECKING:
@@ -34,15 +34,9 @@ class Accesses:
         self._staged: dict[tuple[int, Address], str] = {}
         self._unwritten: list[str] = []
 
-    def kind_of(self, load: Load) -> Access:
-        if not load.args:
-            return access_of(self._kernel, self._vectors, load.address, is_load=True)
-        varies = any(self._vectors.axis in self._kernel.dependencies[arg] for arg in load.args)
-        return Access.LANES if varies or self._vectors.step(load.address) not in (0, 1) else Access.WHOLE
-
     def load(self, load: Load, lanes: int) -> str:
         """An expression of the type in memory."""
-        kind, key = self.kind_of(load), (load.buffer, load.address)
+        kind, key = load_access(self._kernel, self._vectors, load), (load.buffer, load.address)
         if kind in (Access.WHOLE, Access.LANES):
             return self._read(load, lanes, kind)
         if key not in self._staged:
@@ -50,15 +44,12 @@ class Accesses:
         return self._staged[key]
 
     def _read(self, load: Load, lanes: int, kind: Access) -> str:
-        type, step = (
-            self._loops.library.type(memory_type(load.dtype, lanes)),
-            self._vectors.step(load.address),
-        )
+        type = self._loops.library.type(memory_type(load.dtype, lanes))
+        step = self._vectors.step(load.address)
         terms = list(zip(load.args, load.scales, strict=True))
         varying = [term for term in terms if self._vectors.axis in self._kernel.dependencies[term[0]]]
-        offset = offset_of(
-            load.address, (f"x{arg} * {scale}" for arg, scale in terms if (arg, scale) not in varying)
-        )
+        shared = (f"x{arg} * {scale}" for arg, scale in terms if (arg, scale) not in varying)
+        offset = offset_of(load.address, shared)
         if kind is Access.WHOLE:
             return f"*(const {type} *)(b{load.buffer} + {offset})"
         places = (
@@ -81,10 +72,8 @@ class Accesses:
     def _tile(self, buffer: int, address: Address, transposer: str) -> tuple[str, str]:
         """A new tile's element at the current position, and the statement that transposes the whole."""
         loops, outer, name = self._loops, self._kernel.outer, f"tile{len(self._staged)}"
-        type, length = (
-            memory_type(self._kernel.buffers[buffer], loops.lanes),
-            tile_length(self._kernel, address),
-        )
+        type = memory_type(self._kernel.buffers[buffer], loops.lanes)
+        length = tile_length(self._kernel, address)
         loops.array(name, type, length)
         rows = offset_of(Address(address.strides[:outer], address.offset))
         column = offset_of(Address((0,) * outer + address.strides[outer:]))

@@ -7,10 +7,10 @@ accumulates across rows, a second function that combines the threads' totals.
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from functrace.backends import cache
 from functrace.backends.c.expression import memory_type
 from functrace.backends.cpu.loops import Block, Loops
 from functrace.backends.cpu.reductions import BLOCK, Accumulation, RowReduction
@@ -176,7 +176,7 @@ class _Generator:
 @functools.lru_cache(maxsize=1024)
 def generate(kernel: Kernel, in_place: bool = False) -> CpuKernel:
     """With `in_place`, a pointwise kernel may be given the same memory to read and to write."""
-    name = f"{kernel.schedule}_{hashlib.sha256(repr((kernel, in_place)).encode()).hexdigest()[:16]}"
+    name = f"{kernel.schedule}_{cache.key_of(repr((kernel, in_place)))[:16]}"
     generator = _Generator(kernel, in_place)
     functions = [generator.rows_function(name)]
     if generator.accumulations:

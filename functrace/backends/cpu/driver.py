@@ -13,22 +13,17 @@ from functrace.backends.cpu import arena, recycling, toolchain
 from functrace.backends.cpu.native import Pointer, Steps, load_kernels
 from functrace.backends.cpu.steps import ARENA_SLOT, NativePlan
 from functrace.backends.driver import Driver, Executable, NestedCompiler
-from functrace.compiler.plan import Plan, Step, plan_program
-from functrace.ir import CPU, Atom, Program, Var
-from functrace.ir.strides import Strides, contiguous_strides
+from functrace.compiler.plan import Plan, Step
+from functrace.ir import CPU, Atom, Var
 
 _TINY = 1 << 14
-
-
-def _plan_body(body: Program, strides: Sequence[Strides]) -> Plan:
-    return plan_program(body, strides, [contiguous_strides(output.shape) for output in body.outputs], "cpu")
 
 
 class CpuDriver(Driver):
     def __init__(self, plan: Plan, compile_nested: NestedCompiler) -> None:
         super().__init__(plan, compile_nested)
         self._toolchain = toolchain.current()
-        self._native = NativePlan(plan, _plan_body)
+        self._native = NativePlan(plan)
         with progress.doing("building", len({kernel.name for kernel in self._native.kernels}), "kernel"):
             self._libraries = load_kernels(self._toolchain, self._native.kernels)
         self._arena = self._native.arena

@@ -9,31 +9,15 @@ from functrace.backends.c.library import ARITY, PORTABLE, CType, Library
 from functrace.backends.cpu import host, transposition
 
 # The SLEEF functions that are accurate over their whole range, with their error bound in tenths of an ulp.
-_SLEEF = {"erfc": "u15", "hypot": "u05"} | dict.fromkeys(
-    (
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "tanh",
-        "erf",
-        "pow",
-    ),
-    "u10",
-)
-_SHUFFLE = """#if defined(__clang__) || __GNUC__ >= 12
-#define SHUFFLE(x, type, ...) __builtin_shufflevector(x, x, __VA_ARGS__)
+_WITHIN_AN_ULP = "exp exp2 expm1 log log2 log10 sin cos tan asin acos atan atan2 tanh erf pow"
+_SLEEF = {"erfc": "u15", "hypot": "u05"} | dict.fromkeys(_WITHIN_AN_ULP.split(), "u10")
+# MIX picks lanes from two vectors, by positions of the integer `type`. CONCAT gives a `type` twice as wide.
+_SHUFFLES = """#if defined(__clang__) || __GNUC__ >= 12
+#define CONCAT(a, b, type, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#define MIX(a, b, type, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define SHUFFLE(x, type, ...) __builtin_shuffle(x, (type){__VA_ARGS__})
+#define CONCAT(a, b, type, ...) ({ union { __typeof__(a) halves[2]; type whole; } u = {{a, b}}; u.whole; })
+#define MIX(a, b, type, ...) __builtin_shuffle(a, b, (type){__VA_ARGS__})
 #endif"""
 
 
@@ -53,7 +37,7 @@ class CpuLibrary(Library):
         if name.startswith("across_"):
             return self._horizontal(name, type)
         if name in transposition.TEMPLATES:
-            self.declarations.setdefault("MIX", transposition.MACROS)
+            self.declarations.setdefault("MIX", _SHUFFLES)
             for part in transposition.vector_types(type):
                 self.type(part)
             return transposition.TEMPLATES[name](type)
@@ -88,9 +72,9 @@ class CpuLibrary(Library):
 
     def _horizontal(self, name: str, type: CType) -> str:
         """`across_add` and its like combine a vector's lanes pairwise."""
-        self.declarations.setdefault("SHUFFLE", _SHUFFLE)
+        self.declarations.setdefault("MIX", _SHUFFLES)
         combiner, steps = name.removeprefix("across_"), []
         for bit in reversed(range(type.lanes.bit_length() - 1)):
             partners = ", ".join(str(lane ^ (1 << bit)) for lane in range(type.lanes))
-            steps.append(f"  x = {combiner}(x, SHUFFLE(x, I, {partners}));\n")
+            steps.append(f"  x = {combiner}(x, MIX(x, x, I, {partners}));\n")
         return f"S {name}(T x) {{\n{''.join(steps)}  return x[0];\n}}"

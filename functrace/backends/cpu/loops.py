@@ -10,8 +10,8 @@ from functrace.backends.c.expression import Expressions, register_type
 from functrace.backends.c.library import CType
 from functrace.backends.cpu.accesses import Accesses, offset_of
 from functrace.backends.cpu.library import CpuLibrary
-from functrace.backends.cpu.vectorize import Access, choose_vectors, cost_of
-from functrace.compiler.kernel import Apply, Check, Constant, Convert, Kernel, Load, Position
+from functrace.backends.cpu.vectorize import Access, choose_vectors, cost_of, load_access
+from functrace.compiler.kernel import Check, Constant, Kernel, Load, Position
 
 # A value that a later pass over the row needs is kept if it costs more than this to compute again,
 _CHEAPER_THAN_KEEPING = 4
@@ -196,7 +196,9 @@ class Loops:
             if each in self._kept:
                 cost += 1
                 continue
-            is_gathered = isinstance(value, Load) and self.accesses.kind_of(value) is Access.LANES
+            is_gathered = (
+                isinstance(value, Load) and load_access(self.kernel, self.vectors, value) is Access.LANES
+            )
             cost += self.lanes if is_gathered else cost_of(value)
             pending += value.args
         return cost > _CHEAPER_THAN_KEEPING
@@ -209,19 +211,10 @@ class Loops:
             return self.c.loaded(self.accesses.load(value, type.lanes), value.dtype, type.lanes)
         if isinstance(value, Position):
             first = self.c.splat(offset_of(value.address), type)
-            return (
-                first
-                if type.lanes == 1
-                else f"{first} + {self._ramp(type, self.vectors.step(value.address))}"
-            )
+            step = self.vectors.step(value.address)
+            return first if type.lanes == 1 else f"{first} + {self._ramp(type, step)}"
         operands = [self._widened(arg, type.lanes) for arg in value.args]
-        source = self.kernel.body[value.args[-1]].dtype
-        if isinstance(value, Apply):
-            return self.c.apply(value, source, type.lanes, operands)
-        if isinstance(value, Convert):
-            return self.c.convert(operands[0], source, value.dtype, type.lanes)
-        assert isinstance(value, Check), f"{value} is used before its pass"
-        return self.c.call("select({1}, {0}, k(0))", type, *operands)
+        return self.c.computed(value, self.kernel.body[value.args[-1]].dtype, type.lanes, operands)
 
     def _record_failure(self, number: int, check: Check) -> str:
         """Failures are gathered without a branch, and reported when the thread is done."""

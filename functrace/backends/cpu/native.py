@@ -13,8 +13,8 @@ import torch
 
 from functrace.backends.cpu.codegen import CpuKernel, joined_source
 from functrace.backends.cpu.toolchain import Toolchain, Unit
+from functrace.backends.driver import reported_error
 from functrace.ir import Equation
-from functrace.ir.evaluate import CheckFailure
 
 # Starting the compiler takes about as long as compiling this much source does.
 _SOURCE_PER_PROCESS = 3000
@@ -115,13 +115,4 @@ def _entry_points(runtime: ctypes.CDLL) -> tuple[Any, Any]:
 def _error(failure: _Failure, checks: Sequence[Equation]) -> Exception:
     if failure.check < 0:
         return MemoryError("functrace could not allocate a kernel's working memory")
-    check = checks[failure.check - 1]
-    dtype = check.outputs[0].dtype
-    culprit = (
-        failure.real
-        if dtype.is_floating_point
-        else bool(failure.whole)
-        if dtype == torch.bool
-        else failure.whole
-    )
-    return CheckFailure(check.params["error"], check.params["message"].format(culprit)).at(check)
+    return reported_error(checks[failure.check - 1], failure.whole, failure.real)

@@ -72,10 +72,8 @@ class RowReduction(_Reduction):
             self.loops.line(self._carry(level))
         total, type = self._partials[-1], self.type
         if self.loops.vector_axis in self.value.over:
-            total, type = (
-                self.c.call(f"across_{self.value.combiner}({{0}})", type, total),
-                CType(type.element),
-            )
+            total = self.c.call(f"across_{self.value.combiner}({{0}})", type, total)
+            type = CType(type.element)
         self.loops.define(self.number, self.result(total, type))
 
 

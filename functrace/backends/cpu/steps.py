@@ -18,18 +18,17 @@ from functrace.compiler.donation import reused_arguments
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.kinds import VIEWS
 from functrace.compiler.layouts import Place, viewed
-from functrace.compiler.plan import Call, Plan, Step
+from functrace.compiler.plan import Call, Plan, Step, plan_program
 from functrace.ir import CPU, Atom, Literal, Program, Shape, Var
 from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.strides import Strides, contiguous_strides, same_strides
+from functrace.transforms.flags import parts
 from functrace.transforms.scan import scan_p
 
 ARENA_SLOT = 1
 # The address of a stored value's first element.
 Locator = Callable[[Var], Pointer]
 Encoder = Callable[[Steps, Locator], None]
-Planner = Callable[[Program, Sequence[Strides]], Plan]
-
 _BYTES_PER_THREAD = 1 << 17
 _ADVANCES, _CARRY_IN, _CARRY_OUT = range(3)
 
@@ -37,12 +36,11 @@ _ADVANCES, _CARRY_IN, _CARRY_OUT = range(3)
 class NativePlan:
     """A plan's native steps, the kernels that they need, and the arena for its temporaries."""
 
-    def __init__(self, plan: Plan, plan_body: Planner) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.kernels: list[CpuKernel] = []
         self.places = dict(plan.places)
         self.reused = reused_arguments(plan, plan.donated) if plan.donated else {}
-        self._plan_body = plan_body
         self._encoders: dict[int, Encoder] = {}
         self.work = 0  # in elements, by which a loop paces its polls for Ctrl-C
         for step in plan.steps:
@@ -156,14 +154,11 @@ class NativePlan:
     ) -> Encoder | None:
         if has_budget(body):
             return None
-        fixed, initial, stacks = (
-            call.reads[:consts],
-            call.reads[consts : consts + carries],
-            call.reads[consts + carries :],
-        )
+        fixed, initial, stacks = parts(call.reads, consts, carries)
         strides = [*map(self._strides, fixed), *(contiguous_strides(x.shape) for x in initial)]
+        strides += (self._strides(x)[1:] for x in stacks)
         inner = NativePlan(
-            self._plan_body(body, strides + [self._strides(x)[1:] for x in stacks]), self._plan_body
+            plan_program(body, strides, [contiguous_strides(x.shape) for x in body.outputs], "cpu")
         )
         results = inner.result_bases()
         if results is None or not length:

@@ -6,13 +6,6 @@ from functrace.backends.c.library import CType
 
 # Columns moved at once. Four floats fill the 128 bits within which every instruction set shuffles quickly.
 QUAD = 4
-MACROS = """#if defined(__clang__) || __GNUC__ >= 12
-#define JOIN(a, b, type, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#define MIX(a, b, type, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define JOIN(a, b, type, ...) ({ union { __typeof__(a) halves[2]; type whole; } u = {{a, b}}; u.whole; })
-#define MIX(a, b, type, ...) __builtin_shuffle(a, b, (type){__VA_ARGS__})
-#endif"""
 
 
 def vector_types(type: CType) -> list[CType]:
@@ -44,7 +37,7 @@ def _joined(type: CType, row: int) -> str:
         return f"*(const {type} *)(rows + {row} * pitch)"
     half = CType(type.element, type.lanes // 2)
     order = ", ".join(map(str, range(type.lanes)))
-    return f"JOIN({_joined(half, row)}, {_joined(half, row + half.lanes)}, {type}, {order})"
+    return f"CONCAT({_joined(half, row)}, {_joined(half, row + half.lanes)}, {type}, {order})"
 
 
 def _function(signature: str, lines: list[str]) -> str:

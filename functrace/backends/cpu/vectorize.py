@@ -72,6 +72,13 @@ def access_of(kernel: Kernel, vectors: Vectors, address: Address, is_load: bool)
     return Access.TILE if is_short and vectors.axis in kernel.outer_axes else Access.LANES
 
 
+def load_access(kernel: Kernel, vectors: Vectors, load: Load) -> Access:
+    if not load.args:
+        return access_of(kernel, vectors, load.address, is_load=True)
+    varies = any(vectors.axis in kernel.dependencies[arg] for arg in load.args)
+    return Access.LANES if varies or vectors.step(load.address) not in (0, 1) else Access.WHOLE
+
+
 def _lanes(kernel: Kernel, axis: int) -> int:
     """As many as fit a register in the widest type that varies along `axis`, and fit the axis.
 
@@ -93,9 +100,9 @@ def _cost(kernel: Kernel, vectors: Vectors) -> float:
     trips = [vectors.trips(kernel, each) for each in range(len(kernel.sizes))]
 
     def runs(axes: frozenset[int]) -> int:
-        return math.prod(
-            trips if not axes.isdisjoint(kernel.inner_axes) else trips[: kernel.outer] if axes else ()
-        )
+        if axes.isdisjoint(kernel.inner_axes):
+            return math.prod(trips[: kernel.outer]) if axes else 1
+        return math.prod(trips)
 
     def moving(address: Address, axes: frozenset[int], access: Access) -> float:
         if access is Access.TILE:
@@ -108,18 +115,14 @@ def _cost(kernel: Kernel, vectors: Vectors) -> float:
         for _, address, _ in kernel.stores
     )
     for value, axes in zip(kernel.body, kernel.dependencies, strict=True):
-        if isinstance(value, Load) and value.args:
-            is_whole = vectors.step(value.address) in (0, 1)
-            is_whole &= not any(axis in kernel.dependencies[arg] for arg in value.args)
-            total += moving(value.address, axes, Access.WHOLE if is_whole else Access.LANES)
-        elif isinstance(value, Load):
-            total += moving(value.address, axes, access_of(kernel, vectors, value.address, is_load=True))
+        if isinstance(value, Load):
+            total += moving(value.address, axes, load_access(kernel, vectors, value))
         elif kernel.reduces_row(value):
             total += math.prod(trips) + runs(axes) * _HORIZONTAL_COST * (axis in kernel.inner_axes)
+        elif kernel.accumulates(value):
+            total += runs(axes | kernel.dependencies[value.args[0]]) * cost_of(value)
         else:
-            total += runs(
-                axes | kernel.dependencies[value.args[0]] if kernel.accumulates(value) else axes
-            ) * cost_of(value)
+            total += runs(axes) * cost_of(value)
     return total
 
 

@@ -10,62 +10,23 @@ from __future__ import annotations
 import ctypes
 import functools
 import itertools
-import math
 import os
 import struct
 import threading
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import torch
 
-from functrace.backends.c.expression import memory_type
 from functrace.backends.cuda.device import Gpu
 from functrace.backends.cuda.launcher import Launcher
-from functrace.backends.cuda.library import CudaExpressions, CudaLibrary
-from functrace.backends.cuda.source import CudaKernel, Parameter, cuda_kernel
-from functrace.compiler.kernel import Constant
+from functrace.backends.cuda.repair import Repair, repair_kernel
+from functrace.backends.driver import reported_error
 from functrace.ir import Equation
-from functrace.ir.evaluate import CheckFailure, scalar_tensor
-from functrace.ir.promotion import REAL_PART
+from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.strides import is_dense, same_strides
 
 # Two addresses for each must fit in the 4 KiB of a kernel's parameters.
 _REPAIRS_PER_LAUNCH = 200
-_THREADS = 256
-
-
-class Repair(NamedTuple):
-    """A dense tensor to fill with NaN, or else to overwrite with the next operand."""
-
-    dtype: torch.dtype
-    numel: int
-    copies: bool
-
-
-def repair_kernel(repairs: Sequence[Repair], architecture: int, processors: int) -> CudaKernel:
-    """It does nothing unless the flag, its first operand, is up."""
-    library = CudaLibrary(architecture)
-    c = CudaExpressions(library)
-    blocks = min(processors, -(-max(repair.numel for repair in repairs) // _THREADS))
-    parameters = [Parameter("failed", 0, torch.int32, "read")]
-    lines = ["  if (!*failed) return;", f"  const long long first = blockIdx.x * {_THREADS} + threadIdx.x;"]
-    for dtype, numel, copies in repairs:
-        element = torch.uint8 if copies else REAL_PART.get(dtype, dtype)
-        count = numel * dtype.itemsize * 8 // memory_type(element).bits
-        target = len(parameters)
-        parameters.append(Parameter(f"b{target}", target, element, "written"))
-        if copies:
-            parameters.append(Parameter(f"b{target + 1}", target + 1, element, "read"))
-        value = (
-            f"b{target + 1}[i]"
-            if copies
-            else c.stored(c.constant(Constant(element, (), repr(math.nan))), element, 1)
-        )
-        lines.append(
-            f"  for (long long i = first; i < {count}; i += {blocks * _THREADS}) b{target}[i] = {value};"
-        )
-    return cuda_kernel("repair", library, parameters, lines, blocks, _THREADS)
 
 
 def is_debugging() -> bool:
@@ -107,11 +68,8 @@ class Failures:
             self.flag.zero_()
             self.gpu.synchronize()
         if site:  # or another thread has raised it
-            check = self._checks[site][number]
-            dtype = check.outputs[0].dtype
-            real = struct.unpack("d", struct.pack("q", bits))[0]
-            culprit = real if dtype.is_floating_point else bool(bits) if dtype == torch.bool else bits
-            error = CheckFailure(check.params["error"], check.params["message"].format(culprit)).at(check)
+            (real,) = struct.unpack("d", struct.pack("q", bits))
+            error = reported_error(self._checks[site][number], bits, real)
             if not is_debugging():
                 error.add_note(
                     "A GPU kernel of an earlier call found this. FUNCTRACE_CUDA_DEBUG=1 raises at once."

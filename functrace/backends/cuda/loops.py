@@ -14,7 +14,7 @@ from functrace.backends.cuda.accesses import Access
 from functrace.backends.cuda.layout import Layout
 from functrace.backends.cuda.library import CudaExpressions, CudaLibrary
 from functrace.backends.cuda.passes import Rows, closure
-from functrace.compiler.kernel import Address, Apply, Check, Constant, Convert, Load, Position, Store
+from functrace.compiler.kernel import Address, Check, Constant, Load, Position, Store
 
 _UNROLL = 4
 
@@ -266,10 +266,4 @@ class Loops:
             )
             return self.c.loaded(element, value.dtype, 1)
         operands = [self.names[arg] for arg in value.args]
-        source = self.kernel.body[value.args[-1]].dtype
-        if isinstance(value, Apply):
-            return self.c.apply(value, source, 1, operands)
-        if isinstance(value, Convert):
-            return self.c.convert(operands[0], source, value.dtype, 1)
-        assert isinstance(value, Check), f"{value} is used before its pass"
-        return self.c.call("select({1}, {0}, k(0))", register_type(value.dtype), *operands)
+        return self.c.computed(value, self.kernel.body[value.args[-1]].dtype, 1, operands)

@@ -77,9 +77,8 @@ def _attempt(
 def _remembered(
     program: Program, strides: tuple[Strides, ...], results: Results, device_type: str | None
 ) -> Plan:
-    return _planned(
-        program, program.limit if isinstance(program, Limited) else None, strides, results, device_type
-    )
+    limit = program.limit if isinstance(program, Limited) else None  # which a program's equality ignores
+    return _planned(program, limit, strides, results, device_type)
 
 
 # Bodies are planned to learn their size, and pullbacks to refuse them early, before the backend asks for them.
@@ -107,13 +106,12 @@ def _planned(
     # Each attempt went on from the last one's program, without its reruns, which fusing again would disturb.
     for goal, part in reversed(list(zip(goals, parts, strict=True))[:-1]):
         fit = search_in(part).rescheduled(plan, goal.limit, may_unfuse=False)
-        plan = (
-            fit if fit.peak <= goal.limit else search_in(part).rescheduled(plan, 0, may_unfuse=False)
-        ).plan
+        if fit.peak > goal.limit:
+            fit = search_in(part).rescheduled(plan, 0, may_unfuse=False)
+        plan = fit.plan
     peaks = [(search_in(part).peak(plan), goal, part) for goal, part in zip(goals, parts, strict=True)]
-    if missed := [
-        (peak, goal.region, part) for peak, goal, part in peaks if goal.region and peak > goal.limit
-    ]:
+    missed = [(peak, goal.region, part) for peak, goal, part in peaks if goal.region and peak > goal.limit]
+    if missed:
         peak, region, part = max(missed, key=lambda item: item[0])
         raise refusal(region, plan, peak, part, planner)
     for call in plan.nesting_calls:  # so that a budget inside a loop is refused before anything runs

@@ -23,9 +23,8 @@ def _product_operations(equation: Equation) -> int:
         return (4 if primitive is p.attention else 10) * q.type.numel * k.shape[2]
     if primitive in (p.convolution, p.convolution_input, p.convolution_weight):
         (first, second), (result,) = operands, equation.outputs
-        w, y = {p.convolution: (second, result), p.convolution_input: (first, second)}.get(
-            primitive, (result, second)
-        )
+        roles = {p.convolution: (second, result), p.convolution_input: (first, second)}
+        w, y = roles.get(primitive, (result, second))
         return 2 * y.type.numel * math.prod(w.shape[1:])
     return 0
 

@@ -66,9 +66,8 @@ class Graph:
         for position, time in enumerate(forward, 1):
             blocks[-1].append(time)
             # Row statistics and the like neither make a checkpoint nor decide where a plateau has its minima.
-            if cuts[position] <= min(
-                1.1 * cuts[position - 1], 1.1 * cuts[position + 1], 64 * passed_on[time]
-            ):
+            before, here, after = cuts[position - 1 : position + 2]
+            if here <= min(1.1 * before, 1.1 * after, 64 * passed_on[time]):
                 blocks.append([])
         return blocks
 

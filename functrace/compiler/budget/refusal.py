@@ -8,15 +8,9 @@ from functrace.compiler.kinds import VIEWS
 from functrace.compiler.plan import Call, Plan
 from functrace.errors import BudgetError
 from functrace.ir import Equation, Region, Var
+from functrace.ir.wording import size_text
 
 _LISTED = 5
-
-
-def size_text(nbytes: float) -> str:
-    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.2f} {unit}"
-    return f"{nbytes} bytes"
 
 
 def _alive_at_peak(plan: Plan, part: Part, planner: Planner) -> list[tuple[Var, Equation]]:

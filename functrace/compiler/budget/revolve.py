@@ -117,10 +117,8 @@ def _run(
                 if position < wanted:
                     values = carry + [generator.get_state() for generator in generators]
                     slot = len(snapshots) - 1
-                    snapshots.append(
-                        (position, [s[slot].copy_(x) for s, x in zip(stores, values, strict=True)])
-                    )
-                    del values
+                    values = [store[slot].copy_(x) for store, x in zip(stores, values, strict=True)]
+                    snapshots.append((position, values))
             index = indices[wanted]
             own = [*later_consts, *later, *[x[index] for x in later_xs]]
             results = evaluate(step, [*consts, *carry, *[x[index] for x in xs], *own])

@@ -11,7 +11,6 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from functrace import primitives as p
 from functrace.compiler.budget.costs import operations
@@ -155,9 +154,8 @@ class _Stages:
 
     def is_affordable(self) -> bool:
         work = {equation: operations(equation) for equation in self.loops}
-        return sum(work[e] * len(loops) for e, loops in self.loops.items()) <= _MAX_DUPLICATION * sum(
-            work.values()
-        )
+        in_loops = sum(work[equation] * len(loops) for equation, loops in self.loops.items())
+        return in_loops <= _MAX_DUPLICATION * sum(work.values())
 
     def whole_bytes(self) -> int:
         values = {*self._links.temporaries(self.levels), *(self.stored - self._links.results)}
@@ -205,11 +203,6 @@ def _rewritten(program: Program, stages: _Stages, part: Part) -> Program:
     return checked(program.replace(equations=equations))
 
 
-class _Choice(NamedTuple):
-    whole_bytes: int
-    stages: _Stages
-
-
 def split_programs(program: Program, part: Part) -> Iterator[Program]:
     """`program` split as far as its best axis reaches, and then split only around its largest values.
 
@@ -232,9 +225,9 @@ def split_programs(program: Program, part: Part) -> Iterator[Program]:
             if any(len(loops) > 1 for loops in stages.loops.values()):
                 stages = _Stages(links, axis, heavy, stages.hurried())
             if axis and stages.is_affordable():
-                choices.append(_Choice(stages.whole_bytes(), stages))
-        best = min(choices, key=lambda choice: choice.whole_bytes, default=None)
+                choices.append(stages)
+        best = min(choices, key=_Stages.whole_bytes, default=None)
         unsplit = sum(x.type.nbytes for x in links.temporaries(program.equations))
-        if best and best.whole_bytes < 0.9 * unsplit and best.stages.loops not in tried:
-            tried.append(best.stages.loops)
-            yield _rewritten(program, best.stages, part)
+        if best and best.whole_bytes() < 0.9 * unsplit and best.loops not in tried:
+            tried.append(best.loops)
+            yield _rewritten(program, best, part)
