@@ -30,7 +30,9 @@ def _ranks(name: str, group: dist.ProcessGroup | None) -> Ranks:
             "Start the processes with `torchrun --nproc-per-node 2 script.py`, and in each of them first call "
             'torch.distributed.init_process_group("gloo"), or "nccl" for CUDA tensors.'
         )
-        raise BackendError(located(f"{name} needs a process group, and none has been started.", None, advice))
+        raise BackendError(
+            located(f"{name} needs a process group, and none has been started.", advice=advice)
+        )
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError(located(f"Rank {dist.get_rank()} called {name} on a group that it is not in."))
     if not isinstance(group, dist.ProcessGroup | None):
@@ -72,9 +74,8 @@ def _axes(
     for position, x in enumerate(tensors):
         if not (-x.ndim <= dim < x.ndim and fits(x.shape[dim])):
             path = pytrees.leaf_paths(tree, "tree")[position]
-            raise StructureError(
-                located(f"{name} needs a dimension {dim}{need}, but {path} is {type_of(x)}.")
-            )
+            message = f"{name} needs a dimension {dim}{need}, but {path} is {type_of(x)}."
+            raise StructureError(located(message))
     return [dim % x.ndim for x in tensors]
 
 

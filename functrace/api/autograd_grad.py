@@ -146,9 +146,8 @@ def _hidden_path(trace: Trace, inputs: Sequence[torch.Tensor], outputs: Sequence
 def _cotangent(trace: Trace, position: int, output: Atom, given: torch.Tensor | None) -> Atom:
     if given is None:
         if output.type.numel != 1 or output.dtype not in FLOAT:
-            raise DifferentiationError(
-                located("grad can be implicitly created only for real scalar outputs.")
-            )
+            message = "grad can be implicitly created only for real scalar outputs."
+            raise DifferentiationError(located(message))
         return full_like(output, 1)
     cotangent = trace.read(given)
     if cotangent.shape != output.shape or cotangent.dtype.is_complex != output.dtype.is_complex:
@@ -170,9 +169,8 @@ def _grad(
     **__: Any,
 ) -> tuple[torch.Tensor | None, ...]:
     if is_grads_batched:
-        raise UnsupportedError(
-            located("functrace cannot trace is_grads_batched=True.", advice="Use functrace.jacrev.")
-        )
+        message = "functrace cannot trace is_grads_batched=True."
+        raise UnsupportedError(located(message, advice="Use functrace.jacrev."))
     trace = current_trace()
     trace.mark()
     trace.has_derivatives = True
@@ -181,9 +179,8 @@ def _grad(
         raise DifferentiationError(located("One of the differentiated Tensors does not require grad."))
     if any(isinstance(x, Literal) for x in xs):
         advice = "Call .requires_grad_() on a clone of it."
-        raise UnsupportedError(
-            located("torch.autograd.grad cannot tell this constant from others.", advice=advice)
-        )
+        message = "torch.autograd.grad cannot tell this constant from others."
+        raise UnsupportedError(located(message, advice=advice))
     if path := _hidden_path(trace, inputs, ys):
         message = f"torch.autograd.grad cannot follow a path that {path}."
         advice = "Compute the tensors on that path here, detach them, or use functrace.grad."

@@ -132,9 +132,8 @@ def while_loop(cond_fn: Function, body_fn: Function, init: Any) -> Any:
         lambda *state: _predicate(cond_fn(carry.build(state)), "The result of cond_fn"),
     )
     if test.staged.writes:
-        raise UnsupportedError(
-            located("cond_fn cannot write to a captured tensor.", advice="Do it in body_fn.")
-        )
+        message = "cond_fn cannot write to a captured tensor."
+        raise UnsupportedError(located(message, advice="Do it in body_fn."))
     closure = Closure(body, test)
     closure.require_loopable(carry.tensors)
 

@@ -149,9 +149,8 @@ class _CustomFunction(Wrapper):
             bound.apply_defaults()
             args, kwargs = bound.args, {key: value for key, value in keywords.items() if key in bound.kwargs}
         if kwargs:
-            raise TypeError(
-                located(f"{self.name} has a custom rule, which cannot take keyword-only {[*kwargs]}.")
-            )
+            message = f"{self.name} has a custom rule, which cannot take keyword-only {[*kwargs]}."
+            raise TypeError(located(message))
         return args
 
     def _apply(self, traced: _Call) -> list[torch.Tensor]:
@@ -176,9 +175,8 @@ class _CustomFunction(Wrapper):
         The program takes the equation's operands, its results, and any placeholders that `rule` makes.
         """
         if self.forward is None:
-            raise DifferentiationError(
-                located(f"{self.name} is a {type(self).__name__} with no rule defined.")
-            )
+            message = f"{self.name} is a {type(self).__name__} with no rule defined."
+            raise DifferentiationError(located(message))
 
         def body(trace: Trace) -> Any:
             trace.unreadable_draws = UNREADABLE
@@ -200,9 +198,8 @@ class _CustomFunction(Wrapper):
             program.inputs, count, len(program.inputs) - count - len(staged.captured)
         )
         unused = map(Var, traced.primal.program.input_types[count:])
-        return Program(
-            [*arguments, *unused, *captured, *stand_ins], program.equations, program.outputs
-        ), staged.captured
+        inputs = [*arguments, *unused, *captured, *stand_ins]
+        return Program(inputs, program.equations, program.outputs), staged.captured
 
     def _trace_rule(self, traced: _Call) -> tuple[Derivative, list[torch.Tensor]]:
         raise NotImplementedError

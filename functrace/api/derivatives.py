@@ -88,9 +88,8 @@ def jvp(
     With `has_aux`, `f` returns `(output, aux)` and the result is `(output, tangent, aux)`.
     """
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
-        raise StructureError(
-            located("jvp takes the primals and the tangents as tuples, one item per argument.")
-        )
+        message = "jvp takes the primals and the tangents as tuples, one item per argument."
+        raise StructureError(located(message))
     traced = differentiate(f, primals, {}, range(len(primals)), has_aux)
     program, count = derived(jvp_program, traced.program, traced.active, traced.wanted), sum(traced.wanted)
     operands = traced.operands + traced.inputs.leaves(tuple(tangents), "tangents", "the primals")
@@ -199,9 +198,8 @@ def linear_transpose(f: Function, *primals: Any) -> Function:
     """
     traced = differentiate(f, primals, {}, range(len(primals)), has_aux=False)
     if traced.staged.writes:
-        raise DifferentiationError(
-            located("linear_transpose needs a function that does not write to its inputs.")
-        )
+        message = "linear_transpose needs a function that does not write to its inputs."
+        raise DifferentiationError(located(message))
     program = derived(_transpose, traced.program, traced.active, traced.wanted)
     kept = Kept(reject(traced.operands, traced.active))
     return _cotangent_map(program, kept, traced.output, traced.inputs, "auto")

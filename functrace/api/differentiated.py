@@ -24,9 +24,8 @@ Argnums = int | tuple[int, ...]
 def positions_of(argnums: Argnums, count: int) -> list[int]:
     numbers = [argnums] if isinstance(argnums, int) else list(argnums)
     if not all(isinstance(number, int) and -count <= number < count for number in numbers):
-        raise StructureError(
-            located(f"argnums={argnums} does not fit a call with {count} positional arguments.")
-        )
+        message = f"argnums={argnums} does not fit a call with {count} positional arguments."
+        raise StructureError(located(message))
     positions = [number % count for number in numbers]
     if len(set(positions)) < len(positions):
         raise StructureError(located(f"argnums={argnums} names an argument twice."))
@@ -66,12 +65,7 @@ class Differentiated(NamedTuple):
     def gradient_strides(self) -> tuple[Strides, ...]:
         """A gradient lies in memory as its argument does, so that an update reads both in step."""
         chosen = itertools.compress(self.operands, self.active)
-        return tuple(
-            [
-                x.stride() if x.is_contiguous() else preserved_strides(tuple(x.shape), x.stride())
-                for x in chosen
-            ]
-        )
+        return tuple(map(_dense_like, chosen))
 
     @property
     def output(self) -> TangentTree:
@@ -85,6 +79,10 @@ class Differentiated(NamedTuple):
         leaves = self.staged.result_leaves[: self.staged.result_tree.child(0).num_leaves]
         flags = [_has_derivative(leaf) for leaf in leaves if type(leaf) is Computed]
         return (*flags, *[False] * (len(self.program.outputs) - len(flags)))
+
+
+def _dense_like(x: torch.Tensor) -> Strides:
+    return x.stride() if x.is_contiguous() else preserved_strides(tuple(x.shape), x.stride())
 
 
 def _has_derivative(leaf: Any) -> bool:
@@ -104,9 +102,8 @@ def differentiate(
     chosen = [pytrees.is_differentiable(leaf) for leaf in leaves]
     if not any(chosen):
         advice = "Only floating-point and complex tensors, arrays and numbers have derivatives."
-        raise DifferentiationError(
-            located("No leaf of the differentiated arguments is a float.", advice=advice)
-        )
+        message = "No leaf of the differentiated arguments is a float."
+        raise DifferentiationError(located(message, advice=advice))
     marked = [(pytrees.as_tensor(x) if flag else x, flag) for x, flag in zip(leaves, chosen, strict=True)]
     others = [None if position in positions else arg for position, arg in enumerate(args)]
     rest, rest_tree = pytrees.flatten_arguments((others, kwargs))
@@ -118,9 +115,8 @@ def differentiate(
             args[position] = arg
         result = function(*args, **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise DifferentiationError(
-                located("With has_aux=True the function must return a pair (output, aux).")
-            )
+            message = "With has_aux=True the function must return a pair (output, aux)."
+            raise DifferentiationError(located(message))
         output, aux = result if has_aux else (result, None)
         check_output(output)
         return output, aux

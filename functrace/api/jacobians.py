@@ -20,9 +20,8 @@ def _require_real(tangents: TangentTree, root: str) -> None:
         if type and type.dtype.is_complex:
             path = pytrees.leaf_paths(tangents.tree, root)[position]
             advice = "Split it into its real and imaginary parts, or use jvp or vjp."
-            raise DifferentiationError(
-                located(f"A Jacobian needs real values, but {path} is {type}.", None, advice)
-            )
+            message = f"A Jacobian needs real values, but {path} is {type}."
+            raise DifferentiationError(located(message, advice=advice))
 
 
 def _jacobian(

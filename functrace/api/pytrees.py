@@ -106,9 +106,8 @@ def _is_numeric_array(leaf: Any) -> bool:
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:
     if hasattr(array, "mask"):
-        raise UnsupportedError(
-            located("A tensor cannot hold a masked array.", advice="Pass array.filled(...).")
-        )
+        message = "A tensor cannot hold a masked array."
+        raise UnsupportedError(located(message, advice="Pass array.filled(...)."))
     aligned = array.flags.aligned and all(
         stride >= 0 and stride % array.itemsize == 0 for stride in array.strides
     )
@@ -169,9 +168,8 @@ def match_leaves(
         found = type_of(leaf) if isinstance(leaf, torch.Tensor) else type(leaf).__name__
         if found != wanted:
             path = leaf_paths(structure, name)[position]
-            raise StructureError(
-                located(f"{path} is {found}, but it must be {wanted} to match {of}.", advice=advice)
-            )
+            message = f"{path} is {found}, but it must be {wanted} to match {of}."
+            raise StructureError(located(message, advice=advice))
         leaves[position] = leaf
     return leaves
 

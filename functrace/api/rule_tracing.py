@@ -57,9 +57,8 @@ def attempt(name: str, trace_rule: Callable[[], T]) -> T | FailedDerivative:
 def require_pure(staged: Staged, what: str) -> None:
     if staged.writes:
         advice = "Clone the tensor first, or return the new value."
-        raise UnsupportedError(
-            located(f"{what} cannot write to its arguments or to captured tensors.", None, advice)
-        )
+        message = f"{what} cannot write to its arguments or to captured tensors."
+        raise UnsupportedError(located(message, advice=advice))
 
 
 def stage_backward(

@@ -117,9 +117,8 @@ def _check_writable(target: torch.Tensor, tracked: bool) -> None:
     if state.trace is None and tracked and torch.is_grad_enabled() and target.requires_grad:
         base = target if target._base is None else target._base
         if base.is_leaf:
-            raise RuntimeError(
-                located("A leaf Variable that requires grad is being used in an in-place operation.")
-            )
+            message = "A leaf Variable that requires grad is being used in an in-place operation."
+            raise RuntimeError(located(message))
 
 
 def name_of(function: Function) -> str:

@@ -53,6 +53,11 @@ def same_strides(shape: Shape, left: Sequence[int], right: Sequence[int]) -> boo
     return 0 in shape or all(a == b or size == 1 for size, a, b in zip(shape, left, right, strict=True))
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements of memory from a tensor's first to its last. An empty dimension counts as one of size 1."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True) if size)
+
+
 def is_dense(shape: Shape, strides: Sequence[int]) -> bool:
     """Whether the elements fill a block of memory, with no gap and no overlap."""
     return same_strides(shape, strides, dense_strides(shape, memory_order(strides)))

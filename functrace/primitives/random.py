@@ -13,7 +13,7 @@ from functrace.ir import Atom, Effect, Equation, Primitive, TensorType, current_
 from functrace.ir.evaluate import CheckFailure
 from functrace.ir.origin import located
 from functrace.ir.random_state import RandomState
-from functrace.ir.strides import Strides, contiguous_strides, is_dense
+from functrace.ir.strides import Strides, contiguous_strides, is_dense, span
 from functrace.primitives.rules import Batching
 
 # (out, *operands, *arguments): fills `out` with the very call that eager makes, so the numbers are eager's.
@@ -38,7 +38,7 @@ def _result_strides(*_: TensorType, type: TensorType, strides: Strides, **__: An
 
 
 def _for_each_example(batching: Batching, type: TensorType, strides: Strides) -> dict[str, Any]:
-    extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(type.shape, strides, strict=True))
+    extent = span(type.shape, strides)
     return {"type": type.with_shape((batching.size, *type.shape)), "strides": (extent, *strides)}
 
 

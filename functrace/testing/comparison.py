@@ -11,6 +11,7 @@ import torch
 from functrace.api import pytrees
 from functrace.api.staging import Function
 from functrace.ir import TensorType
+from functrace.ir.strides import span
 
 # (rtol, atol) for results that differ by rounding alone, by the dtype's precision in bits.
 _ROUNDING = {16: (2e-2, 1e-3), 32: (1e-4, 1e-5), 64: (1e-7, 1e-9)}
@@ -23,7 +24,7 @@ def copied(leaf: Any) -> Any:
     if leaf.layout != torch.strided or leaf.is_nested or not leaf.numel():
         return leaf.clone()
     shape, strides, offset = leaf.shape, leaf.stride(), int(leaf.storage_offset())
-    extent = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    extent = offset + span(shape, strides)
     return leaf.as_strided((extent,), (1,), 0).clone().as_strided(shape, strides, offset)
 
 

@@ -15,6 +15,7 @@ from functrace.errors import FunctraceError
 from functrace.ir import Atom
 from functrace.ir.origin import located
 from functrace.ir.promotion import can_cast
+from functrace.ir.strides import span
 from functrace.ir.types import require
 from functrace.tracing import torch_internals
 from functrace.tracing.definitions import DEFINITIONS
@@ -186,8 +187,8 @@ def _as_eager_would(error: Exception, op: Op, args: Sequence[Any], kwargs: dict[
         if not isinstance(value, torch.Tensor):
             return 1.0 if isinstance(value, float) and type(value) is not float else value
         shape, strides, _ = Layout.of(value)
-        extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True) if size)
-        return torch.zeros(extent, dtype=value.dtype, device=value.device).as_strided(shape, strides)
+        memory = torch.zeros(span(shape, strides), dtype=value.dtype, device=value.device)
+        return memory.as_strided(shape, strides)
 
     line = located("")
     if not line or line not in str(error):

@@ -29,11 +29,8 @@ def _arithmetic(name: str, emit: Callable[[Atom, Atom], Atom | None]) -> tuple[A
             current_trace().mark()
             result = emit(_atom(left), _atom(right))
             if result is not None:
-                return (
-                    FloatTracer(current_trace().wrap(result))
-                    if result.dtype == torch.float64
-                    else _holds(result)
-                )
+                is_number = result.dtype == torch.float64
+                return FloatTracer(current_trace().wrap(result)) if is_number else _holds(result)
         elif any(issubclass(kind, torch.Tensor) for kind in kinds):
             return NotImplemented
         return getattr(operator, name)(concrete(left), concrete(right))

@@ -147,9 +147,8 @@ def _read_contents(function: Any, tensor: torch.Tensor, *args: Any, **kwargs: An
         and torch.is_grad_enabled()
         and not kwargs.get("force")
     ):
-        raise RuntimeError(
-            located("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy().")
-        )
+        message = "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy()."
+        raise RuntimeError(located(message))
     trace.mark()
     value = trace.concrete(trace.read(tensor))
     with torch_internals.untraced():

@@ -13,7 +13,7 @@ from functrace import primitives as p
 from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Shape
 from functrace.ir.origin import located
-from functrace.ir.strides import Strides, is_dense
+from functrace.ir.strides import Strides, is_dense, span
 from functrace.tracing import torch_internals
 from functrace.tracing.steps import Lookup
 from functrace.tracing.torch_internals import Op
@@ -40,8 +40,7 @@ class Footprint(NamedTuple):
     def end(self) -> int:
         if 0 in self.shape:
             return self.start
-        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return self.start + (last + 1) * self.dtype.itemsize
+        return self.start + span(self.shape, self.strides) * self.dtype.itemsize
 
     def meets(self, other: Footprint) -> bool:
         if self.space != other.space:
@@ -60,12 +59,10 @@ def _storage_start(tensor: torch.Tensor) -> tuple[Hashable, int]:
         storage = tensor._alias.storage
         return (storage, 0) if storage.source is None else _storage_start(storage.source)
     memory = tensor.untyped_storage()
+    if memory.resizable():
+        return torch_internals.storage_identity(tensor), 0
     # Memory shared with NumPy or DLPack can lie under several storages, so only its address identifies it.
-    return (
-        (torch_internals.storage_identity(tensor), 0)
-        if memory.resizable()
-        else (tensor.device, memory.data_ptr())
-    )
+    return tensor.device, memory.data_ptr()
 
 
 def floats(tensor: torch.Tensor | None) -> bool:

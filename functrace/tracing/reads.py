@@ -25,13 +25,8 @@ _ADVICE = "Use torch.where(condition, a, b), or functrace.cond."
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return (
-        tensor.resolve_conj()
-        .resolve_neg()
-        .clone(memory_format=torch.contiguous_format)
-        .view(-1)
-        .view(torch.uint8)
-    )
+    plain = tensor.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+    return plain.view(-1).view(torch.uint8)
 
 
 class Guard(NamedTuple):

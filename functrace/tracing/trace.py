@@ -337,9 +337,8 @@ class Trace:
             alias.storage.source is not None and not self._overlaps.is_alone(alias.storage)
         )
         if is_view and alias.value.type.numel:
-            raise UnsupportedError(
-                located("functrace cannot resize a view.", advice="Give it its final shape first.")
-            )
+            message = "functrace cannot resize a view."
+            raise UnsupportedError(located(message, advice="Give it its final shape first."))
         resized = self.wrap(value, strides)
         if alias.storage.source is not None and not alias.steps:
             resized._alias.storage = alias.storage

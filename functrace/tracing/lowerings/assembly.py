@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from functrace import primitives as p
-from functrace.ir import Atom, Shape, TensorType, zeros
+from functrace.ir import Atom, TensorType, zeros
 from functrace.ir.promotion import join
 from functrace.ir.strides import contiguous_strides, reshaped_strides
 from functrace.ir.types import require
@@ -18,14 +18,10 @@ from functrace.tracing.lowerings.copies import common_format, like_first, stride
 from functrace.tracing.lowerings.creation import filled
 from functrace.tracing.lowerings.operands import Value, axes_of, axis_of
 from functrace.tracing.lowerings.registry import Strided, contiguous, lowers
+from functrace.tracing.lowerings.shapes import flattened, resized
 from functrace.tracing.lowerings.views import unsqueezed
 from functrace.tracing.steps import Slice
 from functrace.tracing.trace import Trace
-
-
-def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
-    """`shape` with `sizes` in place of one of its dimensions."""
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 @lowers("cat", layout=common_format, casts_result=True)
@@ -131,7 +127,7 @@ def _rot90(trace: Trace, x: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) ->
 def _roll(x: Atom, shifts: Sequence[int], dims: Sequence[int] = ()) -> Atom | Strided:
     if dims:
         return _rolled(x, shifts, dims)
-    flat = _rolled(p.reshape(x, [x.type.numel]), shifts, [0])
+    flat = _rolled(flattened(x), shifts, [0])
     return Strided(p.reshape(flat, x.shape), contiguous_strides(x.shape))
 
 

@@ -12,6 +12,7 @@ from functrace.ir.types import FLOAT, require
 from functrace.tracing.lowerings.losses import MEAN, NONE, sum_all
 from functrace.tracing.lowerings.operands import cast_like, widened
 from functrace.tracing.lowerings.registry import lowers
+from functrace.tracing.lowerings.shapes import flattened
 
 _OUT_OF_BOUNDS = "Target {} is out of bounds."
 
@@ -39,7 +40,7 @@ class _Labels:
         self.class_weights = self.weights = None
         if weight is not None:
             if x.ndim > 2:
-                weight = p.reshape(weight, (weight.type.numel,))
+                weight = flattened(weight)
             require(weight.type == x.type.with_shape((self.classes,)), "bad class weights {}", weight.type)
             self.class_weights = widened(weight)
             self.weights = p.gather(self.class_weights, self.index) if self.classes else None

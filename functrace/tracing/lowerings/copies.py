@@ -12,8 +12,9 @@ from functrace import primitives as p
 from functrace.ir import Atom, Shape
 from functrace.ir.strides import (
     Strides,
+    channel_strides,
     contiguous_strides,
-    dense_strides,
+    looks_channels_last,
     preserved_strides,
 )
 from functrace.ir.types import require
@@ -27,10 +28,9 @@ from functrace.tracing.tracer import Layout
 def format_strides(shape: Shape, memory_format: torch.memory_format | None) -> Strides:
     """The strides of a new tensor in `memory_format`."""
     if memory_format in (torch.channels_last, torch.channels_last_3d):
-        require(
-            len(shape) == (4 if memory_format == torch.channels_last else 5), "wrong rank for channels last"
-        )
-        return dense_strides(shape, (0, *range(2, len(shape)), 1))
+        rank = 4 if memory_format == torch.channels_last else 5
+        require(len(shape) == rank, "wrong rank for channels last")
+        return channel_strides(shape, channels_last=True)
     return contiguous_strides(shape)
 
 
@@ -47,23 +47,10 @@ def like_first(_: Shape, operands: Sequence[Layout]) -> Strides:
     return strides_like(operands[0])
 
 
-def suggested_format(layout: Layout) -> torch.memory_format:
-    """Channels last if the strides run in that order, as `Tensor::suggest_memory_format` decides it."""
-    shape, strides, _ = layout
-    if len(shape) not in (4, 5) or 0 in shape or strides[1] == 0:
-        return torch.contiguous_format
-    least = strides[1]
-    for axis in (1, *range(len(shape) - 1, 1, -1), 0):
-        if strides[axis] < least or (axis == 0 and least == strides[1]):
-            return torch.contiguous_format
-        least = strides[axis] * shape[axis]
-    return torch.channels_last if len(shape) == 4 else torch.channels_last_3d
-
-
 def common_format(shape: Shape, operands: Sequence[Layout]) -> Strides:
     """The layout rule of operators that give channels last when all of their arguments are."""
-    formats = set(map(suggested_format, operands))
-    return format_strides(shape, formats.pop() if len(formats) == 1 else None)
+    is_like = (len(x.shape) == len(shape) and looks_channels_last(x.shape, x.strides) for x in operands)
+    return channel_strides(shape, bool(operands) and all(is_like))
 
 
 def full_device(device: torch.device | None) -> torch.device:
@@ -112,11 +99,9 @@ def _to_copy(
 @lowers("copy")
 def _copy(x: Atom, source: Atom, non_blocking: bool = False) -> Atom:
     value = cast(source, x.dtype)
-    return p.broadcast_to(
-        p.to_device(value, x.device) if value.shape or value.device.type != "cpu" else value,
-        x.shape,
-        x.device,
-    )
+    if value.shape or value.device.type != "cpu":
+        value = p.to_device(value, x.device)
+    return p.broadcast_to(value, x.shape, x.device)
 
 
 @lowers("item", "_local_scalar_dense")

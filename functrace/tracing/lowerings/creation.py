@@ -125,7 +125,7 @@ def _new_empty_strided(
     return trace.wrap(*_empty_strided(size, stride, dtype=type.dtype, device=type.device))
 
 
-def scalar_like(value: Value, x: Atom) -> Atom:
+def filled_like(value: Value, x: Atom) -> Atom:
     """A number or a 0-dim tensor of any dtype and device, with the whole type of `x`."""
     if isinstance(value, Atom):
         require(not value.shape, "only a 0-dimension value tensor can fill, not {}", value.type)
@@ -135,7 +135,7 @@ def scalar_like(value: Value, x: Atom) -> Atom:
 
 @lowers("fill", layout=like_first, takes_floats=True)
 def _fill(x: Atom, value: Value) -> Atom:
-    return scalar_like(value, x)
+    return filled_like(value, x)
 
 
 @lowers("fill_", takes_tensors=True)
@@ -148,7 +148,7 @@ def _fill_in_place(trace: Trace, x: Tensor, value: Any) -> Tensor:
     is_input = not is_dense(*trace.alias(x).storage.layout[:2])
     target = trace.view(x, Layout(distinct, strides, offset), *cuts) if cuts and not is_input else x
     is_tensor = isinstance(value, Tensor)
-    contents = scalar_like(trace.read(value) if is_tensor else value, trace.read(target))
+    contents = filled_like(trace.read(value) if is_tensor else value, trace.read(target))
     trace.write(target, contents, is_tensor and value.requires_grad)
     return x
 

@@ -11,11 +11,8 @@ from functrace.ir import Atom, Literal, TensorType, zeros
 from functrace.ir.types import INTEGER, require
 from functrace.tracing.lowerings.operands import align
 from functrace.tracing.lowerings.registry import Strided, lowers
+from functrace.tracing.lowerings.shapes import flattened
 from functrace.tracing.trace import current_trace
-
-
-def _flat(x: Atom) -> Atom:
-    return p.reshape(x, [x.type.numel])
 
 
 def _expanded_positions(counts: Atom, size: int | None = None) -> Atom:
@@ -26,7 +23,7 @@ def _expanded_positions(counts: Atom, size: int | None = None) -> Atom:
 
 
 def _true_positions(mask: Atom) -> Atom:
-    return _expanded_positions(_flat(p.convert(mask, torch.bool)))
+    return _expanded_positions(flattened(p.convert(mask, torch.bool)))
 
 
 def true_coordinates(mask: Atom) -> list[Atom]:
@@ -52,7 +49,7 @@ def _nonzero(x: Atom) -> Atom | Strided:
 def _masked_select(x: Atom, mask: Atom) -> Atom:
     require(mask.dtype == torch.bool, "masked_select: expected BoolTensor for mask")
     x, mask = align(x, mask)
-    return p.gather(_flat(x), _true_positions(mask))
+    return p.gather(flattened(x), _true_positions(mask))
 
 
 @lowers("masked_scatter")
@@ -64,7 +61,7 @@ def _masked_scatter(x: Atom, mask: Atom, source: Atom) -> Atom:
         positions.type.numel <= source.type.numel, "Number of elements of source < number of ones in mask"
     )
     return p.reshape(
-        p.scatter(_flat(x), p.slice(_flat(source), 0, 0, positions.shape[0]), positions), x.shape
+        p.scatter(flattened(x), p.slice(flattened(source), 0, 0, positions.shape[0]), positions), x.shape
     )
 
 
@@ -98,7 +95,7 @@ def _groups(x: Atom, labels: Atom, return_inverse: bool, return_counts: bool) ->
     counts = p.scatter_add(zeros(labels.type.with_shape([size])), Literal(1, labels.type), labels)
     unasked = zeros(labels.type.with_shape([0]))
     return (
-        p.gather(_flat(x), first),
+        p.gather(flattened(x), first),
         p.reshape(labels, x.shape) if return_inverse else unasked,
         counts if return_counts else unasked,
     )
@@ -108,7 +105,7 @@ def _groups(x: Atom, labels: Atom, return_inverse: bool, return_counts: bool) ->
 def _unique(
     x: Atom, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
 ) -> tuple[Atom, Atom, Atom]:
-    return _groups(x, p.group_labels(_flat(x), consecutive=False), return_inverse, return_counts)
+    return _groups(x, p.group_labels(flattened(x), consecutive=False), return_inverse, return_counts)
 
 
 @lowers("unique_dim")
@@ -122,4 +119,4 @@ def _unique_consecutive(
 ) -> tuple[Atom, Atom, Atom]:
     if dim is not None and (x.ndim != 1 or dim not in (0, -1)):
         return NotImplemented
-    return _groups(x, p.group_labels(_flat(x), consecutive=True), return_inverse, return_counts)
+    return _groups(x, p.group_labels(flattened(x), consecutive=True), return_inverse, return_counts)

@@ -53,19 +53,8 @@ def _sinc(x: Atom) -> Atom:
     return p.where(zero, 1, p.sin(angle) / angle)
 
 
-for _name in (
-    "exp",
-    "exp2",
-    "expm1",
-    "log",
-    "log2",
-    "log10",
-    "log1p",
-    "sqrt",
-    "rsqrt",
-    "reciprocal",
-    "sigmoid",
-):
+_EXPONENTIALS = ("exp", "exp2", "expm1", "sigmoid")
+for _name in (*_EXPONENTIALS, "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal"):
     promoting(_name, Kind.INT_TO_FLOAT, ANALYTIC, getattr(p, _name))
 for _circular in ("sin", "cos", "tan"):
     for _name in (_circular, f"a{_circular}", f"{_circular}h", f"a{_circular}h"):

@@ -9,18 +9,14 @@ import torch
 from functrace import primitives as p
 from functrace.ir import Atom, Literal, Primitive, TensorType, zeros
 from functrace.ir.types import INEXACT, require
-from functrace.tracing.lowerings.assembly import resized
 from functrace.tracing.lowerings.copies import like_first
-from functrace.tracing.lowerings.creation import filled, scalar_like
+from functrace.tracing.lowerings.creation import filled, filled_like
 from functrace.tracing.lowerings.operands import Value, axis_of, cast_like, checked_cast, widened
 from functrace.tracing.lowerings.registry import lowers
+from functrace.tracing.lowerings.shapes import at_least_1d, coordinates_along, flattened, resized
 from functrace.tracing.trace import current_trace
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
-
-
-def _at_least_1d(x: Atom) -> Atom:
-    return x if x.shape else p.reshape(x, (1,))
 
 
 def _checked(index: Atom, x: Atom, axis: int, error: type[Exception], wrap: bool = False) -> Atom:
@@ -32,7 +28,7 @@ def _checked(index: Atom, x: Atom, axis: int, error: type[Exception], wrap: bool
 
 def _vector(index: Atom) -> Atom:
     require(index.ndim <= 1, "the index must be a vector, not {}", index.type)
-    return _at_least_1d(index)
+    return at_least_1d(index)
 
 
 @lowers("embedding")
@@ -59,7 +55,7 @@ def _embedding_renorm(weight: Atom, index: Atom, max_norm: float, norm_type: flo
     if not 0 < norm_type < math.inf:
         return NotImplemented
     require(weight.ndim == 2, "'weight' must be 2-D")
-    index = _checked(_flat(index), weight, 0, IndexError, wrap=True)
+    index = _checked(flattened(index), weight, 0, IndexError, wrap=True)
     rows = widened(p.gather(weight, index))
     norms = p.power(p.sum(p.power(p.abs(rows), norm_type), [1]), 1 / norm_type)
     limit = cast_like(max_norm, norms)
@@ -80,7 +76,7 @@ def _one_hot(x: Atom, num_classes: int = -1) -> Atom:
 
 @lowers("index_select")
 def _index_select(x: Atom, dim: int, index: Atom) -> Atom:
-    axis, rows = axis_of(dim, x.ndim), _at_least_1d(x)
+    axis, rows = axis_of(dim, x.ndim), at_least_1d(x)
     # Eager's CPU kernel has two paths, which report a bad index with different classes.
     error = RuntimeError if axis == 1 else IndexError
     result = p.gather(p.move_axis(rows, axis, 0), _checked(_vector(index), rows, axis, error))
@@ -96,8 +92,8 @@ def _write_rows(
     error: type[Exception],
     wrap: bool = False,
 ) -> Atom:
-    axis, rows, index = axis_of(dim, x.ndim), _at_least_1d(x), _vector(index)
-    updates = p.move_axis(_at_least_1d(source), axis, 0)
+    axis, rows, index = axis_of(dim, x.ndim), at_least_1d(x), _vector(index)
+    updates = p.move_axis(at_least_1d(source), axis, 0)
     result = scatter(p.move_axis(rows, axis, 0), updates, _checked(index, rows, axis, error, wrap))
     return p.reshape(p.move_axis(result, 0, axis), x.shape)
 
@@ -116,19 +112,19 @@ def _index_add(x: Atom, dim: int, index: Atom, source: Atom, alpha: Value = 1) -
 @lowers("index_copy")
 def _index_copy(x: Atom, dim: int, index: Atom, source: Atom) -> Atom:
     require(index.dtype == torch.int64, "Expected a long tensor for index")
-    require(_at_least_1d(source).ndim == _at_least_1d(x).ndim, "source and destination differ in dimensions")
+    require(at_least_1d(source).ndim == at_least_1d(x).ndim, "source and destination differ in dimensions")
     return _write_rows(p.scatter, x, dim, index, source, IndexError)
 
 
 @lowers("index_fill", layout=like_first, takes_floats=True)
 def _index_fill(x: Atom, dim: int, index: Atom, value: Value) -> Atom:
     require(index.dtype == torch.int64, "Expected dtype int64 for index")
-    axis, rows = axis_of(dim, x.ndim), _at_least_1d(x)
+    axis, rows = axis_of(dim, x.ndim), at_least_1d(x)
     index = _checked(_vector(index), rows, axis, IndexError, wrap=True)
     # Through a mask, so that a repeated index counts once in the gradient of `value`.
     none = zeros(TensorType((rows.shape[axis],), torch.bool, x.device))
     mask = p.scatter(none, Literal(True, index.type.with_dtype(torch.bool)), index)
-    return p.where(p.reshape(p.broadcast(mask, rows.shape, [axis]), x.shape), scalar_like(value, x), x)
+    return p.where(p.reshape(p.broadcast(mask, rows.shape, [axis]), x.shape), filled_like(value, x), x)
 
 
 def _corner(x: Atom, index: Atom, but: int | None = None) -> Atom:
@@ -139,30 +135,26 @@ def _corner(x: Atom, index: Atom, but: int | None = None) -> Atom:
     return x
 
 
-def _coordinates(index: Atom, axis: int) -> list[Atom]:
-    return [index if dim == axis else p.iota(index.shape, dim, index.device) for dim in range(index.ndim)]
-
-
 @lowers("gather")
 def _gather(x: Atom, dim: int, index: Atom, sparse_grad: bool = False) -> Atom:
     axis, shape = axis_of(dim, x.ndim), index.shape
     if not index.type.numel:
         return zeros(x.type.with_shape(shape))
-    x, index = _at_least_1d(x), _at_least_1d(index)
+    x, index = at_least_1d(x), at_least_1d(index)
     x, index = _corner(x, index, but=axis), _checked(index, x, axis, RuntimeError)
     if index.shape[axis] == 1:
         return p.reshape(p.pick(x, p.reshape(index, resized(index.shape, axis)), axis=axis), shape)
-    return p.gather(x, *_coordinates(index, axis))
+    return p.gather(x, *coordinates_along(index, axis))
 
 
 def _scatter_along(scatter: Primitive, x: Atom, dim: int, index: Atom, source: Value) -> Atom:
-    axis, rows, index = axis_of(dim, x.ndim), _at_least_1d(x), _at_least_1d(index)
+    axis, rows, index = axis_of(dim, x.ndim), at_least_1d(x), at_least_1d(index)
     require(not isinstance(source, Atom) or source.dtype == x.dtype, "self and src must have one dtype")
     if not index.type.numel:
         return x
     _corner(rows, index, but=axis)
     if isinstance(source, Atom):
-        updates = _corner(_at_least_1d(source), index)
+        updates = _corner(at_least_1d(source), index)
     else:
         updates = filled(source, x.type.with_shape(index.shape))
     index = _checked(index, rows, axis, RuntimeError)
@@ -170,7 +162,7 @@ def _scatter_along(scatter: Primitive, x: Atom, dim: int, index: Atom, source: V
         # One element to a row, as in a one-hot encoding: a comparison fuses, where a scatter does not.
         hits = p.eq(p.iota(rows.shape, axis, x.device), p.broadcast_to(index, rows.shape))
         return p.reshape(p.where(hits, p.broadcast_to(updates, rows.shape), rows), x.shape)
-    return p.reshape(scatter(rows, updates, *_coordinates(index, axis)), x.shape)
+    return p.reshape(scatter(rows, updates, *coordinates_along(index, axis)), x.shape)
 
 
 @lowers("scatter", takes_floats=True)
@@ -189,10 +181,10 @@ def _scatter_add(x: Atom, dim: int, index: Atom, source: Atom) -> Atom:
 def _scatter_extremum(
     largest: bool, x: Atom, dim: int, index: Atom, source: Atom, include_self: bool
 ) -> Atom:
-    axis, rows, index = axis_of(dim, x.ndim), _at_least_1d(x), _at_least_1d(index)
+    axis, rows, index = axis_of(dim, x.ndim), at_least_1d(x), at_least_1d(index)
     _corner(rows, index, but=axis)
-    updates, index = _corner(_at_least_1d(source), index), _checked(index, rows, axis, RuntimeError)
-    places = _coordinates(index, axis)
+    updates, index = _corner(at_least_1d(source), index), _checked(index, rows, axis, RuntimeError)
+    places = coordinates_along(index, axis)
     if not include_self:
         # In eager's gradient, an element that is left out still counts as a tie.
         neutral = Literal((p.lowest if largest else p.highest)(x.dtype), updates.type)
@@ -229,14 +221,10 @@ def _scatter_reduce(
     return total / counts if x.dtype in INEXACT else p.floor_divide(total, counts)
 
 
-def _flat(x: Atom) -> Atom:
-    return p.reshape(x, [x.type.numel])
-
-
 @lowers("take")
 def _take(x: Atom, index: Atom) -> Atom:
     require(index.dtype == torch.int64, "Expected a long tensor for index")
-    return p.gather(flat := _flat(x), _checked(index, flat, 0, IndexError, wrap=True))
+    return p.gather(flat := flattened(x), _checked(index, flat, 0, IndexError, wrap=True))
 
 
 @lowers("put", layout=like_first)
@@ -244,5 +232,5 @@ def _put(x: Atom, index: Atom, source: Atom, accumulate: bool = False) -> Atom:
     require(index.dtype == torch.int64, "Expected a long tensor for index")
     scatter = p.scatter_add if accumulate else p.scatter
     return p.reshape(
-        _write_rows(scatter, _flat(x), 0, _flat(index), _flat(source), IndexError, True), x.shape
+        _write_rows(scatter, flattened(x), 0, flattened(index), flattened(source), IndexError, True), x.shape
     )

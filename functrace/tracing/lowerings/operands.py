@@ -88,12 +88,10 @@ def broadcast_shape(shapes: Iterable[Shape]) -> Shape:
     for shape in shapes:
         if shape and shape != result:
             rank = max(len(shape), len(result))
-            pairs = list(
-                zip((1,) * (rank - len(result)) + result, (1,) * (rank - len(shape)) + shape, strict=True)
-            )
-            require(
-                all(a == b or 1 in (a, b) for a, b in pairs), "cannot broadcast {} with {}", result, shape
-            )
+            left, right = ((1,) * (rank - len(sizes)) + sizes for sizes in (result, shape))
+            pairs = list(zip(left, right, strict=True))
+            fits = all(a == b or 1 in (a, b) for a, b in pairs)
+            require(fits, "cannot broadcast {} with {}", result, shape)
             result = tuple(b if a == 1 else a for a, b in pairs)
     return result
 
@@ -125,12 +123,8 @@ def _promotion(
     """The common, result and compute dtypes under a `default` dtype, and whether the operands are fit as they are."""
     common, result = operator_dtypes(kind, types)
     compute, first = compute_dtype(common), types[0]
-    return (
-        common,
-        result,
-        compute,
-        isinstance(first, TensorType) and first.dtype == compute and len(set(types)) == 1,
-    )
+    is_ready = isinstance(first, TensorType) and first.dtype == compute and len(set(types)) == 1
+    return common, result, compute, is_ready
 
 
 def promote(

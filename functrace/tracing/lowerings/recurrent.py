@@ -143,10 +143,8 @@ def _padded(update: Update, x: Atom, hidden: Atom | list[Atom], weights: list[At
         if update is not _lstm or state[0].shape != state[1].shape:
             return NotImplemented
         if x.dtype != torch.float64:
-            x, state, weights = (
-                p.convert(x, dtype),
-                *([p.convert(a, dtype) for a in xs] for xs in (state, weights)),
-            )
+            x = p.convert(x, dtype)
+            state, weights = ([p.convert(a, dtype) for a in group] for group in (state, weights))
     order = (1, 0, 2) if batch_first else (0, 1, 2)
     x = p.permute(x, order)
     steps, rows, width = x.shape

@@ -14,6 +14,7 @@ from functrace.ir.promotion import Kind, compute_dtype, operator_dtypes, reducti
 from functrace.ir.types import BOOL, FLOAT, INEXACT, require
 from functrace.tracing.lowerings.operands import axes_of, axis_of, promote, widened
 from functrace.tracing.lowerings.registry import lowers
+from functrace.tracing.lowerings.shapes import at_least_1d, flattened
 from functrace.tracing.trace import current_trace
 
 # (x, a non-empty tuple of axes) -> x reduced over them
@@ -25,11 +26,6 @@ def kept(result: Atom, x: Atom, axes: Shape, keepdim: bool) -> Atom:
     if not keepdim:
         return result
     return p.reshape(result, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
-
-
-def at_least_1d(x: Atom) -> Atom:
-    """Operators along a dimension take a 0-dim tensor for a row of one element."""
-    return p.reshape(x, x.shape or (1,))
 
 
 def reduce(reducer: Reducer, x: Atom, dim: Any = None, keepdim: bool = False) -> Atom:
@@ -94,7 +90,7 @@ def _logsumexp(x: Atom, dim: Any, keepdim: bool = False) -> Atom:
 @lowers("trace")
 def _trace(x: Atom) -> Atom:
     require(x.ndim == 2 and x.dtype not in BOOL, "trace expects a matrix of numbers, got {}", x.type)
-    return _sum(p.slice(p.reshape(x, (x.type.numel,)), 0, 0, min(x.shape), x.shape[1] + 1))
+    return _sum(p.slice(flattened(x), 0, 0, min(x.shape), x.shape[1] + 1))
 
 
 @lowers("count_nonzero")
@@ -164,7 +160,7 @@ def _lower_extrema(name: str, extremum: Reducer, position: Primitive) -> None:
         require(x.dtype not in BOOL, "arg{} does not support bool input", name)
         if dim is not None:
             return reduce(lambda x, axes: position(x, axis=axes[0]), widened(x), dim, keepdim)
-        index = position(p.reshape(widened(x), (x.type.numel,)), axis=0)
+        index = position(flattened(widened(x)), axis=0)
         return kept(index, x, tuple(range(x.ndim)), keepdim)
 
 

@@ -11,8 +11,8 @@ from functrace import primitives as p
 from functrace.ir import Atom
 from functrace.ir.types import FLOAT, require
 from functrace.tracing.lowerings.operands import axis_of, widened
-from functrace.tracing.lowerings.reductions import at_least_1d
 from functrace.tracing.lowerings.registry import lowers
+from functrace.tracing.lowerings.shapes import at_least_1d
 
 
 def safe_softmax(x: Atom, axis: int) -> Atom:

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from functrace import primitives as p
 from functrace.ir import Atom
-from functrace.tracing.lowerings.copies import strides_like
+from functrace.tracing.lowerings.copies import like_first
 from functrace.tracing.lowerings.operands import axis_of
-from functrace.tracing.lowerings.reductions import at_least_1d
 from functrace.tracing.lowerings.registry import lowers
+from functrace.tracing.lowerings.shapes import at_least_1d, coordinates_along
 
 
 def _values_and_positions(x: Atom, index: Atom, axis: int) -> tuple[Atom, Atom]:
-    indices = [index if dim == axis else p.iota(index.shape, dim, x.device) for dim in range(index.ndim)]
-    values = p.gather(at_least_1d(x), *indices)
+    values = p.gather(at_least_1d(x), *coordinates_along(index, axis))
     return (values, index) if x.ndim else (p.reshape(values, ()), p.reshape(index, ()))
 
 
-@lowers("sort", layout=lambda _, operands: strides_like(operands[0]))
+@lowers("sort", layout=like_first)
 def _sort(x: Atom, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Atom, Atom]:
     axis = axis_of(dim, x.ndim)
     index = p.argsort(at_least_1d(x), axis=axis, descending=descending, stable=bool(stable))

@@ -15,6 +15,7 @@ from functrace.ir.strides import reshaped_strides
 from functrace.ir.types import require
 from functrace.tracing.lowerings.operands import axis_of
 from functrace.tracing.lowerings.registry import lowers
+from functrace.tracing.lowerings.shapes import resized
 from functrace.tracing.steps import Detach, Permute, Reshape, Select, Slice
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Layout
@@ -22,10 +23,6 @@ from functrace.tracing.tracer import Layout
 
 def view_op(*names: str) -> Any:
     return lowers(*names, takes_tensors=True, is_view=True)
-
-
-def _replaced(values: Shape, axis: int, *new: int) -> Shape:
-    return (*values[:axis], *new, *values[axis + 1 :])
 
 
 @view_op("alias")
@@ -128,8 +125,8 @@ def _sliced(layout: Layout, cut: Slice) -> Layout:
     shape, strides, offset = layout
     stride = strides[cut.axis]
     return Layout(
-        _replaced(shape, cut.axis, cut.size),
-        _replaced(strides, cut.axis, stride * cut.step),
+        resized(shape, cut.axis, cut.size),
+        resized(strides, cut.axis, stride * cut.step),
         offset + cut.start * stride,
     )
 
@@ -147,7 +144,7 @@ def _slice(
 
 
 def _without(layout: Layout, axis: int) -> Layout:
-    return Layout(_replaced(layout.shape, axis), _replaced(layout.strides, axis), layout.offset)
+    return Layout(resized(layout.shape, axis), resized(layout.strides, axis), layout.offset)
 
 
 @view_op("select.int")
@@ -182,8 +179,5 @@ def _split(trace: Trace, x: Tensor, split_size: int, dim: int = 0) -> list[Tenso
 @view_op("unbind.int")
 def _unbind(trace: Trace, x: Tensor, dim: int = 0) -> list[Tensor]:
     count = x.shape[dim]
-    return (
-        [_squeeze(trace, part, dim) for part in _split_with_sizes(trace, x, [1] * count, dim)]
-        if count
-        else []
-    )
+    parts = _split_with_sizes(trace, x, [1] * count, dim) if count else []
+    return [_squeeze(trace, part, dim) for part in parts]

@@ -13,13 +13,13 @@ from functrace import primitives as p
 from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Literal, TensorType, zeros
 from functrace.ir.origin import located
-from functrace.ir.strides import contiguous_strides, is_dense, memory_order
+from functrace.ir.strides import contiguous_strides, is_dense, memory_order, span
 from functrace.ir.types import require
 from functrace.tracing import torch_internals
-from functrace.tracing.lowerings.assembly import resized
 from functrace.tracing.lowerings.copies import format_strides, like_first, strides_like
 from functrace.tracing.lowerings.operands import axis_of
 from functrace.tracing.lowerings.registry import lowers
+from functrace.tracing.lowerings.shapes import flattened, resized
 from functrace.tracing.lowerings.views import view_op
 from functrace.tracing.overlap import Footprint, find_addresses, floats
 from functrace.tracing.steps import Detach, Reinterpret, Select
@@ -40,11 +40,12 @@ def _diagonal_of(layout: Layout, offset: int, dim1: int, dim2: int) -> tuple[Lay
         matrices = p.permute(x, (rows, columns, *others))
         return p.move_axis(p.gather(matrices, steps + first_row, steps + first_column), 0, -1)
 
-    return Layout(
+    diagonal = Layout(
         (*(shape[axis] for axis in others), length),
         (*(strides[axis] for axis in others), strides[rows] + strides[columns]),
         start + (first_row * strides[rows] + first_column * strides[columns] if length else 0),
-    ), Select(view, repeats=False)
+    )
+    return diagonal, Select(view, repeats=False)
 
 
 @view_op("diagonal.default")
@@ -90,9 +91,9 @@ def _strided_positions(trace: Trace, own: Layout, wanted: Layout, device: torch.
     if not type.numel:
         return zeros(type)
     if is_dense(own.shape, own.strides):
-        last = start + sum((size - 1) * stride for size, stride in zip(*wanted[:2], strict=True))
+        end = start + span(wanted.shape, wanted.strides)
         terms = [p.iota(wanted.shape, axis, device) * stride for axis, stride in enumerate(wanted.strides)]
-        return sum(terms, Literal(start, type)) if start >= 0 and last < math.prod(own.shape) else None
+        return sum(terms, Literal(start, type)) if start >= 0 and end <= math.prod(own.shape) else None
     order = memory_order(own.strides)
     shape, strides = (tuple(values[axis] for axis in order) for values in own[:2])
     held = Footprint(None, 0, shape, strides, torch.uint8).addresses()
@@ -118,9 +119,7 @@ def _as_strided(
         message = "functrace can trace as_strided only where each address is one element of its input."
         raise UnsupportedError(located(message, advice="Call it on the tensor that owns the memory."))
     order = memory_order(own.strides)
-    return trace.view(
-        x, wanted, Select(lambda x: p.gather(p.reshape(p.permute(x, order), [x.type.numel]), positions))
-    )
+    return trace.view(x, wanted, Select(lambda x: p.gather(flattened(p.permute(x, order)), positions)))
 
 
 @lowers("as_strided_scatter", takes_tensors=True)

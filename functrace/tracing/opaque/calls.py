@@ -122,9 +122,8 @@ class Call(NamedTuple):
             if name in targets and isinstance(leaf, _Hole)
         )
         operands = tuple(map(laid, tensors))
-        return Call(
-            op, signature, template, (*kwargs,), operands, written, torch.get_default_dtype()
-        ), tensors
+        call = Call(op, signature, template, (*kwargs,), operands, written, torch.get_default_dtype())
+        return call, tensors
 
     @property
     def is_custom(self) -> bool:

@@ -13,6 +13,8 @@ from torch import Tensor
 from functrace.errors import ConcretizationError, FunctraceError, UnsupportedError
 from functrace.ir import CPU, Atom, TensorType
 from functrace.ir.origin import located
+from functrace.ir.random_state import RandomState
+from functrace.ir.strides import span
 from functrace.primitives.opaque import Laid, opaque
 from functrace.tracing import torch_internals
 from functrace.tracing.opaque.calls import NOTHING, Call, Outcome
@@ -30,8 +32,7 @@ _READS_VALUES = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_depend
 
 def _blank(operand: Laid, device: torch.device | str) -> Tensor:
     (shape, dtype, _), strides = operand
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True) if size)
-    return torch.zeros(extent, dtype=dtype, device=device).as_strided(shape, strides)
+    return torch.zeros(span(shape, strides), dtype=dtype, device=device).as_strided(shape, strides)
 
 
 def _from_meta_kernel(call: Call) -> Outcome:
@@ -47,14 +48,9 @@ def _from_meta_kernel(call: Call) -> Outcome:
 
 
 def _from_zeros(call: Call) -> Outcome:
-    states = {generator: generator.get_state() for generator in call.generators}
     devices = {x.type.device for x in call.operands if x.type.device.type == "cuda"}
-    try:
-        with torch.random.fork_rng(devices):
-            return call.make([_blank(operand, operand.type.device) for operand in call.operands])[0]
-    finally:
-        for generator, state in states.items():
-            generator.set_state(state)
+    with RandomState(call.generators).replayed(), torch.random.fork_rng(devices):
+        return call.make([_blank(operand, operand.type.device) for operand in call.operands])[0]
 
 
 @functools.lru_cache(maxsize=4096)
