@@ -118,7 +118,7 @@ def test_a_scheduled_delta_is_fresh_and_costs_no_trace(backend):
         return F.huber_loss(x * rate, x.flip(0), delta=rate / 2, reduction="none")
 
     traces = []
-    jitted, x = ft.jit(lambda *args, note=traces.append: note(1) or f(*args)), 3 * torch.randn(8)
+    jitted, x = ft.jit(lambda *args: traces.append(1) or f(*args)), 3 * torch.randn(8)
     for rate in (0.3, 0.8, 1.7):
         assert_same(jitted(x, rate), f(x, rate))
     assert len(traces) == 1

@@ -15,7 +15,7 @@ from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.lowerings.shapes import at_least_1d
 
 
-def safe_softmax(x: Atom, axis: int) -> Atom:
+def _masked_softmax(x: Atom, axis: int) -> Atom:
     """Softmax, but zero in the rows that are wholly masked by -inf."""
     if not x.shape[axis]:
         return x
@@ -47,4 +47,4 @@ _lower("log_softmax", p.log_softmax)
 
 @lowers("_safe_softmax")
 def _safe_softmax(x: Atom, dim: int, dtype: torch.dtype | None = None) -> Atom:
-    return _along(safe_softmax, x, dim, dtype)
+    return _along(_masked_softmax, x, dim, dtype)
