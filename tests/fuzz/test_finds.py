@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import functrace as ft
 from functrace.testing import check_vmap
-from tests.support.eager import assert_matches_eager
+from tests.support.eager import assert_matches_eager, assert_same
 
 
 @pytest.mark.parametrize("shape", [(), (3,)])
@@ -48,3 +48,13 @@ def test_the_cuda_backend_is_explained_without_a_gpu_when_draws_are_replayed():
     assert ft.explain(ft.grad(ft.remat(noisy_loss)), x, backend="cuda").recomputed
     with pytest.raises(ft.errors.BudgetError):
         ft.explain(ft.grad(ft.remat(noisy_loss, budget=1)), x, backend="cuda")
+
+
+def test_a_checked_index_that_two_passes_over_a_row_use(backend):
+    def f(x):
+        picked = x.gather(0, (index * 5 % 7).flatten()).view(3, 40)
+        return picked * picked.detach().sum(1, keepdim=True)
+
+    index, x = torch.arange(120), torch.randn(7)
+    derivative = lambda jvp: lambda x, t: jvp(f, (x,), (t,))[1]
+    assert_same(ft.jit(derivative(ft.jvp))(x, x.sin()), derivative(torch.func.jvp)(x, x.sin()))

@@ -143,13 +143,13 @@ class Loops:
                 pending += () if missing[each] else self.kernel.body[each].args
         for each, kept in sorted(missing.items()):
             self.define(each, f"kept{each}[m]" if kept else self._expression(each))
+            if isinstance(value := self.kernel.body[each], Check) and not kept:
+                self._home(each).items.append(self._record_failure(each, value))
         return self._widened(number, lanes)
 
     def define(self, number: int, text: str) -> None:
-        home, value = self._home(number), self.kernel.body[number]
+        home = self._home(number)
         home.items.append(f"const {self.library.type(self._type(number))} x{number} = {text};")
-        if isinstance(value, Check):
-            home.items.append(self._record_failure(number, value))
         home.values.add(number)
         if self.inner and self.inner[-1] in home.axes:
             self._computed_in[number] = home
