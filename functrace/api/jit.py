@@ -86,6 +86,7 @@ class Jitted(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (
             torch.compiler.is_dynamo_compiling()
+            or torch_internals.dynamo_callback()
             or state.trace is not None
             or torch_internals.is_being_recorded()
         ):

@@ -9,8 +9,11 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import ParamSpec, TypeVar
 
+import torch
+
 from functrace.backends.driver import GENERATED_FILE
 from functrace.ir.origin import is_library_file
+from functrace.tracing import torch_internals
 from functrace.tracing.trace import state
 
 P = ParamSpec("P")
@@ -40,10 +43,12 @@ def hide_library_frames(error: Exception) -> None:
 
 
 def user_facing(function: Callable[P, T]) -> Callable[P, T]:
-    """`function`, whose errors have only the user's frames."""
+    """`function`, whose errors have only the user's frames, and which `torch.compile` does not enter."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.compiler.is_dynamo_compiling() or torch_internals.dynamo_callback():
+            return torch.compiler.disable(call)(*args, **kwargs)
         try:
             return function(*args, **kwargs)
         except Exception as error:

@@ -9,8 +9,6 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from functrace.api.staging import Function, name_of, wraps
 from functrace.api.tracebacks import user_facing
 
@@ -53,8 +51,6 @@ class Transformed(Wrapper):
 
     @user_facing
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # which must not go on into functrace's own code
-            return torch.compiler.disable(self._call)(*args, **kwargs)
         return self._call(*args, **kwargs)
 
 

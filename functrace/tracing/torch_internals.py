@@ -72,6 +72,8 @@ def ensure_supported() -> None:
 _C: Any = torch._C
 # An ATen operator overload, such as torch.ops.aten.add.Tensor.
 Op = Any
+# Something true while the Python frames that start now would be compiled by `torch.compile`.
+dynamo_callback = getattr(_C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
 no_torch_function = getattr(_C, "_disabled_torch_function_impl", None)
 is_profiling: Any = getattr(torch.autograd, "_profiler_enabled", None)
 

@@ -34,5 +34,6 @@ def test_torch_compile_around_a_transform_and_inside_one(monkeypatch):
     monkeypatch.setattr(distribution, "_validate_args", distribution._validate_args)  # compile turns it off
     compiled = lambda f: torch.compile(f, backend="eager")
     f = lambda x: x.sin().sum()
-    for gradient in (compiled(ft.grad(f)), compiled(ft.jit(ft.grad(f))), ft.grad(compiled(f))):
+    by_vjp = lambda x: ft.vjp(f, x)[1](x.new_ones(()))[0]
+    for gradient in (*map(compiled, (ft.grad(f), ft.jit(ft.grad(f)), by_vjp)), ft.grad(compiled(f))):
         assert_same(gradient(X), X.cos())
