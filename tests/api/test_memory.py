@@ -95,7 +95,7 @@ def test_ten_thousand_calls_allocate_nothing_that_stays():
 
 
 def test_many_shapes_leave_a_bounded_number_of_programs():
-    f, counts = ft.jit(lambda x: -x), []
+    f, counts = ft.jit(torch.abs), []
     for sizes in (range(270), range(270, 330)):
         for size in sizes:
             f(torch.empty(size))
