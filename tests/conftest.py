@@ -64,5 +64,6 @@ def cuda_kernels():
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _same_start():
     torch.manual_seed(0)
+    torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns it off for good

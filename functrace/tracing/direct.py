@@ -49,7 +49,7 @@ class _Recipe(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _recipe(
-    function: Any, default_dtype: torch.dtype, first: TensorType, last: TensorType, *layouts: Layout
+    function: Any, default_dtype: torch.dtype, first: TensorType, last: TensorType, *strides: Strides
 ) -> _Recipe | None:
     """None if the lowering declines, or brings in a value of the trace. `default_dtype` is here as a key."""
     lowering, count = DIRECT[function]
@@ -61,7 +61,8 @@ def _recipe(
     is_closed = all(len(step.outputs) == 1 and known.issuperset(step.variables) for step in steps)
     if not is_closed or type(result) is not Var or result not in known:
         return None
-    return _Recipe(Program(inputs, steps, [result]), lowering.layout(result.shape, list(layouts)))
+    layouts = [Layout(var.shape, own) for var, own in zip(inputs, strides, strict=True)]
+    return _Recipe(Program(inputs, steps, [result]), lowering.layout(result.shape, layouts))
 
 
 def lower_directly(function: Any, args: Sequence[Any]) -> Any:
@@ -78,7 +79,8 @@ def lower_directly(function: Any, args: Sequence[Any]) -> Any:
         aliases = [trace.alias(x) for x in args if type(x) is Tracer]
         atoms, layouts = [alias.current() for alias in aliases], [alias.layout for alias in aliases]
         if len(atoms) == count and type(atoms[0]) is type(atoms[-1]) is Var:
-            recipe = _recipe(function, torch.get_default_dtype(), atoms[0].type, atoms[-1].type, *layouts)
+            types = atoms[0].type, atoms[-1].type
+            recipe = _recipe(function, torch.get_default_dtype(), *types, *[x.strides for x in layouts])
         else:
             recipe = None
         value = recipe.emit(atoms, trace.builder) if recipe else lowering.rule(*atoms, *args[len(atoms) :])
