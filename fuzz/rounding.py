@@ -43,8 +43,8 @@ _SUMS = _names(
 )
 # Which of two equal operands they return, and so the sign of a zero, depends on eager's vector width.
 _EITHER_ZERO = _names("maximum minimum fmax amax amin max min clamp clamp_min relu hardtanh remainder frac")
-# Eager's vector loops for these overflow part of the way where its scalar loops do not.
-_EITHER_LOOP = _names("sinh cosh fmod remainder floor_divide")
+# Near overflow, eager's vector loops for these give infinities or NaN where its scalar loops do not.
+_EITHER_LOOP = _names("sinh cosh fmod remainder floor_divide gelu")
 # A derivative is one of many formulas that are equal on paper.
 _ARITHMETIC = _names("add sub mul div reciprocal index_put _index_put_impl")
 # These select by their operands, so noise in those would hide a wrong choice at the kink.
@@ -120,7 +120,7 @@ class Noise(TorchDispatchMode):
         for position, result in enumerate(floats):
             if name in _EITHER_LOOP or (name == "div" and kwargs.get("rounding_mode") == "floor"):
                 other = self._by_one_loop(operator, args, kwargs, result)
-                result.copy_(result.where(result.isfinite() == other.isfinite(), other))
+                result.copy_(result.where(result.isfinite() & other.isfinite(), other))
             if is_inexact:
                 scale = _FORMULAS[name](args[0], *floats) if name in _FORMULAS and not position else None
                 if name in _FUNCTIONS and _is_float(args[0]):  # a subnormal result may come out as zero
