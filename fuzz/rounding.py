@@ -46,7 +46,7 @@ _EITHER_ZERO = _names("maximum minimum fmax amax amin max min clamp clamp_min re
 # Near overflow, eager's vector loops for these give infinities or NaN where its scalar loops do not.
 _EITHER_LOOP = _names("sinh cosh fmod remainder floor_divide gelu")
 # A derivative is one of many formulas that are equal on paper.
-_ARITHMETIC = _names("add sub mul div reciprocal index_put _index_put_impl")
+_ARITHMETIC = _names("add sub mul div reciprocal index_put _index_put_impl _to_copy")
 # These select by their operands, so noise in those would hide a wrong choice at the kink.
 _KINKS = _names("threshold_backward hardtanh_backward leaky_relu_backward")
 
@@ -107,6 +107,8 @@ class Noise(TorchDispatchMode):
         is_sum = name in _SUMS or (name in ("add", "sub") and kwargs.get("alpha", 1) != 1)
         is_sum |= in_backward and (name in _ARITHMETIC or name in _FUNCTIONS or "backward" in name)
         is_inexact = is_sum or (self._functions and (name in _FUNCTIONS or name in _FORMULAS))
+        if name == "sum" and kwargs.get("dtype") and not _is_float(args[0]):
+            args = [args[0].to(kwargs["dtype"]), *args[1:]]  # integers that are summed as floats
         if is_sum:
             self._watch_range(args)
         if is_sum and name not in _KINKS:
