@@ -123,6 +123,8 @@ class Noise(TorchDispatchMode):
             if name in _EITHER_LOOP or (name == "div" and kwargs.get("rounding_mode") == "floor"):
                 other = self._by_one_loop(operator, args, kwargs, result)
                 result.copy_(result.where(result.isfinite() & other.isfinite(), other))
+            if name == "var" and self._is_odd and result.numel():
+                result.copy_(result.where(~result.isfinite(), _two_pass_variance(*args).view(result.shape)))
             if is_inexact:
                 scale = _FORMULAS[name](args[0], *floats) if name in _FORMULAS and not position else None
                 if name in _FUNCTIONS and _is_float(args[0]):  # a subnormal result may come out as zero
@@ -132,6 +134,12 @@ class Noise(TorchDispatchMode):
             if is_sum or name in _EITHER_ZERO:
                 result.copy_(self._either_sign(result, result == 0))
         return results
+
+
+def _two_pass_variance(x, dims):
+    """Eager's one pass can be a hundred epsilons off where many values are tied, whatever their last bits."""
+    squares = (x.double() - x.double().mean(dims, keepdim=True)).square()
+    return squares.sum(dims) / (math.prod(x.shape[dim] for dim in dims) - 1)
 
 
 def _is_float(x):
