@@ -66,6 +66,11 @@ def _loop(f, in_dims, arguments):
     return [torch.stack(column) for column in zip(*rows, strict=True)]
 
 
+def _first_example(trial):
+    pairs = zip(trial.arguments, trial.in_dims, strict=True)
+    return [x if dim is None else x.select(dim, 0) for x, dim in pairs]
+
+
 class Values:
     """`jit(f)` gives eager's results and writes, or raises eager's error."""
 
@@ -260,8 +265,7 @@ class VmapGradient(Gradient):
     """`vmap` of `vjp` equals a loop over autograd."""
 
     def example(self):
-        pairs = zip(self.trial.arguments, self.trial.in_dims, strict=True)
-        return self.plain(*(x if dim is None else x.select(dim, 0) for x, dim in pairs))
+        return self.plain(*_first_example(self.trial))
 
     def eager(self, *arguments):
         return _loop(super().eager, self.trial.in_dims, arguments)
@@ -273,13 +277,20 @@ class VmapGradient(Gradient):
 class VmapDraws(Values):
     """With random operators, `vmap(f)` equals `torch.func.vmap(f)` under the same seed."""
 
+    def __init__(self, trial, backend):
+        super().__init__(trial, backend)
+        self.dtypes = [x.dtype for x in self.plain(*_first_example(trial))]
+
     def _mapped(self, vmap, f, arguments):
         return vmap(f, self.trial.in_dims, randomness="same" if self.trial.option % 2 else "different")(
             *arguments
         )
 
     def eager(self, *arguments):
-        return self._mapped(torch.func.vmap, self.plain, arguments)
+        results = self._mapped(torch.func.vmap, self.plain, arguments)
+        if [x.dtype for x in results] != self.dtypes:
+            raise Skipped("torch.func.vmap promotes a batched 0-dim tensor as eager does not")
+        return results
 
     def ours(self, *arguments):
         return self._mapped(ft.vmap, self.traced, arguments)
