@@ -17,6 +17,7 @@ _EXPENSIVE = re.compile(r"/|\b(?!k\(|select\(|l[te]\(|eq\(|ne\(|add\(|mul\(|abs\
 # Rough costs in cycles. A horizontal reduction is a chain of dependent steps that the rest of the row waits for.
 _CALL_COST = 12
 _HORIZONTAL_COST = 32
+_TILE_COST = 0.75  # for each element
 # The most vectors in a tile or a table, which have to stay in the first-level cache.
 _MAX_TILE = 64
 _MAX_TABLE = 128
@@ -107,7 +108,7 @@ def _cost(kernel: Kernel, vectors: Vectors) -> float:
     def moving(address: Address, axes: frozenset[int], access: Access) -> float:
         if access is Access.TILE:
             columns = math.prod(trips[: kernel.outer]) * tile_length(kernel, address)
-            return runs(axes) + columns * (2 + lanes / QUAD)
+            return runs(axes) + columns * lanes * _TILE_COST
         return runs(axes) * (lanes if access is Access.LANES else 1)
 
     total = sum(
