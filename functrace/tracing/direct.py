@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from functrace.ir import Atom, Builder, Equation, Program, TensorType, Var, building
+from functrace.ir import Atom, Builder, Program, TensorType, Var, building, replay
 from functrace.ir.strides import Strides
 from functrace.tracing import torch_internals
 from functrace.tracing.lowerings import Lowering, find_lowering
@@ -38,12 +38,11 @@ class _Recipe(NamedTuple):
     program: Program
     strides: Strides | None
 
-    def emit(self, operands: Sequence[Atom], builder: Builder) -> Atom:
+    def emit(self, operands: Sequence[Atom]) -> Atom:
+        """Unlike `inline`, at the builder's own origin."""
         values: dict[Atom, Atom] = dict(zip(self.program.inputs, operands, strict=True))
         for step in self.program.equations:
-            output = values[step.outputs[0]] = Var(step.outputs[0].type)
-            reads = tuple([values.get(x, x) for x in step.operands])
-            builder.equations.append(Equation(step.primitive, reads, (output,), step.params, builder.origin))
+            (values[step.outputs[0]],) = replay(step, [values.get(x, x) for x in step.operands])
         return values[self.program.outputs[0]]
 
 
@@ -83,7 +82,7 @@ def lower_directly(function: Any, args: Sequence[Any]) -> Any:
             recipe = _recipe(function, torch.get_default_dtype(), *types, *[x.strides for x in layouts])
         else:
             recipe = None
-        value = recipe.emit(atoms, trace.builder) if recipe else lowering.rule(*atoms, *args[len(atoms) :])
+        value = recipe.emit(atoms) if recipe else lowering.rule(*atoms, *args[len(atoms) :])
     except Exception:
         return NotImplemented
     if not isinstance(value, Atom):

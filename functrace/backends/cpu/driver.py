@@ -52,18 +52,21 @@ class CpuDriver(Driver):
         elif var not in self._arena.offsets:
             if var.device != CPU:
                 return None
-            (shape, dtype, _), strides = var.type, self.plan.places[var].strides
-            empty = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=CPU)
-            made = f"{self.constant(empty)}()"
-            if var.type.nbytes <= _TINY:  # the quickest way that torch has to allocate
-                with torch.inference_mode(False):
-                    made = f"{self.constant(torch.empty_like)}({self.constant(empty())})"
-            if arena.wants_huge_pages(var.type.nbytes):
-                made = f"{self.constant(arena.with_huge_pages)}({made})"
-                if self.plan.recycles:
-                    made = f"{self.constant(functools.partial(recycling.empty, var.type, strides))}()"
-            self.line(f"{self.name(var)} = {made}")
+            self.line(f"{self.name(var)} = {self._allocation(var)}")
         return self.name(var)
+
+    def _allocation(self, var: Var) -> str:
+        """An expression for a new tensor in the plan's layout."""
+        (shape, dtype, _), strides = var.type, self.plan.places[var].strides
+        empty = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=CPU)
+        if var.type.nbytes <= _TINY:  # the quickest way that torch has to allocate
+            with torch.inference_mode(False):
+                return f"{self.constant(torch.empty_like)}({self.constant(empty())})"
+        if not arena.wants_huge_pages(var.type.nbytes):
+            return f"{self.constant(empty)}()"
+        if self.plan.recycles:
+            return f"{self.constant(functools.partial(recycling.empty, var.type, strides))}()"
+        return f"{self.constant(arena.with_huge_pages)}({self.constant(empty)}())"
 
     def write_native(self, steps: Sequence[Step]) -> None:
         steps = [step for step in steps if id(step) not in self._native.views]
