@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "ir": set(),
     "primitives": {"ir"},
     "transforms": {"ir", "primitives"},
-    "tracing": {"ir", "primitives"},
+    "tracing": {"ir", "primitives", "transforms"},
     "compiler": {"ir", "primitives", "transforms"},
     "backends": {"ir", "primitives", "transforms", "compiler"},
     "reports": {"ir", "compiler"},

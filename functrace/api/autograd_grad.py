@@ -28,7 +28,9 @@ def _between(
     equations: Sequence[Equation], inputs: Sequence[Atom], outputs: Sequence[Atom]
 ) -> list[Equation]:
     """The equations on a path from `inputs` to `outputs`. A draw or a `collective` has no derivative, so is on none."""
-    candidates = [p.silenced(e) for e in equations if e.primitive not in (p.draw_p, p.collective_p)]
+    candidates = [
+        p.without_nested_prints(e) for e in equations if e.primitive not in (p.draw_p, p.collective_p)
+    ]
     reached, needed, found = dependents(candidates, inputs), set(outputs), []
     for equation in reversed(candidates):
         if not needed.isdisjoint(equation.outputs) and not reached.isdisjoint(equation.operands):

@@ -50,7 +50,7 @@ class Node:
         result = []
         for index, operand in enumerate(self.equation.operands):
             source, chain = through_views(operand, producers)
-            if any(view.primitive is p.fence for view in chain):
+            if any(view.primitive is p.optimization_barrier for view in chain):
                 result.append(Read(source, None))
                 continue
             coordinates = self.operand_coordinates(index)

@@ -12,7 +12,7 @@ from functrace.ir.types import ALL, ORDERED
 from functrace.primitives.rules import elementwise
 
 # In a kernel these are index arithmetic. A fence is one that no fusion crosses.
-VIEWS = frozenset({p.broadcast_p, p.reshape_p, p.permute_p, p.slice_p, p.flip_p, p.fence})
+VIEWS = frozenset({p.broadcast_p, p.reshape_p, p.permute_p, p.slice_p, p.flip_p, p.optimization_barrier})
 
 # Gives a result memory of its own.
 materialize = elementwise("materialize", torch.clone, ALL, "{0}", lambda dx, x, y: dx)

@@ -16,7 +16,7 @@ from functrace.ir.checker import checked
 from functrace.ir.types import ORDERED
 from functrace.transforms.linearize import Linearized, join_halves
 
-_TRANSPARENT = VIEWS - {p.fence} | {p.copy, p.name_p, p.reroute_p, p.split_p}
+_TRANSPARENT = VIEWS - {p.optimization_barrier} | {p.copy, p.name_p, p.reroute_p, p.split_p}
 # Below this, a residual costs less than finding the cut does.
 _WORTH_A_CUT = 1 << 16
 
@@ -39,7 +39,7 @@ def _fuses(equation: Equation) -> bool:
     return (
         composite
         or primitive in p.COMBINERS
-        or primitive in (p.check_p, p.gather, p.fence)
+        or primitive in (p.check_p, p.gather, p.optimization_barrier)
         or _is_cheap(equation)
     )
 

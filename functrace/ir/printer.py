@@ -18,7 +18,7 @@ _ROUTINE = frozenset(
 )
 
 
-def telling_first(primitives: Iterable[str]) -> list[str]:
+def routine_last(primitives: Iterable[str]) -> list[str]:
     """For a summary that may be cut short: the primitives that nearly every kernel has go last."""
     return sorted(primitives, key=_ROUTINE.__contains__)
 

@@ -18,7 +18,6 @@ from functrace.primitives.losses import *
 from functrace.primitives.markers import *
 from functrace.primitives.matmul import *
 from functrace.primitives.normalization import *
-from functrace.primitives.opaque import opaque as opaque
 from functrace.primitives.pooling import *
 from functrace.primitives.printing import *
 from functrace.primitives.random import *

@@ -42,7 +42,7 @@ def repeat_heads(x: Atom, heads: int) -> Atom:
     *stack, own, length, width = x.shape
     if own == heads:
         return x
-    grouped = p.spread(x, (*stack, own, heads // own, length, width), (len(stack) + 1,))
+    grouped = p.broadcast_along(x, (*stack, own, heads // own, length, width), (len(stack) + 1,))
     return p.reshape(grouped, (*stack, heads, length, width))
 
 
@@ -59,7 +59,7 @@ def _per_own_head(gradient: Atom, x: Atom) -> Atom:
 
 
 def _along_rows(column: Atom, like: Atom) -> Atom:
-    return p.spread(column, like.shape, (like.ndim - 1,))
+    return p.broadcast_along(column, like.shape, (like.ndim - 1,))
 
 
 def attention_weights(scores: Atom, mask: Atom | None, causal: bool) -> tuple[Atom, Atom]:

@@ -24,7 +24,7 @@ iota_p = Primitive(
 
 def iota(shape: Shape, axis: int, device: torch.device, dtype: torch.dtype = torch.int64) -> Atom:
     """Each element's position along `axis`."""
-    return p.broadcast(iota_p(size=shape[axis], dtype=dtype, device=device), shape, (axis,))
+    return p.broadcast_in_dim(iota_p(size=shape[axis], dtype=dtype, device=device), shape, (axis,))
 
 
 def positions(x: TensorType, axis: int) -> Atom:
@@ -176,7 +176,7 @@ def _infer_pick(x: TensorType, index: TensorType, axis: int) -> TensorType:
 
 def _one_hot(x: TensorType, index: Atom, axis: int) -> Atom:
     along = positions(x, axis)
-    return p.eq(along, p.spread(p.convert(index, along.dtype), x.shape, (axis,)))
+    return p.eq(along, p.broadcast_along(p.convert(index, along.dtype), x.shape, (axis,)))
 
 
 def _expand_pick(x: Atom, index: Atom, axis: int) -> Atom:
@@ -190,7 +190,7 @@ only_p = reduction(
     ALL,
     linear_jvp("only"),
     ("add", lambda _: -0.0),
-    transpose=lambda ct, operands, axes: [p.spread(ct, operands[0].shape, axes)],
+    transpose=lambda ct, operands, axes: [p.broadcast_along(ct, operands[0].shape, axes)],
 )
 
 # One element of each row along `axis`. It fuses as a reduction, where a gather needs its operand stored.
@@ -217,7 +217,7 @@ def _run_place(x: torch.Tensor, index: torch.Tensor, axis: int, size: int) -> to
 
 def _expand_place(x: Atom, index: Atom, axis: int, size: int) -> Atom:
     result = _infer_place(x.type, index.type, axis, size)
-    return p.where(_one_hot(result, index, axis), p.spread(x, result.shape, (axis,)), 0)
+    return p.where(_one_hot(result, index, axis), p.broadcast_along(x, result.shape, (axis,)), 0)
 
 
 # The transpose of `pick`: rows of zeros along a new `axis`, with one element of x in each.

@@ -25,7 +25,7 @@ def _identity(name: str) -> Primitive:
 # Gives a clone a variable of its own, which can be differentiated against apart from its source.
 copy = _identity("copy")
 # Hides a value's identity from simplification, so that what remat computes from it is computed again.
-fence = _identity("fence")
+optimization_barrier = _identity("fence")
 # Carries a name for remat policies. With no `run`, the compiler replaces it by its operand.
 name_p = _identity("name")
 name_p.run, name_p.expand = None, lambda x, name: x

@@ -20,12 +20,12 @@ def minus_peak(x: Atom, axis: int) -> Atom:
     """`x` less its maximum along `axis`, for functions that such a shift does not change."""
     if not x.shape[axis]:
         return x
-    return x - p.spread(p.stop_gradient(p.max(x, (axis,))), x.shape, (axis,))
+    return x - p.broadcast_along(p.stop_gradient(p.max(x, (axis,))), x.shape, (axis,))
 
 
 def log_softmax(x: Atom, axis: int) -> Atom:
     shifted = minus_peak(x, axis)
-    return shifted - p.spread(p.log(p.sum(p.exp(shifted), (axis,))), x.shape, (axis,))
+    return shifted - p.broadcast_along(p.log(p.sum(p.exp(shifted), (axis,))), x.shape, (axis,))
 
 
 def _infer_softmax(x: TensorType, axis: int) -> TensorType:
@@ -35,13 +35,13 @@ def _infer_softmax(x: TensorType, axis: int) -> TensorType:
 
 def _expand_softmax(x: Atom, axis: int) -> Atom:
     weights = p.exp(minus_peak(x, axis))
-    return weights * p.spread(p.reciprocal(p.sum(weights, (axis,))), x.shape, (axis,))
+    return weights * p.broadcast_along(p.reciprocal(p.sum(weights, (axis,))), x.shape, (axis,))
 
 
 def _jvp_softmax(tangents: Sequence[Atom], _: Sequence[Atom], y: Atom, axis: int) -> Atom:
     # Spelled so that its transpose is y * (ct - sum(y * ct)), as in eager.
     weighted = tangents[0] * y
-    return weighted - y * p.spread(p.sum(weighted, (axis,)), y.shape, (axis,))
+    return weighted - y * p.broadcast_along(p.sum(weighted, (axis,)), y.shape, (axis,))
 
 
 softmax = Primitive(
@@ -60,7 +60,7 @@ def moments(x: Atom, axes: Shape) -> tuple[Atom, Atom]:
     The second pass also sums the rounding error of the first, so both are exact for a constant `x`.
     """
     estimate = p.stop_gradient(mean(x, axes))
-    deviation = x - p.spread(estimate, x.shape, axes)
+    deviation = x - p.broadcast_along(estimate, x.shape, axes)
     error = mean(deviation, axes)
     variance = mean(p.power(deviation, 2), axes) - p.power(error, 2)
     return estimate + error, p.where(variance < 0, 0, variance)
@@ -74,7 +74,11 @@ def _infer_standardize(x: TensorType, eps: TensorType, axes: Shape) -> list[Tens
 def _expand_standardize(x: Atom, eps: Atom, axes: Shape) -> list[Atom]:
     center, variance = moments(x, axes)
     scale = p.rsqrt(variance + eps)
-    return [(x - p.spread(center, x.shape, axes)) * p.spread(scale, x.shape, axes), center, variance]
+    return [
+        (x - p.broadcast_along(center, x.shape, axes)) * p.broadcast_along(scale, x.shape, axes),
+        center,
+        variance,
+    ]
 
 
 def _jvp_standardize(
@@ -84,8 +88,8 @@ def _jvp_standardize(
     dx, scale = dense(tangents[0], x), p.rsqrt(variance + eps)
     drift, stretch = mean(dx, axes), mean(dx * y, axes)
     shrink = stretch if tangents[1] is None else stretch + tangents[1] * (0.5 * scale)
-    dy = dx - p.spread(drift, x.shape, axes) - y * p.spread(shrink, x.shape, axes)
-    return [dy * p.spread(scale, x.shape, axes), drift, stretch * (2 / scale)]
+    dy = dx - p.broadcast_along(drift, x.shape, axes) - y * p.broadcast_along(shrink, x.shape, axes)
+    return [dy * p.broadcast_along(scale, x.shape, axes), drift, stretch * (2 / scale)]
 
 
 # standardize(x, eps) gives (x - mean) / sqrt(variance + eps), the mean and the variance.

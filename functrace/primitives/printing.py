@@ -15,7 +15,7 @@ from functrace.ir import Effect, Equation, Primitive, Program, TensorType
 from functrace.ir.types import require
 from functrace.primitives.rules import leading_batch
 
-__all__ = ["Template", "print_p", "silenced", "without_prints"]
+__all__ = ["Template", "print_p", "without_nested_prints", "without_prints"]
 
 
 class Template(NamedTuple):
@@ -55,7 +55,7 @@ print_p = Primitive(
 )
 
 
-def silenced(equation: Equation) -> Equation:
+def without_nested_prints(equation: Equation) -> Equation:
     """`equation`, into the same variables, with nested programs that do not print."""
     if not equation.primitive.nests or Effect.PRINT not in equation.effects:
         return equation
@@ -67,5 +67,5 @@ def without_prints(program: Program) -> Program:
     """`program`, for whoever runs it a second time."""
     if Effect.PRINT not in program.effects:
         return program
-    equations = [silenced(e) for e in program.equations if e.primitive is not print_p]
+    equations = [without_nested_prints(e) for e in program.equations if e.primitive is not print_p]
     return program.replace(equations=equations).pruned()

@@ -62,14 +62,14 @@ sum_p = reduction(
     NUMERIC,
     linear_jvp("sum"),
     ("add", lambda _: 0),
-    transpose=lambda ct, operands, axes: [p.spread(ct, operands[0].shape, axes)],
+    transpose=lambda ct, operands, axes: [p.broadcast_along(ct, operands[0].shape, axes)],
 )
 sum = _over(sum_p)
 
 
 def _jvp_extremum(tangents: Sequence[Atom], operands: Sequence[Atom], y: Atom, axes: Shape) -> Atom:
     (x,) = operands
-    ties = p.convert(p.eq(x, p.spread(y, x.shape, axes)), x.dtype)
+    ties = p.convert(p.eq(x, p.broadcast_along(y, x.shape, axes)), x.dtype)
     return sum(tangents[0] * ties, axes) / sum(ties, axes)
 
 
@@ -92,12 +92,12 @@ def _expand_logsumexp(x: Atom, axes: Shape) -> Atom:
         return p.log(sum(x, axes))
     peak = max(p.real(x) if x.dtype.is_complex else x, axes)
     shift = p.convert(p.where(p.eq(p.abs(peak), math.inf), 0, peak), x.dtype)
-    return p.log(sum(p.exp(x - p.spread(shift, x.shape, axes)), axes)) + shift
+    return p.log(sum(p.exp(x - p.broadcast_along(shift, x.shape, axes)), axes)) + shift
 
 
 def _jvp_logsumexp(tangents: Sequence[Atom], operands: Sequence[Atom], y: Atom, axes: Shape) -> Atom:
     (x,) = operands
-    return sum(tangents[0] * p.exp(x - p.spread(y, x.shape, axes)), axes)
+    return sum(tangents[0] * p.exp(x - p.broadcast_along(y, x.shape, axes)), axes)
 
 
 # A primitive because its expansion's derivative overflows in rows that hold an infinity.
@@ -117,7 +117,7 @@ def _arg_extremum(name: str, extremum: Primitive) -> Primitive:
         return getattr(x.to(torch.uint8) if x.dtype in BOOL else x, name)(axis)
 
     def expand(x: Atom, axis: int) -> Atom:
-        hits = p.eq(x, p.spread(extremum(x, axes=(axis,)), x.shape, (axis,))) | p.isnan(x)
+        hits = p.eq(x, p.broadcast_along(extremum(x, axes=(axis,)), x.shape, (axis,))) | p.isnan(x)
         positions = p.positions(x.type, axis)
         return p.convert(min(p.where(hits, positions, x.shape[axis] - 1), (axis,)), torch.int64)
 

@@ -38,7 +38,7 @@ class Batching(NamedTuple):
 
     def lift(self, x: Atom, batched: bool) -> Atom:
         """`x` with a batch dimension, whether it had one or not."""
-        return x if batched else p.broadcast(x, (self.size, *x.shape), range(1, x.ndim + 1))
+        return x if batched else p.broadcast_in_dim(x, (self.size, *x.shape), range(1, x.ndim + 1))
 
     def lift_all(self, operands: Sequence[Atom], batched: Sequence[bool]) -> list[Atom]:
         return [self.lift(x, flag) for x, flag in zip(operands, batched, strict=True)]

@@ -38,7 +38,7 @@ def _transpose_broadcast(
 def _batch_broadcast(
     batching: Batching, operands: Sequence[Atom], _: object, shape: Shape, dims: Shape, device: torch.device
 ) -> Atom:
-    return broadcast(p.to_device(operands[0], device), (batching.size, *shape), (0, *shifted(dims)))
+    return broadcast_in_dim(p.to_device(operands[0], device), (batching.size, *shape), (0, *shifted(dims)))
 
 
 broadcast_p = Primitive(
@@ -52,7 +52,7 @@ broadcast_p = Primitive(
 )
 
 
-def broadcast(x: Atom, shape: Shape, dims: Iterable[int], device: torch.device | None = None) -> Atom:
+def broadcast_in_dim(x: Atom, shape: Shape, dims: Iterable[int], device: torch.device | None = None) -> Atom:
     """`x` repeated to `shape`, its dimensions becoming `dims`. A 0-dim CPU value may change `device`."""
     device = device or x.device
     if shape == x.shape and device == x.device:
@@ -67,12 +67,12 @@ def broadcast_to(x: Atom, shape: Shape, device: torch.device | None = None) -> A
     extra = len(shape) - x.ndim
     require(extra >= 0, "cannot broadcast {} to {}", x.type, shape)
     kept = [dim for dim, size in enumerate(x.shape, extra) if size != 1 or shape[dim] == 1]
-    return broadcast(reshape(x, [x.shape[dim - extra] for dim in kept]), shape, kept, device)
+    return broadcast_in_dim(reshape(x, [x.shape[dim - extra] for dim in kept]), shape, kept, device)
 
 
-def spread(x: Atom, shape: Shape, axes: Sequence[int]) -> Atom:
+def broadcast_along(x: Atom, shape: Shape, axes: Sequence[int]) -> Atom:
     """The result of a reduction over `axes`, repeated back to `shape`."""
-    return broadcast(x, shape, [dim for dim in range(len(shape)) if dim not in axes])
+    return broadcast_in_dim(x, shape, [dim for dim in range(len(shape)) if dim not in axes])
 
 
 def _infer_reshape(x: TensorType, shape: Shape) -> TensorType:

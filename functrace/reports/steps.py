@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from functrace.ir import Location, TensorType
-from functrace.ir.printer import telling_first
+from functrace.ir.printer import routine_last
 
 Phase = Literal["forward", "backward", "recomputed"]
 
@@ -19,7 +19,7 @@ def listed(items: Iterable[object]) -> str:
 
 def counted(names: Iterable[str]) -> list[str]:
     """Each name once, as in ["tanh", "mul*2"]."""
-    counts = collections.Counter(telling_first(names))
+    counts = collections.Counter(routine_last(names))
     return [name + f"*{count}" * (count > 1) for name, count in counts.items()]
 
 

@@ -173,7 +173,9 @@ class Reader:
         equations = self._trace.builder.equations
         for position in range(self._seen, len(equations)):
             equation = equations[position]
-            if (silent := p.silenced(equation)) is not equation and silent.effects <= {Effect.CHECK}:
+            if (silent := p.without_nested_prints(equation)) is not equation and silent.effects <= {
+                Effect.CHECK
+            }:
                 equation = silent
             self._positions[equation] = position
             self._producers.update(dict.fromkeys(equation.outputs, equation))

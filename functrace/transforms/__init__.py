@@ -1,3 +1,1 @@
-"""Interpreters from programs to programs. None of them touches a tensor."""
-
-from functrace.transforms import opaque  # noqa: F401 (it gives the primitive of that name its rules)
+"""Transforms from programs to programs, and the primitives whose rules apply them."""

@@ -47,7 +47,7 @@ def _run(
 
 def where_rows(mask: Atom, x: Atom, y: Atom) -> Atom:
     """For each example, its row of `x` if `mask` holds there and otherwise its row of `y`."""
-    return p.where(p.broadcast(p.to_device(mask, x.device), x.shape, (0,)), x, y)
+    return p.where(p.broadcast_in_dim(p.to_device(mask, x.device), x.shape, (0,)), x, y)
 
 
 def with_stand_ins(mask: Atom, operands: Sequence[Atom], batched: Sequence[bool]) -> list[Atom]:
@@ -60,7 +60,7 @@ def with_stand_ins(mask: Atom, operands: Sequence[Atom], batched: Sequence[bool]
 
     def replaced(x: Atom) -> Atom:
         stand_in = p.gather(p.stop_gradient(x), p.to_device(first, x.device))
-        return where_rows(mask, x, p.spread(stand_in, x.shape, (0,)))
+        return where_rows(mask, x, p.broadcast_along(stand_in, x.shape, (0,)))
 
     return [replaced(x) if flag else x for x, flag in zip(operands, batched, strict=True)]
 

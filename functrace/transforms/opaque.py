@@ -1,4 +1,4 @@
-"""Differentiating and batching opaque equations.
+"""`opaque`: a torch operator that has no lowering, with the rules that follow from torch's own derivative.
 
 The tangent of one is a linear map known only by its transpose, which is torch's formula. That is asked for
 once it is known which results have a cotangent: a formula given zeros for the others may divide by zero.
@@ -6,8 +6,10 @@ once it is known which results have a cotangent: a formula given zeros for the o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
 
 from functrace import primitives as p
 from functrace.errors import DifferentiationError, UnsupportedError
@@ -15,13 +17,63 @@ from functrace.ir import Atom, Effect, Equation, Literal, Primitive, Program, Te
 from functrace.ir.builder import build_program, current_builder, replay, rewrite
 from functrace.ir.origin import located
 from functrace.ir.program import dependents
-from functrace.primitives.opaque import Operator
+from functrace.ir.strides import Strides, contiguous_strides, is_dense
+from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
 from functrace.transforms.flags import Flags, merged, parts, place, present, reject, select
 from functrace.transforms.linearize import linearize
 from functrace.transforms.nested import build_body, inline_here
 from functrace.transforms.reverse import emit_primal, emit_pullback
 from functrace.transforms.scan import rows_of, scan
+
+
+class StridedType(NamedTuple):
+    """A tensor's type, and the strides that it has in eager."""
+
+    type: TensorType
+    strides: Strides
+
+
+class Formula(NamedTuple):
+    """`program` maps operands, results and cotangents to those of the gradients that are `nonzero`."""
+
+    program: Program
+    nonzero: tuple[bool, ...]
+
+
+class Operator(Hashable, Protocol):
+    """A function of tensors of fixed types. Equal operators compute the same; `str` gives the name."""
+
+    @property
+    def operands(self) -> Sequence[StridedType]: ...
+
+    @property
+    def results(self) -> Sequence[StridedType]: ...
+
+    @property
+    def effects(self) -> frozenset[Effect]: ...
+
+    def run(self, *operands: torch.Tensor) -> Sequence[torch.Tensor]:
+        """The results, in memory of their own. The operands are left as they were."""
+
+    def differentiable(self, active: tuple[bool, ...]) -> tuple[bool, ...]:
+        """Which results have a derivative in the `active` operands."""
+
+    def formula(self, active: tuple[bool, ...], present: tuple[bool, ...]) -> Formula:
+        """The gradients of the `active` operands, from cotangents of the `present` results."""
+
+
+def _infer(*operands: TensorType, op: Operator) -> list[TensorType]:
+    wanted = [operand.type for operand in op.operands]
+    require(list(operands) == wanted, "{} takes {}, not {}", op, wanted, operands)
+    return [result.type for result in op.results]
+
+
+def _strides(*_: TensorType, op: Operator) -> list[Strides]:
+    return [
+        strides if is_dense(type.shape, strides) else contiguous_strides(type.shape)
+        for type, strides in op.results
+    ]
 
 
 def _asking_torch(op: Operator, question: Callable[..., Any], *flags: Flags) -> Any:
@@ -110,17 +162,27 @@ def _transpose(cotangents: Sequence[Tangent], operands: Sequence[Atom], op: Oper
 def _batch(batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], op: Operator) -> Any:
     if Effect.RANDOM in op.effects and batching.randomness != "different":
         if batching.randomness == "same" and not any(batched):
-            return p.opaque.many(*operands, op=op)
+            return opaque.many(*operands, op=op)
         problem = f'vmap cannot draw from {op} here while randomness="{batching.randomness}".'
         advice = 'Pass randomness="different" for a draw per example.'
         raise UnsupportedError(located(problem, current_builder().origin.location, advice))
 
     def step(shared: list[Atom], rows: list[Atom]) -> Sequence[Atom]:
-        return p.opaque.many(*merged(rows, shared, batched), op=op)
+        return opaque.many(*merged(rows, shared, batched), op=op)
 
     shared, stacks = reject(operands, batched), select(operands, batched)
     body = build_body([[x.type for x in shared], rows_of(stacks)], step)
     return scan(body, shared, [], stacks, batching.size, False)
 
 
-p.opaque.jvp, p.opaque.transpose, p.opaque.batch = _jvp, _transpose, _batch
+opaque: Primitive = Primitive(
+    "opaque",
+    _infer,
+    lambda *operands, op: op.run(*operands),
+    _jvp,
+    transpose=_transpose,
+    batch=_batch,
+    strides=_strides,
+    effects_of=lambda op: op.effects,
+    multiple=True,
+)

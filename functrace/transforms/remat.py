@@ -89,7 +89,7 @@ def recompute_regions(
         return copies.get((atom, level), atom)
 
     def fenced(atom: Atom, level: Level) -> Atom:
-        return p.fence(atom, level=tuple(region.number for region in level))
+        return p.optimization_barrier(atom, level=tuple(region.number for region in level))
 
     def repeat(equation: Equation, level: Level) -> Sequence[Atom]:
         operands = [at(operand, level) for operand in equation.operands]

@@ -37,7 +37,7 @@ def test_identities_that_fail_for_some_value_are_not():
 
 
 def test_work_on_broadcasts_is_done_once():
-    program = simplified(lambda row: p.exp(p.broadcast(row, (100, 3), [1])) * 2.0, torch.ones(3))
+    program = simplified(lambda row: p.exp(p.broadcast_in_dim(row, (100, 3), [1])) * 2.0, torch.ones(3))
     assert [(e.primitive.name, e.outputs[0].shape) for e in program.equations] == [
         ("exp", (3,)),
         ("mul", (3,)),
@@ -56,4 +56,6 @@ def test_effects_are_neither_dropped_nor_merged():
 
 
 def test_a_fence_keeps_a_recomputation_apart():
-    assert names(simplified(lambda x: p.sin(x) * p.sin(p.fence(x, level=(0,))))).count("sin") == 2
+    assert (
+        names(simplified(lambda x: p.sin(x) * p.sin(p.optimization_barrier(x, level=(0,))))).count("sin") == 2
+    )

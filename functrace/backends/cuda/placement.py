@@ -9,6 +9,7 @@ import torch
 
 from functrace import primitives as p
 from functrace.ir import CPU, Atom, Equation, Literal, Program, TensorType, Var
+from functrace.transforms.opaque import opaque
 
 GPU = torch.device("cuda", 0)
 
@@ -50,7 +51,7 @@ def as_if_on_gpu(program: Program, host_scalars: bool = True) -> Program:
         results = tuple(Var(_moved(output.type)) for output in equation.outputs)
         moved.update(zip(equation.outputs, results, strict=True))
         params = {name: _moved(value) for name, value in equation.params.items()}
-        if equation.primitive is p.opaque:
+        if equation.primitive is opaque:
             params["op"] = _MovedOperator(params["op"])
         if equation.primitive is p.draw_p and params["arguments"][:1] == (None,):
             # With no GPU, there is only the CPU's generator to replay.
@@ -72,7 +73,7 @@ class _MovedOperator:
     def __getattr__(self, name: str) -> Any:
         value = getattr(self.original, name)
         if name in ("operands", "results"):
-            return [laid._replace(type=_moved(laid.type)) for laid in value]
+            return [strided._replace(type=_moved(strided.type)) for strided in value]
         return value
 
     def __str__(self) -> str:

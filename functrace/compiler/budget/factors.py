@@ -99,7 +99,9 @@ def _planes(equation: Equation) -> list[Factor]:
 
 
 _RULES: dict[Primitive, Callable[[Equation], list[Factor]]] = {
-    **dict.fromkeys((p.check_p, p.fence, p.softmax, p.cumsum, p.cumprod, p.flip_p), _same_rank),
+    **dict.fromkeys(
+        (p.check_p, p.optimization_barrier, p.softmax, p.cumsum, p.cumprod, p.flip_p), _same_rank
+    ),
     **dict.fromkeys((p.slice_p, p.update_slice_p, p.concat_p, p.argsort, p.argtopk), _same_rank),
     **dict.fromkeys((*p.COMBINERS, p.logsumexp_p, p.argmax, p.argmin, p.pick), _reduction),
     **dict.fromkeys((p.resample, p.resample_back, p.max_pool, p.pool_at, p.unpool), _planes),

@@ -166,7 +166,9 @@ def with_checkpoints_apart(plan: Plan, part: Part) -> Program | None:
             builder.origin = e.origin
             apart = fenced.get(e, ())
             operands = tuple(
-                p.fence(x, level=()) if apart and through_views(x, producers)[0] in apart else x
+                p.optimization_barrier(x, level=())
+                if apart and through_views(x, producers)[0] in apart
+                else x
                 for x in e.operands
             )
             changed |= operands != e.operands

@@ -189,7 +189,7 @@ def without_stacks(program: Program, covers: Callable[[Equation], bool], worth: 
     scans = [
         e
         for e in program.equations
-        if e.primitive is scan_p and covers(e) and Effect.IO not in p.silenced(e).effects
+        if e.primitive is scan_p and covers(e) and Effect.IO not in p.without_nested_prints(e).effects
     ]
     readers = collections.defaultdict(list)
     for equation in program.equations if scans else ():

@@ -147,7 +147,7 @@ def _repeat(x: Atom, repeats: Sequence[int]) -> Atom:
     require(len(repeats) >= x.ndim and min(repeats, default=0) >= 0, "cannot repeat {} {}", x.type, repeats)
     pairs = list(zip(repeats, (1,) * (len(repeats) - x.ndim) + x.shape, strict=True))
     tiled = tuple(size for pair in pairs for size in pair)
-    copies = p.broadcast(x, tiled, range(len(tiled) - 2 * x.ndim + 1, len(tiled), 2))
+    copies = p.broadcast_in_dim(x, tiled, range(len(tiled) - 2 * x.ndim + 1, len(tiled), 2))
     return p.reshape(copies, map(math.prod, pairs))
 
 
@@ -173,7 +173,7 @@ def _diag_embed(x: Atom, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Ato
     row, column = axis_of(dim1, x.ndim + 1), axis_of(dim2, x.ndim + 1)
     require(x.shape and row != column, "diagonal dimensions cannot be identical")
     padded = _constant_pad(x, (max(-offset, 0), max(offset, 0)))
-    square = p.spread(padded, (*padded.shape, padded.shape[-1]), [x.ndim])
+    square = p.broadcast_along(padded, (*padded.shape, padded.shape[-1]), [x.ndim])
     matrices = p.where(p.eq(_above_diagonal(square, offset), 0), square, 0)
     others = [axis for axis in range(x.ndim + 1) if axis not in (row, column)]
     return p.permute(matrices, p.inverse_order([*others, row, column]))

@@ -90,9 +90,9 @@ def _cross_entropy(
     losses = labels.weigh(log_total - labels.pick(shifted))
     if label_smoothing > 0:
         require(label_smoothing <= 1, "label_smoothing must be between 0 and 1, got {}", label_smoothing)
-        surprises = p.spread(log_total, x.shape, axes) - shifted
+        surprises = p.broadcast_along(log_total, x.shape, axes) - shifted
         if labels.class_weights is not None:
-            surprises = surprises * p.broadcast(labels.class_weights, x.shape, axes)
+            surprises = surprises * p.broadcast_in_dim(labels.class_weights, x.shape, axes)
         smoothing = cast_like(label_smoothing, losses)
         losses = (1 - smoothing) * losses + smoothing * p.mean(surprises, axes)
     return labels.reduce(losses, reduction)

@@ -78,6 +78,6 @@ def _convolution(
     if bias is not None:
         b = trace.read(bias)
         require(b.dtype == dtype and b.device == y.device, "bias {} does not fit {}", b.type, y.type)
-        y = y + p.broadcast(p.convert(b, y.dtype), y.shape, (1,))
+        y = y + p.broadcast_in_dim(p.convert(b, y.dtype), y.shape, (1,))
     requires_grad = any(tensor is not None and tensor.requires_grad for tensor in (input, weight, bias))
     return trace.wrap(p.convert(y, dtype), channel_strides(y.shape, sliding.channels_last), requires_grad)

@@ -44,9 +44,11 @@ def _embedding(
     counted = rows
     if scale_grad_by_freq:
         counts = p.scatter_add(zeros(index.type.with_shape(weight.shape[:1])), Literal(1, index.type), index)
-        counted = rows / p.spread(p.convert(p.gather(counts, index), rows.dtype), rows.shape, [index.ndim])
+        counted = rows / p.broadcast_along(
+            p.convert(p.gather(counts, index), rows.dtype), rows.shape, [index.ndim]
+        )
     if padding_idx >= 0:
-        counted = p.where(p.spread(p.eq(index, padding_idx), rows.shape, [index.ndim]), 0, counted)
+        counted = p.where(p.broadcast_along(p.eq(index, padding_idx), rows.shape, [index.ndim]), 0, counted)
     return p.reroute(rows, counted, reverse_only=True)
 
 
@@ -59,7 +61,7 @@ def _embedding_renorm(weight: Atom, index: Atom, max_norm: float, norm_type: flo
     rows = widened(p.gather(weight, index))
     norms = p.power(p.sum(p.power(p.abs(rows), norm_type), [1]), 1 / norm_type)
     limit = cast_like(max_norm, norms)
-    scales = p.spread(p.where(norms > limit, limit / (norms + 1e-7), 1), rows.shape, [1])
+    scales = p.broadcast_along(p.where(norms > limit, limit / (norms + 1e-7), 1), rows.shape, [1])
     return p.scatter(weight, p.convert(rows * scales, weight.dtype), index)
 
 
@@ -124,7 +126,7 @@ def _index_fill(x: Atom, dim: int, index: Atom, value: Value) -> Atom:
     # Through a mask, so that a repeated index counts once in the gradient of `value`.
     none = zeros(TensorType((rows.shape[axis],), torch.bool, x.device))
     mask = p.scatter(none, Literal(True, index.type.with_dtype(torch.bool)), index)
-    return p.where(p.reshape(p.broadcast(mask, rows.shape, [axis]), x.shape), filled_like(value, x), x)
+    return p.where(p.reshape(p.broadcast_in_dim(mask, rows.shape, [axis]), x.shape), filled_like(value, x), x)
 
 
 def _corner(x: Atom, index: Atom, but: int | None = None) -> Atom:

@@ -46,8 +46,8 @@ def _inverse_deviation(variance: Atom, eps: float) -> Atom:
 
 def _affine(y: Atom, weight: Atom | None, bias: Atom | None, dims: Shape) -> Atom:
     if weight is not None:
-        y = y * p.broadcast(p.convert(weight, y.dtype), y.shape, dims)
-    return y if bias is None else y + p.broadcast(p.convert(bias, y.dtype), y.shape, dims)
+        y = y * p.broadcast_in_dim(p.convert(weight, y.dtype), y.shape, dims)
+    return y if bias is None else y + p.broadcast_in_dim(p.convert(bias, y.dtype), y.shape, dims)
 
 
 def _trailing_axes(x: Atom, shape: Sequence[int]) -> Shape:
@@ -77,7 +77,7 @@ def _rms_norm(x: Atom, shape: Sequence[int], weight: Atom | None = None, eps: fl
     scale = _inverse_deviation(
         p.mean(p.power(wide, 2), axes), torch.finfo(wide.dtype).eps if eps is None else eps
     )
-    return p.convert(_affine(wide * p.spread(scale, x.shape, axes), weight, None, axes), x.dtype)
+    return p.convert(_affine(wide * p.broadcast_along(scale, x.shape, axes), weight, None, axes), x.dtype)
 
 
 @lowers("group_norm", layout=like_input_format)
@@ -139,7 +139,7 @@ def _batch_norm(
     else:
         if center is None or variance is None:
             raise RuntimeError("running_mean must be defined in evaluation mode")
-        y = widened(x) - p.spread(widened(center), x.shape, axes)
+        y = widened(x) - p.broadcast_along(widened(center), x.shape, axes)
         scale = _inverse_deviation(widened(variance), eps)
         gain = scale if gain is None else scale * widened(gain)
     result = p.convert(_affine(y, gain, offset, (1,)), x.dtype)

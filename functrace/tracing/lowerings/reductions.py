@@ -126,7 +126,7 @@ def shared_among_ties(extremum: Reducer) -> Reducer:
         value = extremum(x, axes)
         if x.dtype not in FLOAT:
             return value
-        ties = p.eq(x, p.spread(value, x.shape, axes)) | p.isnan(x)
+        ties = p.eq(x, p.broadcast_along(value, x.shape, axes)) | p.isnan(x)
         return p.reroute(value, p.sum(p.where(ties, x, 0), axes) / p.sum(p.convert(ties, x.dtype), axes))
 
     return reducer

@@ -19,7 +19,7 @@ def _masked_softmax(x: Atom, axis: int) -> Atom:
     """Softmax, but zero in the rows that are wholly masked by -inf."""
     if not x.shape[axis]:
         return x
-    masked = p.spread(p.eq(p.max(x, (axis,)), -math.inf), x.shape, (axis,))
+    masked = p.broadcast_along(p.eq(p.max(x, (axis,)), -math.inf), x.shape, (axis,))
     return p.where(masked, 0, p.softmax(p.where(masked, 0, x), axis=axis))
 
 

@@ -126,7 +126,9 @@ def _put_by_mask(x: Atom, axis: int, mask: Atom, values: Atom, accumulate: bool)
     values = moved_to(values, x.shape, x.device)
     mask = p.to_device(p.convert(mask, torch.bool), x.device)
     return p.where(
-        p.broadcast(mask, x.shape, range(axis, axis + mask.ndim)), x + values if accumulate else values, x
+        p.broadcast_in_dim(mask, x.shape, range(axis, axis + mask.ndim)),
+        x + values if accumulate else values,
+        x,
     )
 
 

@@ -71,7 +71,9 @@ def _unfold(trace: Trace, x: Tensor, dim: int, size: int, step: int) -> Tensor:
     axis = axis_of(dim, len(shape))
     require(0 <= size <= (shape[axis] if shape else 1) and step > 0, "bad windows for {}", shape)
     if not shape:
-        return trace.view(x, Layout((size,), (1,), offset), Select(lambda x: p.broadcast(x, (size,), ())))
+        return trace.view(
+            x, Layout((size,), (1,), offset), Select(lambda x: p.broadcast_in_dim(x, (size,), ()))
+        )
     windows = ((shape[axis] - size) // step + 1, size)
 
     def view(x: Atom) -> Atom:

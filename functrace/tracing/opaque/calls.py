@@ -13,10 +13,10 @@ from functrace.errors import UnsupportedError
 from functrace.ir import TensorType
 from functrace.ir.origin import located
 from functrace.ir.strides import is_dense, same_strides
-from functrace.primitives.opaque import Laid
 from functrace.tracing import torch_internals
 from functrace.tracing.torch_internals import Op, Signature
 from functrace.tracing.trace import check_supported
+from functrace.transforms.opaque import StridedType
 
 # Their schemas do not say that they update the running statistics.
 _SECRET_WRITERS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
@@ -61,15 +61,15 @@ def _leaves(template: Any) -> Iterator[Any]:
         yield template
 
 
-def laid(tensor: Tensor) -> Laid:
-    return Laid(TensorType.of(tensor), tensor.stride())
+def strided_type(tensor: Tensor) -> StridedType:
+    return StridedType(TensorType.of(tensor), tensor.stride())
 
 
 class Outcome(NamedTuple):
     """What a call returns. Its tensors are the operands that it wrote to, and then the new ones."""
 
     template: Any
-    tensors: tuple[Laid, ...]
+    tensors: tuple[StridedType, ...]
 
     def filled(self, tensors: Sequence[Tensor]) -> Any:
         return _filled(self.template, tensors)
@@ -95,7 +95,7 @@ class Call(NamedTuple):
     signature: Signature
     template: Any  # of the positional arguments, and then of the keyword arguments
     keywords: tuple[str, ...]
-    operands: tuple[Laid, ...]
+    operands: tuple[StridedType, ...]
     written: tuple[int, ...]  # positions among the operands
     default_dtype: torch.dtype
 
@@ -121,7 +121,7 @@ class Call(NamedTuple):
             for leaf in _leaves(argument)
             if name in targets and isinstance(leaf, _Hole)
         )
-        operands = tuple(map(laid, tensors))
+        operands = tuple(map(strided_type, tensors))
         call = Call(op, signature, template, (*kwargs,), operands, written, torch.get_default_dtype())
         return call, tensors
 
@@ -155,7 +155,7 @@ class Call(NamedTuple):
         for tensor in tensors:
             if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
                 check_supported(tensor)
-        return Outcome(template, tuple(map(laid, tensors))), tensors
+        return Outcome(template, tuple(map(strided_type, tensors))), tensors
 
     def run(self, operands: Sequence[Tensor]) -> tuple[Outcome, list[Tensor]]:
         """`make` as a pure function, whose results share memory with nothing."""
@@ -167,17 +167,17 @@ class Call(NamedTuple):
         taken = set(map(torch_internals.storage_identity, operands))
         for position, result in enumerate(results):
             memory = torch_internals.storage_identity(result)
-            if memory in taken or result.is_conj() or result.is_neg() or not _is_dense(laid(result)):
+            if memory in taken or result.is_conj() or result.is_neg() or not _is_dense(strided_type(result)):
                 results[position] = result.clone()
             taken.add(memory)
         return outcome, results
 
 
-def _is_dense(tensor: Laid) -> bool:
+def _is_dense(tensor: StridedType) -> bool:
     return is_dense(tensor.type.shape, tensor.strides)
 
 
-def _as_in_eager(x: Tensor, wanted: Laid, copy: bool) -> Tensor:
+def _as_in_eager(x: Tensor, wanted: StridedType, copy: bool) -> Tensor:
     """Kernels may insist on the layout that their caller arranged, and random numbers follow it."""
     if not _is_dense(wanted):
         return x.clone() if copy else x

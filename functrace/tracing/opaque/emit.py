@@ -12,7 +12,6 @@ from functrace import primitives as p
 from functrace.errors import UnsupportedError
 from functrace.ir import CPU, Atom, Effect
 from functrace.ir.origin import located
-from functrace.primitives.opaque import opaque
 from functrace.tracing.opaque.calls import Call
 from functrace.tracing.opaque.operators import Drawn, TorchOperator, late_formulas
 from functrace.tracing.opaque.outcomes import find_outcome, from_types
@@ -20,6 +19,7 @@ from functrace.tracing.overlap import refuse_overlap
 from functrace.tracing.torch_internals import Op, Signature
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import type_of
+from functrace.transforms.opaque import opaque
 
 # They tell where tensors lie in memory, and traced values lie nowhere.
 _ABOUT_MEMORY = frozenset({"is_set_to", "is_pinned", "record_stream"})

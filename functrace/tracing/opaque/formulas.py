@@ -18,15 +18,15 @@ from torch import Tensor
 
 from functrace import primitives as p
 from functrace.ir import Atom, Literal, Program, TensorType, build_program, inline
-from functrace.primitives.opaque import Formula, Laid, opaque
 from functrace.tracing import torch_internals
 from functrace.tracing.dispatch import MODE
-from functrace.tracing.opaque.calls import laid
+from functrace.tracing.opaque.calls import strided_type
 from functrace.tracing.opaque.emit import deliver
 from functrace.tracing.opaque.operators import Helper, TorchOperator
 from functrace.tracing.scope import tracing
 from functrace.tracing.trace import Trace, is_scalar_operand
 from functrace.tracing.tracer import Layout, Tracer
+from functrace.transforms.opaque import Formula, StridedType, opaque
 
 T = TypeVar("T")
 _NO_VALUES = "a derivative formula is traced for all values at once"
@@ -92,7 +92,7 @@ class _Recorded(NamedTuple):
     results: list[Tensor]
 
 
-def _placeholder(trace: Trace, tensor: Laid, requires_grad: bool = False) -> Tracer:
+def _placeholder(trace: Trace, tensor: StridedType, requires_grad: bool = False) -> Tracer:
     tracer = trace.placeholder(tensor.type, _NO_VALUES, Layout(tensor.type.shape, tensor.strides))
     return Tracer.over(tracer._alias, requires_grad)
 
@@ -146,7 +146,7 @@ class _Captured(Helper):
     """A tensor that a formula written in Python refers to. It is read each time."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self.results = tensor, (laid(tensor),)
+        self._tensor, self.results = tensor, (strided_type(tensor),)
 
     def run(self) -> list[Tensor]:
         return [self._tensor.detach().clone()]

@@ -13,8 +13,8 @@ from torch import Tensor
 from functrace.errors import UnsupportedError
 from functrace.ir import Effect, Var
 from functrace.ir.evaluate import CheckFailure
-from functrace.primitives.opaque import Formula, Laid
 from functrace.tracing.opaque.calls import Call, Outcome
+from functrace.transforms.opaque import Formula, StridedType
 
 
 def late_formulas() -> ModuleType:
@@ -34,11 +34,11 @@ class TorchOperator:
     revision: Hashable = None
 
     @property
-    def operands(self) -> Sequence[Laid]:
+    def operands(self) -> Sequence[StridedType]:
         return self.call.operands
 
     @property
-    def results(self) -> Sequence[Laid]:
+    def results(self) -> Sequence[StridedType]:
         return self.outcome.tensors
 
     @property
@@ -81,11 +81,11 @@ class Drawn:
     effects: frozenset[Effect] = frozenset()
 
     @property
-    def operands(self) -> Sequence[Laid]:
+    def operands(self) -> Sequence[StridedType]:
         return (*self.source.operands, *self.results)
 
     @property
-    def results(self) -> Sequence[Laid]:
+    def results(self) -> Sequence[StridedType]:
         return self.source.results
 
     def run(self, *operands: Tensor) -> list[Tensor]:
@@ -107,8 +107,8 @@ class Drawn:
 class Helper:
     """An operator of the tracer's own, with no effect and no derivative."""
 
-    operands: Sequence[Laid] = ()
-    results: Sequence[Laid] = ()
+    operands: Sequence[StridedType] = ()
+    results: Sequence[StridedType] = ()
     effects: frozenset[Effect] = frozenset()
 
     def differentiable(self, active: tuple[bool, ...]) -> tuple[bool, ...]:

@@ -15,11 +15,11 @@ from functrace.ir import CPU, Atom, TensorType
 from functrace.ir.origin import located
 from functrace.ir.random_state import RandomState
 from functrace.ir.strides import span
-from functrace.primitives.opaque import Laid, opaque
 from functrace.tracing import torch_internals
 from functrace.tracing.opaque.calls import NOTHING, Call, Outcome
 from functrace.tracing.opaque.operators import Helper
 from functrace.tracing.trace import Trace
+from functrace.transforms.opaque import StridedType, opaque
 
 # Operators whose names hold one of these have meta kernels that give other types or strides than eager does.
 _MISDESCRIBED = (
@@ -30,7 +30,7 @@ _MISDESCRIBED = (
 _READS_VALUES = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output})
 
 
-def _blank(operand: Laid, device: torch.device | str) -> Tensor:
+def _blank(operand: StridedType, device: torch.device | str) -> Tensor:
     (shape, dtype, _), strides = operand
     return torch.zeros(span(shape, strides), dtype=dtype, device=device).as_strided(shape, strides)
 
@@ -41,7 +41,7 @@ def _from_meta_kernel(call: Call) -> Outcome:
     device = asked or next((x.type.device for x in call.operands if x.type.device != CPU), CPU)
     outcome, _ = call.make(blanks, **{"device": "meta"} if asked else {})
     tensors = [
-        Laid(type._replace(device=device) if type.device.type == "meta" else type, strides)
+        StridedType(type._replace(device=device) if type.device.type == "meta" else type, strides)
         for type, strides in outcome.tensors
     ]
     return Outcome(outcome.template, tuple(tensors))
@@ -83,7 +83,7 @@ def from_types(call: Call) -> Outcome | str:
 class _Probe(Helper):
     """Makes the call and gives a digest of its outcome. A guard on that lets the values themselves change."""
 
-    results = (Laid(TensorType((), torch.int64), ()),)
+    results = (StridedType(TensorType((), torch.int64), ()),)
     outcome: Outcome
 
     def __init__(self, call: Call) -> None:

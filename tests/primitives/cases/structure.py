@@ -7,7 +7,7 @@ from tests.support.programs import case, normal
 x = normal(2, 3, 4)
 
 CASES = [
-    case("broadcast", lambda x: p.broadcast(x, (2, 5, 3, 4), (0, 2, 3)), x),
+    case("broadcast", lambda x: p.broadcast_in_dim(x, (2, 5, 3, 4), (0, 2, 3)), x),
     case("reshape", lambda x: p.reshape(x, (4, 6)), x),
     case("permute", lambda x: p.permute(x, (2, 0, 1)), x),
     case("flip", lambda x: p.flip(x, (0, 2)), x),
@@ -18,6 +18,6 @@ CASES = [
     case("materialize", materialize, x),
     case("copy", p.copy, x),
     case("name", lambda x: p.name_p(x, name="kept"), x),
-    case("fence", lambda x: p.fence(x, level=(0,)), x),
+    case("fence", lambda x: p.optimization_barrier(x, level=(0,)), x),
     case("to_device", lambda x: p.to_device_p(x, device=torch.device("cpu")), x),
 ]
