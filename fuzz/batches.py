@@ -55,7 +55,8 @@ def _deferred_kernels(backend, cuda_kernels):
         else:
             kernels = _Kernels(lambda wanted: native.load_kernels(toolchain.current(), wanted))
             patch.setattr(driver, "load_kernels", lambda _, wanted: kernels.load(wanted))
-        patch.setattr(backends, "plan_for", functools.cache(backends.plan_for))
+        chosen = backends.BACKENDS[backend]
+        patch.setitem(vars(chosen), "plan", functools.cache(chosen.plan))
         try:
             yield kernels
         finally:

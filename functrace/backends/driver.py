@@ -1,4 +1,4 @@
-"""A plan as a generated Python function of straight-line calls. This alone is the `torch` backend."""
+"""A plan as a generated Python function of straight-line calls."""
 
 from __future__ import annotations
 

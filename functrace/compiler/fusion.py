@@ -14,6 +14,7 @@ from functrace import primitives as p
 from functrace.compiler.axes import Axis, extent
 from functrace.compiler.groups import Group, Node, Read
 from functrace.compiler.kinds import VIEWS, is_fusible, through_views
+from functrace.compiler.targets import Target
 from functrace.ir import Atom, Effect, Equation, Program
 
 # How many vertices a search for a path may visit before it assumes one. It keeps fusion linear.
@@ -36,7 +37,7 @@ class _Vertex:
 
 
 class _Graph:
-    def __init__(self, program: Program, device_type: str | None) -> None:
+    def __init__(self, program: Program, target: Target | None) -> None:
         self._producers = program.producers()
         self._vertex_of: dict[Atom, _Vertex] = {}
         self._nodes: dict[Atom, Node] = {}
@@ -48,7 +49,7 @@ class _Graph:
         for position, equation in enumerate(program.equations):
             if equation.primitive in VIEWS or equation.primitive is p.iota_p:
                 continue
-            vertex = self._add(equation, position, is_fusible(equation, device_type))
+            vertex = self._add(equation, position, target)
             effects = equation.effects
             # Checks may pass each other and draws, which only changes which error is raised. They precede output.
             if effects - {Effect.CHECK}:
@@ -58,14 +59,14 @@ class _Graph:
             elif effects:
                 checks.append(vertex)
 
-    def _add(self, equation: Equation, position: int, fusible: bool) -> _Vertex:
+    def _add(self, equation: Equation, position: int, target: Target | None) -> _Vertex:
         work: Group | Equation = equation
-        if fusible:
+        if target is not None and is_fusible(equation, target.device_type):
             node = self._nodes[equation.outputs[0]] = Node(equation, position)
             self._reads[node] = node.reads(self._producers)
             for read in self._reads[node]:
                 self._readers[read.source].append((node, read))
-            work = Group(node)
+            work = Group(node, target.occupancy)
         vertex = _Vertex(work, position)
         self.vertices.add(vertex)
         for operand in equation.operands:
@@ -170,9 +171,9 @@ def _contract(first: _Vertex, second: _Vertex, upstream: list[_Vertex], downstre
         vertex.position = position
 
 
-def fuse(program: Program, device_type: str | None) -> list[Group | Equation]:
+def fuse(program: Program, target: Target | None) -> list[Group | Equation]:
     """The program's work in an order in which it can run. Views and iotas are left to whoever reads them."""
-    graph = _Graph(program, device_type)
+    graph = _Graph(program, target)
     for totals in (False, True):
         for _ in range(_ROUNDS):
             if not (graph.fuse_with_readers(totals) or graph.fuse_siblings()):

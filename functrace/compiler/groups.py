@@ -13,7 +13,7 @@ from typing import NamedTuple
 from functrace import primitives as p
 from functrace.compiler.axes import ZERO, Affine, Axis, Coordinates, extent, flattened, leaves, paired, pulled
 from functrace.compiler.kinds import through_views
-from functrace.compiler.targets import TARGETS, Target
+from functrace.compiler.occupancy import Occupancy
 from functrace.ir import Atom, Equation
 
 Axes = frozenset[Axis]
@@ -72,7 +72,7 @@ class Reduction(NamedTuple):
     domain: tuple[Axis, ...]
     kept: Axes
     is_used: bool  # within the group
-    target: Target
+    occupancy: Occupancy
 
 
 class Outline(NamedTuple):
@@ -109,7 +109,7 @@ def _fits(reduction: Reduction, outer: Axes, everything: Axes) -> bool:
 def _suits_rows(reduction: Reduction) -> bool:
     rows, elements = extent(reduction.kept), extent(reduction.domain)
     runs_across_memory = bool(reduction.domain) and reduction.domain[-1] in reduction.kept
-    return reduction.target.is_kept_busy(rows, elements) and (
+    return reduction.occupancy.is_kept_busy(rows, elements) and (
         not runs_across_memory or elements <= rows * _SHORT_COLUMN
     )
 
@@ -117,8 +117,9 @@ def _suits_rows(reduction: Reduction) -> bool:
 class Group:
     """Nodes that share their axes."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, occupancy: Occupancy) -> None:
         self.nodes = [node]
+        self._occupancy = occupancy
         self.axes = node.domain
         # A reduction over dimensions of size 1 is elementwise.
         self._reductions = {node: False} if len(node.output_axes) < len(node.domain) else {}
@@ -134,7 +135,7 @@ class Group:
                 tuple(named(node.domain)),
                 frozenset(named(node.output_axes)),
                 is_used or node in used,
-                TARGETS[node.output.device.type],
+                self._occupancy,
             )
             for node, is_used in self._reductions.items()
         ]

@@ -30,7 +30,7 @@ def expression_of(equation: Equation) -> str | None:
     return c(equation.operands[-1].dtype, **equation.params) if callable(c) else c
 
 
-def is_fusible(equation: Equation, device_type: str | None) -> bool:
+def is_fusible(equation: Equation, device_type: str) -> bool:
     """Whether a kernel for devices of `device_type` can compute the equation."""
     primitive = equation.primitive
     known = (

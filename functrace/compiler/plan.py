@@ -15,6 +15,7 @@ from functrace.compiler.kinds import VIEWS, materialize, through_views
 from functrace.compiler.layouts import Place, preferred_strides, result_strides, viewed
 from functrace.compiler.recompute import recompute_in_backward
 from functrace.compiler.simplify import simplify
+from functrace.compiler.targets import Target
 from functrace.ir import CPU, Atom, Equation, Literal, Origin, Program, TensorType, Var
 from functrace.ir.strides import Strides, contiguous_strides
 
@@ -51,6 +52,7 @@ class Plan:
     # Where each value that a kernel can read lies. A torch call's result is brought to these strides.
     places: Mapping[Atom, Place]
     result_strides: Sequence[Strides | None]
+    target: Target | None
     # The positions of the inputs whose memory a backend may reuse.
     donated: Sequence[int] = ()
     recycles: bool = False  # whether results may take the memory of earlier ones that were dropped
@@ -186,24 +188,24 @@ def plan_program(
     program: Program,
     input_strides: Sequence[Strides],
     strides_of_results: Sequence[Strides | None],
-    device_type: str | None,
+    target: Target | None,
 ) -> Plan:
-    """Plan `program` with kernels for devices of `device_type`, or with none. A result with no strides may have any."""
-    program = simplify(program, fuses=device_type is not None)
-    if device_type is not None:
+    """Plan `program` with kernels for `target`, or with none. A result with no strides may have any."""
+    program = simplify(program, fuses=target is not None)
+    if target is not None:
         program = recompute_in_backward(program)
-    return plan_simplified(_with_owned_results(program), input_strides, strides_of_results, device_type)
+    return plan_simplified(_with_owned_results(program), input_strides, strides_of_results, target)
 
 
 def plan_simplified(
     program: Program,
     input_strides: Sequence[Strides],
     strides_of_results: Sequence[Strides | None],
-    device_type: str | None,
+    target: Target | None,
 ) -> Plan:
     """For a program like that of a plan, whose equations are to stay as they are."""
     scheduler = Scheduler(program, input_strides)
-    work = fuse(program, device_type)
+    work = fuse(program, target)
     producers = scheduler.producers
     stored = {through_views(output, producers)[0] for output in program.outputs}
     for item in work:
@@ -221,4 +223,4 @@ def plan_simplified(
         else:
             scheduler.call(item)
     scheduler.make_views(program.outputs)
-    return Plan(program, scheduler.steps, scheduler.places, strides_of_results)
+    return Plan(program, scheduler.steps, scheduler.places, strides_of_results, target)

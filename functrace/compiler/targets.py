@@ -1,23 +1,20 @@
-"""What fusion needs to know of each type of device."""
+"""What a backend tells the compiler about the device that its kernels run on."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
+
+from functrace.compiler.kernel_builder import Launch
+from functrace.compiler.occupancy import Occupancy
 
 
 class Target(NamedTuple):
-    """A row whose reduction is used in its own kernel stays with one worker: a thread, or a block of a GPU."""
+    """Where a target is None, the plan has no kernels, and torch runs every equation."""
 
-    rows: int  # enough to occupy the workers
-    # With fewer rows, splitting them up does not pay for this many elements in all, or in each row.
-    elements: int
-    row_length: int
-
-    def is_kept_busy(self, rows: int, elements: int) -> bool:
-        return rows >= self.rows or elements <= max(self.elements, rows * self.row_length)
-
-
-TARGETS = {
-    "cpu": Target(rows=4, elements=1 << 15, row_length=0),
-    "cuda": Target(rows=64, elements=0, row_length=1 << 15),
-}
+    device_type: str
+    occupancy: Occupancy
+    # Whether temporaries share one block of memory that is kept between calls.
+    has_arena: bool
+    # The memory for the partial results of a kernel that reduces columns.
+    partial_bytes: Callable[[Launch], int]

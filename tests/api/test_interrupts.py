@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 
 import functrace as ft
-from functrace import backends
 from functrace.backends.cpu import native
 from tests.support.eager import assert_same
 
@@ -96,7 +95,7 @@ def test_a_failed_first_call_is_not_remembered(stage, error, monkeypatch):
     ft.clear_caches()
     f, activation = ft.jit(g, backend="torch"), fail if stage == "trace" else torch.sin
     with monkeypatch.context() as patch, pytest.raises(error):
-        patch.setattr(backends, "plan_within_budgets", fail)
+        patch.setattr("functrace.backends.interface.plan_within_budgets", fail)
         f(X)
     activation = torch.sin
     assert_same(f(X), X[0] + X.sin().sum(0))

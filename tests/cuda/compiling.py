@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from functrace import backends
+from functrace.backends.cpu.backend import CpuBackend
 from functrace.backends.cuda import nvrtc
 from functrace.backends.cuda.driver import stages_of
 from functrace.backends.cuda.layout import Properties
@@ -34,14 +35,13 @@ def kernels_of(program, strides, results=None):
 
 def collect_kernels(monkeypatch, kernels):
     """For the rest of a test, each program that the cpu backend compiles adds its CUDA functions to `kernels`."""
-    plan_for = backends.plan_for
 
-    def plan_for_both(program, strides, backend, results=None):
-        if backend == "cpu":
+    class Collecting(CpuBackend):
+        def plan(self, program, strides, results=None):
             kernels.update(kernels_of(program, strides, results))
-        return plan_for(program, strides, backend, results)
+            return super().plan(program, strides, results)
 
-    monkeypatch.setattr(backends, "plan_for", plan_for_both)
+    monkeypatch.setitem(backends.BACKENDS, "cpu", Collecting())
 
 
 def assert_all_compile(kernels):

@@ -138,7 +138,9 @@ def test_a_large_reduction_occupies_every_processor(f, shape, processors):
 @needs_nvrtc
 @pytest.mark.parametrize("architecture", [75, 80, 90, 120])
 def test_explain_gives_source_that_compiles_alone(architecture, monkeypatch):
-    monkeypatch.setattr(backends, "properties_of", lambda device: Properties(architecture))
+    monkeypatch.setattr(
+        "functrace.backends.cuda.backend.properties_of", lambda device: Properties(architecture)
+    )
     report = ft.explain(
         lambda x, scale: (x * scale).amax(1), torch.ones(8, 64).bfloat16(), 0.5, backend="cuda"
     )

@@ -5,7 +5,7 @@ import torch
 
 import functrace as ft
 from functrace.backends.cuda import driver
-from functrace.backends.cuda.launcher import _SCALARS
+from functrace.backends.cuda.device import _SCALARS
 from functrace.backends.cuda.source import joined_source
 from tests.cuda import emulator
 from tests.cuda.emulator.machine import ORDERS, Fault, Module

@@ -11,10 +11,12 @@ import torch
 
 import functrace as ft
 from functrace import backends
+from functrace.backends import selection
 from functrace.backends.cuda import nvrtc
 from functrace.backends.cuda.placement import as_if_on_gpu
 from functrace.errors import BackendError
 from tests.cuda.compiling import needs_nvrtc
+from tests.cuda.emulator import EmulatedBackend, EmulatedGpu
 
 
 def python(*arguments):
@@ -30,7 +32,7 @@ def on_gpu(f, *args):
 
 
 def test_it_is_the_default_for_cuda_tensors(monkeypatch):
-    monkeypatch.setattr(backends, "require_cuda", lambda: None)
+    monkeypatch.setitem(backends.BACKENDS, "cuda", EmulatedBackend(EmulatedGpu({})))
     small, large = (on_gpu(torch.sin, torch.empty(size)) for size in (4, 1 << 22))
     checked = on_gpu(lambda x, index: x[index], torch.empty(4), torch.tensor([0]))
     assert [backends.choose(program, "auto") for program in (small, large, checked)] == [
@@ -45,7 +47,7 @@ def test_without_cupy_auto_warns_once_and_naming_the_backend_raises(monkeypatch)
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(nvrtc, "_imported", nvrtc._imported.__wrapped__)
     monkeypatch.setattr(torch.version, "cuda", "12.8")
-    backends._warn_once.cache_clear()
+    selection._warn_once.cache_clear()
     command, program = "pip install cupy-cuda12x", on_gpu(torch.sin, torch.ones(4))
     with pytest.warns(RuntimeWarning, match=command):
         assert backends.choose(program, backends.KERNELS) == "torch"

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 import functrace as ft
-from functrace import backends
 
 
 def loss(w, x):
@@ -26,9 +25,9 @@ def test_each_step_is_an_event_named_as_in_explain(backend):
     expected, _ = f(*ARGS), f(*ARGS)
     found, names = profiled(f, *ARGS)
     assert torch.equal(found, expected)
-    assert names[0] == "functrace::loss" and names[1] == "functrace::matmul test_profiler.py:9"
-    assert names[-1] == "functrace::matmul test_profiler.py:9 backward"
-    assert any("tanh" in name and "test_profiler.py:9" in name for name in names)
+    assert names[0] == "functrace::loss" and names[1] == "functrace::matmul test_profiler.py:8"
+    assert names[-1] == "functrace::matmul test_profiler.py:8 backward"
+    assert any("tanh" in name and "test_profiler.py:8" in name for name in names)
     if backend != "cuda":  # for which `explain` moves the examples to a GPU
         report = ft.explain(f, *ARGS)
         assert len(names) == 1 + len(report.steps)
@@ -48,6 +47,6 @@ def test_an_error_keeps_its_line_while_profiling(backend):
 
 
 def test_nothing_is_labelled_until_the_profiler_is_on(backend, monkeypatch):
-    monkeypatch.delattr(backends, "label_of")
+    monkeypatch.delattr("functrace.backends.compilation.label_of")
     monkeypatch.delattr(torch.profiler, "record_function")
     assert torch.allclose(ft.jit(loss)(*ARGS), loss(*ARGS))

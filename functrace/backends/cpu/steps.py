@@ -158,7 +158,7 @@ class NativePlan:
         strides = [*map(self._strides, fixed), *(contiguous_strides(x.shape) for x in initial)]
         strides += (self._strides(x)[1:] for x in stacks)
         inner = NativePlan(
-            plan_program(body, strides, [contiguous_strides(x.shape) for x in body.outputs], "cpu")
+            plan_program(body, strides, [contiguous_strides(x.shape) for x in body.outputs], self.plan.target)
         )
         results = inner.result_bases()
         if results is None or not length:

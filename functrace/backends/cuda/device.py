@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from functrace.backends.c.expression import register_type
 from functrace.backends.cuda import nvrtc
 from functrace.backends.cuda.layout import Properties
-from functrace.backends.cuda.source import CudaKernel, joined_source
+from functrace.backends.cuda.source import CudaKernel, Parameter, joined_source
 from functrace.errors import BackendError
+
+# CuPy does not look at a function's signature: it passes a NumPy scalar as its dtype, and an int as 64 bits.
+_SCALARS: dict[str, Any] = {
+    "flag": np.int32,
+    "i32": np.int32,
+    "i64": np.int64,
+    "f32": np.float32,
+    "f64": np.float64,
+}
+
+
+def _converter(parameter: Parameter) -> Callable[[torch.Tensor], Any]:
+    if parameter.kind != "value":
+        return torch.Tensor.data_ptr
+    scalar = _SCALARS[register_type(parameter.dtype).element]
+    return lambda tensor: scalar(tensor.item())
 
 
 class Stream(NamedTuple):
@@ -62,6 +80,15 @@ class Gpu:
     def _bind_context(self) -> None:
         """CuPy calls the driver, which needs a current context. torch may not have given this thread one."""
         nvrtc.cupy().cuda.runtime.setDevice(self.device.index)
+
+    def bind(self, kernel: CudaKernel) -> Callable[[Sequence[torch.Tensor]], None]:
+        """A function that launches a loaded kernel on the operands of its step."""
+        parameters = [(each.operand, _converter(each)) for each in kernel.parameters]
+
+        def launch(operands: Sequence[torch.Tensor]) -> None:
+            self.launch(kernel, tuple([convert(operands[operand]) for operand, convert in parameters]))
+
+        return launch
 
     def launch(self, kernel: CudaKernel, arguments: tuple[Any, ...]) -> None:
         """On torch's current stream for the device, which a graph capture also switches."""

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import functools
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from functrace import primitives as p
 from functrace.backends.cuda.codegen import Stages, generate
-from functrace.backends.cuda.device import Gpu, properties_of
-from functrace.backends.cuda.failures import WATCHED, Failures, is_debugging
+from functrace.backends.cuda.device import Gpu
+from functrace.backends.cuda.failures import Failures, FailuresByDevice, is_debugging
 from functrace.backends.cuda.launcher import Launcher
 from functrace.backends.cuda.layout import Properties
 from functrace.backends.driver import Driver, Executable, NestedCompiler
-from functrace.compiler.budget.scratch import PARTIAL_BYTES
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Call, Plan, Step
 from functrace.ir import CPU, Effect
@@ -23,40 +21,32 @@ from functrace.ir.program import dependents
 from functrace.ir.strides import is_dense
 from functrace.ir.types import INEXACT
 
-gpu_for = functools.cache(Gpu)
-_lock = threading.Lock()
-
 
 def stages_of(launch: Launch, device: Properties, aligned: bool = True) -> Stages:
     by_value = frozenset(buffer for buffer, var in enumerate(launch.reads) if var.device == CPU)
     return generate(launch.kernel, device, by_value, aligned)
 
 
-def _partial_bytes(launch: Launch) -> int:
-    partials = stages_of(launch, properties_of(launch.device)).partials
-    return sum(count * dtype.itemsize for count, dtype in partials)
-
-
-PARTIAL_BYTES["cuda"] = _partial_bytes
-
-
 class CudaDriver(Driver):
     joins_native_steps = False
 
-    def __init__(self, plan: Plan, compile_nested: NestedCompiler) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        compile_nested: NestedCompiler,
+        gpu_for: Callable[[torch.device], Gpu],
+        failures: FailuresByDevice,
+    ) -> None:
         super().__init__(plan, compile_nested)
+        self._gpu_for, self._by_device = gpu_for, failures
         launches = [step for step in plan.steps if isinstance(step, Launch)]
         for device in {launch.device for launch in launches}:
-            gpu = gpu_for(device)
+            gpu = self._gpu_for(device)
             here = [stages_of(launch, gpu.properties) for launch in launches if launch.device == device]
             gpu.load(kernel for stages in here for kernel in stages.kernels)
 
     def _failures(self, device: torch.device) -> Failures:
-        gpu = gpu_for(device)
-        with _lock:
-            if gpu.device not in WATCHED:
-                WATCHED[gpu.device] = Failures(gpu)
-            return WATCHED[gpu.device]
+        return self._by_device.of(self._gpu_for(device))
 
     def write_call(self, call: Call) -> None:
         if call.equation.primitive is p.check_p and not call.writes[0].type.numel:
@@ -71,7 +61,7 @@ class CudaDriver(Driver):
             self._write_launch(step)
 
     def _write_launch(self, launch: Launch) -> None:
-        gpu = gpu_for(launch.device)
+        gpu = self._gpu_for(launch.device)
         stages = stages_of(launch, gpu.properties)
 
         def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> str:
@@ -109,8 +99,7 @@ class CudaDriver(Driver):
         ]
 
         def execute(*operands: torch.Tensor) -> list[torch.Tensor]:
-            for failures in tuple(WATCHED.values()):
-                failures.poll()
+            self._by_device.poll()
             results = run(*operands)
             for position in unknown:
                 if not is_dense(tuple(results[position].shape), results[position].stride()):

@@ -113,16 +113,35 @@ class Failures:
         return results
 
 
-# For each device on which a program with checks has been compiled.
-WATCHED: dict[torch.device, Failures] = {}
+class FailuresByDevice:
+    """The `Failures` of each device on which a program with checks has been compiled."""
 
+    def __init__(self) -> None:
+        # Replaced and never changed, so that other threads can iterate over it.
+        self._by_device: dict[torch.device, Failures] = {}
+        self._lock = threading.Lock()
 
-def unless_failed(values: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """What a call with checks should write to `targets`, so that it changes nothing if one has failed."""
-    results = list(values)
-    for device, failures in tuple(WATCHED.items()):
-        here = [position for position, target in enumerate(targets) if target.device == device]
-        kept = failures.unless_failed([values[i] for i in here], [targets[i] for i in here])
-        for position, value in zip(here, kept, strict=True):
-            results[position] = value
-    return results
+    def of(self, gpu: Gpu) -> Failures:
+        with self._lock:
+            if gpu.device not in self._by_device:
+                self._by_device = self._by_device | {gpu.device: Failures(gpu)}
+            return self._by_device[gpu.device]
+
+    def poll(self) -> None:
+        for failures in self._by_device.values():
+            failures.poll()
+
+    def wait(self) -> None:
+        for failures in self._by_device.values():
+            failures.wait()
+
+    def unless_failed(
+        self, values: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        results = list(values)
+        for device, failures in self._by_device.items():
+            here = [position for position, target in enumerate(targets) if target.device == device]
+            kept = failures.unless_failed([values[i] for i in here], [targets[i] for i in here])
+            for position, value in zip(here, kept, strict=True):
+                results[position] = value
+        return results

@@ -1,32 +1,13 @@
-"""From tensors to the arguments of a launch."""
+"""Launching the kernels of one step, or their variants for operands that are not aligned."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import numpy as np
 import torch
 
-from functrace.backends.c.expression import register_type
 from functrace.backends.cuda.device import Gpu
-from functrace.backends.cuda.source import CudaKernel, Parameter
-
-# CuPy does not look at a function's signature: it passes a NumPy scalar as its dtype, and an int as 64 bits.
-_SCALARS: dict[str, Any] = {
-    "flag": np.int32,
-    "i32": np.int32,
-    "i64": np.int64,
-    "f32": np.float32,
-    "f64": np.float64,
-}
-
-
-def _converter(parameter: Parameter) -> Callable[[torch.Tensor], Any]:
-    if parameter.kind != "value":
-        return torch.Tensor.data_ptr
-    scalar = _SCALARS[register_type(parameter.dtype).element]
-    return lambda tensor: scalar(tensor.item())
+from functrace.backends.cuda.source import CudaKernel
 
 
 class Launcher:
@@ -40,9 +21,7 @@ class Launcher:
     ) -> None:
         gpu.load(kernels)
         self._gpu = gpu
-        self._launches = [
-            (kernel, [(each.operand, _converter(each)) for each in kernel.parameters]) for kernel in kernels
-        ]
+        self._launches = [gpu.bind(kernel) for kernel in kernels]
         # Later stages only touch what the driver allocates.
         self._alignments = [(p.operand, p.alignment) for p in kernels[0].parameters if p.alignment > 1]
         self._unaligned = unaligned
@@ -54,5 +33,5 @@ class Launcher:
                 assert self._unaligned is not None
                 self._fallback = self._fallback or Launcher(self._gpu, self._unaligned())
                 return self._fallback(*operands)
-        for kernel, parameters in self._launches:
-            self._gpu.launch(kernel, tuple([convert(operands[operand]) for operand, convert in parameters]))
+        for launch in self._launches:
+            launch(operands)

@@ -14,6 +14,7 @@ from functrace.compiler.budget.refusal import refusal
 from functrace.compiler.budget.search import Fit, Search
 from functrace.compiler.budget.tiles import PIECE
 from functrace.compiler.plan import Plan, plan_program
+from functrace.compiler.targets import Target
 from functrace.ir import Program, Region
 from functrace.ir.strides import Strides
 
@@ -25,16 +26,16 @@ def has_budget(program: Program) -> bool:
     return bool(program.budgets) or isinstance(program, Limited) or any(map(has_budget, nested))
 
 
-def planner_for(device_type: str | None) -> Planner:
-    return Planner(device_type, _remembered)
+def planner_for(target: Target | None) -> Planner:
+    return Planner(target, _remembered)
 
 
 def plan_within_budgets(
-    program: Program, strides: tuple[Strides, ...], results: Results, device_type: str | None
+    program: Program, strides: tuple[Strides, ...], results: Results, target: Target | None
 ) -> Plan:
     """`plan_program`, but it meets each budget in `program` or raises `BudgetError`."""
     plan = _remembered if has_budget(program) or program.name == PIECE else plan_program
-    return plan(program, strides, results, device_type)
+    return plan(program, strides, results, target)
 
 
 def _with_a_forward_half(program: Program) -> Program:
@@ -75,10 +76,10 @@ def _attempt(
 
 
 def _remembered(
-    program: Program, strides: tuple[Strides, ...], results: Results, device_type: str | None
+    program: Program, strides: tuple[Strides, ...], results: Results, target: Target | None
 ) -> Plan:
     limit = program.limit if isinstance(program, Limited) else None  # which a program's equality ignores
-    return _planned(program, limit, strides, results, device_type)
+    return _planned(program, limit, strides, results, target)
 
 
 # Bodies are planned to learn their size, and pullbacks to refuse them early, before the backend asks for them.
@@ -88,14 +89,14 @@ def _planned(
     limit: int | None,
     strides: tuple[Strides, ...],
     results: Results,
-    device_type: str | None,
+    target: Target | None,
 ) -> Plan:
-    planner = planner_for(device_type)
+    planner = planner_for(target)
     search_in = functools.partial(Search, planner, strides, results)
     goals = [] if limit is None else [_Goal(None, limit)]
     goals += [_Goal(region, (region.budget or 0) - region.held) for region in program.budgets]
     program = _with_a_forward_half(program) if program.budgets else program
-    plan = base = plan_program(program, strides, results, device_type)
+    plan = base = plan_program(program, strides, results, target)
     parts = []
     for goal in goals:
         fit, part = _attempt(goal, program, base, search_in)

@@ -9,6 +9,7 @@ from functrace.compiler.budget.footprint import Footprint, measure
 from functrace.compiler.budget.part import Part
 from functrace.compiler.budget.tiles import tiled_p
 from functrace.compiler.plan import Call, Plan
+from functrace.compiler.targets import Target
 from functrace.ir import Program
 from functrace.ir.strides import Strides, contiguous_strides
 
@@ -16,13 +17,13 @@ WHOLE = Part()
 
 
 class Planner(NamedTuple):
-    device_type: str | None
-    # (program, operand strides, result strides, device type) -> its plan, within any budgets in it
-    plan: Callable[[Program, tuple[Strides, ...], tuple[Strides | None, ...], str | None], Plan]
+    target: Target | None
+    # (program, operand strides, result strides, target) -> its plan, within any budgets in it
+    plan: Callable[[Program, tuple[Strides, ...], tuple[Strides | None, ...], Target | None], Plan]
 
     @property
     def has_arena(self) -> bool:
-        return self.device_type == "cpu"
+        return self.target is not None and self.target.has_arena
 
     def body_plan(self, plan: Plan, call: Call, body: Program) -> Plan:
         """A piece lies in memory as its operand does. For other bodies, strides are known only when they run."""
@@ -30,7 +31,7 @@ class Planner(NamedTuple):
         if call.equation.primitive is tiled_p:
             strides = [*map(plan.strides_of, call.reads), *(contiguous_strides(x.shape) for x in call.writes)]
         results = tuple(contiguous_strides(output.shape) for output in body.outputs)
-        return self.plan(body, tuple(strides), results, self.device_type)
+        return self.plan(body, tuple(strides), results, self.target)
 
     def inside(self, plan: Plan, call: Call) -> list[Footprint]:
         return [self.footprint(self.body_plan(plan, call, body)) for body in call.equation.subprograms]

@@ -83,7 +83,12 @@ class Rescheduler:
                 scheduler.call(work)
         scheduler.make_views(outputs)
         return Plan(
-            program, scheduler.steps, scheduler.places, old.result_strides, originals=writer.originals
+            program,
+            scheduler.steps,
+            scheduler.places,
+            old.result_strides,
+            old.target,
+            originals=writer.originals,
         )
 
 

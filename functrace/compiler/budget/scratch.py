@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-
-import torch
 
 from functrace import primitives as p
 from functrace.compiler.budget.revolve import revolve_p, snapshot_bytes
@@ -18,18 +15,6 @@ from functrace.ir.types import HALF
 
 # The kernel library works on copies of these primitives' operands and results, in layouts of its own.
 _REORDERING = (p.convolution, p.convolution_input, p.convolution_weight)
-# Each thread keeps a partial sum and a wider total for every column that a kernel adds up.
-_BYTES_PER_COLUMN = 12
-
-
-def _thread_sums_bytes(launch: Launch) -> int:
-    kernel = launch.kernel
-    threads = min(torch.get_num_threads(), 1 + kernel.rows * kernel.row_length // (1 << 15))
-    return threads * kernel.column_reductions * kernel.row_length * _BYTES_PER_COLUMN
-
-
-# By type of device, the partial results of a kernel that reduces columns. The cuda backend adds its own.
-PARTIAL_BYTES: dict[str, Callable[[Launch], int]] = {"cpu": _thread_sums_bytes}
 
 
 def _repacked_bytes(matrix: Atom, plan: Plan) -> int:
@@ -57,7 +42,8 @@ def _loop_bytes(equation: Equation) -> int:
 def scratch_bytes(step: Step, plan: Plan) -> int:
     """Beyond the step's operands and results, and the temporaries of its nested programs."""
     if isinstance(step, Launch):
-        return PARTIAL_BYTES[step.device.type](step) if step.kernel.column_reductions else 0
+        assert plan.target is not None
+        return plan.target.partial_bytes(step) if step.kernel.column_reductions else 0
     equation, primitive = step.equation, step.equation.primitive
     results = sum(var.type.nbytes for var in step.writes)
     if primitive.nests:

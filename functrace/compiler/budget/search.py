@@ -45,7 +45,7 @@ class Search:
         self, planner: Planner, strides: Sequence[Strides], results: Sequence[Strides | None], part: Part
     ) -> None:
         self.planner, self.part = planner, part
-        self._layout = strides, results, planner.device_type
+        self._layout = strides, results, planner.target
 
     def planned(self, program: Program) -> Plan:
         return plan_program(program, *self._layout)

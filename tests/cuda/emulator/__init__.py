@@ -1,7 +1,7 @@
 """The cuda backend with the CPU for a device.
 
 Programs are planned as if their tensors were on a GPU, and go through the backend's own driver, generator and
-launcher. Only `Gpu` is replaced. This shows nothing of a GPU's rounding, of races between blocks, or of speed.
+launcher. This shows nothing of a GPU's rounding, of races between blocks, or of speed.
 """
 
 import copy
@@ -9,11 +9,11 @@ import itertools
 
 import torch
 
+import functrace as ft
 from functrace import backends
-from functrace.api import execution
-from functrace.backends.cuda import driver, failures
+from functrace.backends.cuda.backend import CudaBackend
 from functrace.backends.cuda.device import Gpu
-from functrace.backends.cuda.launcher import Launcher
+from functrace.backends.cuda.driver import CudaDriver
 from functrace.backends.cuda.layout import Properties
 from functrace.backends.cuda.placement import GPU, as_if_on_gpu
 from functrace.backends.cuda.source import joined_source
@@ -38,7 +38,7 @@ class EmulatedGpu(Gpu):
         self.device, self.properties = CPU, Properties()
         self.order, self._orders = None, itertools.cycle(ORDERS)
         self.last_blocks = None  # if set, only this many blocks at the end of each grid run
-        self.operands = ()
+        self._operands = ()
         self.launched = []
         self.synchronizations = 0
         self.capturing = False
@@ -50,10 +50,20 @@ class EmulatedGpu(Gpu):
         if self.properties.architecture == Properties().architecture:
             self._loaded.update(missing)
 
+    def bind(self, kernel):
+        launch = super().bind(kernel)
+
+        def launch_with_bounds(operands):
+            self._operands = operands
+            launch(operands)
+            self._operands = ()
+
+        return launch_with_bounds
+
     def launch(self, kernel, arguments):
         self.launched.append(kernel)
         ranges = [
-            (*extent(self.operands[each.operand]), each.kind == "written")
+            (*extent(self._operands[each.operand]), each.kind == "written")
             for each in kernel.parameters
             if each.kind != "value"
         ]
@@ -85,16 +95,16 @@ def _on_cpu(value):
     return CPU if isinstance(value, torch.device) and value == GPU else value
 
 
-class _Driver(driver.CudaDriver):
+class _Driver(CudaDriver):
     """torch's share of the work is moved back to the CPU."""
 
-    def __init__(self, plan, compile_nested):
+    def __init__(self, plan, compile_nested, gpu_for, failures):
         def with_results_on_cpu(body):
             compiled = compile_nested(body)
             compiled.outputs = tuple(Var(_on_cpu(output.type)) for output in body.outputs)
             return compiled
 
-        super().__init__(plan, with_results_on_cpu)
+        super().__init__(plan, with_results_on_cpu, gpu_for, failures)
 
     def name(self, atom):
         if isinstance(atom, Literal):
@@ -122,29 +132,29 @@ def _garbage(tensor):
     return tensor
 
 
+class EmulatedBackend(CudaBackend):
+    def __init__(self, gpu):
+        super().__init__(lambda device: gpu)
+        self.failures.of(gpu)  # setting that up waits for the device once, which tests should not count
+
+    def require(self):
+        """It needs neither a GPU nor CuPy."""
+
+    def plan(self, program, strides, results=None):
+        return super().plan(as_if_on_gpu(program), strides, results)
+
+    def driver(self, plan, compile_nested):
+        return _Driver(plan, compile_nested, self.gpu_for, self.failures)
+
+
 def emulate(monkeypatch, loaded):
     """Make "cuda" the backend for the rest of a test, with errors raised at once. Returns its device.
 
     Kernels are added to the dict `loaded`.
     """
     gpu = EmulatedGpu(loaded)
-    plan_for, call = backends.plan_for, Launcher.__call__
-
-    def plan_on_gpu(program, strides, backend, results=None):
-        return plan_for(as_if_on_gpu(program) if backend == "cuda" else program, strides, backend, results)
-
-    def call_with_bounds(launcher, *operands):
-        gpu.operands = operands
-        call(launcher, *operands)
-        gpu.operands = ()
-
+    monkeypatch.setitem(backends.BACKENDS, "cuda", EmulatedBackend(gpu))
     monkeypatch.setenv("FUNCTRACE_BACKEND", "cuda")
     monkeypatch.setenv("FUNCTRACE_CUDA_DEBUG", "1")
-    monkeypatch.setattr(backends, "require_cuda", lambda: None)
-    monkeypatch.setattr(backends, "plan_for", plan_on_gpu)
-    monkeypatch.setitem(backends._BACKENDS, "cuda", (_Driver, "cuda"))
-    monkeypatch.setattr(driver, "gpu_for", lambda device: gpu)
-    monkeypatch.setattr(Launcher, "__call__", call_with_bounds)
-    monkeypatch.setitem(failures.WATCHED, CPU, failures.Failures(gpu))
-    execution.executable_for.cache_clear()  # executables hold on to their device
+    ft.clear_caches()  # executables hold on to their device
     return gpu

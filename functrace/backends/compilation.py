@@ -1,0 +1,76 @@
+"""Turning a program into a callable."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from functrace.backends import progress
+from functrace.backends.driver import Executable
+from functrace.backends.interface import Backend, ResultStrides
+from functrace.backends.labels import label_of
+from functrace.backends.selection import BACKENDS, choose
+from functrace.compiler.budget import has_budget
+from functrace.compiler.plan import Plan
+from functrace.ir import Program
+from functrace.ir.evaluate import CompiledProgram
+from functrace.ir.strides import Strides
+
+
+class Compiled(NamedTuple):
+    run: Executable
+    # Gives one with the same results, whose steps have names in torch's profiler.
+    labelled: Callable[[], Executable]
+
+
+def _with_pools_shrunk(executable: Executable, backend: Backend, pools: Sequence[int]) -> Executable:
+    """A budget counts the pooled memory that a call holds, so it must not borrow a larger pool than it needs."""
+
+    def execute(*operands: torch.Tensor) -> list[torch.Tensor]:
+        backend.shrink_pools(pools)
+        return executable(*operands)
+
+    return execute
+
+
+def _build(plan: Plan, has_budgets: bool, backend: Backend, is_labelled: bool) -> Executable:
+    def compile_nested(body: Program) -> CompiledProgram:
+        @functools.lru_cache(maxsize=8)
+        def compiled(strides: tuple[Strides, ...]) -> Executable:
+            with progress.compiling(f"a body in {plan.program.name}"):
+                return _build(backend.plan(body, strides), bool(body.budgets), backend, is_labelled)
+
+        def run(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            return compiled(tuple([operand.stride() for operand in operands]))(*operands)
+
+        return CompiledProgram(body, run)
+
+    with progress.doing("generating", len(plan.steps), "step"):
+        driver = backend.driver(plan, compile_nested)
+        if is_labelled:
+            driver.label_steps(lambda step: label_of(step, lambda launch: backend.kernel_source(launch)[0]))
+        executable = driver.build()
+    pools = backend.planner.footprint(plan).pools if has_budgets else ()
+    return _with_pools_shrunk(executable, backend, pools) if pools else executable
+
+
+def compile_program(
+    program: Program,
+    strides: Sequence[Strides],
+    backend: str,
+    results: ResultStrides = None,
+    donated: tuple[int, ...] = (),
+) -> Compiled:
+    """`program`, for operands with exactly these `strides`. It may overwrite the `donated`."""
+    with progress.compiling(program.name):
+        chosen = BACKENDS[choose(program, backend)]
+        chosen.require()
+        plan = chosen.plan(program, strides, results)
+        # Memory that waits to be recycled would count against a budget, here or around a nested program.
+        plan = dataclasses.replace(plan, donated=donated, recycles=not has_budget(program))
+        build = functools.partial(_build, plan, bool(program.budgets), chosen)
+        return Compiled(build(is_labelled=False), functools.cache(lambda: build(is_labelled=True)))

@@ -1,0 +1,50 @@
+"""The cpu backend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from functrace.backends.cpu import arena, recycling, toolchain
+from functrace.backends.cpu.codegen import generate
+from functrace.backends.cpu.driver import CpuDriver
+from functrace.backends.driver import Driver, NestedCompiler
+from functrace.backends.interface import Backend
+from functrace.compiler.kernel_builder import Launch
+from functrace.compiler.occupancy import Occupancy
+from functrace.compiler.plan import Plan
+from functrace.compiler.targets import Target
+
+# Each thread keeps a partial sum and a wider total for every column that a kernel adds up.
+_BYTES_PER_COLUMN = 12
+
+
+def _partial_bytes(launch: Launch) -> int:
+    kernel = launch.kernel
+    threads = min(torch.get_num_threads(), 1 + kernel.rows * kernel.row_length // (1 << 15))
+    return threads * kernel.column_reductions * kernel.row_length * _BYTES_PER_COLUMN
+
+
+class CpuBackend(Backend):
+    target = Target(
+        "cpu", Occupancy(rows=4, elements=1 << 15, row_length=0), has_arena=True, partial_bytes=_partial_bytes
+    )
+
+    def require(self) -> None:
+        toolchain.current()
+
+    def driver(self, plan: Plan, compile_nested: NestedCompiler) -> Driver:
+        return CpuDriver(plan, compile_nested)
+
+    def kernel_source(self, launch: Launch) -> tuple[str, str]:
+        generated = generate(launch.kernel)
+        return generated.name, generated.source
+
+    def shrink_pools(self, sizes: Sequence[int]) -> None:
+        arena.shrink_to(sizes)
+        recycling.release()
+
+    def release_memory(self) -> None:
+        arena.release()
+        recycling.release()

@@ -1,0 +1,76 @@
+"""The backends by name, and which of them runs a program."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+
+from functrace.backends.cpu.backend import CpuBackend
+from functrace.backends.cuda.backend import CudaBackend
+from functrace.backends.interface import Backend
+from functrace.backends.torch_ops import TorchBackend
+from functrace.errors import BackendError
+from functrace.ir import Program
+
+BACKENDS: dict[str, Backend] = {"torch": TorchBackend(), "cpu": CpuBackend(), "cuda": CudaBackend()}
+NAMES = ("auto", *BACKENDS)
+# What `jit` makes of "auto": kernels wherever they can run, however small the program.
+KERNELS = "kernels"
+# Work is counted in elements, and a torch call's overhead is about that of this many.
+_CALL_COST = 2000
+_WORTH_COMPILING = 1 << 21
+
+
+def validated(name: str) -> str:
+    if name not in NAMES:
+        raise ValueError(f"Unknown backend {name!r}: choose among {', '.join(NAMES)}.")
+    return name
+
+
+def requested(name: str, default: str = "auto") -> str:
+    """`name`. For "auto", that is FUNCTRACE_BACKEND if it is set, and otherwise `default`."""
+    if name == "auto":
+        name = validated(os.environ.get("FUNCTRACE_BACKEND") or name)
+    return default if name == "auto" else name
+
+
+def _work(program: Program) -> int:
+    total = 0
+    for equation in program.equations:
+        if not equation.primitive.aliases:
+            total += _CALL_COST + sum(output.type.numel for output in equation.outputs)
+        total += sum(map(_work, equation.subprograms)) * equation.params.get("length", 1)
+    return total
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"{reason} functrace will use torch ops, without fused kernels.", RuntimeWarning, stacklevel=2
+    )
+
+
+def _for_devices(program: Program) -> str | None:
+    """The backend with kernels for the program's devices. Beside an accelerator, the CPU's share runs in torch."""
+    atoms = [*program.inputs, *(output for equation in program.equations for output in equation.outputs)]
+    types = {atom.device.type for atom in atoms} - {"cpu"} or {"cpu"}
+    return next((name for name, x in BACKENDS.items() if x.target and types == {x.target.device_type}), None)
+
+
+def choose(program: Program, name: str) -> str:
+    """The backend that runs `program`. It depends on nothing but the program and the machine."""
+    if name not in ("auto", KERNELS):
+        return name
+    candidate = _for_devices(program)
+    if candidate is None:
+        return "torch"
+    backend = BACKENDS[candidate]
+    if name == "auto" and not backend.is_needed(program) and _work(program) < _WORTH_COMPILING:
+        return "torch"
+    try:
+        backend.require()
+    except BackendError as error:
+        _warn_once(str(error))
+        return "torch"
+    return candidate
