@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from functrace.ir.atoms import PRIMITIVES
 from functrace.ir.origin import Policy, Value, everything_saveable, nothing_saveable
 
 __all__ = [
@@ -19,12 +20,10 @@ __all__ = [
     "save_only_these_names",
 ]
 
-_PRODUCTS = frozenset({"matmul", "add_matmul", "convolution", "convolution_input", "attention"})
-
 
 def dots_saveable(value: Value) -> bool:
     """Keep the results of matrix products, convolutions and attention."""
-    return value.primitive in _PRODUCTS
+    return value.primitive in PRIMITIVES and PRIMITIVES[value.primitive].is_dot
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 from functrace import backends
 from functrace.api import pytrees
 from functrace.backends import ResultStrides
-from functrace.compiler.budget.part import Part
+from functrace.compiler.budget.scope import Scope
 from functrace.compiler.recompute import save_less
 from functrace.errors import BudgetError
 from functrace.ir import Atom, Program, Region
@@ -59,7 +59,7 @@ def _with_held_bytes(program: Program, split: Split) -> Program:
     residuals = split.forward.outputs[len(program.outputs) :]
 
     def holding(region: Region) -> Region:
-        counted = Part(region, counts_all=False).counted(split.forward)
+        counted = Scope(region, counts_all=False).counted(split.forward)
         return region._replace(held=sum(x.type.nbytes for x in residuals if counted(x)))
 
     return with_budgets_changed(program, holding)

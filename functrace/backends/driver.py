@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from functrace.compiler.kernel_builder import Launch
-from functrace.compiler.kinds import VIEWS
 from functrace.compiler.plan import Call, Plan, Step
 from functrace.errors import FunctraceError
 from functrace.ir import Atom, Equation, Literal, Program, Var
@@ -127,7 +126,7 @@ class Driver:
 
     def _write_steps(self, steps: Sequence[Step], native: bool) -> None:
         first, depth = steps[0], self._depth
-        if self._label and not (isinstance(first, Call) and first.equation.primitive in VIEWS):
+        if self._label and not (isinstance(first, Call) and first.equation.primitive.view):
             record = functools.partial(torch.profiler.record_function, self._label(first))
             self.line(f"with {self.constant(record)}():")
             self._depth += 1

@@ -19,10 +19,9 @@ from functrace.ir import Atom, Equation, Literal, Program
 from functrace.ir.builder import expansion, inline, rewrite
 from functrace.ir.evaluate import CheckFailure, CompiledProgram, run_equations, value_of
 from functrace.ir.origin import located
+from functrace.ir.program import Body
 from functrace.ir.strides import Strides
 from functrace.ir.types import INEXACT
-from functrace.transforms.scan import scan_p
-from functrace.transforms.while_loop import while_p
 
 
 class _Blame(NamedTuple):
@@ -166,28 +165,25 @@ class _Watcher:
         self, equation: Equation, values: dict[Atom, torch.Tensor], incoming: Blames, loops: Loops
     ) -> Blames:
         """The blame for a carry goes from step to step, and that for a stack is the least of its rows'."""
-        primitive, params = equation.primitive, equation.params
-        carries = len(params["names"]) if primitive is while_p else params.get("carries", 0)
-        start = params["consts"] if primitive is scan_p else len(incoming) - carries
-        state, steps = list(incoming), itertools.count()
+        layout = equation.layout
+        assert layout is not None, f"{equation} has no operand layout"
+        start, carries = layout.own + layout.consts, layout.carries
+        state, steps = list(incoming), itertools.count() if layout.rows is None else iter(layout.rows)
         others: Blames = [None] * (len(equation.outputs) - carries)
 
-        def watched(name: str, body: Program) -> CompiledProgram:
+        def watched(body: Body) -> CompiledProgram:
             def run(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-                inside = loops
-                if name == "body":
-                    step = next(steps)
-                    inside += ((equation, params["length"] - 1 - step if params.get("reverse") else step),)
-                results, found = self.run(body, operands, state[len(state) - len(operands) :], inside)
-                if name != "test":
+                inside = (*loops, (equation, next(steps))) if body.is_step else loops
+                results, found = self.run(body.program, operands, state[layout.own :], inside)
+                if not body.is_test:
                     state[start : start + carries] = found[:carries]
                     others[:] = map(_least, zip(others, found[carries:], strict=True))
                 return results
 
-            return CompiledProgram(body, run)
+            return CompiledProgram(body.program, run)
 
-        bodies = {name: watched(name, body) for name, body in params.items() if isinstance(body, Program)}
-        run_equations([equation.replace(params=params | bodies)], values)
+        bodies = {body.name: watched(body) for body in equation.bodies}
+        run_equations([equation.replace(params=equation.params | bodies)], values)
         return state[start : start + carries] + others
 
 

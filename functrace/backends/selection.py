@@ -40,7 +40,7 @@ def _work(program: Program) -> int:
     for equation in program.equations:
         if not equation.primitive.aliases:
             total += _CALL_COST + sum(output.type.numel for output in equation.outputs)
-        total += sum(map(_work, equation.subprograms)) * equation.params.get("length", 1)
+        total += sum(body.runs * _work(body.program) for body in equation.bodies)
     return total
 
 

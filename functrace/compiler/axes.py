@@ -6,8 +6,8 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from functrace import primitives as p
 from functrace.ir import Equation, Shape
+from functrace.ir.index_maps import ROW_MAJOR, Index, index_map
 from functrace.ir.strides import contiguous_strides
 
 
@@ -135,19 +135,16 @@ def unflattened(position: Affine, shape: Shape) -> Coordinates | None:
     return [Affine(*coordinate) for coordinate in zip(terms, offsets, strict=True)]
 
 
-def pulled(view: Equation, coordinates: Coordinates) -> Coordinates | None:
-    """Where, in the operand of `view`, its result's element at `coordinates` is."""
-    primitive, params, source = view.primitive, view.params, view.operands[0]
-    if primitive is p.broadcast_p:
-        return [coordinates[dim] for dim in params["dims"]]
-    if primitive is p.permute_p:
-        return [coordinates[dim] for dim in p.inverse_order(params["order"])]
-    if primitive is p.reshape_p:
-        return unflattened(flattened(coordinates, params["shape"]), source.shape)
-    result = list(coordinates)
-    if primitive is p.slice_p:
-        result[params["axis"]] = combined([coordinates[params["axis"]]], [params["step"]], params["start"])
-    else:
-        for axis in params.get("axes", ()):
-            result[axis] = combined([coordinates[axis]], [-1], source.shape[axis] - 1)
-    return result
+def coordinates_in_operand(view: Equation, coordinates: Coordinates) -> Coordinates | None:
+    """Where, in the operand of `view`, its result's element at `coordinates` is. None if that takes a division."""
+    indices = index_map(view)
+    if indices is ROW_MAJOR:
+        return unflattened(flattened(coordinates, view.outputs[0].shape), view.operands[0].shape)
+    return [_position(index, coordinates) for index in indices]
+
+
+def _position(index: Index, coordinates: Coordinates) -> Affine:
+    if (same := index.dim) is not None:
+        return coordinates[same]
+    terms, start = index
+    return combined([coordinates[dim] for dim, _ in terms], [step for _, step in terms], start)

@@ -1,7 +1,7 @@
 """Partitioning a program into kernels and torch calls, and putting them in order.
 
 Every equation starts alone. From the last to the first, each joins its readers where one loop nest can run
-both and no third party stands between them, so values are computed as late as they can be.
+both and no other step must run between them, so values are computed as late as they can be.
 """
 
 from __future__ import annotations
@@ -10,10 +10,9 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from functrace import primitives as p
 from functrace.compiler.axes import Axis, extent
 from functrace.compiler.groups import Group, Node, Read
-from functrace.compiler.kinds import VIEWS, is_fusible, through_views
+from functrace.compiler.kinds import is_computed_by_readers, is_fusible, through_views
 from functrace.compiler.targets import Target
 from functrace.ir import Atom, Effect, Equation, Program
 
@@ -47,7 +46,7 @@ class _Graph:
         last_effect: _Vertex | None = None
         checks: list[_Vertex] = []
         for position, equation in enumerate(program.equations):
-            if equation.primitive in VIEWS or equation.primitive is p.iota_p:
+            if is_computed_by_readers(equation):
                 continue
             vertex = self._add(equation, position, target)
             effects = equation.effects
@@ -76,7 +75,7 @@ class _Graph:
         return vertex
 
     def fuse_with_readers(self, totals: bool) -> bool:
-        """Without `totals`, reductions to one number stay apart: that saves next to nothing, and may bar more."""
+        """Without `totals`, reductions to one number stay apart: fusing them gains little, and may block more."""
         changed = False
         refused: set[tuple[_Vertex, _Vertex]] = set()
         for output, producer in reversed(self._nodes.items()):
@@ -157,7 +156,7 @@ def _between(start: _Vertex, end: _Vertex, forward: bool) -> list[_Vertex] | Non
 
 
 def _contract(first: _Vertex, second: _Vertex, upstream: list[_Vertex], downstream: list[_Vertex]) -> None:
-    """Make `second` stand for both, and deal the affected positions out again so that the order stays valid."""
+    """Make `second` stand for both, and reassign the affected positions so that the order stays valid."""
     for other in first.before:
         other.after.remove(first)
         other.precedes(second)

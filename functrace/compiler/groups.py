@@ -10,11 +10,20 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from functrace import primitives as p
-from functrace.compiler.axes import ZERO, Affine, Axis, Coordinates, extent, flattened, leaves, paired, pulled
+from functrace.compiler.axes import (
+    ZERO,
+    Affine,
+    Axis,
+    Coordinates,
+    coordinates_in_operand,
+    extent,
+    flattened,
+    leaves,
+    paired,
+)
 from functrace.compiler.kinds import through_views
 from functrace.compiler.occupancy import Occupancy
-from functrace.ir import Atom, Equation
+from functrace.ir import Atom, Equation, Fusion
 
 Axes = frozenset[Axis]
 
@@ -31,7 +40,7 @@ class Node:
         self.equation = equation
         self.position = position
         self.output = equation.outputs[0]
-        self.reduces = equation.primitive in p.COMBINERS
+        self.reduces = equation.primitive.combiner is not None
         shape = equation.operands[0].shape if self.reduces else self.output.shape
         axes = [Axis(size) if size > 1 else None for size in shape]
         self.coordinates: Coordinates = [Affine({axis: 1}) if axis else ZERO for axis in axes]
@@ -42,7 +51,7 @@ class Node:
 
     def operand_coordinates(self, index: int) -> Coordinates | None:
         """Where operand `index` is read. The table of a gather is read wherever the data says."""
-        if self.equation.primitive is not p.gather:
+        if self.equation.primitive.fusion is not Fusion.GATHER:
             return self.coordinates
         return self.coordinates[: self.equation.operands[index].ndim] if index else None
 
@@ -50,12 +59,12 @@ class Node:
         result = []
         for index, operand in enumerate(self.equation.operands):
             source, chain = through_views(operand, producers)
-            if any(view.primitive is p.optimization_barrier for view in chain):
+            if any(view.primitive.fusion is Fusion.BARRIER for view in chain):
                 result.append(Read(source, None))
                 continue
             coordinates = self.operand_coordinates(index)
             for view in chain:
-                coordinates = None if coordinates is None else pulled(view, coordinates)
+                coordinates = None if coordinates is None else coordinates_in_operand(view, coordinates)
             position = None if coordinates is None else flattened(coordinates, source.shape)
             result.append(Read(source, position.as_nest(source.type.numel) if position else None))
         return result
@@ -75,7 +84,7 @@ class Reduction(NamedTuple):
     occupancy: Occupancy
 
 
-class Outline(NamedTuple):
+class LoopNest(NamedTuple):
     """All that decides whether a set of equations fits one loop nest."""
 
     axes: list[Axis]
@@ -125,7 +134,7 @@ class Group:
         self._reductions = {node: False} if len(node.output_axes) < len(node.domain) else {}
         self._domains = [node.domain]
 
-    def outline(self, renamed: Mapping[Axis, Axis] | None = None, used: Iterable[Node] = ()) -> Outline:
+    def loop_nest(self, renamed: Mapping[Axis, Axis] | None = None, used: Iterable[Node] = ()) -> LoopNest:
         def named(axes: list[Axis]) -> list[Axis]:
             return [renamed.get(axis, axis) for axis in leaves(axes)] if renamed else leaves(axes)
 
@@ -139,7 +148,7 @@ class Group:
             )
             for node, is_used in self._reductions.items()
         ]
-        return Outline(named(self.axes), {frozenset(named(domain)) for domain in self._domains}, reductions)
+        return LoopNest(named(self.axes), {frozenset(named(domain)) for domain in self._domains}, reductions)
 
     def absorb(self, other: Group, links: list[tuple[list[Axis], list[Axis]]], used: list[Node]) -> bool:
         """Take in `other`, if one loop nest can run both with each of `links`, (its axes, ours), in step.
@@ -157,9 +166,9 @@ class Group:
             renamed = _matched([*links, (theirs, ours)])
             if renamed is None:
                 return False
-        mine, yours = self.outline(None, used), other.outline(renamed, used)
+        mine, yours = self.loop_nest(None, used), other.loop_nest(renamed, used)
         axes = max(mine.axes, yours.axes, key=len)
-        if not Outline(
+        if not LoopNest(
             axes, mine.domains | yours.domains, mine.reductions + yours.reductions
         ).outer_choices():
             return False

@@ -8,8 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from functrace import primitives as p
-from functrace.compiler.axes import Affine, Axis, Coordinates, combined, extent, flattened, leaves, pulled
+from functrace.compiler.axes import (
+    Affine,
+    Axis,
+    Coordinates,
+    combined,
+    coordinates_in_operand,
+    extent,
+    flattened,
+    leaves,
+)
 from functrace.compiler.groups import Axes, Group, Node
 from functrace.compiler.kernel import (
     Address,
@@ -25,8 +33,9 @@ from functrace.compiler.kernel import (
     Value,
 )
 from functrace.compiler.kinds import expression_of, through_views
-from functrace.compiler.layouts import Place, viewed
-from functrace.ir import Atom, Equation, Literal, Number, Shape, TensorType, Var
+from functrace.compiler.layouts import Place, place_of_view
+from functrace.ir import Atom, Equation, Fusion, Literal, Number, Shape, TensorType, Var
+from functrace.ir.primitive import Combiner
 from functrace.ir.promotion import compute_dtype
 from functrace.ir.strides import Strides, contiguous_strides, dense_strides
 
@@ -49,7 +58,9 @@ class Launch(NamedTuple):
         return self.equations[0].outputs[0].device
 
 
-class Surroundings(NamedTuple):
+class PlanContext(NamedTuple):
+    """What building one kernel needs to know of the rest of the plan."""
+
     producers: Mapping[Atom, Equation]
     places: dict[Atom, Place]  # of everything stored so far; a kernel adds what it writes
     preferred: Mapping[Atom, Strides]
@@ -63,8 +74,8 @@ def _constant(value: Number, dtype: torch.dtype) -> Constant:
 class _Body:
     """The scalar values of a group. Addresses are still affine functions of axes, in a table of their own."""
 
-    def __init__(self, nodes: Sequence[Node], surroundings: Surroundings) -> None:
-        self._surroundings = surroundings
+    def __init__(self, nodes: Sequence[Node], context: PlanContext) -> None:
+        self._context = context
         self.values: dict[Value, int] = {}
         self.addresses: dict[tuple[frozenset[Any], int], int] = {}
         self.reads: dict[Var, int] = {}
@@ -86,37 +97,36 @@ class _Body:
 
     def _compute(self, node: Node) -> int:
         equation, dtype = node.equation, node.output.dtype
-        primitive = equation.primitive
-        if primitive is p.gather:
+        fusion = equation.primitive.fusion
+        if fusion is Fusion.GATHER:
             table, *indices = equation.operands
             rank = indices[0].ndim
             leading = [self._coordinate(self._read(index, node.coordinates[:rank])) for index in indices]
             return self._read(table, leading + node.coordinates[rank:])
         args = tuple(self._read(operand, node.coordinates) for operand in equation.operands)
-        if primitive is p.convert_p:
+        if fusion is Fusion.CONVERT:
             return self._add(Convert(dtype, args))
-        if primitive is p.check_p:
+        if fusion is Fusion.CHECK:
             self.checks.append(equation)
             return self._add(Check(dtype, args, len(self.checks) - 1))
-        if node.reduces:
-            return self._reduce(node, args[0])
+        if combiner := equation.primitive.combiner:
+            return self._reduce(node, combiner, args[0])
         expression = expression_of(equation)
         assert expression is not None
         return args[0] if expression == "{0}" else self._add(Apply(dtype, args, expression))
 
-    def _reduce(self, node: Node, arg: int) -> int:
-        combiner, identity_of = p.COMBINERS[node.equation.primitive]
+    def _reduce(self, node: Node, combiner: Combiner, arg: int) -> int:
         dtype = node.output.dtype
-        identity = _constant(identity_of(dtype), dtype)
+        identity = _constant(combiner.identity(dtype), dtype)
         if len(node.output_axes) == len(node.domain):
-            return self._add(Apply(dtype, (self._add(identity), arg), combiner + "({0}, {1})"))
+            return self._add(Apply(dtype, (self._add(identity), arg), combiner.name + "({0}, {1})"))
         # The axes are not numbered yet, so `over` holds a placeholder that tells this reduction's apart.
         axes = (
             self._address(Affine.over(leaves(node.output_axes))),
             self._address(Affine.over(leaves(node.domain))),
         )
         number = self._add(
-            Reduce(dtype, (arg,), combiner, identity, tuple(address.offset for address, _, _ in axes))
+            Reduce(dtype, (arg,), combiner.name, identity, tuple(address.offset for address, _, _ in axes))
         )
         self.reductions[number] = node
         return number
@@ -130,19 +140,19 @@ class _Body:
         return Affine(dict(terms), offset)
 
     def _read(self, atom: Atom, coordinates: Coordinates) -> int:
-        producers, places = self._surroundings[:2]
+        producers, places = self._context[:2]
         source, chain = through_views(atom, producers)
         if isinstance(source, Literal):
             return self._add(_constant(source.value, source.dtype))
         if source in self.results:
             return self.results[source]
-        is_iota = source in producers and producers[source].primitive is p.iota_p
+        is_iota = source in producers and producers[source].primitive.fusion is Fusion.IOTA
         place = None if is_iota else places.get(source)
-        while place and chain and (closer := viewed(chain[-1], place)):
+        while place and chain and (closer := place_of_view(chain[-1], place)):
             place = closer
             chain.pop()
         for view in chain:
-            found = pulled(view, coordinates)
+            found = coordinates_in_operand(view, coordinates)
             if found is None:
                 found = self._divided(coordinates, view.outputs[0].shape, view.operands[0].shape)
             coordinates = found
@@ -217,23 +227,23 @@ def _coalesced(nest: list[Axis], accesses: Sequence[Affine]) -> list[list[Axis]]
     return runs
 
 
-def build_launch(group: Group, surroundings: Surroundings) -> Launch:
+def build_launch(group: Group, context: PlanContext) -> Launch:
     nodes = sorted(group.nodes, key=lambda node: node.position)
     axes = None
     while axes != leaves(group.axes):  # a load may split an axis, and earlier addresses then need it in parts
         axes = leaves(group.axes)
-        body = _Body(nodes, surroundings)
+        body = _Body(nodes, context)
     accesses = [Affine(dict(terms), offset) for terms, offset in body.addresses]
     used = [accesses[value.address.offset] for value in body.values if isinstance(value, Load | Position)]
-    written = [node for node in nodes if node.output in surroundings.stored]
+    written = [node for node in nodes if node.output in context.stored]
     loads = [accesses[value.address.offset] for value in body.values if isinstance(value, Load)]
     order = _memory_order(axes, loads)
     targets = []
     for node in written:
-        strides = surroundings.preferred.get(node.output) or _strides_following(node, order)
-        surroundings.places[node.output] = Place(node.output, strides)
+        strides = context.preferred.get(node.output) or _strides_following(node, order)
+        context.places[node.output] = Place(node.output, strides)
         targets.append(combined(node.output_coordinates, strides))
-    outer = _choose_outer(group.outline().outer_choices(), order)
+    outer = _choose_outer(group.loop_nest().outer_choices(), order)
     outer_runs = _coalesced([axis for axis in order if axis in outer], used + targets)
     runs = outer_runs + _coalesced([axis for axis in order if axis not in outer], used + targets)
 

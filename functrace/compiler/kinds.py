@@ -1,22 +1,18 @@
-"""What the compiler can do with each equation."""
+"""What a kernel can do with each equation. Every pass that needs to know asks here."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-import torch
+from functrace import primitives  # noqa: F401
+from functrace.ir import Atom, Equation, Fusion, Primitive
+from functrace.ir.atoms import PRIMITIVES
+from functrace.ir.types import ORDERED
 
-from functrace import primitives as p
-from functrace.ir import Atom, Equation, Primitive
-from functrace.ir.types import ALL, ORDERED
-from functrace.primitives.rules import elementwise
-
-# In a kernel these are index arithmetic. A fence is one that no fusion crosses.
-VIEWS = frozenset({p.broadcast_p, p.reshape_p, p.permute_p, p.slice_p, p.flip_p, p.optimization_barrier})
-
-# Gives a result memory of its own.
-materialize = elementwise("materialize", torch.clone, ALL, "{0}", lambda dx, x, y: dx)
-materialize.infer = lambda x: x  # of any dtype
+VIEWS = frozenset(primitive for primitive in PRIMITIVES.values() if primitive.view)
+_FREE = (Fusion.VIEW, Fusion.BECOMES_VIEWS)
+_POINTWISE = (Fusion.EXPRESSION, Fusion.CONVERT, Fusion.BECOMES_ELEMENTWISE)
+_KERNEL_VALUES = (Fusion.IOTA, Fusion.CONVERT, Fusion.CHECK, Fusion.GATHER, Fusion.REDUCTION)
 
 
 def is_library_call(primitive: Primitive) -> bool:
@@ -30,24 +26,48 @@ def expression_of(equation: Equation) -> str | None:
     return c(equation.operands[-1].dtype, **equation.params) if callable(c) else c
 
 
+def is_computed_by_readers(equation: Equation) -> bool:
+    """Views and iotas are index arithmetic in each kernel that reads them, and belong to none."""
+    return equation.primitive.view is not None or equation.primitive.fusion is Fusion.IOTA
+
+
 def is_fusible(equation: Equation, device_type: str) -> bool:
-    """Whether a kernel for devices of `device_type` can compute the equation."""
-    primitive = equation.primitive
-    known = (
-        primitive in (p.convert_p, p.check_p, p.gather, p.iota_p)
-        or primitive in p.COMBINERS
-        or (primitive.elementwise and expression_of(equation) is not None)
-    )
+    """Whether a kernel for devices of `device_type` can compute an equation of a simplified program."""
+    known = equation.primitive.fusion in _KERNEL_VALUES or expression_of(equation) is not None
     atoms = (*equation.operands, *equation.outputs)
     return known and all(
         x.dtype in ORDERED and x.device.type == device_type and 0 not in x.shape for x in atoms
     )
 
 
+def is_free(equation: Equation) -> bool:
+    """Whether its results are only its operand's elements, which fusion can see through."""
+    return equation.primitive.fusion in _FREE
+
+
+def is_pointwise(equation: Equation) -> bool:
+    """Whether any kernel can compute an element of its result where that is needed, with no loop or effect."""
+    fusion = equation.primitive.fusion
+    if fusion in _FREE or fusion is Fusion.IOTA:
+        return True
+    atoms = (*equation.operands, *equation.outputs)
+    return fusion in _POINTWISE and not equation.effects and all(x.dtype in ORDERED for x in atoms)
+
+
+def is_expected_to_fuse(equation: Equation) -> bool:
+    """An estimate of `is_fusible` for any device, and for a program that may not be simplified yet."""
+    primitive = equation.primitive
+    if primitive.expand is not None and primitive.run is not None and not is_library_call(primitive):
+        return True
+    if primitive.fusion in _POINTWISE:
+        return is_pointwise(equation)
+    return primitive.fusion is not Fusion.NONE
+
+
 def through_views(atom: Atom, producers: Mapping[Atom, Equation]) -> tuple[Atom, list[Equation]]:
     """The value that `atom` is a view of, and the views between them, starting from `atom`'s."""
     chain = []
-    while (equation := producers.get(atom)) is not None and equation.primitive in VIEWS:
+    while (equation := producers.get(atom)) is not None and equation.primitive.view:
         chain.append(equation)
         atom = equation.operands[0]
     return atom, chain

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from functrace import primitives as p
 from functrace.ir import Atom, Equation, Program, Var
+from functrace.ir.index_maps import ROW_MAJOR, index_map, is_reshape_or_permutation
 from functrace.ir.strides import Strides, contiguous_strides, is_dense, reshaped_strides
 
 
@@ -18,26 +18,19 @@ class Place(NamedTuple):
     offset: int = 0
 
 
-def viewed(view: Equation, place: Place) -> Place | None:
+def place_of_view(view: Equation, place: Place) -> Place | None:
     """The place of a view's result, or None if strides cannot describe it."""
-    primitive, params, shape = view.primitive, view.params, view.operands[0].shape
+    indices, shape = index_map(view), view.outputs[0].shape
     base, strides, offset = place
-    if primitive is p.broadcast_p:
-        own = dict(zip(params["dims"], strides, strict=True))
-        return Place(base, tuple(own.get(dim, 0) for dim in range(len(params["shape"]))), offset)
-    if primitive is p.permute_p:
-        return Place(base, tuple(strides[dim] for dim in params["order"]), offset)
-    if primitive is p.reshape_p:
-        reshaped = reshaped_strides(shape, strides, params["shape"])
+    if indices is ROW_MAJOR:
+        reshaped = reshaped_strides(view.operands[0].shape, strides, shape)
         return None if reshaped is None else Place(base, reshaped, offset)
-    changed = list(strides)
-    if primitive is p.slice_p:
-        changed[params["axis"]] *= params["step"]
-        return Place(base, tuple(changed), offset + params["start"] * strides[params["axis"]])
-    for axis in params.get("axes", ()):
-        changed[axis] = -strides[axis]
-        offset += (shape[axis] - 1) * strides[axis]
-    return Place(base, tuple(changed), offset)
+    result = [0] * len(shape)
+    for (terms, start), stride in zip(indices, strides, strict=True):
+        offset += start * stride
+        for dim, step in terms:
+            result[dim] += step * stride
+    return Place(base, tuple(result), offset)
 
 
 def result_strides(equation: Equation) -> list[Strides]:
@@ -59,7 +52,7 @@ def preferred_strides(program: Program, results: Sequence[Strides | None]) -> Ma
     called: set[Atom] = set()
     for equation in reversed(program.equations):
         primitive = equation.primitive
-        if primitive not in (p.reshape_p, p.permute_p):
+        if not is_reshape_or_permutation(equation):
             if primitive.run_into or primitive.strides:
                 called.update(equation.operands)
             continue
@@ -67,12 +60,13 @@ def preferred_strides(program: Program, results: Sequence[Strides | None]) -> Ma
         strides = wanted.get(output)
         if output in called:
             called.add(source)
-        if primitive is p.reshape_p and (strides or output in called):
+        indices = index_map(equation)
+        if indices is not ROW_MAJOR:
+            strides = strides and tuple([strides[dim] for ((dim, _),), _ in indices])
+        elif strides or output in called:
             strides = reshaped_strides(
                 output.shape, strides or contiguous_strides(output.shape), source.shape
             )
-        elif strides:
-            strides = tuple(strides[dim] for dim in p.inverse_order(equation.params["order"]))
         if strides and is_dense(source.shape, strides):
             wanted.setdefault(source, strides)
     return wanted

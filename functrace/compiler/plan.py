@@ -10,21 +10,15 @@ from typing import NamedTuple
 from functrace import primitives as p
 from functrace.compiler.fusion import fuse
 from functrace.compiler.groups import Group
-from functrace.compiler.kernel_builder import Launch, Surroundings, build_launch
-from functrace.compiler.kinds import VIEWS, materialize, through_views
-from functrace.compiler.layouts import Place, preferred_strides, result_strides, viewed
+from functrace.compiler.kernel_builder import Launch, PlanContext, build_launch
+from functrace.compiler.kinds import is_computed_by_readers, through_views
+from functrace.compiler.layouts import Place, place_of_view, preferred_strides, result_strides
 from functrace.compiler.recompute import recompute_in_backward
 from functrace.compiler.simplify import simplify
 from functrace.compiler.targets import Target
 from functrace.ir import CPU, Atom, Equation, Literal, Origin, Program, TensorType, Var
+from functrace.ir.index_maps import is_reshape_or_permutation
 from functrace.ir.strides import Strides, contiguous_strides
-
-_RENUMBERING = (p.reshape_p, p.permute_p)
-# torch takes a 0-dim CPU operand for these on every device, and on either side.
-_TAKE_CPU_SCALARS = frozenset(
-    {p.add, p.sub, p.mul, p.div, p.pow, p.maximum, p.minimum}
-    | {p.eq, p.ne, p.lt, p.le, p.where, p.bitwise_and, p.bitwise_or, p.bitwise_xor}
-)
 
 
 class Call(NamedTuple):
@@ -76,7 +70,7 @@ class Plan:
         copied = 0
         for view in reversed(chain):
             (result,) = view.outputs
-            closer = None if view.primitive is p.flip_p else viewed(view, place)
+            closer = place_of_view(view, place) if view.primitive.aliases else None
             place = closer or Place(result, contiguous_strides(result.shape))
             copied += 0 if closer else result.type.nbytes
         return place.strides, copied
@@ -117,23 +111,23 @@ class Plan:
 
 
 def _with_owned_results(program: Program) -> Program:
-    """Results belong to the caller, so each must be all of a block of memory that nothing else is."""
+    """Results belong to the caller, so each must fill a block of memory that it shares with nothing."""
     producers = program.producers()
     equations, outputs = list(program.equations), []
     taken: set[Atom] = set()
     for output in program.outputs:
         base = output
-        while (equation := producers.get(base)) and equation.primitive in _RENUMBERING:
+        while (equation := producers.get(base)) and is_reshape_or_permutation(equation):
             base = equation.operands[0]
         if (
             equation is None
             or base in taken
             or equation.primitive.aliases
-            or equation.primitive in (*VIEWS, p.iota_p)
+            or is_computed_by_readers(equation)
         ):
             copy = Var(output.type)
             equations.append(
-                Equation(materialize, (output,), (copy,), {}, equation.origin if equation else Origin())
+                Equation(p.materialize, (output,), (copy,), {}, equation.origin if equation else Origin())
             )
             output = copy
         else:
@@ -164,7 +158,9 @@ class Scheduler:
         for atom in atoms:
             source, chain = through_views(atom, self.producers)
             producer = self.producers.get(source)
-            for equation in ([producer] if producer and producer.primitive is p.iota_p else []) + chain[::-1]:
+            if producer and is_computed_by_readers(producer):
+                chain.append(producer)
+            for equation in reversed(chain):
                 if equation.outputs[0] not in self._made:
                     self._made.add(equation.outputs[0])
                     self.steps.append(Call(equation, equation.operands))
@@ -180,7 +176,7 @@ class Scheduler:
 
         scalars = tuple(map(scalar, equation.operands))
         whole = any(a is b for a, b in zip(scalars, equation.operands, strict=True))
-        allowed = equation.outputs[0].device == CPU or equation.primitive in _TAKE_CPU_SCALARS
+        allowed = equation.outputs[0].device == CPU or equation.primitive.takes_cpu_scalars
         return scalars if whole and allowed else equation.operands
 
 
@@ -214,12 +210,10 @@ def plan_simplified(
             through_views(operand, producers)[0] for equation in equations for operand in equation.operands
         }
         stored |= sources.difference(equation.outputs[0] for equation in equations if equation.outputs)
-    surroundings = Surroundings(
-        producers, scheduler.places, preferred_strides(program, strides_of_results), stored
-    )
+    context = PlanContext(producers, scheduler.places, preferred_strides(program, strides_of_results), stored)
     for item in work:
         if isinstance(item, Group):
-            scheduler.steps.append(build_launch(item, surroundings))
+            scheduler.steps.append(build_launch(item, context))
         else:
             scheduler.call(item)
     scheduler.make_views(program.outputs)

@@ -9,39 +9,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Sequence
 
-from functrace import primitives as p
-from functrace.compiler.kinds import VIEWS, is_library_call
+from functrace.compiler.kinds import is_expected_to_fuse, is_free, is_pointwise
 from functrace.ir import Atom, Equation, Program, Var
 from functrace.ir.checker import checked
-from functrace.ir.types import ORDERED
 from functrace.transforms.linearize import Linearized, join_halves
 
-_TRANSPARENT = VIEWS - {p.optimization_barrier} | {p.copy, p.name_p, p.reroute_p, p.split_p}
 # Below this, a residual costs less than finding the cut does.
 _WORTH_A_CUT = 1 << 16
-
-
-def _is_cheap(equation: Equation) -> bool:
-    primitive = equation.primitive
-    if primitive in _TRANSPARENT or primitive is p.iota_p:
-        return True
-    fusible = primitive.c is not None or primitive in (p.convert_p, p.place)
-    return (
-        fusible
-        and not equation.effects
-        and all(x.dtype in ORDERED for x in (*equation.operands, *equation.outputs))
-    )
-
-
-def _fuses(equation: Equation) -> bool:
-    primitive = equation.primitive
-    composite = primitive.expand is not None and primitive.run is not None and not is_library_call(primitive)
-    return (
-        composite
-        or primitive in p.COMBINERS
-        or primitive in (p.check_p, p.gather, p.optimization_barrier)
-        or _is_cheap(equation)
-    )
 
 
 def _stored(early: Sequence[Equation], late: Sequence[Equation]) -> set[Atom]:
@@ -51,11 +25,11 @@ def _stored(early: Sequence[Equation], late: Sequence[Equation]) -> set[Atom]:
     calls = 0
     for equation in early:
         stored.update(x for x in equation.operands if stretch.get(x, calls) != calls)
-        calls += not _fuses(equation)
+        calls += not is_expected_to_fuse(equation)
         stretch.update(dict.fromkeys(equation.outputs, calls))
     for equation in reversed([*early, *late]):
-        if not _fuses(equation) or (
-            equation.primitive in _TRANSPARENT and not stored.isdisjoint(equation.outputs)
+        if not is_expected_to_fuse(equation) or (
+            is_free(equation) and not stored.isdisjoint(equation.outputs)
         ):
             stored.update(equation.operands)
     return stored
@@ -66,7 +40,7 @@ def _to_recompute(early: Sequence[Equation], late: Sequence[Equation], needed: I
     cheap = {
         output: equation
         for equation in early
-        if _is_cheap(equation) and (equation.primitive in _TRANSPARENT or stored.isdisjoint(equation.outputs))
+        if is_pointwise(equation) and (is_free(equation) or stored.isdisjoint(equation.outputs))
         for output in equation.outputs
     }
     sinks = dict.fromkeys(needed)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from functrace import primitives as p
-from functrace.compiler.kinds import VIEWS, is_library_call, materialize, through_views
+from functrace.compiler.kinds import is_library_call, through_views
 from functrace.ir import (
     CPU,
     Atom,
@@ -62,7 +62,7 @@ class _Simplifier:
     def visit(self, equation: Equation, operands: list[Atom]) -> Sequence[Atom]:
         primitive, params = equation.primitive, equation.params
         if primitive is p.permute_p and self._uses[equation.operands[0]] == 1:
-            swapped = self._transposed_product(operands[0], **params)
+            swapped = self._transposed_matmul(operands[0], **params)
             if swapped:
                 return [swapped]
         return self.apply(primitive, operands, params, [output.type for output in equation.outputs])
@@ -178,26 +178,28 @@ class _Simplifier:
             return self.emit(p.broadcast_p, inner.operands[0], shape=shape, dims=dims, device=device)
         if device != x.device and through_views(x, self._producers)[0].type.numel > 1:
             # A kernel takes a CPU value as a number, so it cannot pick one out of a larger tensor.
-            return self.emit(p.broadcast_p, self.emit(materialize, x), shape=shape, dims=dims, device=device)
+            return self.emit(
+                p.broadcast_p, self.emit(p.materialize, x), shape=shape, dims=dims, device=device
+            )
         return None
 
-    def _transposed_product(self, x: Atom, order: Shape) -> Atom | None:
-        """(a @ b).T as b.T @ a.T, which a weight's gradient then needs no copy to become contiguous."""
-        product = self._made_by(x, p.matmul_p)
-        if product is None or order != (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2):
+    def _transposed_matmul(self, x: Atom, order: Shape) -> Atom | None:
+        """(a @ b).T as b.T @ a.T, so that a weight's gradient is contiguous without a copy."""
+        matmul = self._made_by(x, p.matmul_p)
+        if matmul is None or order != (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2):
             return None
-        a, b = (self.emit(p.permute_p, operand, order=order) for operand in product.operands)
+        a, b = (self.emit(p.permute_p, operand, order=order) for operand in matmul.operands)
         return self.emit(p.matmul_p, b, a)
 
     def _before_broadcast(self, equation: Equation) -> Atom | None:
         """Elementwise work on broadcasts is done once, on the dimensions that really vary."""
-        spreads = [self._made_by(x, p.broadcast_p) for x in equation.variables]
-        if not spreads or not all(spreads):
+        broadcasts = [self._made_by(x, p.broadcast_p) for x in equation.variables]
+        if not broadcasts or not all(broadcasts):
             return None
-        sources = {spread.outputs[0]: spread for spread in spreads if spread}
+        sources = {broadcast.outputs[0]: broadcast for broadcast in broadcasts if broadcast}
         shape, _, device = equation.outputs[0].type
-        dims = tuple(sorted({dim for spread in sources.values() for dim in spread.params["dims"]}))
-        place = CPU if all(spread.operands[0].device == CPU for spread in sources.values()) else device
+        dims = tuple(sorted({dim for broadcast in sources.values() for dim in broadcast.params["dims"]}))
+        place = CPU if all(broadcast.operands[0].device == CPU for broadcast in sources.values()) else device
         if len(dims) == len(shape) and place == device:
             return None
         small = tuple(shape[dim] for dim in dims)
@@ -218,10 +220,10 @@ def _folded(equation: Equation) -> Atom | None:
     if not literals or len(literals) < len(operands) or primitive.multiple:
         return None
     type = equation.outputs[0].type
-    if primitive in VIEWS or primitive is p.to_device_p:
+    if primitive.view or primitive is p.to_device_p:
         return Literal(literals[0].value, type)
-    if primitive in p.COMBINERS and 0 in literals[0].shape:
-        return Literal(p.COMBINERS[primitive][1](type.dtype), type)
+    if primitive.combiner and 0 in literals[0].shape:
+        return Literal(primitive.combiner.identity(type.dtype), type)
     if (
         primitive.elementwise
         and primitive.run

@@ -1,9 +1,10 @@
 """The typed, pure SSA representation that every other layer reads or writes."""
 
-from functrace.ir.builder import Builder, build_program, building, current_builder, inline, replay
+from functrace.ir.atoms import Atom, Literal, Var, full_like, zeros
+from functrace.ir.builder import build_program, inline, replay
 from functrace.ir.origin import Location, Origin, Region
-from functrace.ir.primitive import Effect, Primitive
-from functrace.ir.program import Atom, Equation, Literal, Program, Var, full_like, zeros
+from functrace.ir.primitive import Effect, Fusion
+from functrace.ir.program import Builder, Equation, Primitive, Program, building, current_builder
 from functrace.ir.types import CPU, Number, Shape, TensorType, TypeRuleError
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Builder",
     "Effect",
     "Equation",
+    "Fusion",
     "Literal",
     "Location",
     "Number",

@@ -1,48 +1,14 @@
-"""Emitting equations. Each thread has its own current builder."""
+"""Building programs, and copying or rewriting their equations into others."""
 
 from __future__ import annotations
 
 import gc
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from functrace.ir.origin import Origin
-from functrace.ir.program import Atom, Equation, Program, Var
+from functrace.ir.atoms import Atom, Var
+from functrace.ir.program import Builder, Equation, Program, building, current_builder, current_origin
 from functrace.ir.types import TensorType
-
-
-class Builder:
-    """A growing list of equations, and the origin that the next one gets."""
-
-    __slots__ = ("equations", "origin")
-
-    def __init__(self, origin: Origin | None = None) -> None:
-        self.equations: list[Equation] = []
-        self.origin = origin or Origin()
-
-
-class _State(threading.local):
-    builder: Builder | None = None
-
-
-_state = _State()
-
-
-def current_builder() -> Builder:
-    builder = _state.builder
-    if builder is None:
-        raise RuntimeError("primitives can only be emitted while a program is being built")
-    return builder
-
-
-@contextmanager
-def building(builder: Builder) -> Iterator[Builder]:
-    previous, _state.builder = _state.builder, builder
-    try:
-        yield builder
-    finally:
-        _state.builder = previous
 
 
 @contextmanager
@@ -63,7 +29,7 @@ def build_program(
 ) -> Program:
     """The program that `body(*inputs)` emits, without dead code."""
     inputs = [Var(type) for type in input_types]
-    with building(Builder(_state.builder.origin if _state.builder else None)) as builder:
+    with building(Builder(current_origin())) as builder:
         outputs = tuple(body(*inputs))
     return Program(inputs, builder.equations, outputs, name).pruned()
 

@@ -2,7 +2,8 @@
 
 import os
 
-from functrace.ir.program import Atom, Program, Var
+from functrace.ir.atoms import Atom, Var
+from functrace.ir.program import Program
 from functrace.ir.types import TypeRuleError
 
 # Tests set this, so that the pass that breaks a program is the one that fails.
@@ -38,9 +39,9 @@ def check_program(program: Program) -> None:
             raise InvalidProgram(f"{equation}: {error}") from error
         if list(primitive.listed(inferred)) != [var.type for var in equation.outputs]:
             raise InvalidProgram(f"{equation} has outputs {equation.outputs}, but gives {inferred}")
+        if list(equation.subprograms) != [body.program for body in equation.bodies]:
+            raise InvalidProgram(f"{equation} holds other programs than its primitive's bodies")
         for nested in equation.subprograms:
-            if not primitive.nests:
-                raise InvalidProgram(f"{equation} holds a program, but its primitive does not nest")
             check_program(nested)
         define(equation.outputs, equation)
     use(program.outputs, "the return")

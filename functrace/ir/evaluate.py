@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
+from functrace.ir.atoms import Atom, Literal
 from functrace.ir.builder import expansion
 from functrace.ir.origin import located
-from functrace.ir.program import Atom, Equation, Literal, Program
+from functrace.ir.program import Equation, Program
 from functrace.ir.types import Number
 
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}

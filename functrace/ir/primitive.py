@@ -1,14 +1,11 @@
-"""What a primitive is: a name and its rules."""
+"""The rules that a primitive can have. Passes ask for these, and keep no lists of primitives."""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from functrace.ir.builder import current_builder
-from functrace.ir.program import PRIMITIVES, Atom, Equation, Var
+from typing import Any, NamedTuple
 
 Rule = Callable[..., Any]
 
@@ -25,11 +22,76 @@ class Effect(enum.Enum):
     PRINT = "print"
 
 
-@dataclass(eq=False, repr=False, slots=True)
-class Primitive:
-    """An operation of the IR. Calling it emits an equation into the current builder.
+class Fusion(enum.Enum):
+    """What a primitive becomes in a kernel."""
 
-    Every rule also takes the equation's parameters as keywords. A rule returns one value, or a
+    NONE = enum.auto()  # it stays a torch call, or is replaced by its expansion
+    # These three follow from the rules `view`, `c` and `combiner`.
+    VIEW = enum.auto()
+    EXPRESSION = enum.auto()
+    REDUCTION = enum.auto()
+    BARRIER = enum.auto()  # a view whose operand is never computed in its reader's kernel
+    # The kernel IR has a kind of value for each of these four.
+    IOTA = enum.auto()
+    CONVERT = enum.auto()
+    CHECK = enum.auto()
+    GATHER = enum.auto()
+    # Simplification replaces these two, so a pass that runs before it must be told by what.
+    BECOMES_VIEWS = enum.auto()
+    BECOMES_ELEMENTWISE = enum.auto()
+
+
+class Combiner(NamedTuple):
+    """How a kernel reduces: by the C function `name`, starting from `identity(dtype)`."""
+
+    name: str
+    identity: Rule
+
+
+class Block(NamedTuple):
+    """Where an operand is copied to: the positions of the result from `start` on `axis`, `step` apart."""
+
+    axis: int = 0
+    start: int = 0
+    step: int = 1
+
+
+class Redraw(NamedTuple):
+    """How to repeat a draw: `emit(state, *operands, **params)`, from a state of `generator(equation)`."""
+
+    generator: Rule
+    emit: Rule
+
+
+class Nesting(NamedTuple):
+    """The rules of a primitive whose parameters hold programs. Each takes the parameters as keywords.
+
+    bodies         () -> a `Body` for each of the programs
+    layout         () -> the `OperandLayout`, if transforms and the NaN check can meet the primitive
+    with_constant  () -> the parameters that change when the bodies take one more constant, in front
+    prune          (which results are used) -> a `Pruned`, without dead operands and results
+    fit            (room) -> the parameters with which it takes no more than a `Room`. By default only
+                   its bodies are planned within that.
+    unlimited      () -> its parameters with no limit on memory, if `fit` has not chosen them yet
+    note           () -> what a report says of it
+    in_place       whether the bodies get views of the operands and then of the results, and return nothing
+    """
+
+    bodies: Rule
+    layout: Rule | None = None
+    with_constant: Rule | None = None
+    prune: Rule | None = None
+    fit: Rule | None = None
+    unlimited: Rule | None = None
+    note: Rule | None = None
+    in_place: bool = False
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Rules:
+    """All that is known of a primitive.
+
+    These rules also take the equation's parameters as keywords. A rule returns one value, or a
     sequence if `multiple` is set. Tangents and cotangents are None where they are known to be zero.
 
     infer       (*operand types) -> result type; raises TypeRuleError
@@ -46,6 +108,18 @@ class Primitive:
     strides     (*operand types) -> the strides that `run` gives each result, if not contiguous
     run_into    (*tensors, out) -> None, where torch can write into a planned buffer
     effects_of  () -> the effects, where they depend on the parameters
+    generators  () -> the generators that it draws from, besides the default ones
+    view        (operand type) -> the `IndexMap` of a primitive that only selects and reorders elements
+    copies      (*operand types) -> a `Block` for each, if it only copies them into its result, in order
+
+    The rules for planning take the equation.
+
+    flops       -> the operations of a matmul or the like, which run at the processor's full rate
+    elements    -> how many elements anything else works on, if not those of its largest result
+    scratch     (strides_of) -> the bytes that `run` takes for itself. By default that is as much as its
+                results, or nothing if it is elementwise or has `view`, `combiner` or `run_into`.
+    tiling      -> a `Factor` for each way to do it a piece at a time. Views and elementwise primitives need
+                none. A parameter named `shape` must be the result's, and each piece gets its own.
     """
 
     name: str
@@ -62,30 +136,46 @@ class Primitive:
     run_into: Rule | None = None
     effects: frozenset[Effect] = frozenset()
     effects_of: Rule | None = None
+    generators: Rule | None = None
+    view: Rule | None = None
+    copies: Rule | None = None
+    flops: Rule | None = None
+    elements: Rule | None = None
+    scratch: Rule | None = None
+    tiling: Rule | None = None
+    fusion: Fusion = Fusion.NONE
+    # For a reduction of one operand over the parameter `axes`.
+    combiner: Combiner | None = None
+    redraw: Redraw | None = None
+    nesting: Nesting | None = None
     multiple: bool = False
     elementwise: bool = False
-    # Whether parameters may hold nested programs.
-    nests: bool = False
     # Whether `run` may return its first operand's memory.
     aliases: bool = False
+    # Whether `run` takes a 0-dim CPU tensor for any operand, on every device.
+    takes_cpu_scalars: bool = False
+    # Whether the policy `dots_saveable` keeps its results.
+    is_dot: bool = False
+    # Whether `remat` may copy it into the backward pass, as far as its effects allow.
+    rematerializable: bool = True
+    # False for an effect that derivatives do not pass through.
+    differentiable: bool = True
+    # How many leading operands give only their value to the result, which has the derivative of the others.
+    detached_operands: int = 0
 
     def __post_init__(self) -> None:
-        if PRIMITIVES.setdefault(self.name, self) is not self:
-            raise ValueError(f"two primitives are named {self.name}")
+        if self.fusion is not Fusion.NONE:
+            return
+        if self.view:
+            self.fusion = Fusion.VIEW
+        elif self.c:
+            self.fusion = Fusion.EXPRESSION
+        elif self.combiner:
+            self.fusion = Fusion.REDUCTION
 
-    def bind(self, operands: Sequence[Atom], params: dict[str, Any]) -> tuple[Var, ...]:
-        types = self.infer(*[operand.type for operand in operands], **params)
-        outputs = tuple(map(Var, types)) if self.multiple else (Var(types),)
-        builder = current_builder()
-        builder.equations.append(Equation(self, tuple(operands), outputs, params, builder.origin))
-        return outputs
-
-    def __call__(self, *operands: Any, **params: Any) -> Atom:
-        return self.bind(operands, params)[0]
-
-    def many(self, *operands: Atom, **params: Any) -> tuple[Var, ...]:
-        """Emit a primitive with several results."""
-        return self.bind(operands, params)
+    @property
+    def nests(self) -> bool:
+        return self.nesting is not None
 
     def listed(self, result: Any) -> Sequence[Any]:
         """A rule's result as one item per output."""

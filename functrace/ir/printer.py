@@ -1,14 +1,17 @@
-"""Programs as text."""
+"""Programs as text. A program prints itself, so this module knows one only by its attributes."""
 
 import itertools
 import keyword
 import string
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from functrace.ir.program import Atom, Equation, Literal, Program
+from functrace.ir.atoms import Atom, Literal, Var
+from functrace.ir.origin import Origin
+from functrace.ir.primitive import Rules
 from functrace.ir.types import DTYPE_NAMES
 
 _COMMENT_COLUMN = 64
@@ -16,6 +19,28 @@ _ROUTINE = frozenset(
     {"add", "sub", "mul", "div", "neg", "convert", "materialize"}
     | {"where", "check", "eq", "ne", "lt", "le", "and", "or", "not"}
 )
+
+
+class _Equation(Protocol):
+    operands: tuple[Atom, ...]
+    outputs: tuple[Var, ...]
+    params: dict[str, Any]
+    origin: Origin
+
+    @property
+    def primitive(self) -> Rules: ...
+
+    @property
+    def bodies(self) -> Sequence[Any]: ...
+
+
+class _Program(Protocol):
+    name: str
+    inputs: tuple[Var, ...]
+    outputs: tuple[Atom, ...]
+
+    @property
+    def equations(self) -> Sequence[_Equation]: ...
 
 
 def routine_last(primitives: Iterable[str]) -> list[str]:
@@ -64,34 +89,33 @@ class Printer:
     def declaration(self, atom: Atom) -> str:
         return f"{self.name(atom)}: {atom.type}"
 
-    def equation(self, equation: Equation) -> str:
+    def equation(self, equation: _Equation) -> str:
         shown = {atom.shape for atom in equation.outputs} | {atom.dtype for atom in equation.outputs}
+        hidden = ["device", "type", "message", *(body.name for body in equation.bodies)]
         params = ",".join(
             f"{key}={_format_param(value)}"
             for key, value in equation.params.items()
-            if not isinstance(value, Program)
-            and not (key in ("shape", "dtype") and value in shown)
-            and key not in ("device", "type", "message")
+            if key not in hidden and not (key in ("shape", "dtype") and value in shown)
         )
         outputs = ", ".join(map(self.declaration, equation.outputs))
         call = equation.primitive.name + (f"[{params}]" if params else "")
         return " ".join([*([outputs, "="] if outputs else []), call, *map(self.name, equation.operands)])
 
-    def program(self, program: Program, name: str, indent: str = "") -> Iterator[str]:
+    def program(self, program: _Program, name: str, indent: str = "") -> Iterator[str]:
         inputs = ", ".join(map(self.declaration, program.inputs))
-        yield f"{indent}program {name}({inputs}) -> {', '.join(map(str, program.output_types)) or '()'}:"
+        results = ", ".join(str(output.type) for output in program.outputs)
+        yield f"{indent}program {name}({inputs}) -> {results or '()'}:"
         previous = ""
         for equation in program.equations:
             line, note = f"{indent}  {self.equation(equation)}", _note(equation)
             yield f"{line:<{_COMMENT_COLUMN}} # {note}" if note and note != previous else line
             previous = note
-            for key, value in equation.params.items():
-                if isinstance(value, Program):
-                    yield from self.program(value, key, indent + "    ")
+            for body in equation.bodies:
+                yield from self.program(body.program, body.name, indent + "    ")
         yield f"{indent}  return {', '.join(map(self.name, program.outputs))}"
 
 
-def _note(equation: Equation) -> str:
+def _note(equation: _Equation) -> str:
     location, regions, backward, recomputed = equation.origin
     remat = regions and "remat " + ".".join(str(region.number) for region in regions)
     return ", ".join(
@@ -101,5 +125,5 @@ def _note(equation: Equation) -> str:
     )
 
 
-def format_program(program: Program) -> str:
+def format_program(program: _Program) -> str:
     return "\n".join(Printer().program(program, program.name))

@@ -1,107 +1,107 @@
-"""Values, equations and programs."""
+"""Primitives, equations and programs, which refer to each other."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
-import torch
-
+from functrace.ir.atoms import PRIMITIVES, Atom, Literal, Var
 from functrace.ir.highlight import abridged, listing_html
 from functrace.ir.origin import Origin, Region
-from functrace.ir.types import BOOL, COMPLEX, INTEGER, Number, Shape, TensorType
-
-if TYPE_CHECKING:
-    from functrace.ir.primitive import Effect, Primitive
-
-# Every primitive by name. It lives here so that `x * y` can emit `mul` without importing the primitives.
-PRIMITIVES: dict[str, Primitive] = {}
+from functrace.ir.primitive import Effect, Rules
+from functrace.ir.printer import format_program
+from functrace.ir.types import TensorType
 
 
-def _operator(name: str) -> Callable[[Atom, Atom | Number], Atom]:
-    return lambda self, other: PRIMITIVES[name](self, other)
-
-
-def _reflected(name: str) -> Callable[[Atom, Atom | Number], Atom]:
-    return lambda self, other: PRIMITIVES[name](other, self)
-
-
-class Atom:
-    """An operand. Operators emit primitives and never promote or broadcast; `==` is identity."""
-
-    __slots__ = ("type",)
-    type: TensorType
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self.type.shape)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.type.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self.type.device
-
-    __add__, __radd__ = _operator("add"), _reflected("add")
-    __sub__, __rsub__ = _operator("sub"), _reflected("sub")
-    __mul__, __rmul__ = _operator("mul"), _reflected("mul")
-    __truediv__, __rtruediv__ = _operator("div"), _reflected("div")
-    __lt__, __gt__ = _operator("lt"), _reflected("lt")
-    __le__, __ge__ = _operator("le"), _reflected("le")
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
-    __matmul__ = _operator("matmul")
-
-    def __neg__(self) -> Atom:
-        return PRIMITIVES["neg"](self)
-
-    def __invert__(self) -> Atom:
-        return PRIMITIVES["not"](self)
-
-
-class Var(Atom):
-    """An input of a program or a result of an equation."""
+class Primitive(Rules):
+    """An operation of the IR, made from its `Rules`. Calling it emits an equation into the current builder."""
 
     __slots__ = ()
 
-    def __init__(self, type: TensorType) -> None:
-        self.type = type
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if PRIMITIVES.setdefault(self.name, self) is not self:
+            raise ValueError(f"two primitives are named {self.name}")
 
-    def __repr__(self) -> str:
-        return f"Var({self.type})"
+    def bind(self, operands: Sequence[Atom], params: dict[str, Any]) -> tuple[Var, ...]:
+        types = self.infer(*[operand.type for operand in operands], **params)
+        outputs = tuple(map(Var, types)) if self.multiple else (Var(types),)
+        builder = current_builder()
+        builder.equations.append(Equation(self, tuple(operands), outputs, params, builder.origin))
+        return outputs
 
+    def __call__(self, *operands: Any, **params: Any) -> Atom:
+        return self.bind(operands, params)[0]
 
-class Literal(Atom):
-    """One number repeated over a whole type. It is part of the program's structure, and of its kernels."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Number, type: TensorType) -> None:
-        dtype = type.dtype
-        cast: Any = int if dtype in INTEGER else bool if dtype in BOOL else float
-        self.value: Number = complex(value) if dtype in COMPLEX else cast(value)
-        self.type = type
-
-    @property
-    def key(self) -> Hashable:
-        return repr(self.value), self.type  # repr tells -0.0 from 0.0, and equates NaNs
-
-    def __repr__(self) -> str:
-        return f"Literal({self.value!r}, {self.type})"
+    def many(self, *operands: Atom, **params: Any) -> tuple[Var, ...]:
+        """Emit a primitive with several results."""
+        return self.bind(operands, params)
 
 
-def full_like(x: Atom, value: Number) -> Literal:
-    return Literal(value, x.type)
+class Builder:
+    """A growing list of equations, and the origin that the next one gets."""
+
+    __slots__ = ("equations", "origin")
+
+    def __init__(self, origin: Origin | None = None) -> None:
+        self.equations: list[Equation] = []
+        self.origin = origin or Origin()
 
 
-def zeros(type: TensorType) -> Literal:
-    return Literal(0, type)
+class _State(threading.local):
+    """Each thread has its own current builder."""
+
+    builder: Builder | None = None
+
+
+_state = _State()
+
+
+def current_builder() -> Builder:
+    builder = _state.builder
+    if builder is None:
+        raise RuntimeError("primitives can only be emitted while a program is being built")
+    return builder
+
+
+@contextmanager
+def building(builder: Builder) -> Iterator[Builder]:
+    previous, _state.builder = _state.builder, builder
+    try:
+        yield builder
+    finally:
+        _state.builder = previous
+
+
+def current_origin() -> Origin | None:
+    return _state.builder.origin if _state.builder else None
+
+
+class Body(NamedTuple):
+    """The nested program in the parameter `name`, and how often it runs: once, where only the data can tell."""
+
+    name: str
+    program: Program
+    runs: int = 1
+    runs_without_recomputation: int | None = None  # if that differs
+    is_step: bool = False  # of a loop
+    is_test: bool = False  # its result steers the equation, and is none of its results
+
+
+class OperandLayout(NamedTuple):
+    """An equation's operands: `own` ones that no body sees, constants, carries, and then stacks.
+
+    Its results are the last carries, and then the rest. A loop with stacks has one body, which takes a row of
+    each stacked operand and gives a row of each stacked result, for each of `rows` in turn.
+    """
+
+    own: int
+    consts: int
+    carries: int = 0
+    rows: range | None = None
 
 
 class Equation:
@@ -145,6 +145,21 @@ class Equation:
         return [operand for operand in self.operands if isinstance(operand, Var)]
 
     @property
+    def differentiable_operands(self) -> tuple[Atom, ...]:
+        """The operands that autograd would link the results to."""
+        return self.operands[self.primitive.detached_operands :]
+
+    @property
+    def bodies(self) -> Sequence[Body]:
+        nesting = self.primitive.nesting
+        return nesting.bodies(**self.params) if nesting else ()
+
+    @property
+    def layout(self) -> OperandLayout | None:
+        nesting = self.primitive.nesting
+        return nesting.layout(**self.params) if nesting and nesting.layout else None
+
+    @property
     def subprograms(self) -> Iterator[Program]:
         return (value for value in self.params.values() if isinstance(value, Program))
 
@@ -152,7 +167,7 @@ class Equation:
     def effects(self) -> frozenset[Effect]:
         if self.primitive.effects_of:
             return self.primitive.effects_of(**self.params)
-        if not self.primitive.nests:
+        if self.primitive.nesting is None:
             return self.primitive.effects
         return self.primitive.effects.union(*(program.effects for program in self.subprograms))
 
@@ -238,8 +253,6 @@ class Program:
         return self is other or (isinstance(other, Program) and self._structure == other._structure)
 
     def __repr__(self) -> str:
-        from functrace.ir.printer import format_program
-
         return format_program(self)
 
     def _repr_pretty_(self, printer: Any, _: bool) -> None:

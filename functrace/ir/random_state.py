@@ -18,9 +18,8 @@ def generators_of(equations: Iterable[Equation]) -> list[torch.Generator]:
             continue
         for program in equation.subprograms:
             found.update(dict.fromkeys(generators_of(program.equations)))
-        params = equation.params
-        arguments = params["op"].generators if "op" in params else params.get("arguments", ())
-        found.update({x: None for x in arguments if isinstance(x, torch.Generator)})
+        if generators := equation.primitive.generators:
+            found.update(dict.fromkeys(generators(**equation.params)))
         found[torch.default_generator] = None
         for device in {output.device for output in equation.outputs if output.device.type == "cuda"}:
             found[torch.cuda.default_generators[device.index]] = None

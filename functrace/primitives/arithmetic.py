@@ -29,8 +29,26 @@ def _negated(dx: Atom, *_: Atom) -> Atom:
 
 
 neg = elementwise("neg", torch.neg, NUMERIC, "-{0}", _negated, transpose=lambda ct, _: [-ct])
-add = elementwise("add", torch.add, ALL, "add({0}, {1})", _same, _same, transpose=lambda ct, _: [ct, ct])
-sub = elementwise("sub", torch.sub, NUMERIC, "{0} - {1}", _same, _negated, transpose=lambda ct, _: [ct, -ct])
+add = elementwise(
+    "add",
+    torch.add,
+    ALL,
+    "add({0}, {1})",
+    _same,
+    _same,
+    transpose=lambda ct, _: [ct, ct],
+    takes_cpu_scalars=True,
+)
+sub = elementwise(
+    "sub",
+    torch.sub,
+    NUMERIC,
+    "{0} - {1}",
+    _same,
+    _negated,
+    transpose=lambda ct, _: [ct, -ct],
+    takes_cpu_scalars=True,
+)
 mul = elementwise(
     "mul",
     torch.mul,
@@ -39,6 +57,7 @@ mul = elementwise(
     lambda dx, x, y, z: dx * y,
     lambda dy, x, y, z: x * dy,
     transpose=product_transpose("mul"),
+    takes_cpu_scalars=True,
 )
 div = elementwise(
     "div",
@@ -48,6 +67,7 @@ div = elementwise(
     lambda dx, x, y, z: dx / y,
     lambda dy, x, y, z: dy * -(z / y),
     transpose=_transpose_div,
+    takes_cpu_scalars=True,
 )
 reciprocal = elementwise(
     "reciprocal", torch.reciprocal, INEXACT, "k(1) / {0}", lambda dx, x, y: dx * -(y * y)
@@ -104,6 +124,7 @@ pow: Primitive = elementwise(
     "pow({0}, {1})",
     lambda dx, x, y, z: p.where(p.eq(y, 0), 0, dx * (y * pow(x, p.where(p.eq(y, 0), 0, y - 1)))),
     _pow_exponent_tangent,
+    takes_cpu_scalars=True,
 )
 
 
@@ -182,6 +203,7 @@ maximum = elementwise(
     "maximum({0}, {1})",
     lambda dx, x, y, z: _share(dx, x < y, p.eq(x, y)),
     lambda dy, x, y, z: _share(dy, y < x, p.eq(x, y)),
+    takes_cpu_scalars=True,
 )
 minimum = elementwise(
     "minimum",
@@ -190,4 +212,5 @@ minimum = elementwise(
     "minimum({0}, {1})",
     lambda dx, x, y, z: _share(dx, x > y, p.eq(x, y)),
     lambda dy, x, y, z: _share(dy, y > x, p.eq(x, y)),
+    takes_cpu_scalars=True,
 )

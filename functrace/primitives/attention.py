@@ -14,13 +14,14 @@ from typing import Any
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Primitive, TensorType
+from functrace.ir import Atom, Equation, Primitive, TensorType
+from functrace.ir.atoms import PRIMITIVES
 from functrace.ir.primitive import Rule
-from functrace.ir.program import PRIMITIVES
 from functrace.ir.promotion import compute_dtype
 from functrace.ir.strides import Strides, dense_strides
 from functrace.ir.types import FLOAT, require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense, total
+from functrace.primitives.tiling import Factor
 
 _FORWARD: Any = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
 _BACKWARD: Any = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu_backward", None)
@@ -198,6 +199,29 @@ def _batch_by_folding(name: str, count: int) -> Rule:
     return batch
 
 
+def _flops(matmuls: int, q_at: int) -> Rule:
+    """For a kernel that does this many matmuls of the scores' size. Its keys follow the queries at `q_at`."""
+
+    def flops(equation: Equation) -> int:
+        q, k = equation.operands[q_at : q_at + 2]
+        return 2 * matmuls * q.type.numel * k.shape[2]
+
+    return flops
+
+
+def _tiling(count: int) -> Rule:
+    """Examples and heads. A mask, which follows the first `count` operands, may be shared along either."""
+
+    def tiling(equation: Equation) -> list[Factor]:
+        masks, results = equation.operands[count:], len(equation.outputs)
+        return [
+            Factor((*[dim] * count, *[dim if m.shape[dim] > 1 else None for m in masks]), (dim,) * results)
+            for dim in range(2)
+        ]
+
+    return tiling
+
+
 # (q, k, v, mask?) -> (out, logsumexp). The second is only for the backward kernel, and has no derivative.
 attention: Primitive = Primitive(
     "attention",
@@ -207,7 +231,10 @@ attention: Primitive = Primitive(
     batch=_batch_by_folding("attention", 3),
     expand=_expand,
     strides=lambda *types, **_: _by_position(_infer(*types)),
+    flops=_flops(matmuls=2, q_at=0),
+    tiling=_tiling(3),
     multiple=True,
+    is_dot=True,
 )
 # (dq, dk, dv, out, logsumexp, q, k, v, mask?) -> the tangent of out. It exists to be transposed.
 attention_tangent: Primitive = Primitive(
@@ -225,5 +252,7 @@ attention_backward: Primitive = Primitive(
     batch=_batch_by_folding("attention_backward", 6),
     expand=_expand_backward,
     strides=lambda *types, **_: _by_position(types[3:6]),
+    flops=_flops(matmuls=5, q_at=3),
+    tiling=_tiling(6),
     multiple=True,
 )

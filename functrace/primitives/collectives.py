@@ -121,6 +121,7 @@ collective_p: Primitive = Primitive(
     batch=_batch,
     effects=frozenset({Effect.IO, Effect.COLLECTIVE}),
     multiple=True,
+    differentiable=False,
 )
 
 
@@ -175,6 +176,7 @@ collected_p: Primitive = Primitive(
     batch=_batch_collected,
     expand=_received,
     multiple=True,
+    rematerializable=False,  # the derivative of a copy would communicate once more
 )
 
 

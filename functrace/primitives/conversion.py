@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from functrace.ir import Atom, Primitive, TensorType, zeros
+from functrace.ir import Atom, Fusion, Primitive, TensorType, zeros
 from functrace.ir.promotion import COMPLEX_OF, REAL_PART
 from functrace.ir.types import COMPLEX, INEXACT, require
 from functrace.primitives.rules import Elementwise, Tangent, elementwise, leading_batch, linear_jvp
@@ -31,6 +31,7 @@ convert_p = Elementwise(
     _jvp_convert,
     transpose=lambda ct, operands, dtype: [convert(ct, operands[0].dtype)],
     batch=leading_batch("convert"),
+    fusion=Fusion.CONVERT,
     elementwise=True,
 )
 

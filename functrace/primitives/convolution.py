@@ -10,17 +10,19 @@ each gives one of the tensors from the other two, so their derivatives and trans
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Primitive, Shape, TensorType, zeros
+from functrace.ir import Atom, Equation, Primitive, Shape, TensorType, zeros
 from functrace.ir.primitive import Rule
 from functrace.ir.strides import Strides, channel_strides
 from functrace.ir.types import REAL, require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, total
+from functrace.primitives.tiling import Factor
 
 
 class Sliding(NamedTuple):
@@ -78,7 +80,7 @@ def _backward(
     return torch.ops.aten.convolution_backward(y, x, w, None, *options, mask)[wanted]
 
 
-def _unread(like: torch.Tensor, shape: Shape, sliding: Sliding) -> torch.Tensor:
+def _shape_only(like: torch.Tensor, shape: Shape, sliding: Sliding) -> torch.Tensor:
     """An argument that only gives its shape. An expanded one would be copied, where this is never touched."""
     format = memory_format(len(shape), sliding.channels_last)
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=format)
@@ -86,7 +88,7 @@ def _unread(like: torch.Tensor, shape: Shape, sliding: Sliding) -> torch.Tensor:
 
 def _run_input(w: torch.Tensor, y: torch.Tensor, shape: Shape, sliding: Sliding) -> torch.Tensor:
     if w.is_floating_point():
-        return _backward(y, _unread(y, shape, sliding), w, sliding, 0)
+        return _backward(y, _shape_only(y, shape, sliding), w, sliding, 0)
     # Integers have a transposed convolution, but no backward kernel.
     reach = sliding.reach(shape[2:], w.shape[2:])
     spare = [far % step for far, step in zip(reach, sliding.stride, strict=True)]
@@ -94,7 +96,7 @@ def _run_input(w: torch.Tensor, y: torch.Tensor, shape: Shape, sliding: Sliding)
 
 
 def _run_weight(x: torch.Tensor, y: torch.Tensor, shape: Shape, sliding: Sliding) -> torch.Tensor:
-    return _backward(y, x, _unread(y, shape, sliding), sliding, 1)
+    return _backward(y, x, _shape_only(y, shape, sliding), sliding, 1)
 
 
 def _fold(x: Atom, axis: int, groups: int) -> Atom:
@@ -119,6 +121,11 @@ def _folds(unbatched: str, groups: int) -> dict[str, tuple[int, int]]:
         "y": {"x": (1, groups), "w": (1, 1)},
         "": {"x": (1, 1), "w": (0, 1), "y": (1, 1)},
     }[unbatched]
+
+
+def _scratch(equation: Equation, _: object) -> int:
+    """The kernel library works on copies of the operands and the result, in layouts of its own."""
+    return sum(x.type.nbytes for x in (*equation.operands, *equation.outputs))
 
 
 def _gradient(name: str, role: str, kernel: Rule) -> Primitive:
@@ -164,7 +171,28 @@ def _gradient(name: str, role: str, kernel: Rule) -> Primitive:
     def strides(*types: TensorType, size: Shape, sliding: Sliding) -> Strides:
         return channel_strides(infer(*types, size=size, sliding=sliding).shape, sliding.channels_last)
 
-    primitive = Primitive(name, infer, run, jvp, transpose=transpose, batch=batch, strides=strides)
+    def flops(equation: Equation) -> int:
+        tensors = dict(zip(roles + role, (*equation.operands, *equation.outputs), strict=True))
+        return 2 * tensors["y"].type.numel * math.prod(tensors["w"].shape[1:])
+
+    def tiling(_: Equation) -> list[Factor]:
+        """The examples, which the weights do not have."""
+        dims = [None if own == "w" else 0 for own in roles + role]
+        return [Factor(tuple(dims[:2]), tuple(dims[2:]))]
+
+    primitive = Primitive(
+        name,
+        infer,
+        run,
+        jvp,
+        transpose=transpose,
+        batch=batch,
+        strides=strides,
+        flops=flops,
+        scratch=_scratch,
+        tiling=tiling,
+        is_dot=role != "w",
+    )
     return primitive
 
 

@@ -10,7 +10,7 @@ import torch
 
 from functrace import primitives as p
 from functrace.ir import Atom, Literal, Primitive, Shape, TensorType
-from functrace.ir.primitive import Rule
+from functrace.ir.primitive import Combiner, Rule
 from functrace.ir.types import ALL, INEXACT, NUMERIC, require
 from functrace.primitives.reduction import reduction
 from functrace.primitives.rules import (
@@ -21,6 +21,7 @@ from functrace.primitives.rules import (
     next_axis,
     product_transpose,
 )
+from functrace.primitives.tiling import tile_other_dims
 
 
 def _cumulative(name: str, jvp: Rule, **rules: Any) -> Primitive:
@@ -31,7 +32,9 @@ def _cumulative(name: str, jvp: Rule, **rules: Any) -> Primitive:
     def run(x: torch.Tensor, axis: int) -> torch.Tensor:
         return getattr(x, name)(axis, dtype=x.dtype)
 
-    return Primitive(name, infer, run, jvp, batch=leading_batch(name, axis=next_axis), **rules)
+    return Primitive(
+        name, infer, run, jvp, batch=leading_batch(name, axis=next_axis), tiling=tile_other_dims, **rules
+    )
 
 
 cumsum: Primitive = _cumulative(
@@ -99,4 +102,4 @@ def _run_prod(x: torch.Tensor, axes: Shape) -> torch.Tensor:
     return rows.prod(0, dtype=x.dtype)
 
 
-prod = reduction("prod", _run_prod, ALL, _jvp_prod, ("mul", lambda _: 1))
+prod = reduction("prod", _run_prod, ALL, _jvp_prod, Combiner("mul", lambda _: 1))

@@ -10,15 +10,18 @@ from collections.abc import Sequence
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Primitive, Shape, TensorType, zeros
+from functrace.ir import Atom, Equation, Fusion, Primitive, Shape, TensorType, zeros
+from functrace.ir.primitive import Combiner
 from functrace.ir.types import ALL, require
 from functrace.primitives.reduction import reduced_type, reduction
 from functrace.primitives.rules import Batching, Tangent, leading_batch, linear_jvp, next_axis
+from functrace.primitives.tiling import Factor, other_dims, tile_kept_dims
 
 iota_p = Primitive(
     "iota",
     lambda size, dtype, device: TensorType((size,), dtype, device),
     lambda size, dtype, device: torch.arange(size, dtype=dtype, device=device),
+    fusion=Fusion.IOTA,
 )
 
 
@@ -69,6 +72,11 @@ def _batch_gather(batching: Batching, operands: Sequence[Atom], batched: Sequenc
     return gather(x, *_with_batch_index(batching, indices, batched[1:]))
 
 
+def _tile_gather(equation: Equation) -> list[Factor]:
+    _, *indices = equation.operands
+    return [Factor((None, *[dim] * len(indices)), (dim,)) for dim in range(indices[0].ndim)]
+
+
 # gather(x, i, j)[s, r] = x[i[s], j[s], r]: the indices share one shape, and address x's leading dimensions.
 gather = Primitive(
     "gather",
@@ -77,6 +85,8 @@ gather = Primitive(
     linear_jvp("gather", 1),
     transpose=lambda ct, operands: [scatter_add(zeros(operands[0].type), ct, *operands[1:])],
     batch=_batch_gather,
+    tiling=_tile_gather,
+    fusion=Fusion.GATHER,
 )
 
 
@@ -189,7 +199,7 @@ only_p = reduction(
     lambda x, axes: -torch.sum(-x, axes, dtype=x.dtype),
     ALL,
     linear_jvp("only"),
-    ("add", lambda _: -0.0),
+    Combiner("add", lambda _: -0.0),
     transpose=lambda ct, operands, axes: [p.broadcast_along(ct, operands[0].shape, axes)],
 )
 
@@ -202,6 +212,7 @@ pick = Primitive(
     transpose=lambda ct, operands, axis: [place(ct, operands[1], axis=axis, size=operands[0].shape[axis])],
     batch=leading_batch("pick", axis=next_axis),
     expand=_expand_pick,
+    tiling=tile_kept_dims,
 )
 
 
@@ -220,6 +231,10 @@ def _expand_place(x: Atom, index: Atom, axis: int, size: int) -> Atom:
     return p.where(_one_hot(result, index, axis), p.broadcast_along(x, result.shape, (axis,)), 0)
 
 
+def _tile_place(equation: Equation) -> list[Factor]:
+    return [Factor((at, at), (dim,)) for at, dim in enumerate(other_dims(equation, equation.outputs[0].ndim))]
+
+
 # The transpose of `pick`: rows of zeros along a new `axis`, with one element of x in each.
 place: Primitive = Primitive(
     "place",
@@ -229,4 +244,6 @@ place: Primitive = Primitive(
     transpose=lambda ct, operands, axis, size: [pick(ct, operands[1], axis=axis)],
     batch=leading_batch("place", axis=next_axis),
     expand=_expand_place,
+    tiling=_tile_place,
+    fusion=Fusion.BECOMES_ELEMENTWISE,
 )

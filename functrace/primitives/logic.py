@@ -9,26 +9,27 @@ from typing import Any
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Effect, Literal, Primitive, TensorType
+from functrace.ir import Atom, Effect, Fusion, Literal, Primitive, TensorType
 from functrace.ir.evaluate import CheckFailure
 from functrace.ir.types import ALL, BOOL, COMPLEX, FLOAT, INTEGER, ORDERED, require
 from functrace.primitives.rules import Elementwise, Tangent, dense, elementwise, leading_batch
+from functrace.primitives.tiling import tile_other_dims
 
 
-def _predicate(name: str, dtypes: frozenset[torch.dtype], c: str) -> Primitive:
-    return elementwise(name, getattr(torch, name), dtypes, c, result=lambda _: torch.bool)
+def _predicate(name: str, dtypes: frozenset[torch.dtype], c: str, **rules: Any) -> Primitive:
+    return elementwise(name, getattr(torch, name), dtypes, c, result=lambda _: torch.bool, **rules)
 
 
-eq = _predicate("eq", ALL, "eq({0}, {1})")
-ne = _predicate("ne", ALL, "ne({0}, {1})")
-lt = _predicate("lt", ORDERED, "lt({0}, {1})")
-le = _predicate("le", ORDERED, "le({0}, {1})")
+eq = _predicate("eq", ALL, "eq({0}, {1})", takes_cpu_scalars=True)
+ne = _predicate("ne", ALL, "ne({0}, {1})", takes_cpu_scalars=True)
+lt = _predicate("lt", ORDERED, "lt({0}, {1})", takes_cpu_scalars=True)
+le = _predicate("le", ORDERED, "le({0}, {1})", takes_cpu_scalars=True)
 signbit = _predicate("signbit", FLOAT, "lt(copysign(k(1), {0}), k(0))")
 
 bitwise_not = elementwise("not", torch.bitwise_not, BOOL | INTEGER, "invert({0})")
-bitwise_and = elementwise("and", torch.bitwise_and, BOOL | INTEGER, "{0} & {1}")
-bitwise_or = elementwise("or", torch.bitwise_or, BOOL | INTEGER, "{0} | {1}")
-bitwise_xor = elementwise("xor", torch.bitwise_xor, BOOL | INTEGER, "{0} ^ {1}")
+bitwise_and = elementwise("and", torch.bitwise_and, BOOL | INTEGER, "{0} & {1}", takes_cpu_scalars=True)
+bitwise_or = elementwise("or", torch.bitwise_or, BOOL | INTEGER, "{0} | {1}", takes_cpu_scalars=True)
+bitwise_xor = elementwise("xor", torch.bitwise_xor, BOOL | INTEGER, "{0} ^ {1}", takes_cpu_scalars=True)
 shift_left = elementwise("shift_left", torch.bitwise_left_shift, INTEGER, "shift_left({0}, {1})")
 shift_right = elementwise("shift_right", torch.bitwise_right_shift, INTEGER, "shift_right({0}, {1})")
 
@@ -68,6 +69,7 @@ where: Primitive = Elementwise(
     batch=leading_batch("where"),
     c="select({0}, {1}, {2})",
     elementwise=True,
+    takes_cpu_scalars=True,
 )
 
 
@@ -89,6 +91,8 @@ check_p = Elementwise(
     lambda tangents, *_, **__: tangents[0],
     batch=leading_batch("check"),
     effects=frozenset({Effect.CHECK}),
+    tiling=tile_other_dims,
+    fusion=Fusion.CHECK,
     aliases=True,
 )
 

@@ -5,30 +5,40 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from functrace.ir import Atom, Primitive, TensorType, zeros
+import torch
+
+from functrace.ir import Atom, Fusion, Primitive, TensorType, zeros
+from functrace.ir.index_maps import identity_map
 from functrace.ir.types import INEXACT, require
-from functrace.primitives.rules import Tangent, dense, leading_batch
+from functrace.primitives.rules import Tangent, dense, elementwise, leading_batch
 
 
-def _identity(name: str) -> Primitive:
+def _identity(name: str, **rules: Any) -> Primitive:
     return Primitive(
         name,
         lambda x, **_: x,
-        lambda x, **_: x,
-        lambda tangents, *_, **__: tangents[0],
+        jvp=lambda tangents, *_, **__: tangents[0],
         transpose=lambda ct, *_, **__: [ct],
         batch=leading_batch(name),
         aliases=True,
+        **rules,
     )
 
 
+def _same(x: Any, **_: Any) -> Any:
+    return x
+
+
 # Gives a clone a variable of its own, which can be differentiated against apart from its source.
-copy = _identity("copy")
-# Hides a value's identity from simplification, so that what remat computes from it is computed again.
-optimization_barrier = _identity("fence")
+copy = _identity("copy", run=_same, fusion=Fusion.BECOMES_VIEWS)
+# Hides a value's identity from simplification and fusion, so that what remat recomputes is not merged again.
+optimization_barrier = _identity(
+    "fence", run=_same, view=lambda x, **_: identity_map(x.ndim), fusion=Fusion.BARRIER
+)
 # Carries a name for remat policies. With no `run`, the compiler replaces it by its operand.
-name_p = _identity("name")
-name_p.run, name_p.expand = None, lambda x, name: x
+name_p = _identity("name", expand=_same, fusion=Fusion.BECOMES_VIEWS)
+# Gives a result memory of its own.
+materialize = elementwise("materialize", torch.clone, None, "{0}", lambda dx, x, y: dx)
 
 
 def _infer_reroute(value: TensorType, source: TensorType, **_: Any) -> TensorType:
@@ -53,7 +63,9 @@ reroute_p = Primitive(
     joint_jvp=_jvp_reroute,
     transpose=lambda ct, *_, **__: [ct, None],
     batch=leading_batch("reroute"),
+    fusion=Fusion.BECOMES_VIEWS,
     aliases=True,
+    detached_operands=1,
 )
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Primitive, TensorType
-from functrace.ir.strides import contiguous_strides
-from functrace.ir.types import NUMERIC, require
+from functrace.ir import Atom, Equation, Primitive, TensorType
+from functrace.ir.strides import Strides, contiguous_strides
+from functrace.ir.types import HALF, NUMERIC, require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, total
+from functrace.primitives.tiling import Factor, shared_dims
 
 
 def transposed(x: Atom) -> Atom:
@@ -52,9 +54,58 @@ def _batch(_: Batching, operands: Sequence[Atom], batched: Sequence[bool]) -> At
     return _fold_into_rows(a, b) if batched[0] else transposed(_fold_into_rows(transposed(b), transposed(a)))
 
 
+# The planning rules serve every primitive whose last two operands are the matrices.
+
+
+def matmul_flops(equation: Equation) -> int:
+    a, b = equation.operands[-2:]
+    return 2 * a.type.numel * b.shape[-1]
+
+
+def _repacked_bytes(matrix: Atom, strides: Strides) -> int:
+    """BLAS takes a stack of matrices as it is only if it has one stride, and their rows or columns are dense."""
+    *stack, rows, columns = zip(matrix.shape, strides, strict=True)
+    stack = [dim for dim in stack if dim[0] > 1]
+    even = all(outer[1] == size * stride for outer, (size, stride) in itertools.pairwise(stack))
+    dense = any(
+        (size == 1 or stride == 1) and (count == 1 or pitch >= size)
+        for (size, stride), (count, pitch) in ((rows, columns), (columns, rows))
+    )
+    return 0 if even and dense else matrix.type.nbytes
+
+
+def matmul_scratch(equation: Equation, strides_of: Callable[[Atom], Strides]) -> int:
+    """Half types are accumulated in a float32 copy of the result."""
+    results = sum(y.type.nbytes for y in equation.outputs)
+    widened = 2 * results if equation.operands[0].dtype in HALF else 0
+    return widened + sum(_repacked_bytes(x, strides_of(x)) for x in equation.operands[-2:])
+
+
+def _tiling(equation: Equation) -> list[Factor]:
+    """The stack, the rows, the columns, and without an addend, which each piece would add, the inner axis."""
+    columns = equation.outputs[0].ndim - 1
+    rows, addend = columns - 1, len(equation.operands) - 2
+    return [
+        *shared_dims(equation, range(rows)),
+        Factor((*[rows] * addend, rows, None), (rows,)),
+        Factor((*[columns] * addend, None, columns), (columns,)),
+        *[Factor((columns, rows), (None,))] * (not addend),
+    ]
+
+
 # [..., m, k] @ [..., k, n], with equal leading dimensions.
 matmul_p = Primitive(
-    "matmul", _infer, torch.matmul, _jvp, transpose=_transpose, batch=_batch, run_into=torch.matmul
+    "matmul",
+    _infer,
+    torch.matmul,
+    _jvp,
+    transpose=_transpose,
+    batch=_batch,
+    run_into=torch.matmul,
+    flops=matmul_flops,
+    scratch=matmul_scratch,
+    tiling=_tiling,
+    is_dot=True,
 )
 
 
@@ -87,4 +138,8 @@ add_matmul: Primitive = Primitive(
     batch=_batch_add_matmul,
     expand=lambda addend, a, b: addend + a @ b,
     strides=lambda addend, *_: contiguous_strides(addend.shape),
+    flops=matmul_flops,
+    scratch=matmul_scratch,
+    tiling=_tiling,
+    is_dot=True,
 )

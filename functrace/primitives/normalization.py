@@ -10,6 +10,7 @@ from functrace.ir import Atom, Primitive, Shape, TensorType
 from functrace.ir.types import FLOAT, require
 from functrace.primitives.reduction import reduced_type
 from functrace.primitives.rules import Tangent, dense, leading_batch, next_axes, next_axis
+from functrace.primitives.tiling import tile_other_dims
 
 
 def mean(x: Atom, axes: Shape) -> Atom:
@@ -51,6 +52,7 @@ softmax = Primitive(
     _jvp_softmax,
     batch=leading_batch("softmax", axis=next_axis),
     expand=_expand_softmax,
+    tiling=tile_other_dims,
 )
 
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Primitive, Shape, TensorType
+from functrace.ir import Atom, Equation, Primitive, Shape, TensorType
+from functrace.ir.atoms import PRIMITIVES
 from functrace.ir.primitive import Rule
-from functrace.ir.program import PRIMITIVES
 from functrace.ir.strides import Strides, channel_strides
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Tangent, leading_batch, linear_jvp
+from functrace.primitives.tiling import Factor, shared_dims
 
 
 class PlaneKernel(NamedTuple):
@@ -48,6 +49,13 @@ def _strides(x: TensorType, kernel: PlaneKernel, size: Shape) -> Strides:
     return channel_strides(x.shape[:2] + size, kernel.channels_last)
 
 
+def _tile_planes(equation: Equation) -> list[Factor]:
+    params = equation.params
+    return shared_dims(
+        equation, range(equation.outputs[0].ndim - (params.get("rank") or len(params["size"])))
+    )
+
+
 def _batch_as_examples(name: str) -> Rule:
     def batch(_: Batching, operands: Sequence[Atom], __: Sequence[bool], **params: Any) -> Any:
         primitive, (x,) = PRIMITIVES[name], operands
@@ -69,6 +77,7 @@ def _linear_map(name: str, run: Rule, transpose: str) -> Primitive:
         ],
         batch=_batch_as_examples(name),
         strides=_strides,
+        tiling=_tile_planes,
     )
 
 
@@ -96,6 +105,7 @@ max_pool = Primitive(
     _jvp_max_pool,
     batch=_batch_as_examples("max_pool"),
     strides=lambda x, **params: [_strides(x, **params)] * 2,
+    tiling=_tile_planes,
     multiple=True,
 )
 
@@ -131,6 +141,7 @@ pool_at: Primitive = Primitive(
     linear_jvp("pool_at", 1),
     transpose=lambda ct, operands, rank: [unpool(ct, operands[1], size=operands[0].shape[-rank:])],
     batch=leading_batch("pool_at"),
+    tiling=_tile_planes,
 )
 unpool: Primitive = Primitive(
     "unpool",
@@ -139,4 +150,5 @@ unpool: Primitive = Primitive(
     linear_jvp("unpool", 1),
     transpose=lambda ct, operands, size: [pool_at(ct, operands[1], rank=len(size))],
     batch=leading_batch("unpool"),
+    tiling=_tile_planes,
 )

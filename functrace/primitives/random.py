@@ -12,6 +12,7 @@ from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Effect, Equation, Primitive, TensorType, current_builder
 from functrace.ir.evaluate import CheckFailure
 from functrace.ir.origin import located
+from functrace.ir.primitive import Redraw
 from functrace.ir.random_state import RandomState
 from functrace.ir.strides import Strides, contiguous_strides, is_dense, span
 from functrace.primitives.rules import Batching
@@ -20,6 +21,14 @@ from functrace.primitives.rules import Batching
 Sampler = Callable[..., object]
 
 _STATE_BYTES = {"cpu": torch.default_generator.get_state().numel(), "cuda": 16}
+
+
+def _infer(*_: TensorType, type: TensorType, **__: Any) -> TensorType:
+    return type
+
+
+def _no_tangent(*_: Any, **__: Any) -> None:
+    return None
 
 
 def _run(
@@ -65,17 +74,6 @@ def _batch(
     raise UnsupportedError(located(problem, current_builder().origin.location, advice))
 
 
-draw_p = Primitive(
-    "draw",
-    lambda *operands, type, **_: type,
-    _run,
-    lambda *_, **__: None,
-    batch=_batch,
-    strides=_result_strides,
-    effects=frozenset({Effect.RANDOM}),
-)
-
-
 def draw(
     sampler: Sampler,
     type: TensorType,
@@ -97,7 +95,7 @@ def _generator(arguments: tuple, device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
-def generator_of(equation: Equation) -> torch.Generator:
+def _generator_of(equation: Equation) -> torch.Generator:
     return _generator(equation.params["arguments"], equation.outputs[0].device)
 
 
@@ -128,7 +126,7 @@ def _run_redraw(state: torch.Tensor, *operands: torch.Tensor, arguments: tuple, 
         if not state.any():
             return torch.zeros(type.shape, dtype=type.dtype, device=type.device)
         return _run(*operands, arguments=(torch.Generator().set_state(state), *arguments[1:]), **params)
-    # CUDA's fused dropout takes no generator, so the real one is lent to the draw.
+    # CUDA's fused dropout takes no generator, so the device's own is set to the state for this draw.
     generator = _generator(arguments, type.device)
     with RandomState([generator]).replayed():
         generator.set_state(state)
@@ -148,5 +146,19 @@ def _batch_redraw(
 
 # redraw(state, *operands) is what `draw` gave from that state. It is pure: no generator moves.
 redraw: Primitive = Primitive(
-    "redraw", draw_p.infer, _run_redraw, draw_p.jvp, batch=_batch_redraw, strides=_result_strides
+    "redraw", _infer, _run_redraw, _no_tangent, batch=_batch_redraw, strides=_result_strides
+)
+
+draw_p: Primitive = Primitive(
+    "draw",
+    _infer,
+    _run,
+    _no_tangent,
+    batch=_batch,
+    strides=_result_strides,
+    effects=frozenset({Effect.RANDOM}),
+    generators=lambda arguments, **_: [x for x in arguments if isinstance(x, torch.Generator)],
+    scratch=lambda *_: 0,
+    redraw=Redraw(_generator_of, redraw),
+    differentiable=False,
 )

@@ -10,13 +10,11 @@ from typing import Any
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Number, Primitive, Shape, TensorType
-from functrace.ir.primitive import Rule
+from functrace.ir import Atom, Equation, Number, Primitive, Shape, TensorType
+from functrace.ir.primitive import Combiner, Rule
 from functrace.ir.types import BOOL, FLOAT, INEXACT, NUMERIC, ORDERED, require
 from functrace.primitives.rules import leading_batch, linear_jvp, next_axes, next_axis
-
-# For each reduction that kernels can run: the elementwise primitive that combines, and its identity.
-COMBINERS: dict[Primitive, tuple[str, Callable[[torch.dtype], Number]]] = {}
+from functrace.primitives.tiling import Factor, tile_kept_dims
 
 
 def reduced_type(x: TensorType, axes: Shape) -> TensorType:
@@ -24,13 +22,18 @@ def reduced_type(x: TensorType, axes: Shape) -> TensorType:
     return x.with_shape(size for axis, size in enumerate(x.shape) if axis not in axes)
 
 
+def _elements_read(equation: Equation) -> int:
+    return builtins.max(equation.operands[0].type.numel, equation.outputs[0].type.numel)
+
+
 def reduction(
     name: str,
     run: Rule,
     dtypes: frozenset[torch.dtype],
     jvp: Rule,
-    combiner: tuple[str, Callable[[torch.dtype], Number]] | None = None,
+    combiner: Combiner | None = None,
     needs_elements: bool = False,
+    tiling: Rule = tile_kept_dims,
     **rules: Any,
 ) -> Primitive:
     """A primitive with one operand and a non-empty tuple `axes`, whose result keeps the dtype."""
@@ -42,10 +45,17 @@ def reduction(
         require(not needs_elements or all(x.shape[axis] for axis in axes), "{} of no elements", name)
         return result
 
-    primitive = Primitive(name, infer, run, jvp, batch=leading_batch(name, axes=next_axes), **rules)
-    if combiner:
-        COMBINERS[primitive] = combiner
-    return primitive
+    return Primitive(
+        name,
+        infer,
+        run,
+        jvp,
+        batch=leading_batch(name, axes=next_axes),
+        elements=_elements_read,
+        tiling=tiling,
+        combiner=combiner,
+        **rules,
+    )
 
 
 def _over(primitive: Primitive) -> Callable[[Atom, Iterable[int]], Atom]:
@@ -56,12 +66,17 @@ def _over(primitive: Primitive) -> Callable[[Atom, Iterable[int]], Atom]:
     return reduce
 
 
+def _tile_sum(equation: Equation) -> list[Factor]:
+    return tile_kept_dims(equation) + [Factor((dim,), (None,)) for dim in equation.params["axes"]]
+
+
 sum_p = reduction(
     "sum",
     lambda x, axes: torch.sum(x, axes, dtype=x.dtype),
     NUMERIC,
     linear_jvp("sum"),
-    ("add", lambda _: 0),
+    Combiner("add", lambda _: 0),
+    tiling=_tile_sum,
     transpose=lambda ct, operands, axes: [p.broadcast_along(ct, operands[0].shape, axes)],
 )
 sum = _over(sum_p)
@@ -81,8 +96,12 @@ def highest(dtype: torch.dtype) -> Number:
     return math.inf if dtype in FLOAT else True if dtype in BOOL else torch.iinfo(dtype).max
 
 
-max_p = reduction("max", lambda x, axes: x.amax(axes), ORDERED, _jvp_extremum, ("maximum", lowest), True)
-min_p = reduction("min", lambda x, axes: x.amin(axes), ORDERED, _jvp_extremum, ("minimum", highest), True)
+max_p = reduction(
+    "max", lambda x, axes: x.amax(axes), ORDERED, _jvp_extremum, Combiner("maximum", lowest), True
+)
+min_p = reduction(
+    "min", lambda x, axes: x.amin(axes), ORDERED, _jvp_extremum, Combiner("minimum", highest), True
+)
 max = _over(max_p)
 min = _over(min_p)
 
@@ -121,7 +140,9 @@ def _arg_extremum(name: str, extremum: Primitive) -> Primitive:
         positions = p.positions(x.type, axis)
         return p.convert(min(p.where(hits, positions, x.shape[axis] - 1), (axis,)), torch.int64)
 
-    return Primitive(name, infer, run, batch=leading_batch(name, axis=next_axis), expand=expand)
+    return Primitive(
+        name, infer, run, batch=leading_batch(name, axis=next_axis), expand=expand, tiling=tile_kept_dims
+    )
 
 
 argmax = _arg_extremum("argmax", max_p)

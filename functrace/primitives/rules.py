@@ -10,8 +10,8 @@ import torch
 
 from functrace import primitives as p
 from functrace.ir import Atom, Literal, Primitive, TensorType, zeros
+from functrace.ir.atoms import PRIMITIVES
 from functrace.ir.primitive import Rule
-from functrace.ir.program import PRIMITIVES
 from functrace.ir.types import require
 
 Tangent = Atom | None
@@ -128,13 +128,13 @@ class Elementwise(Primitive):
 def elementwise(
     name: str,
     run: Rule,
-    dtypes: Collection[torch.dtype],
+    dtypes: Collection[torch.dtype] | None,
     c: str | Rule | None,
     *partials: Rule | None,
     result: Callable[[torch.dtype], torch.dtype] | None = None,
-    transpose: Rule | None = None,
+    **rules: Any,
 ) -> Primitive:
-    """A primitive whose operands share one type, with a dtype among `dtypes`.
+    """A primitive whose operands share one type, with a dtype among `dtypes`, or with any for None.
 
     Each of `partials` is `(tangent, *operands, result) -> that operand's share of the result's tangent`.
     Without any, the derivative is zero.
@@ -143,13 +143,11 @@ def elementwise(
     def infer(x: TensorType, *others: TensorType, **_: Any) -> TensorType:
         for other in others:
             require(other == x, "{} needs operands of one type, got {} and {}", name, x, other)
-        require(x.dtype in dtypes, "{} is not implemented for {}", name, x.dtype)
+        require(dtypes is None or x.dtype in dtypes, "{} is not implemented for {}", name, x.dtype)
         return x if result is None else x.with_dtype(result(x.dtype))
 
     def jvp(tangents: Sequence[Tangent], operands: Sequence[Atom], y: Atom, **params: Any) -> Tangent:
         pairs = zip(partials, tangents, strict=False)
         return total(rule(dx, *operands, y, **params) for rule, dx in pairs if rule and dx is not None)
 
-    return Elementwise(
-        name, infer, run, jvp, transpose=transpose, batch=leading_batch(name), c=c, elementwise=True
-    )
+    return Elementwise(name, infer, run, jvp, batch=leading_batch(name), c=c, elementwise=True, **rules)

@@ -8,9 +8,12 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from functrace.ir import Atom, Primitive, Shape, TensorType, zeros
+from functrace.ir import Atom, Fusion, Primitive, Shape, TensorType, zeros
+from functrace.ir.index_maps import IndexMap, along
+from functrace.ir.primitive import Block
 from functrace.ir.types import require
 from functrace.primitives.rules import Tangent, dense, leading_batch, linear_jvp, next_axis
+from functrace.primitives.tiling import tile_other_dims
 
 
 def _resized(x: TensorType, axis: int, size: int) -> TensorType:
@@ -36,6 +39,10 @@ def _transpose_slice(
     return [update_slice(zeros(operands[0].type), ct, axis, start, step)]
 
 
+def _slice_indices(x: TensorType, axis: int, start: int, size: int, step: int) -> IndexMap:
+    return [along(dim, start, step) if dim == axis else along(dim) for dim in range(x.ndim)]
+
+
 slice_p = Primitive(
     "slice",
     _infer_slice,
@@ -43,6 +50,7 @@ slice_p = Primitive(
     linear_jvp("slice"),
     transpose=_transpose_slice,
     batch=leading_batch("slice", axis=next_axis),
+    view=_slice_indices,
     aliases=True,
 )
 
@@ -85,6 +93,8 @@ update_slice_p = Primitive(
     transpose=_transpose_update_slice,
     batch=leading_batch("update_slice", axis=next_axis),
     run_into=_update_into,
+    copies=lambda x, block, axis, start, step: [Block(), Block(axis, start, step)],
+    tiling=tile_other_dims,
 )
 
 
@@ -101,6 +111,11 @@ def _infer_concat(first: TensorType, *rest: TensorType, axis: int) -> TensorType
     return _resized(first, axis, sum(part.shape[axis] for part in (first, *rest)))
 
 
+def _concat_blocks(*parts: TensorType, axis: int) -> list[Block]:
+    starts = itertools.accumulate((part.shape[axis] for part in parts[:-1]), initial=0)
+    return [Block(axis, start) for start in starts]
+
+
 concat_p = Primitive(
     "concat",
     _infer_concat,
@@ -109,6 +124,8 @@ concat_p = Primitive(
     transpose=lambda ct, parts, axis: split(ct, axis, [part.shape[axis] for part in parts]),
     batch=leading_batch("concat", axis=next_axis),
     run_into=lambda *parts, out, axis: torch.cat(parts, axis, out=out),
+    copies=_concat_blocks,
+    tiling=tile_other_dims,
 )
 
 
@@ -140,6 +157,7 @@ split_p = Primitive(
     transpose=_transpose_split,
     batch=leading_batch("split", axis=next_axis),
     expand=_expand_split,
+    fusion=Fusion.BECOMES_VIEWS,
     multiple=True,
 )
 

@@ -7,6 +7,7 @@ import torch
 from functrace.ir import Primitive, TensorType
 from functrace.ir.types import ORDERED, REAL, require
 from functrace.primitives.rules import leading_batch, next_axis
+from functrace.primitives.tiling import tile_other_dims
 
 
 def _infer_argsort(x: TensorType, axis: int, descending: bool, stable: bool) -> TensorType:
@@ -19,6 +20,7 @@ argsort = Primitive(
     _infer_argsort,
     lambda x, axis, descending, stable: x.argsort(dim=axis, descending=descending, stable=stable),
     batch=leading_batch("argsort", axis=next_axis),
+    tiling=tile_other_dims,
 )
 
 
@@ -33,4 +35,5 @@ argtopk = Primitive(
     _infer_argtopk,
     lambda x, axis, count, largest, ordered: x.topk(count, axis, largest, ordered).indices,
     batch=leading_batch("argtopk", axis=next_axis),
+    tiling=tile_other_dims,
 )

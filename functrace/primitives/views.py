@@ -1,4 +1,4 @@
-"""Primitives that only renumber elements. In a kernel they are index arithmetic."""
+"""Primitives that only select and reorder elements. In a kernel they are index arithmetic."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 
 from functrace import primitives as p
 from functrace.ir import CPU, Atom, Literal, Primitive, Shape, TensorType
+from functrace.ir.index_maps import ROW_MAJOR, IndexMap, along
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, leading_batch, linear_jvp, next_axes, shifted
 
@@ -48,6 +49,7 @@ broadcast_p = Primitive(
     linear_jvp("broadcast"),
     transpose=_transpose_broadcast,
     batch=_batch_broadcast,
+    view=lambda x, shape, dims, device: list(map(along, dims)),
     aliases=True,
 )
 
@@ -87,6 +89,7 @@ reshape_p = Primitive(
     linear_jvp("reshape"),
     transpose=lambda ct, operands, shape: [reshape(ct, operands[0].shape)],
     batch=leading_batch("reshape", shape=lambda shape, size: (size, *shape)),
+    view=lambda x, shape: ROW_MAJOR,
     aliases=True,
 )
 
@@ -112,6 +115,7 @@ permute_p = Primitive(
     linear_jvp("permute"),
     transpose=lambda ct, _, order: [permute(ct, inverse_order(order))],
     batch=leading_batch("permute", order=lambda order, _: (0, *shifted(order))),
+    view=lambda x, order: list(map(along, inverse_order(order))),
     aliases=True,
 )
 
@@ -132,6 +136,10 @@ def _infer_flip(x: TensorType, axes: Shape) -> TensorType:
     return x
 
 
+def _flip_indices(x: TensorType, axes: Shape) -> IndexMap:
+    return [along(dim, size - 1, -1) if dim in axes else along(dim) for dim, size in enumerate(x.shape)]
+
+
 flip_p = Primitive(
     "flip",
     _infer_flip,
@@ -139,6 +147,7 @@ flip_p = Primitive(
     linear_jvp("flip"),
     transpose=lambda ct, _, axes: [flip(ct, axes)],
     batch=leading_batch("flip", axes=next_axes),
+    view=_flip_indices,
 )
 
 

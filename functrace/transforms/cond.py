@@ -9,12 +9,15 @@ import torch
 from functrace import primitives as p
 from functrace.ir import Atom, Program, TensorType, inline, zeros
 from functrace.ir.evaluate import evaluate
+from functrace.ir.primitive import Nesting
+from functrace.ir.program import Body, OperandLayout
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
 from functrace.transforms import nested
 from functrace.transforms.flags import Flags, either, parts, place, present, reject, select
 from functrace.transforms.masked_prints import apply_masked
 from functrace.transforms.nested import build_body, types_of
+from functrace.transforms.prune import Pruned, pruned_body, with_inputs
 
 
 def cond(predicate: Atom, if_true: Program, if_false: Program, operands: Sequence[Atom]) -> list[Atom]:
@@ -42,7 +45,9 @@ def _infer(
 def _run(
     predicate: torch.Tensor, *operands: torch.Tensor, if_true: Program, if_false: Program
 ) -> list[torch.Tensor]:
-    return nested.fresh(evaluate(if_true if predicate.is_meta or predicate else if_false, operands))
+    return nested.contiguous_copies(
+        evaluate(if_true if predicate.is_meta or predicate else if_false, operands)
+    )
 
 
 def where_rows(mask: Atom, x: Atom, y: Atom) -> Atom:
@@ -162,4 +167,17 @@ def _transpose(
     return [None, *place(shares, nonzero)]
 
 
-cond_p = nested.control_flow("cond", _infer, _run, _joint_jvp, _split_jvp, _transpose, _batch)
+def _prune(used: Flags, if_true: Program, if_false: Program) -> Pruned:
+    first, second = pruned_body(if_true, used), pruned_body(if_false, used)
+    reads = either(first.flags, second.flags)
+    params = {"if_true": with_inputs(first, reads), "if_false": with_inputs(second, reads)}
+    return Pruned([True, *reads], used, params)
+
+
+_NESTING = Nesting(
+    bodies=lambda if_true, if_false: [Body("if_true", if_true), Body("if_false", if_false)],
+    layout=lambda if_true, if_false: OperandLayout(1, len(if_true.inputs)),
+    with_constant=lambda **_: {},
+    prune=_prune,
+)
+cond_p = nested.control_flow("cond", _infer, _run, _joint_jvp, _split_jvp, _transpose, _batch, _NESTING)

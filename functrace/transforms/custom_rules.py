@@ -18,7 +18,8 @@ from functrace.errors import DifferentiationError, UnsupportedError
 from functrace.ir import Atom, Effect, Primitive, Program, TensorType, current_builder, zeros
 from functrace.ir.builder import build_program
 from functrace.ir.origin import located
-from functrace.ir.program import dependents
+from functrace.ir.primitive import Nesting
+from functrace.ir.program import Body, dependents
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense, total
 from functrace.transforms import nested
 from functrace.transforms.flags import Flags, parts, place, present, select
@@ -232,8 +233,8 @@ custom_p = Primitive(
     split_jvp=partial(_jvp, split=True),
     batch=_batch,
     expand=lambda *operands, primal, rule: inline_here(primal, operands),
+    nesting=Nesting(bodies=lambda primal, rule: [Body("primal", primal)]),
     multiple=True,
-    nests=True,
 )
 
 

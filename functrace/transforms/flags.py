@@ -42,7 +42,7 @@ def parts(values: Sequence[T], *sizes: int) -> list[list[T]]:
     return [list(values[start:end]) for start, end in itertools.pairwise(bounds)]
 
 
-def settle(flags: Sequence[bool], start: int, step: Callable[[Flags], Sequence[bool]]) -> Flags:
+def fixed_point(flags: Sequence[bool], start: int, step: Callable[[Flags], Sequence[bool]]) -> Flags:
     """The least `flags` that include `step(flags)`, which gives those of the carries from `start` on."""
     flags = tuple(flags)
     while True:

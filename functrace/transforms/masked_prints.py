@@ -13,7 +13,7 @@ from functrace.transforms.nested import apply_batched, batched_body, build_body,
 
 @memoized
 def _with_switch(program: Program, device: torch.device) -> Program:
-    """`program` with a first input more: a 0-dim bool on `device`, without which it prints nothing."""
+    """`program` with an extra first input: a 0-dim bool on `device`, without which it prints nothing."""
 
     def body(switches: list[Atom], inputs: list[Atom]) -> list[Atom]:
         (switch,) = switches
@@ -23,12 +23,12 @@ def _with_switch(program: Program, device: torch.device) -> Program:
             if primitive is p.print_p:
                 mask = operands[0] & p.broadcast_to(switch, operands[0].shape, operands[0].device)
                 return replay(equation, [mask, *operands[1:]])
-            if Effect.PRINT not in equation.effects or primitive.name not in ("scan", "cond", "while"):
+            nesting, layout = primitive.nesting, equation.layout
+            if not (Effect.PRINT in equation.effects and nesting and nesting.with_constant and layout):
                 return replay(equation, operands)
-            changes = {k: _with_switch(v, device) for k, v in params.items() if isinstance(v, Program)}
-            counts = {"consts": params["consts"] + 1} if primitive.name == "scan" else {}
-            start = int(primitive.name == "cond")
-            return primitive.bind([*operands[:start], switch, *operands[start:]], params | changes | counts)
+            bodies = {body.name: _with_switch(body.program, device) for body in equation.bodies}
+            operands = [*operands[: layout.own], switch, *operands[layout.own :]]
+            return primitive.bind(operands, params | bodies | nesting.with_constant(**params))
 
         return inline(program, inputs, emit)
 

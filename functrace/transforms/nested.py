@@ -17,6 +17,7 @@ from functrace.ir import (
     Equation,
     Location,
     Origin,
+    Primitive,
     Program,
     TensorType,
     build_program,
@@ -26,7 +27,7 @@ from functrace.ir import (
     replay,
 )
 from functrace.ir.origin import located
-from functrace.ir.primitive import Primitive, Rule
+from functrace.ir.primitive import Nesting, Rule
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, Tangent
 from functrace.transforms.flags import Flags, merged, parts, place, present, reject, select
@@ -43,8 +44,24 @@ def types_of(atoms: Iterable[Atom]) -> list[TensorType]:
     return [atom.type for atom in atoms]
 
 
+def body_results_bytes(equation: Equation) -> int:
+    return max(sum(type.nbytes for type in body.output_types) for body in equation.subprograms)
+
+
+def body_results_scratch(equation: Equation, _: object) -> int:
+    """A body's results take memory of their own, and those of its previous run are still alive."""
+    return 2 * body_results_bytes(equation)
+
+
 def control_flow(
-    name: str, infer: Rule, run: Rule, joint_jvp: Rule, split_jvp: Rule, transpose: Rule, batch: Rule
+    name: str,
+    infer: Rule,
+    run: Rule,
+    joint_jvp: Rule,
+    split_jvp: Rule,
+    transpose: Rule,
+    batch: Rule,
+    nesting: Nesting,
 ) -> Primitive:
     """A loop or a branch. Its derivative is another, so the rules emit the primal themselves."""
     return Primitive(
@@ -55,8 +72,9 @@ def control_flow(
         split_jvp=split_jvp,
         transpose=transpose,
         batch=batch,
+        scratch=body_results_scratch,
+        nesting=nesting,
         multiple=True,
-        nests=True,
     )
 
 
@@ -72,7 +90,7 @@ def require_no_collectives(divergence: str, *bodies: Program) -> None:
         raise UnsupportedError(located(message, current_builder().origin.location, advice))
 
 
-def fresh(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+def contiguous_copies(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Copies of a body's results, which may be its operands."""
     return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
 

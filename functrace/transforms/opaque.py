@@ -53,6 +53,10 @@ class Operator(Hashable, Protocol):
     @property
     def effects(self) -> frozenset[Effect]: ...
 
+    @property
+    def generators(self) -> Sequence[torch.Generator]:
+        """Those among its arguments. Only an operator that draws is asked."""
+
     def run(self, *operands: torch.Tensor) -> Sequence[torch.Tensor]:
         """The results, in memory of their own. The operands are left as they were."""
 
@@ -76,7 +80,7 @@ def _strides(*_: TensorType, op: Operator) -> list[Strides]:
     ]
 
 
-def _asking_torch(op: Operator, question: Callable[..., Any], *flags: Flags) -> Any:
+def _derivative_query(op: Operator, question: Callable[..., Any], *flags: Flags) -> Any:
     try:
         return question(*flags)
     except Exception as error:
@@ -89,7 +93,7 @@ def _jvp(
     tangents: Sequence[Tangent], operands: Sequence[Atom], results: Sequence[Atom], op: Operator
 ) -> list[Tangent]:
     active = present(tangents)
-    differentiable = _asking_torch(op, op.differentiable, active)
+    differentiable = _derivative_query(op, op.differentiable, active)
     if not any(differentiable):
         return [None] * len(results)
     outgoing = opaque_tangent.many(*operands, *results, *filter(None, tangents), op=op, active=active)
@@ -107,7 +111,7 @@ def _transpose_tangent(
     if any(isinstance(x, Linear) for x in point):
         raise NotLinear
     reaching = present(place(cotangents, op.differentiable(active)))
-    program, nonzero = _asking_torch(op, op.formula, active, reaching)
+    program, nonzero = _derivative_query(op, op.formula, active, reaching)
     gradients = inline_here(program, [*point, *map(p.conj, filter(None, cotangents))])
     return [*[None] * len(point), *place(map(p.conj, gradients), nonzero)]
 
@@ -125,7 +129,7 @@ def _without_checks_on(program: Program, inputs: Sequence[Atom]) -> Program:
 def _expand_tangent(*operands: Atom, op: Operator, active: Flags) -> list[Atom]:
     """Forward mode: the formula is linear in its cotangents, so its own pullback is the map it came from."""
     point, tangents = parts(operands, len(op.operands) + len(op.results))
-    program, nonzero = _asking_torch(op, op.formula, active, op.differentiable(active))
+    program, nonzero = _derivative_query(op, op.formula, active, op.differentiable(active))
     # Any cotangents would do but zeros: the formula of logcumsumexp takes their logarithms.
     cotangents = [Literal(1, type) for type in program.input_types[len(point) :]]
     unchecked = _without_checks_on(program, program.inputs[len(point) :])
@@ -144,10 +148,10 @@ opaque_tangent: Primitive = Primitive(
 def _transpose(cotangents: Sequence[Tangent], operands: Sequence[Atom], op: Operator) -> list[Tangent]:
     """The operator is linear in some operands if its formula for them reads neither them nor the results."""
     active = tuple(isinstance(x, Linear) for x in operands)
-    differentiable = _asking_torch(op, op.differentiable, active)
+    differentiable = _derivative_query(op, op.differentiable, active)
     if any(reject(cotangents, differentiable)):
         raise NotLinear
-    program = _asking_torch(op, op.formula, active, present(cotangents)).program
+    program = _derivative_query(op, op.formula, active, present(cotangents)).program
     unknown = select(
         program.inputs, [*active, *[True] * len(op.results), *[False] * sum(present(cotangents))]
     )
@@ -184,5 +188,6 @@ opaque: Primitive = Primitive(
     batch=_batch,
     strides=_strides,
     effects_of=lambda op: op.effects,
+    generators=lambda op: op.generators,
     multiple=True,
 )

@@ -2,8 +2,8 @@
 
 A region is a mark on equations (`Origin.regions`), not a nested program, so no other transform needs a
 rule for it. A *level* is a stack of regions. The tangent work of a level reads that level's own copy of
-each value made in its innermost region; everything else comes from the level outside, through a fence.
-A region that may save everything, as one with a budget does, is left to the compiler.
+each value made in its innermost region; everything else comes from the level outside, through an optimization
+barrier. A region that may save everything, as one with a budget does, is left to the compiler.
 """
 
 import functools
@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 
 from functrace import primitives as p
 from functrace.ir import Atom, Builder, Effect, Equation, Program, Region, Var, building, replay
+from functrace.ir.index_maps import is_reshape_or_permutation
 from functrace.ir.origin import Value, everything_saveable, nothing_saveable
 
 Level = tuple[Region, ...]
@@ -22,10 +23,10 @@ def _level_of(equation: Equation) -> Level:
 
 
 def _names(primal: Sequence[Equation]) -> dict[Atom, frozenset[str]]:
-    """A name also goes to what the named value only renumbers, since derivatives read that and not the name."""
+    """A name also goes to the source of a named copy, reshape or permutation, since derivatives read that."""
     names: dict[Atom, frozenset[str]] = {}
     for equation in reversed(primal):
-        if equation.primitive in (p.name_p, p.copy, p.reshape_p, p.permute_p):
+        if equation.primitive in (p.name_p, p.copy) or is_reshape_or_permutation(equation):
             given = names.pop(equation.outputs[0], frozenset())
             if equation.primitive is p.name_p:
                 given |= {equation.params["name"]}
@@ -34,9 +35,9 @@ def _names(primal: Sequence[Equation]) -> dict[Atom, frozenset[str]]:
 
 
 def _is_repeatable(equation: Equation) -> bool:
-    if equation.primitive is p.draw_p:
-        return equation.outputs[0].type.nbytes > p.state_type(p.generator_of(equation)).nbytes
-    if equation.primitive is p.collected_p:  # the derivative of a copy would communicate once more
+    if redraw := equation.primitive.redraw:  # worth it only if the draw is larger than the state to save
+        return equation.outputs[0].type.nbytes > p.state_type(redraw.generator(equation)).nbytes
+    if not equation.primitive.rematerializable:
         return False
     return not equation.effects or (equation.primitive.nests and equation.effects == {Effect.CHECK})
 
@@ -63,7 +64,7 @@ def recompute_regions(
         values = (Value(primitive, x.type, names.get(x, frozenset()), line) for x in equation.outputs)
         return not any(map(level[-1].policy, values))
 
-    def settle(var: Var, equation: Equation | None) -> list[Level]:
+    def levels_needing(var: Var, equation: Equation | None) -> list[Level]:
         """The levels that need `var`, outermost first. One that does not recompute it asks the next."""
         levels = dict(wanted.get(var, {}))
         for level in list(levels):
@@ -75,7 +76,7 @@ def recompute_regions(
     levels_of: dict[Atom, list[Level]] = {}
     for equation in reversed(primal):
         for output in equation.outputs:
-            levels_of[output] = settle(output, equation)
+            levels_of[output] = levels_needing(output, equation)
             for level in levels_of[output]:
                 if is_recomputed(equation, level):
                     for operand in equation.variables:
@@ -88,29 +89,30 @@ def recompute_regions(
     def at(atom: Atom, level: Level) -> Atom:
         return copies.get((atom, level), atom)
 
-    def fenced(atom: Atom, level: Level) -> Atom:
+    def behind_barrier(atom: Atom, level: Level) -> Atom:
         return p.optimization_barrier(atom, level=tuple(region.number for region in level))
 
     def repeat(equation: Equation, level: Level) -> Sequence[Atom]:
         operands = [at(operand, level) for operand in equation.operands]
-        if equation.primitive is not p.draw_p:
+        redraw = equation.primitive.redraw
+        if redraw is None:
             return replay(equation, operands)
         if equation not in states:
             forward.origin = equation.origin
             with building(forward):
-                states[equation] = p.generator_state(generator=p.generator_of(equation))
-        return [p.redraw(fenced(states[equation], level), *operands, **equation.params)]
+                states[equation] = p.generator_state(generator=redraw.generator(equation))
+        return [redraw.emit(behind_barrier(states[equation], level), *operands, **equation.params)]
 
     with building(Builder()) as builder:
         for var in inputs:
-            for level in settle(var, None):
-                copies[var, level] = fenced(at(var, level[:-1]), level)
+            for level in levels_needing(var, None):
+                copies[var, level] = behind_barrier(at(var, level[:-1]), level)
         for equation in primal:
             builder.origin = equation.origin._replace(recomputed=True)
             for output in equation.outputs:
                 for level in levels_of[output]:
                     if not is_recomputed(equation, level):
-                        copies[output, level] = fenced(at(output, level[:-1]), level)
+                        copies[output, level] = behind_barrier(at(output, level[:-1]), level)
                     elif (output, level) not in copies:
                         for old, new in zip(equation.outputs, repeat(equation, level), strict=True):
                             copies[old, level] = new

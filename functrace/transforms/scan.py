@@ -14,12 +14,14 @@ import torch
 from functrace import primitives as p
 from functrace.ir import Atom, Effect, Program, TensorType, inline, zeros
 from functrace.ir.evaluate import evaluate
-from functrace.ir.program import dependents
+from functrace.ir.primitive import Nesting
+from functrace.ir.program import Body, OperandLayout, dependents
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
 from functrace.transforms import nested
-from functrace.transforms.flags import Flags, parts, place, present, reject, select, settle
+from functrace.transforms.flags import Flags, fixed_point, parts, place, present, reject, select
 from functrace.transforms.nested import build_body, types_of
+from functrace.transforms.prune import Pruned, pruned_body, with_inputs
 from functrace.transforms.zero_carries import gated
 
 T = TypeVar("T")
@@ -85,14 +87,16 @@ def _run(
         state = results[:carries]
         for y, row in zip(ys, results[carries:], strict=True):
             y[step].copy_(row)
-    return nested.fresh(state) + ys
+    return nested.contiguous_copies(state) + ys
 
 
 def _batch(
     batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], **params: Any
 ) -> list[Atom]:
     body, length, reverse, consts, carries = _Loop(**params)
-    flags = settle(batched, consts, lambda flags: nested.batched_body(body, flags, batching).flags[:carries])
+    flags = fixed_point(
+        batched, consts, lambda flags: nested.batched_body(body, flags, batching).flags[:carries]
+    )
     step = nested.batched_body(body, flags, batching)
     _, carried, mapped = parts(flags, consts, carries)
     wanted = [*carried, *step.flags[carries:]]
@@ -123,7 +127,7 @@ class _Seeds(NamedTuple):
     ) -> _Seeds:
         """`nonzero` says which of the body's results have a tangent, given which inputs do."""
         given = present(tangents)
-        active = settle(given, loop.consts, lambda flags: nonzero(flags)[: loop.carries])
+        active = fixed_point(given, loop.consts, lambda flags: nonzero(flags)[: loop.carries])
         flags = loop.groups(active)
         groups = list(map(select, loop.groups(list(map(dense, tangents, operands))), flags))
         return _Seeds(active, tuple(flags[1]), tuple(select(loop.groups(given)[1], flags[1])), groups)
@@ -260,8 +264,8 @@ def _transpose(cotangents: Sequence[Tangent], operands: Sequence[Atom], **params
     def reached_carries(given: Flags) -> Flags:
         return nested.transposed_body(body, linear, given).flags[consts : consts + carries]
 
-    linear = settle([isinstance(x, Linear) for x in operands], consts, linear_carries)
-    given = settle(present(cotangents), 0, reached_carries)
+    linear = fixed_point([isinstance(x, Linear) for x in operands], consts, linear_carries)
+    given = fixed_point(present(cotangents), 0, reached_carries)
     step = nested.transposed_body(body, linear, given)
     summed, _, mapped = parts(step.flags, consts, carries)
     fixed, state, xs = parts(operands, consts, carries)
@@ -285,4 +289,23 @@ def _transpose(cotangents: Sequence[Tangent], operands: Sequence[Atom], **params
     return place(results, [*summed, *given[:carries], *mapped])
 
 
-scan_p = nested.control_flow("scan", _infer, _run, _joint_jvp, _split_jvp, _transpose, _batch)
+def _prune(used: Flags, body: Program, consts: int, carries: int, **__: Any) -> Pruned:
+    used = fixed_point(used, 0, lambda used: pruned_body(body, used).flags[consts : consts + carries])
+    step = pruned_body(body, used)
+    fixed, _, rows = parts(step.flags, consts, carries)
+    reads = [*fixed, *used[:carries], *rows]
+    params = {"body": with_inputs(step, reads), "consts": sum(fixed), "carries": sum(used[:carries])}
+    return Pruned(reads, used, params)
+
+
+def _layout(length: int, reverse: bool, consts: int, carries: int, **_: Any) -> OperandLayout:
+    return OperandLayout(0, consts, carries, range(length)[:: -1 if reverse else 1])
+
+
+_NESTING = Nesting(
+    bodies=lambda body, length, **_: [Body("body", body, length, is_step=True)],
+    layout=_layout,
+    with_constant=lambda consts, **_: {"consts": consts + 1},
+    prune=_prune,
+)
+scan_p = nested.control_flow("scan", _infer, _run, _joint_jvp, _split_jvp, _transpose, _batch, _NESTING)

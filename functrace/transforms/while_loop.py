@@ -16,13 +16,16 @@ from functrace.errors import DifferentiationError, UnsupportedError
 from functrace.ir import Atom, Effect, Program, TensorType, current_builder, inline
 from functrace.ir.evaluate import evaluate
 from functrace.ir.origin import located
+from functrace.ir.primitive import Nesting
+from functrace.ir.program import Body, OperandLayout
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Tangent, dense
 from functrace.transforms import nested
 from functrace.transforms.cond import where_rows, with_stand_ins
-from functrace.transforms.flags import Flags, parts, place, present, select, settle
+from functrace.transforms.flags import Flags, either, fixed_point, parts, place, present, select
 from functrace.transforms.masked_prints import apply_masked
 from functrace.transforms.nested import build_body, types_of
+from functrace.transforms.prune import Pruned, pruned_body, with_inputs
 from functrace.transforms.zero_carries import gated
 
 Names = tuple[str, ...]
@@ -47,7 +50,7 @@ def _run(*operands: torch.Tensor, test: Program, body: Program, names: Names) ->
     fixed, state = parts(operands, len(operands) - len(names))
     while not (more := evaluate(test, fixed + state)[0]).is_meta and more:
         state = evaluate(body, fixed + state)
-    return nested.fresh(state)
+    return nested.contiguous_copies(state)
 
 
 def _batch(
@@ -64,7 +67,7 @@ def _batch(
         diverges = nested.batched_body(test, flags, batching).flags[0]
         return [True] * len(names) if diverges else nested.batched_body(body, flags, batching).flags
 
-    flags = settle(batched, consts, batched_carries)
+    flags = fixed_point(batched, consts, batched_carries)
     check, step = nested.batched_body(test, flags, batching), nested.batched_body(body, flags, batching)
     operands = batching.lift_wanted(operands, batched, flags)
     fixed, state = parts(operands, consts)
@@ -100,7 +103,7 @@ def _joint_jvp(
     names: Names,
 ) -> tuple[list[Atom], list[Tangent]]:
     consts = len(operands) - len(names)
-    active = settle(present(tangents), consts, lambda x: nested.jvp_body(body, x, reverse).flags)
+    active = fixed_point(present(tangents), consts, lambda x: nested.jvp_body(body, x, reverse).flags)
     step, carried = nested.jvp_body(body, active, reverse), active[consts:]
     fixed, state = parts(operands, consts)
     d_fixed, d_state = parts(select(map(dense, tangents, operands), active), sum(active[:consts]))
@@ -151,4 +154,21 @@ def _transpose(cotangents: Sequence[Tangent], _: Sequence[Atom], names: Names, *
     raise DifferentiationError(located(message, current_builder().origin.location, advice))
 
 
-while_p = nested.control_flow("while", _infer, _run, _joint_jvp, _split_jvp, _transpose, _batch)
+def _prune(used: Flags, test: Program, body: Program, names: Names) -> Pruned:
+    consts, check = len(body.inputs) - len(names), pruned_body(test, (True,))
+    used = fixed_point(
+        either(used, check.flags[consts:]), 0, lambda used: pruned_body(body, used).flags[consts:]
+    )
+    step = pruned_body(body, used)
+    reads = [*either(check.flags, step.flags)[:consts], *used]
+    bodies = {"test": with_inputs(check, reads), "body": with_inputs(step, reads)}
+    return Pruned(reads, used, {**bodies, "names": tuple(select(names, used))})
+
+
+_NESTING = Nesting(
+    bodies=lambda test, body, names: [Body("test", test, is_test=True), Body("body", body, is_step=True)],
+    layout=lambda test, body, names: OperandLayout(0, len(body.inputs) - len(names), len(names)),
+    with_constant=lambda **_: {},
+    prune=_prune,
+)
+while_p = nested.control_flow("while", _infer, _run, _joint_jvp, _split_jvp, _transpose, _batch, _NESTING)

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from functrace.ir import build_program
+from functrace.ir.atoms import PRIMITIVES
 from functrace.ir.checker import check_program
 from functrace.ir.evaluate import evaluate
-from functrace.ir.program import PRIMITIVES
 from functrace.ir.types import INEXACT
 from functrace.primitives.rules import Batching, dense
 from functrace.transforms.jvp import jvp_program

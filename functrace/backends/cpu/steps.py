@@ -16,14 +16,13 @@ from functrace.compiler.budget import has_budget
 from functrace.compiler.buffers import Arena, in_cpu_arena, lay_out_arena
 from functrace.compiler.donation import reused_arguments
 from functrace.compiler.kernel_builder import Launch
-from functrace.compiler.kinds import VIEWS
-from functrace.compiler.layouts import Place, viewed
+from functrace.compiler.layouts import Place, place_of_view
 from functrace.compiler.plan import Call, Plan, Step, plan_program
-from functrace.ir import CPU, Atom, Literal, Program, Shape, Var
+from functrace.ir import CPU, Atom, Literal, Shape, Var
 from functrace.ir.evaluate import scalar_tensor
+from functrace.ir.primitive import Block
 from functrace.ir.strides import Strides, contiguous_strides, same_strides
 from functrace.transforms.flags import parts
-from functrace.transforms.scan import scan_p
 
 ARENA_SLOT = 1
 # The address of a stored value's first element.
@@ -74,7 +73,7 @@ class NativePlan:
                 )
 
     def _is_placed_view(self, step: Step) -> bool:
-        return isinstance(step, Call) and step.equation.primitive in VIEWS and step.writes[0] in self.places
+        return isinstance(step, Call) and bool(step.equation.primitive.view) and step.writes[0] in self.places
 
     def _strides(self, atom: Atom) -> Strides:
         return (0,) * atom.ndim if isinstance(atom, Literal) else self.places[atom].strides
@@ -102,17 +101,19 @@ class NativePlan:
             atom.device != CPU or not atom.type.numel for atom in (*step.reads, *step.writes)
         ):
             return None
-        if primitive in VIEWS and primitive.aliases and not isinstance(step.reads[0], Literal):
-            if place := viewed(step.equation, self.places[step.reads[0]]):
+        if primitive.view and primitive.aliases and not isinstance(step.reads[0], Literal):
+            if place := place_of_view(step.equation, self.places[step.reads[0]]):
                 self.places[step.writes[0]] = place
             return None
-        rules = {
-            p.matmul_p: self._matmul,
-            p.concat_p: self._concat,
-            p.update_slice_p: self._update,
-            scan_p: self._scan,
-        }
-        return rules[primitive](step, **step.equation.params) if primitive in rules else None  # type: ignore[operator]
+        if primitive.copies:
+            blocks = primitive.copies(*[x.type for x in step.reads], **step.equation.params)
+            return self._copies(
+                [(x, step.writes[0], block) for x, block in zip(step.reads, blocks, strict=True)]
+            )
+        layout = step.equation.layout
+        if layout and layout.rows is not None:
+            return self._loop(step, layout.consts, layout.carries, layout.rows)
+        return self._matmul(step) if primitive is p.matmul_p else None
 
     def _matmul(self, call: Call) -> Encoder | None:
         a, b = call.reads
@@ -126,9 +127,11 @@ class NativePlan:
             [*(self._pointer(x, steps, locate) for x in (a, b, *call.writes)), *product.settings],
         )
 
-    def _copies(self, blocks: Sequence[_Block]) -> Encoder:
+    def _copies(self, copies: Sequence[tuple[Atom, Var, Block]]) -> Encoder:
+        """Each is a source, a target, and the block of the target that the source goes to."""
+
         def encode(steps: Steps, locate: Locator) -> None:
-            for source, target, axis, start, step in blocks:
+            for source, target, (axis, start, step) in copies:
                 strides = list(self._strides(target))
                 skipped = start and start * strides[axis]
                 strides = [stride * step if dim == axis else stride for dim, stride in enumerate(strides)]
@@ -138,20 +141,8 @@ class NativePlan:
 
         return encode
 
-    def _concat(self, call: Call, axis: int) -> Encoder:
-        blocks, start = [], 0
-        for part in call.reads:
-            blocks.append(_Block(part, call.writes[0], axis, start))
-            start += part.shape[axis]
-        return self._copies(blocks)
-
-    def _update(self, call: Call, axis: int, start: int, step: int) -> Encoder:
-        (whole, block), (result,) = call.reads, call.writes
-        return self._copies([_Block(whole, result), _Block(block, result, axis, start, step)])
-
-    def _scan(
-        self, call: Call, body: Program, length: int, reverse: bool, consts: int, carries: int
-    ) -> Encoder | None:
+    def _loop(self, call: Call, consts: int, carries: int, rows: range) -> Encoder | None:
+        (body,), length = call.equation.subprograms, len(rows)
         if has_budget(body):
             return None
         fixed, initial, stacks = parts(call.reads, consts, carries)
@@ -165,13 +156,13 @@ class NativePlan:
             return None
         self.kernels += inner.kernels
         self.work += length * inner.work
-        first_values = self._copies([_Block(*pair) for pair in zip(initial, call.writes, strict=False)])
+        first_values = self._copies([(*pair, Block()) for pair in zip(initial, call.writes, strict=False)])
 
         def encode(steps: Steps, locate: Locator) -> None:
             def advancing(stack: Atom, moves: bool = True) -> _Slot:
                 stride = self._strides(stack)[0] if moves else 0
-                start = self._pointer(stack, steps, locate, (length - 1) * stride * reverse)
-                return _Slot(start, _ADVANCES, stride * stack.dtype.itemsize * (-1 if reverse else 1))
+                start = self._pointer(stack, steps, locate, rows[0] * stride)
+                return _Slot(start, _ADVANCES, stride * stack.dtype.itemsize * rows.step)
 
             size, carried = inner.arena.size + 64, []
             for carry in call.writes[:carries]:
@@ -219,16 +210,6 @@ class _Slot(NamedTuple):
     step: int
     spare: int = 0
     nbytes: int = 0
-
-
-class _Block(NamedTuple):
-    """`source` is copied to the positions of `target` that start at `start` on `axis`, `step` apart."""
-
-    source: Atom
-    target: Var
-    axis: int = 0
-    start: int = 0
-    step: int = 1
 
 
 def _copy(

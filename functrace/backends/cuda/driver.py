@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from functrace import primitives as p
 from functrace.backends.cuda.codegen import Stages, generate
 from functrace.backends.cuda.device import Gpu
 from functrace.backends.cuda.failures import Failures, FailuresByDevice, is_debugging
@@ -16,7 +15,7 @@ from functrace.backends.cuda.layout import Properties
 from functrace.backends.driver import Driver, Executable, NestedCompiler
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Call, Plan, Step
-from functrace.ir import CPU, Effect
+from functrace.ir import CPU, Effect, Fusion
 from functrace.ir.program import dependents
 from functrace.ir.strides import is_dense
 from functrace.ir.types import INEXACT
@@ -49,7 +48,7 @@ class CudaDriver(Driver):
         return self._by_device.of(self._gpu_for(device))
 
     def write_call(self, call: Call) -> None:
-        if call.equation.primitive is p.check_p and not call.writes[0].type.numel:
+        if call.equation.primitive.fusion is Fusion.CHECK and not call.writes[0].type.numel:
             # Every other check is in a kernel. torch would wait for the device to learn that nothing failed.
             self.line(f"{self.name(call.writes[0])} = {self.name(call.reads[0])}.clone()")
         else:

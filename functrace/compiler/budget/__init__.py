@@ -7,10 +7,10 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from functrace.compiler.budget.loops import Limited
-from functrace.compiler.budget.part import Part
 from functrace.compiler.budget.planner import Planner
-from functrace.compiler.budget.refusal import refusal
+from functrace.compiler.budget.refusal import budget_error
+from functrace.compiler.budget.room import LimitedProgram
+from functrace.compiler.budget.scope import Scope
 from functrace.compiler.budget.search import Fit, Search
 from functrace.compiler.budget.tiles import PIECE
 from functrace.compiler.plan import Plan, plan_program
@@ -23,18 +23,18 @@ Results = tuple[Strides | None, ...]
 
 def has_budget(program: Program) -> bool:
     nested = (body for e in program.equations if e.primitive.nests for body in e.subprograms)
-    return bool(program.budgets) or isinstance(program, Limited) or any(map(has_budget, nested))
+    return bool(program.budgets) or isinstance(program, LimitedProgram) or any(map(has_budget, nested))
 
 
 def planner_for(target: Target | None) -> Planner:
-    return Planner(target, _remembered)
+    return Planner(target, _cached_plan)
 
 
 def plan_within_budgets(
     program: Program, strides: tuple[Strides, ...], results: Results, target: Target | None
 ) -> Plan:
     """`plan_program`, but it meets each budget in `program` or raises `BudgetError`."""
-    plan = _remembered if has_budget(program) or program.name == PIECE else plan_program
+    plan = _cached_plan if has_budget(program) or program.name == PIECE else plan_program
     return plan(program, strides, results, target)
 
 
@@ -56,33 +56,34 @@ class _Goal(NamedTuple):
     limit: int
 
 
-def _attempt(
-    goal: _Goal, program: Program, base: Plan, search_in: Callable[[Part], Search]
-) -> tuple[Fit, Part]:
+def _fit_goal(
+    goal: _Goal, program: Program, base: Plan, search_in: Callable[[Scope], Search]
+) -> tuple[Fit, Scope]:
     """Where little lies outside the region, such as the last sum of a second gradient, that is fitted as well."""
     region, limit = goal
-    part = Part(region)
-    others = part.others(base.program)
+    scope = Scope(region)
+    others = scope.others(base.program)
     if others and sum(x.type.nbytes for e in others for x in e.outputs) <= limit / 2:
-        fit = search_in(part).fit(program, base, limit)
+        fit = search_in(scope).fit(program, base, limit)
         if fit.peak <= limit:
-            return fit, part
-    part = Part(region, counts_all=not others)
-    fit = search_in(part).fit(program, base, max(limit, 0))
+            return fit, scope
+    scope = Scope(region, counts_all=not others)
+    fit = search_in(scope).fit(program, base, max(limit, 0))
     if fit.peak > limit > 0:
-        # This one does not depend on the limit, so the minimum that an error gives is then accepted.
-        fit = search_in(part).fit(program, base, 0)
-    return fit, part
+        # The search for the least memory ignores the limit, so the minimum that an error names is always accepted.
+        fit = search_in(scope).fit(program, base, 0)
+    return fit, scope
 
 
-def _remembered(
+def _cached_plan(
     program: Program, strides: tuple[Strides, ...], results: Results, target: Target | None
 ) -> Plan:
-    limit = program.limit if isinstance(program, Limited) else None  # which a program's equality ignores
+    # The limit is a key of its own, since a program's equality ignores it.
+    limit = program.limit if isinstance(program, LimitedProgram) else None
     return _planned(program, limit, strides, results, target)
 
 
-# Bodies are planned to learn their size, and pullbacks to refuse them early, before the backend asks for them.
+# Cached, since a body is planned to learn its size, and a pullback to check its budget, before either is compiled.
 @functools.lru_cache(maxsize=128)
 def _planned(
     program: Program,
@@ -97,24 +98,24 @@ def _planned(
     goals += [_Goal(region, (region.budget or 0) - region.held) for region in program.budgets]
     program = _with_a_forward_half(program) if program.budgets else program
     plan = base = plan_program(program, strides, results, target)
-    parts = []
+    scopes = []
     for goal in goals:
-        fit, part = _attempt(goal, program, base, search_in)
-        parts.append(part)
+        fit, scope = _fit_goal(goal, program, base, search_in)
+        scopes.append(scope)
         plan = fit.plan
         if fit.unrepeated is not base:
             program, base = fit.unrepeated.program, fit.unrepeated
-    # Each attempt went on from the last one's program, without its reruns, which fusing again would disturb.
-    for goal, part in reversed(list(zip(goals, parts, strict=True))[:-1]):
-        fit = search_in(part).rescheduled(plan, goal.limit, may_unfuse=False)
+    # Each goal started from the previous one's program without its reruns, so the earlier goals need theirs again.
+    for goal, scope in reversed(list(zip(goals, scopes, strict=True))[:-1]):
+        fit = search_in(scope).rescheduled(plan, goal.limit, may_unfuse=False)
         if fit.peak > goal.limit:
-            fit = search_in(part).rescheduled(plan, 0, may_unfuse=False)
+            fit = search_in(scope).rescheduled(plan, 0, may_unfuse=False)
         plan = fit.plan
-    peaks = [(search_in(part).peak(plan), goal, part) for goal, part in zip(goals, parts, strict=True)]
-    missed = [(peak, goal.region, part) for peak, goal, part in peaks if goal.region and peak > goal.limit]
+    peaks = [(search_in(scope).peak(plan), goal, scope) for goal, scope in zip(goals, scopes, strict=True)]
+    missed = [(peak, goal.region, scope) for peak, goal, scope in peaks if goal.region and peak > goal.limit]
     if missed:
-        peak, region, part = max(missed, key=lambda item: item[0])
-        raise refusal(region, plan, peak, part, planner)
+        peak, region, scope = max(missed, key=lambda item: item[0])
+        raise budget_error(region, plan, peak, scope, planner)
     for call in plan.nesting_calls:  # so that a budget inside a loop is refused before anything runs
         for body in filter(has_budget, call.equation.subprograms):
             planner.body_plan(plan, call, body)

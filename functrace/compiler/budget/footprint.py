@@ -10,11 +10,10 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from functrace.compiler.budget.part import Part
+from functrace.compiler.budget.scope import Scope
 from functrace.compiler.budget.scratch import scratch_bytes
 from functrace.compiler.buffers import in_cpu_arena, lay_out_arena
 from functrace.compiler.kernel_builder import Launch
-from functrace.compiler.kinds import VIEWS
 from functrace.compiler.plan import Call, Plan, equations_of
 from functrace.ir import Atom, Var
 from functrace.ir.strides import same_strides
@@ -40,7 +39,7 @@ def _with_holes(nbytes: int) -> int:
 
 
 def _allocated_bytes(plan: Plan, step: Call | Launch, var: Var) -> int:
-    if isinstance(step, Call) and step.equation.primitive in VIEWS:
+    if isinstance(step, Call) and step.equation.primitive.view:
         return max(0, plan.copied_bytes(var) - plan.copied_bytes(step.reads[0]))
     return 0 if isinstance(step, Call) and step.equation.primitive.aliases else var.type.nbytes
 
@@ -53,10 +52,10 @@ def _conforming_bytes(plan: Plan) -> int:
 
 
 def measure(
-    plan: Plan, part: Part, has_arena: bool, inside: Callable[[Call], Iterable[Footprint]]
+    plan: Plan, scope: Scope, has_arena: bool, inside: Callable[[Call], Iterable[Footprint]]
 ) -> Footprint:
     """`inside` gives the footprints of a call's nested programs."""
-    counted = part.counted(plan.program)
+    counted = scope.counted(plan.program)
     arena = lay_out_arena(plan, lambda step, var: has_arena and in_cpu_arena(step, var) and counted(var))
     temporaries = {var for released in plan.last_uses for var in released}
     sizes: dict[Atom, int] = {}
@@ -74,7 +73,7 @@ def measure(
                 if var not in arena.offsets:
                     on_heap[var] = resident(size)
                     alive_unpooled += on_heap[var]
-        own = part.counts_all or any(map(part.covers, equations_of(step)))
+        own = scope.counts_all or any(map(scope.covers, equations_of(step)))
         scratch = scratch_bytes(step, plan) if own else 0
         nested = list(inside(step)) if own and is_loop and isinstance(step, Call) else []
         for body in nested:
@@ -85,6 +84,6 @@ def measure(
         for var in released:
             alive -= sizes.pop(var, 0)
             alive_unpooled -= on_heap.pop(var, 0)
-    if unpooled and part.counts_all:
+    if unpooled and scope.counts_all:
         unpooled[-1] = max(unpooled[-1], _conforming_bytes(plan))
     return Footprint((arena.size,) * bool(arena.size) + nested_pools, unpooled, in_use)

@@ -3,35 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from typing import Any
 
 from functrace.compiler.budget.planner import Planner
-from functrace.compiler.budget.revolve import fewest_slots, revolve_p, snapshot_bytes
-from functrace.compiler.budget.tiles import Work, tiled_p
+from functrace.compiler.budget.room import Params, Room
 from functrace.compiler.plan import Call, Plan
-from functrace.ir import Program
-
-Params = dict[str, Any]
-
-_MAX_PIECES = 1024
-_TRIES = 5
-# Once a piece is this many times smaller than the whole, recomputing inside it is not worth the search.
-_NEGLIGIBLE = 256
-# A body of fewer equations is planned so fast that a better size is worth another try.
-_SHORT_BODY = 400
-
-
-class Limited(Program):
-    """A nested program that is planned within `limit` bytes, or as near as the search comes."""
-
-    def __init__(self, program: Program, limit: int) -> None:
-        super().__init__(program.inputs, program.equations, program.outputs, program.name)
-        self.limit = limit
-
-
-def _limited(params: Params, limit: int) -> Params:
-    return {name: Limited(x, limit) if isinstance(x, Program) else x for name, x in params.items()}
 
 
 def with_params(plan: Plan, params: dict[int, Params]) -> Plan:
@@ -49,19 +26,7 @@ def with_params(plan: Plan, params: dict[int, Params]) -> Plan:
     )
 
 
-def _evened(total: int, units: int) -> int:
-    """At most `units`. A size that divides `total` is preferred, since a tail is another program to compile."""
-    pieces = -(-total // units)
-    dividing = (count for count in range(pieces, min(2 * pieces, total + 1)) if total % count == 0)
-    return -(-total // next(dividing, pieces))
-
-
-def _pieces_of(work: Work, units: int) -> Params:
-    left = work.units % units
-    return {"work": work, "units": units, "body": work.body(units), "tail": work.body(left) if left else None}
-
-
-class Sizer:
+class LoopSizer:
     """`whole` is about what a loop would take in one piece. It only sets the first size to try."""
 
     def __init__(self, planner: Planner, whole: int) -> None:
@@ -73,43 +38,12 @@ class Sizer:
         return sum(map(max, pools)) + max((size for body in inside for size in body.unpooled), default=0)
 
     def unlimited(self, call: Call) -> Params:
-        params = call.equation.params
-        is_unsized = call.equation.primitive is tiled_p and params["body"] is None
-        return _pieces_of(params["work"], params["units"]) if is_unsized else params
+        nesting, params = call.equation.primitive.nesting, call.equation.params
+        return nesting.unlimited(**params) if nesting and nesting.unlimited else params
 
-    def fitted(self, plan: Plan, call: Call, room: int) -> Params:
-        """`room` is beyond what the call takes as it stands without its bodies, such as the fewest snapshots."""
-        equation, params = call.equation, call.equation.params
-        if equation.primitive is tiled_p:
-            return self._tiled(plan, call, room)
-        need = self._need(plan, call, params)
-        if need > room:
-            return _limited(params, room)
-        if equation.primitive is revolve_p:
-            # A few slots fewer cost almost nothing, and the carries that come and go leave holes in the heap.
-            slots = params["slots"] + (room - need) * 4 // 5 // max(snapshot_bytes(equation), 1)
-            return params | {"slots": max(fewest_slots(params["length"]), min(slots, params["length"] - 2))}
-        return params
-
-    def _tiled(self, plan: Plan, call: Call, room: int) -> Params:
-        work = call.equation.params["work"]
-        total = work.units
-        least = _evened(total, -(-total // _MAX_PIECES))
-        fitting, too_large = None, total + 1
-        guess = total * room / self._whole
-        params: Params = {}
-        need = 0
-        for _ in range(_TRIES):
-            units = _evened(total, max(least, min(int(guess), too_large - 1)))
-            if units >= too_large or (fitting and units <= fitting["units"]):
-                break
-            params = _pieces_of(work, units)
-            need = self._need(plan, call, params)
-            guess = 0.95 * units * room / max(need, 1)
-            if need > room:
-                too_large = units
-            else:
-                fitting = params
-            if fitting and len(work.equations) > _SHORT_BODY:
-                break
-        return fitting or (params if need < self._whole / _NEGLIGIBLE else _limited(params, room))
+    def fitted(self, plan: Plan, call: Call, free: int) -> Params:
+        nesting, params = call.equation.primitive.nesting, call.equation.params
+        room = Room(free, self._whole, functools.partial(self._need, plan, call))
+        if nesting and nesting.fit:
+            return nesting.fit(room, **params)
+        return room.with_limited_bodies(params) if room.need(params) > free else params

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from functrace.compiler.budget.part import Part
 from functrace.compiler.budget.planner import WHOLE, Planner
-from functrace.compiler.kinds import VIEWS
+from functrace.compiler.budget.scope import Scope
 from functrace.compiler.plan import Call, Plan
 from functrace.errors import BudgetError
 from functrace.ir import Equation, Region, Var
@@ -13,23 +12,23 @@ from functrace.ir.wording import size_text
 _LISTED = 5
 
 
-def _alive_at_peak(plan: Plan, part: Part, planner: Planner) -> list[tuple[Var, Equation]]:
+def _alive_at_peak(plan: Plan, scope: Scope, planner: Planner) -> list[tuple[Var, Equation]]:
     """The temporaries of the step that uses the most, and of the loop that it may be."""
-    in_use = planner.footprint(plan, part).in_use
+    in_use = planner.footprint(plan, scope).in_use
     if not in_use:
         return []
     at = in_use.index(max(in_use))
     later = {var for released in plan.last_uses[at:] for var in released}
-    counted, producers = part.counted(plan.program), plan.program.producers()
+    counted, producers = scope.counted(plan.program), plan.program.producers()
     made = (var for step in plan.steps[: at + 1] for var in step.writes if var in later and counted(var))
-    alive = [(var, producers[var]) for var in made if producers[var].primitive not in VIEWS]
+    alive = [(var, producers[var]) for var in made if not producers[var].primitive.view]
     if isinstance(call := plan.steps[at], Call):
         for body in call.equation.subprograms:
             alive += _alive_at_peak(planner.body_plan(plan, call, body), WHOLE, planner)
     return alive
 
 
-def refusal(region: Region, plan: Plan, peak: int, part: Part, planner: Planner) -> BudgetError:
+def budget_error(region: Region, plan: Plan, peak: int, scope: Scope, planner: Planner) -> BudgetError:
     assert region.budget is not None
     minimum = peak + region.held
     lines = [
@@ -38,7 +37,7 @@ def refusal(region: Region, plan: Plan, peak: int, part: Part, planner: Planner)
     ]
     if region.held:
         lines.append(f"{size_text(region.held)}, held from the forward to the backward pass")
-    alive = sorted(_alive_at_peak(plan, part, planner), key=lambda item: -item[0].type.nbytes)
+    alive = sorted(_alive_at_peak(plan, scope, planner), key=lambda item: -item[0].type.nbytes)
     for var, equation in alive[:_LISTED]:
         lines.append(f"{size_text(var.type.nbytes)}, {var.type} from {equation.primitive.name}")
         lines += [equation.origin.location.quote()] if equation.origin.location else []

@@ -7,33 +7,31 @@ from collections.abc import Sequence
 from functrace import primitives as p
 from functrace.compiler.budget.costs import step_cost
 from functrace.compiler.budget.eviction import Graph, Task
-from functrace.compiler.budget.part import Part
+from functrace.compiler.budget.scope import Scope
 from functrace.compiler.budget.scratch import scratch_bytes
 from functrace.compiler.kernel_builder import Launch
-from functrace.compiler.kinds import VIEWS, through_views
+from functrace.compiler.kinds import is_computed_by_readers, through_views
 from functrace.compiler.layouts import Place
 from functrace.compiler.plan import Call, Plan, Scheduler, Step, equations_of
 from functrace.ir import Atom, Builder, Effect, Equation, Program, Var, building, replay
 from functrace.ir.checker import checked
 
 
-def _is_made_by_readers(equation: Equation) -> bool:
-    return equation.primitive in VIEWS or equation.primitive is p.iota_p
-
-
 def _is_repeatable(equation: Equation) -> bool:
-    return equation.primitive is p.draw_p or equation.effects <= {Effect.CHECK}
+    return equation.primitive.redraw is not None or equation.effects <= {Effect.CHECK}
 
 
 class Rescheduler:
     """A plan's steps as tasks, and the plan that runs them in any order that `eviction` finds."""
 
-    def __init__(self, plan: Plan, part: Part) -> None:
+    def __init__(self, plan: Plan, scope: Scope) -> None:
         self.plan = plan
         self._producers = plan.program.producers()
-        self._steps = [s for s in plan.steps if not (isinstance(s, Call) and _is_made_by_readers(s.equation))]
+        self._steps = [
+            s for s in plan.steps if not (isinstance(s, Call) and is_computed_by_readers(s.equation))
+        ]
         self._results = {self._source(output) for output in plan.program.outputs}
-        counted = part.counted(plan.program)
+        counted = scope.counted(plan.program)
         numbers: dict[Atom, int] = {}
         sizes: list[int] = []
         tasks = []
@@ -45,7 +43,7 @@ class Rescheduler:
                     numbers[var] = len(sizes)
                     sizes.append(size)
             equations = equations_of(step)
-            covered = any(map(part.covers, equations))
+            covered = any(map(scope.covers, equations))
             scratch = scratch_bytes(step, plan) + sum(map(plan.copied_bytes, step.reads))
             sources = dict.fromkeys(map(self._source, step.reads))
             tasks.append(
@@ -106,7 +104,7 @@ class _Writer:
         """The latest copy of `atom`. Each reader has its own views, so one that copies lives only briefly."""
         source, chain = through_views(atom, self._producers)
         producer = self._producers.get(source)
-        if producer and producer.primitive is p.iota_p:
+        if producer and is_computed_by_readers(producer):
             chain.append(producer)
         value = self._latest.get(source, source)
         for view in reversed(chain):
@@ -118,8 +116,8 @@ class _Writer:
         operands = [self.read(operand) for operand in equation.operands]
         origin = equation.origin
         self.builder.origin = origin._replace(backward=True, recomputed=True) if is_rerun else origin
-        if is_rerun and equation.primitive is p.draw_p:
-            p.redraw(self._states[equation], *operands, **equation.params)
+        if is_rerun and (redraw := equation.primitive.redraw):
+            redraw.emit(self._states[equation], *operands, **equation.params)
         else:
             replay(equation, operands)
         copy = self.builder.equations[-1]
@@ -142,34 +140,34 @@ class _Writer:
                 self.places[new] = Place(new, self._plan.places[old].strides)
         else:
             equation = step.equation
-            if is_repeated and not is_rerun and equation.primitive is p.draw_p:
+            if is_repeated and not is_rerun and (redraw := equation.primitive.redraw):
                 self.builder.origin = equation.origin
-                self._states[equation] = p.generator_state(generator=p.generator_of(equation))
+                self._states[equation] = p.generator_state(generator=redraw.generator(equation))
                 self.work.append(self.builder.equations[-1])
             self.work.append(self._emit(equation, is_rerun))
         self._latest.update(results)
 
 
-def with_checkpoints_apart(plan: Plan, part: Part) -> Program | None:
-    """The plan's program, with a fence wherever a kernel both passes a value on and computes another from it.
+def with_barriers_at_checkpoints(plan: Plan, scope: Scope) -> Program | None:
+    """The plan's program, with a barrier wherever a kernel both passes a value on and computes another from it.
 
     Fused, a residual sum and the norm after it could only be rerun from the two terms. Apart, the sum will do.
     """
     producers = plan.program.producers()
     forward = [s for s in plan.steps if not all(equation.origin.backward for equation in equations_of(s))]
     passed_on = {through_views(x, producers)[0] for step in forward for x in step.reads}
-    fenced: dict[Equation, set[Atom]] = {}
+    separated: dict[Equation, set[Atom]] = {}
     for step in forward:
-        if isinstance(step, Launch) and all(map(part.covers, step.equations)):
+        if isinstance(step, Launch) and all(map(scope.covers, step.equations)):
             largest = max((var.type.numel for var in step.writes), default=0)
             large = {var for var in step.writes if var.type.numel == largest}
             if len(large) > 1:
-                fenced.update(dict.fromkeys(step.equations, passed_on & large))
+                separated.update(dict.fromkeys(step.equations, passed_on & large))
     changed = False
     with building(Builder()) as builder:
         for e in plan.program.equations:
             builder.origin = e.origin
-            apart = fenced.get(e, ())
+            apart = separated.get(e, ())
             operands = tuple(
                 p.optimization_barrier(x, level=())
                 if apart and through_views(x, producers)[0] in apart

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from functrace import primitives as p
+from functrace.compiler.budget.room import Params, Room
 from functrace.ir import (
     Atom,
     Builder,
@@ -34,9 +35,11 @@ from functrace.ir import (
 )
 from functrace.ir.checker import checked
 from functrace.ir.evaluate import evaluate
+from functrace.ir.primitive import Nesting
+from functrace.ir.program import Body
 from functrace.ir.random_state import RandomState, generators_of
 from functrace.transforms.flags import parts, reject
-from functrace.transforms.nested import build_body, fresh, types_of
+from functrace.transforms.nested import body_results_bytes, build_body, contiguous_copies, types_of
 from functrace.transforms.prune import prune_deeply
 from functrace.transforms.scan import scan_p
 
@@ -125,16 +128,38 @@ def _run(
             later = results[: len(later)]
             for y, row in zip(ys, results[len(later) :], strict=True):
                 y[index].copy_(row)
-    return fresh(later) + ys
+    return contiguous_copies(later) + ys
 
 
-revolve_p = Primitive("revolve", _infer, _run, multiple=True, nests=True)
+def _snapshot_bytes(advance: Program, generators: Sequence[torch.Generator], **_: Any) -> int:
+    return sum(type.nbytes for type in (*advance.output_types, *map(p.state_type, generators)))
 
 
-def snapshot_bytes(equation: Equation) -> int:
-    counts = equation.params["counts"]
-    states, _, carries, _ = parts(equation.operands, *counts[:3])
-    return sum(x.type.nbytes for x in states + carries)
+def _scratch(equation: Equation, _: object) -> int:
+    return 3 * body_results_bytes(equation) + _snapshot_bytes(**equation.params) * equation.params["slots"]
+
+
+def _bodies(advance: Program, step: Program, length: int, slots: int, **_: Any) -> list[Body]:
+    return [Body("advance", advance, advances(length, slots), length), Body("step", step, length)]
+
+
+def _fit(room: Room, **params: Any) -> Params:
+    """Memory that the bodies leave goes to more snapshots."""
+    spare, length = room.free - room.need(params), params["length"]
+    if spare < 0:
+        return room.with_limited_bodies(params)
+    # A few slots fewer cost almost nothing, and the carries that come and go leave holes in the heap.
+    slots = params["slots"] + spare * 4 // 5 // max(_snapshot_bytes(**params), 1)
+    return params | {"slots": max(fewest_slots(length), min(slots, length - 2))}
+
+
+def _note(length: int, slots: int, **_: Any) -> str:
+    return f"reversing {length} steps from {slots} snapshots"
+
+
+revolve_p = Primitive(
+    "revolve", _infer, _run, scratch=_scratch, nesting=Nesting(_bodies, fit=_fit, note=_note), multiple=True
+)
 
 
 def _groups(scan: Equation, items: Sequence[Any]) -> list[list[Any]]:

@@ -11,14 +11,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from functrace.compiler.budget.costs import bodies, step_cost
+from functrace.compiler.budget.costs import step_cost
 from functrace.compiler.budget.eviction import cheapest_order, leanest_order
 from functrace.compiler.budget.footprint import Footprint, measure
-from functrace.compiler.budget.loops import Sizer, with_params
-from functrace.compiler.budget.part import Part
+from functrace.compiler.budget.loops import LoopSizer, with_params
 from functrace.compiler.budget.planner import Planner
-from functrace.compiler.budget.reschedule import Rescheduler, with_checkpoints_apart
+from functrace.compiler.budget.reschedule import Rescheduler, with_barriers_at_checkpoints
 from functrace.compiler.budget.revolve import without_stacks
+from functrace.compiler.budget.scope import Scope
 from functrace.compiler.budget.splitting import split_programs
 from functrace.compiler.plan import Call, Plan, plan_program, plan_simplified
 from functrace.compiler.simplify import simplify
@@ -42,23 +42,23 @@ class Fit(NamedTuple):
 
 class Search:
     def __init__(
-        self, planner: Planner, strides: Sequence[Strides], results: Sequence[Strides | None], part: Part
+        self, planner: Planner, strides: Sequence[Strides], results: Sequence[Strides | None], scope: Scope
     ) -> None:
-        self.planner, self.part = planner, part
+        self.planner, self.scope = planner, scope
         self._layout = strides, results, planner.target
 
     def planned(self, program: Program) -> Plan:
         return plan_program(program, *self._layout)
 
     def peak(self, plan: Plan) -> int:
-        return self.planner.footprint(plan, self.part).peak
+        return self.planner.footprint(plan, self.scope).peak
 
     def _outer(self, plan: Plan) -> Footprint:
-        return measure(plan, self.part, self.planner.has_arena, lambda _: ())
+        return measure(plan, self.scope, self.planner.has_arena, lambda _: ())
 
     def _largest(self, plan: Plan) -> int:
         """The largest temporary. No order of the steps takes less."""
-        counted = self.part.counted(plan.program)
+        counted = self.scope.counted(plan.program)
         values = (var for released in plan.last_uses for var in released if plan.owner(var) is var)
         return max((var.type.nbytes for var in values if counted(var)), default=0)
 
@@ -66,7 +66,8 @@ class Search:
         total = sum(map(step_cost, plan.steps))
         for call in plan.nesting_calls:
             total += sum(
-                n * self._cost(self.planner.body_plan(plan, call, body)) for body, n in bodies(call.equation)
+                body.runs * self._cost(self.planner.body_plan(plan, call, body.program))
+                for body in call.equation.bodies
             )
         return total
 
@@ -75,7 +76,7 @@ class Search:
         best = Fit(base, base, self.peak(base))
         if best.peak <= limit:
             return best
-        good_enough, sizer = _GOOD_ENOUGH * self._cost(base), Sizer(self.planner, best.peak)
+        good_enough, sizer = _GOOD_ENOUGH * self._cost(base), LoopSizer(self.planner, best.peak)
         rank: tuple[int, float] = (best.peak, 0)
         for plan in self._forms(program, base, limit, best.peak):
             if self._largest(plan) >= best.peak > limit:
@@ -94,15 +95,15 @@ class Search:
         if is_near:
             yield base
         simplified = simplify(program)
-        revolved = without_stacks(simplified, self.part.covers, limit // 16)
+        revolved = without_stacks(simplified, self.scope.covers, limit // 16)
         if revolved is not simplified:
             yield self.planned(revolved)
-        yield from map(self.planned, split_programs(revolved, self.part))
+        yield from map(self.planned, split_programs(revolved, self.scope))
         if not is_near:
             yield base
 
-    def _with_loops_sized(self, plan: Plan, limit: int, sizer: Sizer) -> Fit:
-        if not any(self.part.covers(call.equation) for call in plan.nesting_calls):
+    def _with_loops_sized(self, plan: Plan, limit: int, sizer: LoopSizer) -> Fit:
+        if not any(self.scope.covers(call.equation) for call in plan.nesting_calls):
             return self.rescheduled(plan, limit)
         fits: list[Fit] = []
         for share in _LOOP_SHARES if limit else _LOOP_SHARES[:1]:
@@ -111,7 +112,7 @@ class Search:
             if limit and (room < 0 or any(fit.unrepeated is outer.plan for fit in fits)):
                 continue
             for _ in range(2):  # one loop's arena stays while another's calls allocate
-                calls = [call for call in outer.plan.nesting_calls if self.part.covers(call.equation)]
+                calls = [call for call in outer.plan.nesting_calls if self.scope.covers(call.equation)]
                 params = {
                     id(call.equation.params): sizer.fitted(outer.plan, call, max(room, 0)) for call in calls
                 }
@@ -124,8 +125,8 @@ class Search:
                     break
         return min(fits, key=lambda fit: fit.peak) if fits else self._unfit(plan, sizer)
 
-    def _unfit(self, plan: Plan, sizer: Sizer) -> Fit:
-        """The steps alone are too large. The loops still need bodies, for the plan to be one."""
+    def _unfit(self, plan: Plan, sizer: LoopSizer) -> Fit:
+        """The steps alone are too large. The loops still need bodies, or the plan could not be measured."""
         calls: list[Call] = plan.nesting_calls
         sized = with_params(plan, {id(call.equation.params): sizer.unlimited(call) for call in calls})
         return Fit(sized, sized, self.peak(sized))
@@ -135,9 +136,9 @@ class Search:
         best = Fit(plan, plan, peak_of(plan))
         if best.peak <= limit or not plan.steps:
             return best
-        apart = with_checkpoints_apart(plan, self.part) if may_unfuse else None
+        apart = with_barriers_at_checkpoints(plan, self.scope) if may_unfuse else None
         for unrepeated in itertools.chain([plan_simplified(apart, *self._layout)] if apart else [], [plan]):
-            rescheduler = Rescheduler(unrepeated, self.part)
+            rescheduler = Rescheduler(unrepeated, self.scope)
             graph, allowed = rescheduler.graph, limit
             for _ in range(_CORRECTIONS if limit else 1):
                 order = cheapest_order(graph, allowed) if limit else leanest_order(graph)

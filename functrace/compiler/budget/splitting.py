@@ -1,6 +1,6 @@
 """Finding an axis that runs through a program's large values, and turning the work along it into loops.
 
-An axis spreads from a large value through every equation that has a factor for it. Where one of those
+An axis is propagated from a large value through every equation that has a factor for it. Where one of those
 needs another's whole result, such as a total, they go into different loops. Loops are numbered back from
 the end and all work is done as late as it can be, so the last is 1, and work outside at *level* n is done
 just before loop n. A large value that two loops need is computed in both, and a small one is stored.
@@ -14,13 +14,14 @@ from collections.abc import Iterable, Iterator
 
 from functrace import primitives as p
 from functrace.compiler.budget.costs import operations
-from functrace.compiler.budget.factors import Factor, factors_of, units_of
-from functrace.compiler.budget.part import Part
+from functrace.compiler.budget.factors import factors_of, units_of
+from functrace.compiler.budget.scope import Scope
 from functrace.compiler.budget.tiles import Cut, Work, tiled_p
-from functrace.compiler.kinds import VIEWS, is_library_call, through_views
+from functrace.compiler.kinds import is_library_call, through_views
 from functrace.ir import Atom, Effect, Equation, Origin, Program, Var
 from functrace.ir.checker import checked
 from functrace.ir.program import dependents
+from functrace.primitives.tiling import Factor
 
 # How many times over the loops together may do the work that they replace.
 _MAX_DUPLICATION = 3
@@ -29,10 +30,10 @@ Axis = dict[Equation, Factor]
 
 
 class _Links:
-    def __init__(self, program: Program, part: Part) -> None:
+    def __init__(self, program: Program, scope: Scope) -> None:
         self.program = program
         self.producers = program.producers()
-        self.factors = {e: factors_of(e) if part.covers(e) else [] for e in program.equations}
+        self.factors = {e: factors_of(e) if scope.covers(e) else [] for e in program.equations}
         self.readers: collections.defaultdict[Atom, list[Equation]] = collections.defaultdict(list)
         for equation in program.equations:
             for operand in equation.variables:
@@ -40,9 +41,9 @@ class _Links:
         self.results = {through_views(output, self.producers)[0] for output in program.outputs}
 
     def temporaries(self, equations: Iterable[Equation]) -> list[Var]:
-        return [x for e in equations if e.primitive not in VIEWS for x in e.outputs if x not in self.results]
+        return [x for e in equations if not e.primitive.view for x in e.outputs if x not in self.results]
 
-    def spread(self, seeds: Iterable[Var], dim: int) -> Axis:
+    def propagated(self, seeds: Iterable[Var], dim: int) -> Axis:
         axis: Axis = {}
         units = 0
         for seed in seeds:
@@ -111,7 +112,7 @@ class _Stages:
             needs += [ordered if effects - {Effect.CHECK} else printed] if effects else []
             if equation in axis:
                 self._place_in_loops(equation, needs, earliest.get(equation, 0))
-            if needs and (equation not in axis or equation.primitive in VIEWS):
+            if needs and (equation not in axis or equation.primitive.view):
                 level = self.levels[equation] = max(needs)
                 self._need_whole(equation.variables, level)
                 ordered = level if effects - {Effect.CHECK} else ordered
@@ -125,7 +126,7 @@ class _Stages:
         loops = set().union(*(self._pieces[x] for x in equation.outputs))
         is_light = all(x.type.numel < self._heavy for x in equation.outputs)
         is_wanted = not self._whole.keys().isdisjoint(equation.outputs)
-        if equation.primitive not in VIEWS and (is_wanted or is_light):
+        if not equation.primitive.view and (is_wanted or is_light):
             loop = max(*loops, max(needs, default=0) + 1, earliest)
             self.stored.update(x for x in equation.outputs if x in self._whole or self._pieces[x] - {loop})
             loops = {loop}
@@ -138,7 +139,7 @@ class _Stages:
             else:
                 self._need_whole([cut[0]], max(loops))
 
-    def hurried(self) -> dict[Equation, int]:
+    def earliest_loops_of_sums(self) -> dict[Equation, int]:
         """Earlier loops for sums that nothing waits for, such as a weight's gradient, where their terms already are."""
         producers, result = self._links.producers, {}
         for equation, factor in self.axis.items():
@@ -162,7 +163,7 @@ class _Stages:
         return sum(x.type.nbytes for x in values)
 
 
-def _loop(stages: _Stages, number: int, members: list[Equation], part: Part) -> Iterator[Equation]:
+def _loop(stages: _Stages, number: int, members: list[Equation], scope: Scope) -> Iterator[Equation]:
     made: set[Cut] = set()
     operands: dict[Cut, None] = {}
     results: list[tuple[Var, int | None]] = []
@@ -175,12 +176,12 @@ def _loop(stages: _Stages, number: int, members: list[Equation], part: Part) -> 
         made.update(outputs)
         results += [cut for cut in outputs if cut[0] in stages.stored]
         recomputed = e.origin.recomputed or number < max(stages.loops[e])
-        origin = e.origin._replace(regions=part.split_regions(e)[1], recomputed=recomputed)
+        origin = e.origin._replace(regions=scope.split_regions(e)[1], recomputed=recomputed)
         equations.append((e.replace(origin=origin), factor))
     work = Work(equations, list(operands), results)
     largest = max(members, key=operations)
     backward = any(equation.origin.backward for equation in members)
-    origin = Origin(largest.origin.location, part.split_regions(largest)[0], backward)
+    origin = Origin(largest.origin.location, scope.split_regions(largest)[0], backward)
     totals = tuple(x if x.type == t else Var(t) for (x, _), t in zip(results, work.result_types, strict=True))
     params = {"work": work, "units": work.units, "body": None, "tail": None}
     yield Equation(tiled_p, tuple(x for x, _ in operands), totals, params, origin)
@@ -189,7 +190,7 @@ def _loop(stages: _Stages, number: int, members: list[Equation], part: Part) -> 
             yield Equation(p.convert_p, (total,), (result,), {"dtype": result.dtype}, origin)
 
 
-def _rewritten(program: Program, stages: _Stages, part: Part) -> Program:
+def _rewritten(program: Program, stages: _Stages, scope: Scope) -> Program:
     outside, inside = collections.defaultdict(list), collections.defaultdict(list)
     for equation in program.equations:
         if equation in stages.levels:
@@ -199,22 +200,23 @@ def _rewritten(program: Program, stages: _Stages, part: Part) -> Program:
     equations: list[Equation] = []
     for number in sorted({*outside, *inside}, reverse=True):
         equations += outside[number]
-        equations += _loop(stages, number, inside[number], part) if inside[number] else ()
+        equations += _loop(stages, number, inside[number], scope) if inside[number] else ()
     return checked(program.replace(equations=equations))
 
 
-def split_programs(program: Program, part: Part) -> Iterator[Program]:
+def split_programs(program: Program, scope: Scope) -> Iterator[Program]:
     """`program` split as far as its best axis reaches, and then split only around its largest values.
 
     It must be simplified, with composite primitives not yet expanded. The loops' sizes are left to be chosen.
     """
-    links = _Links(program, part)
+    links = _Links(program, scope)
     values = links.temporaries(equation for equation, factors in links.factors.items() if factors)
     values.sort(key=lambda x: -x.type.numel)
     largest = values[0].type.numel if values else 0
     seeds = [x for x in values if x.type.numel >= largest / 2]
     axes = [
-        links.spread([x for x in seeds if dim < x.ndim], dim) for dim in range(seeds[0].ndim if seeds else 0)
+        links.propagated([x for x in seeds if dim < x.ndim], dim)
+        for dim in range(seeds[0].ndim if seeds else 0)
     ]
     tried = []
     for is_local, heavy in ((False, largest // 64), (True, largest // 2)):
@@ -223,11 +225,11 @@ def split_programs(program: Program, part: Part) -> Iterator[Program]:
             axis = links.around(axis, heavy) if is_local else links.downstream(axis, heavy)
             stages = _Stages(links, axis, heavy, {})
             if any(len(loops) > 1 for loops in stages.loops.values()):
-                stages = _Stages(links, axis, heavy, stages.hurried())
+                stages = _Stages(links, axis, heavy, stages.earliest_loops_of_sums())
             if axis and stages.is_affordable():
                 choices.append(stages)
         best = min(choices, key=_Stages.whole_bytes, default=None)
         unsplit = sum(x.type.nbytes for x in links.temporaries(program.equations))
         if best and best.whole_bytes() < 0.9 * unsplit and best.loops not in tried:
             tried.append(best.loops)
-            yield _rewritten(program, best, part)
+            yield _rewritten(program, best, scope)

@@ -16,12 +16,16 @@ from typing import Any
 import torch
 
 from functrace import primitives as p
-from functrace.compiler.budget.factors import Factor, units_of
+from functrace.compiler.budget.factors import units_of
+from functrace.compiler.budget.room import Params, Room
 from functrace.ir import Atom, Effect, Equation, Literal, Primitive, Program, TensorType, current_builder
 from functrace.ir.checker import checked
 from functrace.ir.evaluate import evaluate
+from functrace.ir.primitive import Nesting
+from functrace.ir.program import Body
 from functrace.ir.promotion import compute_dtype
 from functrace.ir.types import HALF
+from functrace.primitives.tiling import Factor
 from functrace.transforms.nested import build_body
 
 # A value, and the dimension that it is cut along, if any.
@@ -29,20 +33,35 @@ Cut = tuple[Atom, int | None]
 
 PIECE = "piece"  # the name of a body
 
+_MAX_PIECES = 1024
+_TRIES = 5
+# Once a piece is this many times smaller than the whole, recomputing inside it is not worth the search.
+_NEGLIGIBLE = 256
+# A body of fewer equations is planned so fast that a better size is worth another try.
+_SHORT_BODY = 400
 
-def _writing(name: str, write: Callable[..., object]) -> Primitive:
+
+def _writing(name: str, write: Callable[..., object], **rules: Any) -> Primitive:
     def run(*operands: torch.Tensor) -> Sequence[torch.Tensor]:
         write(*operands)
         return ()
 
     return Primitive(
-        name, lambda *_: (), run, strides=lambda *_: (), effects=frozenset({Effect.IO}), multiple=True
+        name,
+        lambda *_: (),
+        run,
+        strides=lambda *_: (),
+        effects=frozenset({Effect.IO}),
+        multiple=True,
+        **rules,
     )
 
 
 copy_into = _writing("copy_into", torch.Tensor.copy_)
 add_into = _writing("add_into", torch.Tensor.add_)
-add_product_into = _writing("add_product_into", torch.Tensor.addmm_)
+add_matmul_into = _writing(
+    "add_product_into", torch.Tensor.addmm_, flops=p.matmul_flops, scratch=p.matmul_scratch
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,10 +108,10 @@ class Work:
                 ]
                 cuts = list(zip(equation.outputs, factor.results, strict=True))
                 params = equation.params
-                if equation.primitive in (p.broadcast_p, p.reshape_p):
+                if "shape" in params:
                     params = params | {"shape": piece(cuts[0][0].type, cuts[0][1]).shape}
                 if _adds_in_place(equation, factor):
-                    add_product_into.many(target_of[cuts[0]], *operands)
+                    add_matmul_into.many(target_of[cuts[0]], *operands)
                     continue
                 for cut, value in zip(cuts, equation.primitive.bind(operands, params), strict=True):
                     values[cut] = value
@@ -106,7 +125,7 @@ class Work:
 
 
 def _adds_in_place(equation: Equation, factor: Factor) -> bool:
-    """Whether a product's pieces can be added to the total by BLAS, and so never exist."""
+    """Whether a matmul's pieces can be added to the total by BLAS, and so never exist."""
     result = equation.outputs[0]
     is_summed = equation.primitive is p.matmul_p and factor.results == (None,)
     return is_summed and result.ndim == 2 and result.dtype not in HALF
@@ -128,6 +147,55 @@ def _run(*operands: torch.Tensor, work: Work, units: int, body: Program, tail: P
     return results
 
 
+def _piece_size(total: int, units: int) -> int:
+    """At most `units`. A size that divides `total` is preferred, since a tail is another program to compile."""
+    pieces = -(-total // units)
+    dividing = (count for count in range(pieces, min(2 * pieces, total + 1)) if total % count == 0)
+    return -(-total // next(dividing, pieces))
+
+
+def _pieces_of(work: Work, units: int) -> Params:
+    left = work.units % units
+    return {"work": work, "units": units, "body": work.body(units), "tail": work.body(left) if left else None}
+
+
+def _fit(room: Room, work: Work, **_: Any) -> Params:
+    """About the largest pieces that fit, taking their memory to grow in proportion to their size."""
+    total = work.units
+    least = _piece_size(total, -(-total // _MAX_PIECES))
+    fitting, too_large = None, total + 1
+    guess = total * room.free / room.unsplit
+    params: Params = {}
+    need = 0
+    for _try in range(_TRIES):
+        units = _piece_size(total, max(least, min(int(guess), too_large - 1)))
+        if units >= too_large or (fitting and units <= fitting["units"]):
+            break
+        params = _pieces_of(work, units)
+        need = room.need(params)
+        guess = 0.95 * units * room.free / max(need, 1)
+        if need > room.free:
+            too_large = units
+        else:
+            fitting = params
+        if fitting and len(work.equations) > _SHORT_BODY:
+            break
+    return fitting or (params if need < room.unsplit / _NEGLIGIBLE else room.with_limited_bodies(params))
+
+
+def _unlimited(**params: Any) -> Params:
+    return _pieces_of(params["work"], params["units"]) if params["body"] is None else params
+
+
+def _bodies(work: Work, units: int, body: Program | None, tail: Program | None) -> list[Body]:
+    runs = [("body", body, work.units // units), ("tail", tail, 1)]
+    return [Body(name, program, count) for name, program, count in runs if program is not None]
+
+
+def _note(work: Work, units: int, **_: Any) -> str:
+    return f"in {-(-work.units // units)} pieces"
+
+
 # `body` does `units` units at a time, and `tail` the rest. Both are None until the size is chosen, so the
 # primitive itself stands for the checks that they may hold.
 tiled_p = Primitive(
@@ -135,6 +203,7 @@ tiled_p = Primitive(
     lambda *_, work, **__: work.result_types,
     _run,
     effects=frozenset({Effect.CHECK}),
+    scratch=lambda *_: 0,
+    nesting=Nesting(_bodies, fit=_fit, unlimited=_unlimited, note=_note, in_place=True),
     multiple=True,
-    nests=True,
 )

@@ -1,7 +1,6 @@
 import torch
 
 from functrace import primitives as p
-from functrace.compiler.kinds import materialize
 from tests.support.programs import case, normal
 
 x = normal(2, 3, 4)
@@ -15,7 +14,7 @@ CASES = [
     case("update_slice", lambda x, y: p.update_slice(x, y, 2, 0, 2), x, normal(2, 3, 2, seed=1)),
     case("concat", lambda x, y: p.concat([x, y, x], 1), x, normal(2, 1, 4, seed=1)),
     case("split", lambda x: p.split(x, 2, (1, 0, 3))[1:], x),
-    case("materialize", materialize, x),
+    case("materialize", p.materialize, x),
     case("copy", p.copy, x),
     case("name", lambda x: p.name_p(x, name="kept"), x),
     case("fence", lambda x: p.optimization_barrier(x, level=(0,)), x),
