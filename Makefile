@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH_VENV ?= .venv-torch-$(TORCH)
+PYTHON_VENV ?= .venv-python-$(VERSION)
 PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-torch test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more conformance docs
+.PHONY: demo test test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more conformance docs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -16,6 +17,25 @@ test: $(VENV)/.has-test
 test-torch:
 	$(if $(TORCH),,$(error Name a version, as in make test-torch TORCH=2.11.0))
 	$(MAKE) test VENV=$(TORCH_VENV) PIN=torch==$(TORCH)
+
+# The tests under another version of Python, in a venv of their own: make test-python VERSION=3.13
+# That takes python3.13 from PATH, unless PYTHON names another interpreter.
+test-python:
+	$(if $(VERSION),,$(error Name a version, as in make test-python VERSION=3.13))
+	$(MAKE) test VENV=$(PYTHON_VENV) PYTHON=$(if $(filter file,$(origin PYTHON)),python$(VERSION),$(PYTHON))
+
+# The tests that exercise the generated C most, with another compiler: make test-compiler CC=clang
+KERNEL_TESTS := tests/backends tests/compiler/test_fusion.py \
+	$(patsubst %,tests/tracing/test_%.py,elementwise indexing losses matmul norms reductions)
+test-compiler: $(VENV)/.has-test
+	CC="$(CC)" $(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(KERNEL_TESTS) $(ARGS)
+
+# The tests with torch, oneDNN, MKL and the kernels limited to an x86 instruction set: make test-isa ISA=avx2
+LIMITS_avx2 := ATEN_CPU_CAPABILITY=avx2 ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2
+LIMITS_default := ATEN_CPU_CAPABILITY=default ONEDNN_MAX_CPU_ISA=SSE41 MKL_ENABLE_INSTRUCTIONS=SSE4_2
+test-isa:
+	$(if $(LIMITS_$(ISA)),,$(error Name an instruction set: ISA=avx2, or ISA=default for torch's plain build))
+	$(LIMITS_$(ISA)) $(MAKE) test
 
 # Tensors past 2**31 elements, thousands of kernels, and the real limits. It needs about 10 GiB.
 test-heavy: $(VENV)/.has-test

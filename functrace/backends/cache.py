@@ -35,6 +35,8 @@ def _configured() -> str:
 
 
 def _is_private(status: os.stat_result) -> bool:
+    if not hasattr(os, "geteuid"):  # Windows has access lists, which `stat` does not report
+        return True
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
@@ -43,7 +45,7 @@ def _why_unusable(folder: Path) -> str | None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not _is_private(folder.stat()):
             return "other users can write to it, and its files are run as code"
-        if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
+        if hasattr(os, "statvfs") and os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
             return "its file system does not allow running code"
         with tempfile.TemporaryFile(dir=folder) as probe:
             probe.write(bytes(_PROBE_BYTES))
@@ -107,7 +109,11 @@ def add(file: Path, keys: Iterable[str]) -> None:
             os.link(file, staged)
         except OSError:
             shutil.copy(file, staged)
-        os.replace(staged, _path(key))
+        try:
+            os.replace(staged, _path(key))
+        except PermissionError:  # Windows cannot replace an entry that another process has open
+            if find(key) is None:
+                raise
 
 
 def _make_room(folder: Path, size: int) -> None:
@@ -132,5 +138,6 @@ def _trim(folder: Path, limit: int) -> None:
     for _, size, path in sorted(entries):
         if excess <= 0:
             break
-        path.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError, PermissionError):  # on Windows, it may be open
+            path.unlink()
         excess -= size

@@ -113,7 +113,7 @@ class Driver:
         return False
 
     def _batches(self, run: list[tuple[Step, list[Var]]]) -> Iterator[list[tuple[Step, list[Var]]]]:
-        """Tensors are made before a native call and let go after it. Under a budget, neither may be early or late."""
+        """A native call holds all its tensors until it ends, so a budget splits it wherever one is freed."""
         batch: list[tuple[Step, list[Var]]] = []
         for step, released in run:
             if self.plan.is_budgeted and batch:
@@ -160,7 +160,7 @@ class Driver:
             ):
                 self._conform(output, strides)
         self.line(f"return [{', '.join(map(self.name, plan.program.outputs))}]")
-        # Unlike a wrapper, a `try` costs nothing until it catches.
+        # A `try` in the generated function costs nothing per call, unlike a wrapper around it.
         locate = self.constant(functools.partial(_locate, self._equation_at))
         handler = ["    except Exception as error:", f"        {locate}(error)", "        raise"]
         source = "\n".join([header, "    try:", *self._lines, *handler])
@@ -182,7 +182,7 @@ def _locate(equation_at: dict[int, Equation], error: Exception) -> None:
 
 
 def add_line(error: Exception, equation: Equation) -> None:
-    """An error from a torch call names the user's line that the call came from. A body names its own."""
+    """Add the user's line to an error from a torch call. An error from a nested program already has its line."""
     if equation.primitive.nests or isinstance(error, FunctraceError):
         return
     if isinstance(error, CheckFailure):

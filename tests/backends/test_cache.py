@@ -104,6 +104,19 @@ def failing(code):
     return fail
 
 
+def test_an_entry_that_another_process_has_open_stays(folder, monkeypatch):
+    """Windows can neither replace nor delete one."""
+    add("key", 9000)
+    monkeypatch.setattr(cache, "_MAX_BYTES", 1000)
+    monkeypatch.setattr(cache, "_room", {})
+    monkeypatch.setattr(os, "replace", failing(errno.EACCES))
+    monkeypatch.setattr(pathlib.Path, "unlink", failing(errno.EACCES))
+    add("key", 9000)
+    assert cache.find("key")
+    with pytest.raises(PermissionError):
+        add("other", 9000)
+
+
 # Permissions do not stop root, and only root can mount, so the file system's answers are mocked.
 UNUSABLE = {
     "Read-only": lambda patch: patch.setattr(tempfile, "TemporaryFile", failing(errno.EROFS)),

@@ -1,6 +1,7 @@
 """The numerics of generated C."""
 
 import os
+import shlex
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import functrace as ft
+from functrace.backends.cpu import host
 from functrace.ir.types import ORDERED
 from tests.support.eager import assert_matches_eager, assert_same
 
@@ -159,13 +161,11 @@ def test_each_kernels_source_compiles_on_its_own(tmp_path):
         ft.grad(lambda x: x.softmax(1).log().sum(0).sin().sum()), torch.randn(90, 40), backend="cpu"
     )
     assert report.kernels
+    compiler = [*shlex.split(os.environ.get("CC") or "cc"), *host.simd().flags]
+    flags = ["-fsyntax-only", "-Werror=implicit-function-declaration", "-Wno-psabi"]
     for kernel in report.kernels:
         (tmp_path / "kernel.c").write_text(kernel.source)
-        subprocess.run(
-            ["cc", "-fsyntax-only", "-Werror=implicit-function-declaration", "-Wno-psabi", "kernel.c"],
-            cwd=tmp_path,
-            check=True,
-        )
+        subprocess.run([*compiler, *flags, "kernel.c"], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize("capability", ["avx2", "default"])

@@ -111,9 +111,16 @@ TABLES = [(table, 1) for table in UNARY.values()] + [(table, 2) for table in BIN
 each_table = pytest.mark.parametrize(("table", "arity"), TABLES, ids=[*UNARY, *BINARY])
 
 
+@pytest.fixture
+def without_onednn():
+    """Eager hands a contiguous `gelu` to oneDNN, whose sign of zero depends on the processor. torch's own does not."""
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        yield
+
+
 @each_table
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_special_values(table, arity, dtype, backend):
+def test_special_values(table, arity, dtype, backend, without_onednn):
     inputs = {name: grid(SPECIAL, arity, dtype) for name in table}
     actual = ft.jit(applied(table))(inputs)
     for name, expected in applied(table)(inputs).items():

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from functrace.backends.c.expression import memory_type
+from functrace.backends.cpu.loop_nest import LoopNest
 from functrace.backends.cpu.transposition import QUAD
 from functrace.backends.cpu.vectorize import Access, access_of, load_access, tile_length
 from functrace.compiler.kernel import Address, Load
-
-if TYPE_CHECKING:
-    from functrace.backends.cpu.loops import Loops
 
 # Prefetching pays for a tensor that does not fit the second-level cache, in rows that do.
 _PREFETCHED_FROM = 2 << 20
@@ -27,7 +24,7 @@ def offset_of(address: Address, extra: Iterable[str] = ()) -> str:
 
 
 class Accesses:
-    def __init__(self, loops: Loops, in_place: bool) -> None:
+    def __init__(self, loops: LoopNest, in_place: bool) -> None:
         self._loops, self._kernel, self._vectors = loops, loops.kernel, loops.vectors
         self._in_place = in_place
         # The element of a table or a tile that stands for each access.
@@ -37,7 +34,7 @@ class Accesses:
     def load(self, load: Load, lanes: int) -> str:
         """An expression of the type in memory."""
         kind, key = load_access(self._kernel, self._vectors, load), (load.buffer, load.address)
-        if kind in (Access.WHOLE, Access.LANES):
+        if kind in (Access.CONTIGUOUS, Access.LANES):
             return self._read(load, lanes, kind)
         if key not in self._staged:
             self._staged[key] = self._table(load) if kind is Access.TABLE else self._loaded_tile(load)
@@ -50,7 +47,7 @@ class Accesses:
         varying = [term for term in terms if self._vectors.axis in self._kernel.dependencies[term[0]]]
         shared = (f"x{arg} * {scale}" for arg, scale in terms if (arg, scale) not in varying)
         offset = offset_of(load.address, shared)
-        if kind is Access.WHOLE:
+        if kind is Access.CONTIGUOUS:
             return f"*(const {type} *)(b{load.buffer} + {offset})"
         places = (
             " + ".join([str(lane * step), *(f"x{arg}[{lane}] * {scale}" for arg, scale in varying)])
@@ -87,10 +84,11 @@ class Accesses:
         self._loops.block_for(self._kernel.outer_axes).items.append(statement)
         return element
 
-    def store(self, buffer: int, address: Address, number: int) -> None:
+    def store(self, buffer: int, address: Address, value: str) -> None:
+        """`value` is an expression of the type in a register."""
         loops, axis, step = self._loops, self._vectors.axis, self._vectors.step(address)
         dtype, lanes = self._kernel.buffers[buffer], loops.lanes_over(address.axes)
-        text = loops.c.stored(loops.value(number, lanes), dtype, lanes)
+        text = loops.c.stored(value, dtype, lanes)
         kind = access_of(self._kernel, self._vectors, address, is_load=False)
         if kind is Access.TILE:
             self._staged[buffer, address], statement = self._tile(buffer, address, "write_columns")
@@ -99,7 +97,7 @@ class Accesses:
             return
         type = loops.library.type(memory_type(dtype, lanes))
         lanewise = " ".join(f"at[{lane * step}] = v[{lane}];" for lane in range(lanes))
-        write = f"*({type} *)at = v;" if kind is Access.WHOLE else lanewise
+        write = f"*({type} *)at = v;" if kind is Access.CONTIGUOUS else lanewise
         if self._in_place and axis is not None and lanes > 1 and self._kernel.sizes[axis] % lanes:
             # The lanes that overlap the previous vector were computed from elements that it has overwritten.
             stale = f"t{axis} * {lanes} - i{axis}"
@@ -112,7 +110,7 @@ class Accesses:
     def prefetches(self) -> Iterator[str]:
         """For one pass over a row: fetching the next row of each large operand, and this row of each result.
 
-        Otherwise memory would rest during the passes that only compute, and the processor during the others.
+        This overlaps memory traffic with the passes that only compute.
         """
         kernel = self._kernel
         loads = ((x.buffer, x.address) for x in kernel.body if isinstance(x, Load) and not x.args)
@@ -136,6 +134,6 @@ class Accesses:
         return None
 
     def write_tiles(self) -> None:
-        """Once the passes over the row have filled them."""
+        """Store the tiles that the passes over the row have filled."""
         while self._unwritten:
             self._loops.line(self._unwritten.pop(0))

@@ -31,7 +31,7 @@ def wants_huge_pages(nbytes: int) -> bool:
     return nbytes >= _HUGE_PAGES_FROM
 
 
-class Windows:
+class ArenaLayout:
     """What one program needs of an arena: its size, and the (type, strides, offset) of each tensor that torch uses."""
 
     def __init__(self, size: int, tensors: Sequence[tuple[TensorType, Strides, int]]) -> None:
@@ -45,18 +45,20 @@ class Arena:
             self._memory = with_huge_pages(torch.empty(size, dtype=torch.uint8, device="cpu"))
         self.size = size
         self.address = self._memory.data_ptr()
-        self._tensors: weakref.WeakKeyDictionary[Windows, list[torch.Tensor]] = weakref.WeakKeyDictionary()
+        self._tensors: weakref.WeakKeyDictionary[ArenaLayout, list[torch.Tensor]] = (
+            weakref.WeakKeyDictionary()
+        )
 
-    def tensors(self, windows: Windows) -> list[torch.Tensor]:
-        if windows not in self._tensors:
+    def tensors(self, layout: ArenaLayout) -> list[torch.Tensor]:
+        if layout not in self._tensors:
             with torch.inference_mode(False):
-                self._tensors[windows] = [
+                self._tensors[layout] = [
                     self._memory[offset : offset + type.nbytes]
                     .view(type.dtype)
                     .as_strided(type.shape, strides)
-                    for type, strides, offset in windows.tensors
+                    for type, strides, offset in layout.tensors
                 ]
-        return self._tensors[windows]
+        return self._tensors[layout]
 
 
 # Arenas that no call is using. Every program shares them, so there are as many as calls have overlapped.

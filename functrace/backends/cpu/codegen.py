@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from functrace.backends import cache
 from functrace.backends.c.expression import memory_type
-from functrace.backends.cpu.loops import Block, Loops
+from functrace.backends.cpu.loop_nest import Block
+from functrace.backends.cpu.loops import Loops
 from functrace.backends.cpu.reductions import BLOCK, Accumulation, RowReduction
 from functrace.backends.cpu.vectorize import cost_of
 from functrace.compiler.kernel import Check, Kernel, Reduce
@@ -27,7 +28,7 @@ class CpuKernel(NamedTuple):
     declarations: dict[str, str]
     functions: str
     imports: dict[str, int]
-    trips: int  # what the range of rows is a range of
+    trips: int  # of the outer loops, which the threads divide among them
     max_threads: int
     work_bytes: int  # for each thread
     combines: bool
@@ -80,7 +81,7 @@ class _Generator:
                 for x in kernel.stores
             ]
         self._tasks += [
-            _Task(store.address.axes, stages[store.value], functools.partial(loops.accesses.store, *store))
+            _Task(store.address.axes, stages[store.value], functools.partial(loops.store, *store))
             for store in kernel.stores
             if store.value not in self.accumulations
         ]
@@ -161,8 +162,8 @@ class _Generator:
                 task.write()
         loops.accesses.write_tiles()
         if len(passes) > 1 or (passes and loops.vector_axis in kernel.outer_axes):
-            dearest = max(passes, key=lambda block: sum(cost_of(kernel.body[n]) for n in block.values))
-            dearest.items += loops.accesses.prefetches()
+            costliest = max(passes, key=lambda block: sum(cost_of(kernel.body[n]) for n in block.values))
+            costliest.items += loops.accesses.prefetches()
 
     def combine_function(self, name: str) -> Block:
         function = Block(f"void {name}(void *const *buffers, i64 threads, char *work, i64 pitch)")

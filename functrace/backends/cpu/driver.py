@@ -16,7 +16,7 @@ from functrace.backends.driver import Driver, Executable, NestedCompiler
 from functrace.compiler.plan import Plan, Step
 from functrace.ir import CPU, Atom, Var
 
-_TINY = 1 << 14
+_TINY_BYTES = 1 << 14
 
 
 class CpuDriver(Driver):
@@ -27,7 +27,7 @@ class CpuDriver(Driver):
         with progress.doing("building", len({kernel.name for kernel in self._native.kernels}), "kernel"):
             self._libraries = load_kernels(self._toolchain, self._native.kernels)
         self._arena = self._native.arena
-        self._windows: dict[Var, int] = {}
+        self._arena_views: dict[Var, int] = {}
 
     def runs_natively(self, step: Step) -> bool:
         return self._native.is_native(step)
@@ -39,11 +39,11 @@ class CpuDriver(Driver):
         return var in self._arena.offsets
 
     def parameters(self) -> list[str]:
-        return ["arena", "windows", *super().parameters()]
+        return ["arena", "views", *super().parameters()]
 
     def name(self, atom: Atom) -> str:
         if isinstance(atom, Var) and atom in self._arena.offsets:
-            return f"windows[{self._windows.setdefault(atom, len(self._windows))}]"
+            return f"views[{self._arena_views.setdefault(atom, len(self._arena_views))}]"
         return super().name(atom)
 
     def destination(self, var: Var) -> str | None:
@@ -59,7 +59,7 @@ class CpuDriver(Driver):
         """An expression for a new tensor in the plan's layout."""
         (shape, dtype, _), strides = var.type, self.plan.places[var].strides
         empty = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=CPU)
-        if var.type.nbytes <= _TINY:  # the quickest way that torch has to allocate
+        if var.type.nbytes <= _TINY_BYTES:  # the quickest way that torch has to allocate
             with torch.inference_mode(False):
                 return f"{self.constant(torch.empty_like)}({self.constant(empty())})"
         if not arena.wants_huge_pages(var.type.nbytes):
@@ -87,14 +87,14 @@ class CpuDriver(Driver):
         size, offsets = self._arena.size, self._arena.offsets
         if not offsets:
             return functools.partial(run, 0, ())
-        windows = arena.Windows(
-            size, [(var.type, self.plan.places[var].strides, offsets[var]) for var in self._windows]
+        layout = arena.ArenaLayout(
+            size, [(var.type, self.plan.places[var].strides, offsets[var]) for var in self._arena_views]
         )
 
         def execute(*operands: Any) -> list[torch.Tensor]:
             memory = arena.acquire(size)
             try:
-                return run(memory.address, windows.tensors and memory.tensors(windows), *operands)
+                return run(memory.address, layout.tensors and memory.tensors(layout), *operands)
             finally:
                 arena.idle.append(memory)
 

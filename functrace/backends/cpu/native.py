@@ -6,18 +6,23 @@ import ctypes
 import functools
 import os
 import struct
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from functrace.backends.cpu import host
 from functrace.backends.cpu.codegen import CpuKernel, joined_source
 from functrace.backends.cpu.toolchain import Toolchain, Unit
 from functrace.backends.driver import reported_error
+from functrace.errors import BackendError
 from functrace.ir import Equation
 
 # Starting the compiler takes about as long as compiling this much source does.
 _SOURCE_PER_PROCESS = 3000
+# As in runtime.c. A positive failure is the number of a check.
+_POOL_FAILED = -3
 
 
 def address_of(library: ctypes.CDLL, name: str) -> int:
@@ -67,7 +72,7 @@ class Steps:
         self.toolchain, self.libraries = toolchain, libraries
         self._runtime = toolchain.runtime
         self._code: list[int] = []
-        # What the steps hold the addresses of.
+        # Objects that must stay alive, because the steps hold their addresses.
         self.referents: list[object] = []
         self.checks: list[Equation] = []
 
@@ -102,17 +107,31 @@ class Steps:
 
 
 @functools.cache
+def _parallel_for() -> int | None:
+    address = host.torch_symbol("torch_parallel_for")
+    if address is None:
+        message = (
+            "functrace cannot find torch_parallel_for in this build of torch, so kernels run on one thread."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return address
+
+
+@functools.cache
 def _entry_points(runtime: ctypes.CDLL) -> tuple[Any, Any]:
     """`ft_run` releases Python's lock itself, so that a long loop can take it back to look for Ctrl-C."""
     names = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
     table = (ctypes.c_void_p * len(names)).in_dll(runtime, "ft_python")
     table[:] = [address_of(ctypes.pythonapi, name) for name in names]
+    ctypes.c_void_p.in_dll(runtime, "ft_parallel_for").value = _parallel_for()
     with_lock = ctypes.PyDLL("", handle=runtime._handle)
     with_lock.ft_last_failure.restype = ctypes.POINTER(_Failure)
     return with_lock.ft_run, with_lock.ft_last_failure
 
 
 def _error(failure: _Failure, checks: Sequence[Equation]) -> Exception:
+    if failure.check == _POOL_FAILED:
+        return BackendError("torch could not run a kernel on its threads.")
     if failure.check < 0:
         return MemoryError("functrace could not allocate a kernel's working memory")
     return reported_error(checks[failure.check - 1], failure.whole, failure.real)

@@ -21,7 +21,9 @@ from functrace.ir.strides import Strides
 
 # The most memory that the references can keep from being freed.
 _CAPACITY = (
-    min(1 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16) if os.name == "posix" else 0
+    min(1 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16)
+    if hasattr(os, "sysconf")
+    else 0
 )
 
 
@@ -35,7 +37,7 @@ class _Block(NamedTuple):
         return _Block(tensor.untyped_storage(), tensor.data_ptr(), tensor.nbytes)
 
     def is_dropped(self) -> bool:
-        """The count in Python is of this tuple's reference and of the argument."""
+        """Python's count is then 2: this tuple's reference, and the argument of `getrefcount`."""
         return torch._C._storage_Use_Count(self.storage._cdata) == 1 and sys.getrefcount(self.storage) == 2
 
     def fits(self, nbytes: int) -> bool:
@@ -80,7 +82,7 @@ class _Recycler:
             if spare:
                 tensor = torch.empty(0, dtype=type.dtype, device=CPU)
                 return tensor.set_(spare.storage, 0, type.shape, strides)
-            # Free what is of no use first, so that the new block does not add to it.
+            # Free the dropped blocks first, so that the new one does not raise the peak.
             self._blocks = collections.deque([block for block in self._blocks if not block.is_dropped()])
             tensor = with_huge_pages(torch.empty_strided(type.shape, strides, dtype=type.dtype, device=CPU))
             if type.nbytes <= _CAPACITY and _can_count_references():

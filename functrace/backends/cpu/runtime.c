@@ -4,6 +4,7 @@
 // arguments, each a slot number and a byte offset from that slot's address. Slot 0 holds 0, so it passes
 // plain numbers. native.py writes these lists. Build with -fno-strict-aliasing.
 
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -13,10 +14,14 @@ typedef struct { i64 check, whole; double real; } Failure;
 typedef struct { i64 threads, unpolled; void *python_thread; Failure failure; } Context;
 typedef void Step(char **arguments, Context *context);
 
-enum { OUT_OF_MEMORY = -1, INTERRUPTED = -2, STACK_WORK = 32768, WORK_PER_POLL = 1 << 26 };
+enum { OUT_OF_MEMORY = -1, INTERRUPTED = -2, POOL_FAILED = -3, STACK_WORK = 32768, WORK_PER_POLL = 1 << 26 };
 
 // Python's PyEval_SaveThread, PyEval_RestoreThread and PyErr_CheckSignals, filled in by native.py.
 struct { void *(*release)(void); void (*acquire)(void *); int (*check_signals)(void); } ft_python;
+
+// torch_parallel_for of torch's stable C interface, filled in by native.py, or null if torch lacks it. Going
+// through torch, and not -fopenmp, shares its threads whichever compiler built this file.
+int32_t (*ft_parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*)(int64_t, int64_t, void *), void *);
 
 // Runs Python's signal handlers now and then. One that raises leaves its exception set for the caller.
 static void poll_signals(Context *context, i64 work) {
@@ -27,12 +32,12 @@ static void poll_signals(Context *context, i64 work) {
   context->python_thread = ft_python.release();
 }
 
-// OpenMP's threads do not survive a fork, and a child would wait for them for ever.
+// The pool's threads do not survive a fork, and a child would wait for them for ever.
 static int can_use_pool(void) {
   static _Atomic pid_t owner;
   const pid_t self = getpid();
   if (!owner) owner = self;
-  return owner == self;
+  return ft_parallel_for && owner == self;
 }
 
 static void run_steps(const i64 *code, char *const *slots, Context *context) {
@@ -67,7 +72,18 @@ typedef struct {
   void *buffers[];
 } Launch;
 
-// Rows are dealt out in equal runs and combined in order, so results repeat for a given thread count.
+typedef struct { const Launch *launch; i64 threads; char *work; Failure *failures; } Shares;
+
+static void run_shares(int64_t begin, int64_t end, void *argument) {
+  const Shares *shares = argument;
+  const Launch *launch = shares->launch;
+  for (i64 i = begin; i < end; i++)
+    launch->rows(launch->buffers, launch->trips * i / shares->threads, launch->trips * (i + 1) / shares->threads,
+                 shares->work + i * launch->work_bytes, shares->failures + i);
+}
+
+// Each thread gets an equal share of the rows, and shares are combined in order, so results repeat for a given
+// thread count.
 void ft_launch(char **arguments, Context *context) {
   const Launch *launch = (const Launch *)arguments;
   i64 threads = context->threads < launch->max_threads ? context->threads : launch->max_threads;
@@ -80,14 +96,10 @@ void ft_launch(char **arguments, Context *context) {
   }
   Failure failures[threads];
   for (i64 thread = 0; thread < threads; thread++) failures[thread] = (Failure){0, 0, 0};
-  if (threads <= 1) {
-    launch->rows(launch->buffers, 0, launch->trips, work, failures);
-  } else {
-#pragma omp parallel for num_threads(can_use_pool() ? context->threads : 1) schedule(static, 1)
-    for (i64 thread = 0; thread < threads; thread++)
-      launch->rows(launch->buffers, launch->trips * thread / threads, launch->trips * (thread + 1) / threads,
-                   work + thread * pitch, failures + thread);
-  }
+  Shares shares = {launch, threads, work, failures};
+  if (threads <= 1) launch->rows(launch->buffers, 0, launch->trips, work, failures);
+  else if (!can_use_pool()) run_shares(0, threads, &shares);
+  else if (ft_parallel_for(0, threads, 1, run_shares, &shares)) context->failure.check = POOL_FAILED;
   for (i64 thread = threads - 1; thread >= 0; thread--)
     if (failures[thread].check) {
       context->failure = failures[thread];

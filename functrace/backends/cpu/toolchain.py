@@ -43,7 +43,6 @@ class Unit(NamedTuple):
 
     source: str
     keys: Sequence[str]
-    flags: tuple[str, ...] = ()
 
 
 @contextlib.contextmanager
@@ -80,7 +79,7 @@ class Toolchain:
     def __init__(self, command: Sequence[str]) -> None:
         self._command = (*command, *_FLAGS, *host.simd().flags)
         status = os.stat(command[0])
-        # The file stands for the compiler's version: a warm cache then needs no process to be started.
+        # The executable's size and date identify its version, so a warm cache starts no process.
         self._identity = repr(
             (self._command, os.path.realpath(command[0]), status.st_size, status.st_mtime_ns)
         )
@@ -103,13 +102,7 @@ class Toolchain:
         keys = [self.key(source)]
         if library := self.load(keys[0], "ft_run"):
             return library
-        try:
-            # This binds to the OpenMP library that torch has loaded, so there is one pool of threads.
-            return self.build([Unit(source, keys, ("-fopenmp",))])[0]
-        except BackendError as error:
-            if isinstance(error.__cause__, subprocess.TimeoutExpired):
-                raise
-            return self.build([Unit(source, keys)])[0]
+        return self.build([Unit(source, keys)])[0]
 
     def build(self, units: Sequence[Unit]) -> list[ctypes.CDLL]:
         """Compile the units side by side, cache them, and load them."""
@@ -120,7 +113,7 @@ class Toolchain:
                 for unit, file in zip(units, files, strict=True):
                     source = file.with_suffix(".c")
                     source.write_text(unit.source)
-                    command = [*self._command, *unit.flags, str(source), "-o", str(file), "-lm"]
+                    command = [*self._command, str(source), "-o", str(file), "-lm"]
                     processes.append(running.enter_context(_running(command)))
                 return [self._finish(*job) for job in zip(processes, units, files, strict=True)]
         except subprocess.TimeoutExpired as error:
@@ -144,6 +137,8 @@ class Toolchain:
 
 @functools.cache
 def _toolchain(configured: str | None, path: str | None) -> Toolchain | BackendError:
+    if not hasattr(os, "killpg"):
+        return BackendError("The cpu backend needs a POSIX system, such as Linux, macOS or WSL.")
     try:
         commands = [shlex.split(configured)] if configured else [["cc"], ["gcc"], ["clang"]]
     except ValueError as error:

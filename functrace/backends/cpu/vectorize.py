@@ -39,7 +39,7 @@ class Vectors(NamedTuple):
 
 
 class Access(enum.Enum):
-    WHOLE = "a scalar, or neighbouring elements"
+    CONTIGUOUS = "a scalar, or neighbouring elements"
     TABLE = "vectors of a small operand, gathered once before the loops"
     TILE = "vectors that run across short rows, transposed once for all passes over them"
     LANES = "an element at a time"
@@ -64,7 +64,7 @@ def tile_length(kernel: Kernel, address: Address) -> int:
 def access_of(kernel: Kernel, vectors: Vectors, address: Address, is_load: bool) -> Access:
     """For an address that does not depend on data."""
     if vectors.step(address) in (0, 1):
-        return Access.WHOLE
+        return Access.CONTIGUOUS
     trips = [vectors.trips(kernel, axis) for axis in range(len(kernel.sizes))]
     count = math.prod(trips[axis] for axis in address.axes)
     if is_load and count <= _MAX_TABLE and count * _MIN_TABLE_READS <= math.prod(trips):
@@ -77,7 +77,7 @@ def load_access(kernel: Kernel, vectors: Vectors, load: Load) -> Access:
     if not load.args:
         return access_of(kernel, vectors, load.address, is_load=True)
     varies = any(vectors.axis in kernel.dependencies[arg] for arg in load.args)
-    return Access.LANES if varies or vectors.step(load.address) not in (0, 1) else Access.WHOLE
+    return Access.LANES if varies or vectors.step(load.address) not in (0, 1) else Access.CONTIGUOUS
 
 
 def _lanes(kernel: Kernel, axis: int) -> int:
@@ -105,19 +105,19 @@ def _cost(kernel: Kernel, vectors: Vectors) -> float:
             return math.prod(trips[: kernel.outer]) if axes else 1
         return math.prod(trips)
 
-    def moving(address: Address, axes: frozenset[int], access: Access) -> float:
+    def access_cost(address: Address, axes: frozenset[int], access: Access) -> float:
         if access is Access.TILE:
             columns = math.prod(trips[: kernel.outer]) * tile_length(kernel, address)
             return runs(axes) + columns * lanes * _TILE_COST
         return runs(axes) * (lanes if access is Access.LANES else 1)
 
     total = sum(
-        2 * moving(address, address.axes, access_of(kernel, vectors, address, is_load=False))
+        2 * access_cost(address, address.axes, access_of(kernel, vectors, address, is_load=False))
         for _, address, _ in kernel.stores
     )
     for value, axes in zip(kernel.body, kernel.dependencies, strict=True):
         if isinstance(value, Load):
-            total += moving(value.address, axes, load_access(kernel, vectors, value))
+            total += access_cost(value.address, axes, load_access(kernel, vectors, value))
         elif kernel.reduces_row(value):
             total += math.prod(trips) + runs(axes) * _HORIZONTAL_COST * (axis in kernel.inner_axes)
         elif kernel.accumulates(value):

@@ -77,7 +77,7 @@ class CudaDriver(Driver):
         launcher = Launcher(gpu, stages.kernels, lambda: stages_of(launch, gpu.properties, False).kernels)
         self.line(f"{self.constant(launcher)}({', '.join(operands)})")
 
-    def _results_at_risk(self) -> dict[Failures, list[int]]:
+    def _checked_results(self) -> dict[Failures, list[int]]:
         """For each device with checks, the positions of the float results that depend on one."""
         program = self.plan.program
         checked = [x for e in program.equations if Effect.CHECK in e.effects for x in e.outputs]
@@ -92,9 +92,12 @@ class CudaDriver(Driver):
         }
 
     def build(self) -> Executable:
-        run, at_risk = super().build(), self._results_at_risk()
+        run, checked_results = super().build(), self._checked_results()
         unknown = [
-            i for positions in at_risk.values() for i in positions if self.plan.result_strides[i] is None
+            i
+            for positions in checked_results.values()
+            for i in positions
+            if self.plan.result_strides[i] is None
         ]
 
         def execute(*operands: torch.Tensor) -> list[torch.Tensor]:
@@ -103,7 +106,7 @@ class CudaDriver(Driver):
             for position in unknown:
                 if not is_dense(tuple(results[position].shape), results[position].stride()):
                     results[position] = results[position].contiguous()
-            for failures, positions in at_risk.items():
+            for failures, positions in checked_results.items():
                 failures.poison([results[position] for position in positions])
                 if is_debugging():
                     failures.wait()

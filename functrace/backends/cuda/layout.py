@@ -1,4 +1,4 @@
-"""Dealing a kernel's elements out to blocks and threads.
+"""Assigning a kernel's elements to blocks and threads.
 
 A block has `slots` rows at a time, and `lanes` threads for each. The grid has `splits` blocks side by side
 on the same rows, and `groups` of those. A thread makes `turns` turns over rows, and in each pass over a
@@ -17,7 +17,7 @@ from functrace.compiler.kernel import Kernel, Load, Position
 
 WARP = 32
 _BLOCK, _MAX_BLOCK, _MAX_GRID = 256, 1024, 2**31 - 1
-# Of the 64 registers that each thread of the largest block has, those for the row.
+# A thread of the largest block has 64 registers. This many may hold its part of the row.
 _ROW_REGISTERS = 32
 # Enough elements for a thread to keep memory busy, and to repay its share of a reduction.
 _ELEMENTS = 8
@@ -177,7 +177,7 @@ class _Planner:
         if not self.held.columns:
             return max(1, min(tiles, _WAVES * resident // splits))
         # Each group writes a whole row of partial results. So there are only as many as can run at once with
-        # 64 registers for each thread, and each has several rows to show for it.
+        # 64 registers for each thread, and each handles several rows.
         return max(1, min(_ceil(tiles, _ELEMENTS), resident // 2 // splits))
 
 

@@ -37,7 +37,7 @@ class Loops:
         self._depth = 1
         # The bytes that each buffer must be aligned to, where that is more than an element's.
         self.alignments: dict[int, int] = {}
-        # What must hold for the current element to count.
+        # The conditions under which the current element is in bounds.
         self._conditions: list[str] = []
         # The text of each value that is in scope.
         self.names: dict[int, str] = {}
@@ -65,7 +65,7 @@ class Loops:
             yield
 
     def when(self, statement: str, *conditions: str) -> None:
-        """A statement with an effect."""
+        """Write a statement with a side effect, guarded by `conditions` and by the element being in bounds."""
         tests = " && ".join(filter(None, (*self._conditions, *conditions)))
         self.line(f"if ({tests}) {statement}" if tests else statement)
 
@@ -126,7 +126,7 @@ class Loops:
 
     @contextmanager
     def over_row(self) -> Iterator[None]:
-        """One pass."""
+        """The loop of one pass over the row."""
         layout, names = self.layout, dict(self.names)
         each = layout.splits * layout.lanes
         with self.loop("trip", layout.trips, _UNROLL if layout.rows is Rows.STREAMED else None):

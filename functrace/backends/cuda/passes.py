@@ -14,7 +14,7 @@ from functrace.ir.types import HALF
 
 
 class Rows(enum.Enum):
-    """How a later pass gets at the row."""
+    """How a later pass reads the row."""
 
     STREAMED = "reads it again"
     HELD = "finds it in registers"
