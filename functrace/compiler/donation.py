@@ -11,12 +11,14 @@ from functrace.ir import Atom, Var
 
 
 def _can_overwrite(launch: Launch, source: Var, result: Var) -> bool:
-    """Whether the kernel reads each element of `source` only to compute the same element of `result`."""
+    """Whether each element of `source` is loaded only by the iteration that stores that element of `result`."""
     kernel, buffers = launch.kernel, launch.reads + launch.writes
     (target,) = (store.address for store in kernel.stores if buffers[store.buffer] is result)
+    # Along an axis that the address ignores, other iterations, and so other threads, load the same element.
+    is_private = len(target.axes) == len(kernel.sizes)
     loads = (value for value in kernel.body if isinstance(value, Load) and buffers[value.buffer] is source)
     in_step = all(load.address == target and not load.args for load in loads)
-    return kernel.schedule == "pointwise" and not launch.checks and in_step
+    return kernel.schedule == "pointwise" and not launch.checks and is_private and in_step
 
 
 def reused_arguments(plan: Plan, donated: Iterable[int]) -> dict[Var, Var]:
