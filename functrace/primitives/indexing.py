@@ -12,10 +12,13 @@ import torch
 from functrace import primitives as p
 from functrace.ir import Atom, Equation, Fusion, Primitive, Shape, TensorType, zeros
 from functrace.ir.primitive import Combiner
-from functrace.ir.types import ALL, require
+from functrace.ir.types import ALL, HALF, require
 from functrace.primitives.reduction import reduced_type, reduction
 from functrace.primitives.rules import Batching, Tangent, leading_batch, linear_jvp, next_axis
 from functrace.primitives.tiling import Factor, other_dims, tile_kept_dims
+
+# With this many rows in a table for each update, sorting the updates costs less than a pass over the table.
+_SPARSE = 64
 
 iota_p = Primitive(
     "iota",
@@ -106,6 +109,16 @@ def _last_written(rows: torch.Tensor, position: torch.Tensor, size: int) -> torc
     return rows if torch.equal(last, order) else rows[last]
 
 
+def _add_half_rows(table: torch.Tensor, position: torch.Tensor, rows: torch.Tensor) -> None:
+    """index_add_ may round after each term. scatter_add_ sums in float32, but may widen the whole table to do so."""
+    if len(table) > _SPARSE * len(rows) > 0:
+        touched, position = position.unique(return_inverse=True)
+        _add_half_rows(block := table[touched], position, rows)
+        table[touched] = block
+    else:
+        table.scatter_add_(0, position.reshape(len(rows), *[1] * (rows.ndim - 1)).expand(rows.shape), rows)
+
+
 def _scatter(name: str, accumulate: bool) -> Primitive:
     def run_into(
         x: torch.Tensor, updates: torch.Tensor, *indices: torch.Tensor, out: torch.Tensor
@@ -120,10 +133,12 @@ def _scatter(name: str, accumulate: bool) -> Primitive:
         for index, size in zip(flat[1:], x.shape[1:], strict=False):
             position = position * size + index
         table = out.view(-1, *rows.shape[1:])
-        if accumulate:
-            table.index_add_(0, position, rows)
-        else:
+        if not accumulate:
             table.index_put_((position,), _last_written(rows, position, len(table)))
+        elif out.dtype in HALF:
+            _add_half_rows(table, position, rows)
+        else:
+            table.index_add_(0, position, rows)
         return out
 
     def transpose(ct: Atom, operands: Sequence[Atom]) -> list[Tangent]:
@@ -134,6 +149,13 @@ def _scatter(name: str, accumulate: bool) -> Primitive:
         indices = _with_batch_index(batching, operands[2:], batched[2:])
         return primitive(*batching.lift_all(operands[:2], batched[:2]), *indices)
 
+    def scratch(equation: Equation, _: object) -> int:
+        """Single half-precision elements are summed in a float32 copy of the result, or of the part that they reach."""
+        x, updates, *indices = equation.operands
+        if not accumulate or x.dtype not in HALF or len(indices) < x.ndim:
+            return 0
+        return 2 * min(x.type.nbytes, _SPARSE * updates.type.nbytes)
+
     primitive = Primitive(
         name,
         _infer_scatter,
@@ -142,6 +164,7 @@ def _scatter(name: str, accumulate: bool) -> Primitive:
         transpose=transpose,
         batch=batch,
         run_into=run_into,
+        scratch=scratch,
     )
     return primitive
 

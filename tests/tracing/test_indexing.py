@@ -259,3 +259,42 @@ def test_zero_dim_indices_and_masked_assignments_batch(backend):
 def test_the_last_of_a_few_writes_to_a_long_tensor_wins(backend):
     index, values = torch.tensor([900, 5, 900]), torch.tensor([1.0, 2.0, 3.0])
     assert_matches_eager(lambda x: x.index_put((index,), values), torch.zeros(1000), grad=False)
+
+
+def at_zero(x):
+    return torch.zeros(x.shape, dtype=torch.long)
+
+
+def column(x):
+    return at_zero(x[:, 0])
+
+
+ACCUMULATING = {
+    "scatter_add": lambda x: torch.zeros_like(x).scatter_add(0, at_zero(x), x),
+    "index_add": lambda x: torch.zeros_like(x).index_add(0, column(x), x),
+    "index_add to a vector": lambda x: x.new_zeros(2).index_add(0, column(x), x[:, 0]),
+    "index_add to a long vector": lambda x: x.new_ones(200_000).index_add(0, column(x) + 7, x[:, 0]),
+    "index_put": lambda x: torch.zeros_like(x).index_put((column(x),), x, accumulate=True),
+    "put": lambda x: x.new_zeros(2).put(at_zero(x), x / 64, accumulate=True),
+    "sum": lambda x: x.scatter_reduce(0, at_zero(x), x, "sum", include_self=False),
+    "mean": lambda x: x.scatter_reduce(0, at_zero(x), x * 64, "mean", include_self=False),
+    "tied maxima": lambda x: torch.zeros_like(x).scatter_reduce(0, at_zero(x), x - x.detach() + 1, "amax"),
+    "gather": lambda x: x.gather(0, at_zero(x)),
+    "index_select": lambda x: x.index_select(0, column(x)),
+    "take": lambda x: x.take(column(x)),
+    "subscripts": lambda x: x[column(x), column(x)],
+    "embedding": lambda x: F.embedding(column(x), x),
+    "embedding by frequency": lambda x: F.embedding(column(x), x, scale_grad_by_freq=True),
+    "max pooling": lambda x: F.adaptive_max_pool2d(x[None, :1, :1], 64),
+}
+
+
+@pytest.mark.parametrize("name", ACCUMULATING)
+@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 1), (torch.bfloat16, 20), (torch.float16, 3)])
+def test_many_half_precision_terms_in_one_place_are_rounded_once(name, dtype, width):
+    f, x = ACCUMULATING[name], (torch.rand(3001, width) + 0.5).to(dtype)
+    y, pullback = ft.vjp(f, x)
+    exact, exact_pullback = torch.func.vjp(f, x.double())
+    results = [y, *pullback(torch.ones_like(y))]
+    expected = [exact, *exact_pullback(torch.ones_like(exact))]
+    assert_same([z.double() for z in results], expected, rtol=torch.finfo(dtype).eps, atol=0)

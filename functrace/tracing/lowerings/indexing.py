@@ -44,9 +44,9 @@ def _embedding(
     counted = rows
     if scale_grad_by_freq:
         counts = p.scatter_add(zeros(index.type.with_shape(weight.shape[:1])), Literal(1, index.type), index)
-        counted = rows / p.broadcast_along(
-            p.convert(p.gather(counts, index), rows.dtype), rows.shape, [index.ndim]
-        )
+        wide = widened(rows)
+        times = p.broadcast_along(p.convert(p.gather(counts, index), wide.dtype), rows.shape, [index.ndim])
+        counted = p.convert(wide / times, rows.dtype)
     if padding_idx >= 0:
         counted = p.where(p.broadcast_along(p.eq(index, padding_idx), rows.shape, [index.ndim]), 0, counted)
     return p.reroute(rows, counted, reverse_only=True)
@@ -197,8 +197,10 @@ def _scatter_extremum(
     if x.dtype not in INEXACT:
         return p.reshape(result, x.shape)
     own, given = p.eq(rows, result), p.eq(updates, p.gather(result, *places))
-    ties = p.scatter_add(p.convert(own, x.dtype), p.convert(given, x.dtype), *places)
-    shares = p.scatter_add(p.where(own, start, 0), p.where(given, updates, 0), *places) / p.maximum(ties, 1)
+    start, updates = widened(start), widened(updates)
+    ties = p.scatter_add(p.convert(own, start.dtype), p.convert(given, start.dtype), *places)
+    total = p.scatter_add(p.where(own, start, 0), p.where(given, updates, 0), *places)
+    shares = p.convert(total / p.maximum(ties, 1), x.dtype)
     return p.reshape(p.reroute(result, shares), x.shape)
 
 
@@ -215,12 +217,14 @@ def _scatter_reduce(
         )
     require(reduce in ("sum", "mean"), "unknown reduction {}", reduce)
     start = x if include_self else _scatter(x, dim, index, zeros(source.type))
-    total = _scatter_add(start, dim, index, source)
     if reduce == "sum":
-        return total
-    counts = _scatter_add(Literal(include_self, x.type), dim, index, Literal(1, source.type))
+        return _scatter_add(start, dim, index, source)
+    # In a half type, the total or the count could overflow where their quotient does not.
+    start, source = widened(start), widened(source)
+    total = _scatter_add(start, dim, index, source)
+    counts = _scatter_add(Literal(include_self, start.type), dim, index, Literal(1, source.type))
     counts = p.where(p.eq(counts, 0), 1, counts)
-    return total / counts if x.dtype in INEXACT else p.floor_divide(total, counts)
+    return p.convert(total / counts, x.dtype) if x.dtype in INEXACT else p.floor_divide(total, counts)
 
 
 @lowers("take")
