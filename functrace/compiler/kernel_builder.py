@@ -197,7 +197,7 @@ def _memory_order(axes: list[Axis], accesses: Sequence[Affine]) -> list[Axis]:
 
 
 def _choose_outer(choices: list[Axes], order: list[Axis]) -> Axes:
-    """With a choice, a reduction can run down each row, or add whole rows up: whichever follows memory."""
+    """A reduction may run along each row or accumulate across rows. Choose the one that follows memory."""
     if len(choices) == 1:
         return choices[0]
     kept, reduced = choices

@@ -15,19 +15,19 @@ from functrace.ir.checker import checked
 from functrace.transforms.linearize import Linearized, join_halves
 
 # Below this, a residual costs less than finding the cut does.
-_WORTH_A_CUT = 1 << 16
+_MIN_BYTES_TO_CUT = 1 << 16
 
 
-def _stored(early: Sequence[Equation], late: Sequence[Equation]) -> set[Atom]:
+def _stored(forward: Sequence[Equation], backward: Sequence[Equation]) -> set[Atom]:
     """The values that will be in memory whatever the cut: operands of torch calls, and those that outlive one."""
     stored: set[Atom] = set()
-    stretch: dict[Atom, int] = {}
+    calls_before: dict[Atom, int] = {}
     calls = 0
-    for equation in early:
-        stored.update(x for x in equation.operands if stretch.get(x, calls) != calls)
+    for equation in forward:
+        stored.update(x for x in equation.operands if calls_before.get(x, calls) != calls)
         calls += not is_expected_to_fuse(equation)
-        stretch.update(dict.fromkeys(equation.outputs, calls))
-    for equation in reversed([*early, *late]):
+        calls_before.update(dict.fromkeys(equation.outputs, calls))
+    for equation in reversed([*forward, *backward]):
         if not is_expected_to_fuse(equation) or (
             is_free(equation) and not stored.isdisjoint(equation.outputs)
         ):
@@ -35,16 +35,18 @@ def _stored(early: Sequence[Equation], late: Sequence[Equation]) -> set[Atom]:
     return stored
 
 
-def _to_recompute(early: Sequence[Equation], late: Sequence[Equation], needed: Iterable[Var]) -> set[Atom]:
-    stored = _stored(early, late)
+def _to_recompute(
+    forward: Sequence[Equation], backward: Sequence[Equation], needed: Iterable[Var]
+) -> set[Atom]:
+    stored = _stored(forward, backward)
     cheap = {
         output: equation
-        for equation in early
+        for equation in forward
         if is_pointwise(equation) and (is_free(equation) or stored.isdisjoint(equation.outputs))
         for output in equation.outputs
     }
     sinks = dict.fromkeys(needed)
-    if all(var.type.nbytes < _WORTH_A_CUT or var not in cheap for var in sinks):
+    if all(var.type.nbytes < _MIN_BYTES_TO_CUT or var not in cheap for var in sinks):
         return set()
     import networkx  # takes a tenth of a second, which small programs are spared
 
@@ -96,11 +98,11 @@ def _beyond_the_cut(nodes: tuple[tuple[int, tuple[int, ...] | None, bool], ...])
 
 
 class _Copier:
-    """Gives late equations their own copies of the recomputed values, each made just before its first use."""
+    """Gives backward equations their own copies of the recomputed values, each made just before its first use."""
 
-    def __init__(self, early: Sequence[Equation], recomputed: set[Atom]) -> None:
+    def __init__(self, forward: Sequence[Equation], recomputed: set[Atom]) -> None:
         self._producers = {
-            x: (position, e) for position, e in enumerate(early) for x in e.outputs if x in recomputed
+            x: (position, e) for position, e in enumerate(forward) for x in e.outputs if x in recomputed
         }
         self._copies: dict[Atom, Var] = {}
 
@@ -131,15 +133,15 @@ class _Copier:
 
 def recompute_in_backward(program: Program) -> Program:
     """For a simplified program that holds both halves of a gradient. Simplifying it again would undo this."""
-    early = [equation for equation in program.equations if not equation.origin.backward]
-    late = [equation for equation in program.equations if equation.origin.backward]
-    known = {*program.inputs, *(var for equation in early for var in equation.outputs)}
+    forward = [equation for equation in program.equations if not equation.origin.backward]
+    backward = [equation for equation in program.equations if equation.origin.backward]
+    known = {*program.inputs, *(var for equation in forward for var in equation.outputs)}
     recomputed = _to_recompute(
-        early, late, (var for equation in late for var in equation.variables if var in known)
+        forward, backward, (var for equation in backward for var in equation.variables if var in known)
     )
     if not recomputed:
         return program
-    copier = _Copier(early, recomputed)
+    copier = _Copier(forward, recomputed)
     equations = [
         new for e in program.equations for new in (copier.rewritten(e) if e.origin.backward else [e])
     ]

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention on torch's fused CPU kernels, and the same in matrix products.
+"""Scaled dot-product attention on torch's fused CPU kernels, and the same in matmuls.
 
 Operands are [batch, heads, positions, features], then an optional additive mask that may have size 1 in any
 dimension. Keys and values may have fewer heads than queries. The kernels serve values and first gradients.
@@ -136,7 +136,7 @@ def _infer(q: TensorType, k: TensorType, v: TensorType, *mask: TensorType, **_: 
 
 
 def _by_position(types: Sequence[TensorType]) -> list[Strides]:
-    """Heads lie inside positions, as they do in the projections on either side of attention."""
+    """In memory the positions come before the heads, as they do in the projections on either side of attention."""
     return [dense_strides(x.shape, (0, 2, 1, 3)[: x.ndim]) for x in types]
 
 

@@ -109,7 +109,7 @@ def _batch(
 
 
 def _rows_first(values: Sequence[Atom], batched: Sequence[bool], has_rows: bool) -> list[Atom]:
-    """Swaps the batch with the rows, which also undoes itself."""
+    """Swaps the batch dimension with that of the ranks. It is its own inverse."""
     return [p.move_axis(x, 0, 1) if flag and has_rows else x for x, flag in zip(values, batched, strict=True)]
 
 

@@ -1,4 +1,4 @@
-"""The matrix product."""
+"""Matrix multiplication."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _transpose(ct: Atom, operands: Sequence[Atom]) -> list[Tangent]:
 
 
 def _fold_into_rows(a: Atom, b: Atom) -> Atom:
-    """A batch of left operands against one right operand, as a single taller product."""
+    """A batch of left operands against one right operand, as a single taller matmul."""
     rows = p.move_axis(a, 0, -3)
     *stack, size, height, inner = rows.shape
     product = p.reshape(rows, (*stack, size * height, inner)) @ b

@@ -122,7 +122,7 @@ def _run_redraw(state: torch.Tensor, *operands: torch.Tensor, arguments: tuple, 
     type = params["type"]
     state = state.clone(memory_format=torch.contiguous_format)
     if type.device.type == "cpu":
-        # A branch that was not taken saves zeros. Only here are they no state: on a GPU they are seed 0.
+        # A branch that was not taken saves zeros, which the CPU's generator refuses. On a GPU they mean seed 0.
         if not state.any():
             return torch.zeros(type.shape, dtype=type.dtype, device=type.device)
         return _run(*operands, arguments=(torch.Generator().set_state(state), *arguments[1:]), **params)

@@ -15,7 +15,7 @@ def emit_in_chunks(
     program: Program, operands: Sequence[Atom], batching: Batching, chunk_size: int | None
 ) -> list[Atom]:
     """`emit_batched`, as a loop over whole chunks followed by the examples that are left."""
-    # Each chunk would draw anew what all examples must share.
+    # All examples must share one draw, but each chunk would make its own.
     shares_draws = batching.randomness == "same" and Effect.RANDOM in program.effects
     if chunk_size is None or chunk_size >= batching.size or shares_draws:
         return emit_batched(program, operands, batching)
@@ -28,7 +28,7 @@ def emit_in_chunks(
         p.reshape(p.slice(x, 0, 0, whole), (count, chunk_size, *x.shape[1:]))
         for x in select(operands, batched)
     ]
-    # Results that are the same for every chunk ride in the carries, so that they are not stacked.
+    # Results that are the same for every chunk are passed in the carries, so that they are not stacked.
     shared = [zeros(type) for type in reject(program.output_types, step.flags)]
 
     def emit(fixed: list[Atom], _: list[Atom], rows: list[Atom]) -> list[Atom]:

@@ -55,11 +55,11 @@ def where_rows(mask: Atom, x: Atom, y: Atom) -> Atom:
     return p.where(p.broadcast_in_dim(p.to_device(mask, x.device), x.shape, (0,)), x, y)
 
 
-def with_stand_ins(mask: Atom, operands: Sequence[Atom], batched: Sequence[bool]) -> list[Atom]:
+def with_safe_rows(mask: Atom, operands: Sequence[Atom], batched: Sequence[bool]) -> list[Atom]:
     """`operands`, in which each example outside `mask` is a constant copy of the first one inside it.
 
     A body that runs on these meets only values that it would meet in a Python loop. So the examples that
-    should skip it fail no check, loop no longer, and multiply their zero cotangents by nothing infinite.
+    should skip it cannot fail a check, loop forever, or multiply their zero cotangents by an infinity.
     """
     first = p.argmax(mask, axis=0)
 
@@ -82,7 +82,7 @@ def _run_where(
     def emit(skipped: int, masks: list[Atom], inputs: list[Atom]) -> list[Atom]:
         if skipped:
             return blanks
-        inputs = with_stand_ins(masks[0], inputs, batched)
+        inputs = with_safe_rows(masks[0], inputs, batched)
         return apply_masked(body, masks[0], inputs, batched, batching, everything)
 
     return emit_cond(p.max(mask, (0,)), emit, [mask], operands) if batching.size else blanks

@@ -87,7 +87,8 @@ class JvpDerivative:
         leading = call.leading_inputs(program)
         seeds = program.inputs[len(leading) :]
         if call.split and not dependents(program.equations, seeds).isdisjoint(program.outputs[:count]):
-            # A loop in the rule makes both at once. The rule is linear, so it equals its own derivative.
+            # A loop in the rule computes results and tangents together. Differentiating the rule splits them,
+            # and changes nothing else, since the rule is linear.
             point = [*leading, *(zeros(seed.type) for seed in seeds)]
             direction = [*[None] * len(leading), *call.tangents]
             outputs, tangents = push_forward(program, point, direction, call.reverse, split=True)

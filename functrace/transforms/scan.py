@@ -207,8 +207,8 @@ def _split_jvp(
     unchanging = set(invariant.outputs)
     hoisted = [var for var in residuals if var in unchanging]
     varying = [var for var in residuals if var not in unchanging]
-    at_hand = {*rows, *outputs[carries:]}
-    saved = [var for var in varying if var not in at_hand]
+    already_stacked = {*rows, *outputs[carries:]}
+    saved = [var for var in varying if var not in already_stacked]
     results = scan(primal.pruned(outputs + saved), fixed, state, xs, length, reverse)
     stacks = dict(zip([*(outputs + saved)[carries:], *rows], [*results[carries:], *xs], strict=True))
     kept = nested.inline_here(invariant.pruned(hoisted), fixed) if hoisted else []
@@ -225,7 +225,7 @@ def _split_jvp(
     linear = build_body([*map(types_of, (kept, d_fixed, d_state, varying)), rows_of(d_xs)], emit)
     xs = [stacks[var] for var in varying]
     d_results: Sequence[Tangent]
-    if transposing:  # the cotangents of absent tangents go nowhere
+    if transposing:  # no gates are needed: the cotangents of symbolic zeros are dropped
         d_results = scan(linear, kept + d_fixed, d_state, xs + d_xs, length, reverse)
     else:
         groups = [(kept, d_fixed), ([], d_state), (xs, d_xs)]

@@ -21,7 +21,7 @@ from functrace.ir.program import Body, OperandLayout
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Tangent, dense
 from functrace.transforms import nested
-from functrace.transforms.cond import where_rows, with_stand_ins
+from functrace.transforms.cond import where_rows, with_safe_rows
 from functrace.transforms.flags import Flags, either, fixed_point, parts, place, present, select
 from functrace.transforms.masked_prints import apply_masked
 from functrace.transforms.nested import build_body, types_of
@@ -83,7 +83,7 @@ def _batch(
     risky = any(equation.effects or equation.primitive.nests for equation in test.equations + body.equations)
 
     def emit(fixed: list[Atom], masks: list[Atom], state: list[Atom]) -> list[Atom]:
-        inputs = with_stand_ins(masks[0], fixed + state, flags) if risky else fixed + state
+        inputs = with_safe_rows(masks[0], fixed + state, flags) if risky else fixed + state
         results = apply_masked(body, masks[0], inputs, flags, batching, flags[consts:])
         (more,) = apply_masked(test, masks[0], inputs[:consts] + results, flags, batching, [True])
         return [masks[0] & more, *(where_rows(masks[0], *pair) for pair in zip(results, state, strict=True))]
@@ -129,7 +129,7 @@ def _joint_jvp(
 def _split_jvp(
     tangents: Sequence[Tangent], operands: Sequence[Atom], reverse: bool, **params: Any
 ) -> tuple[list[Atom], list[Tangent]]:
-    """No residuals fit a loop of unknown length, so the tangents come from running it again.
+    """A loop of unknown length cannot stack residuals, so the tangents come from running it again.
 
     Reverse mode fails only once a cotangent reaches that second loop, which an auxiliary result's never does.
     """

@@ -39,7 +39,7 @@ def plan_within_budgets(
 
 
 def _with_a_forward_half(program: Program) -> Program:
-    """In a pullback that starts from the arguments, all is backward. There, the copies are the forward half."""
+    """A pullback that starts from the arguments is all marked backward. Mark its recomputation as forward."""
     if not all(e.origin.backward for e in program.equations if e.origin.regions):
         return program
     equations = (
@@ -59,7 +59,7 @@ class _Goal(NamedTuple):
 def _fit_goal(
     goal: _Goal, program: Program, base: Plan, search_in: Callable[[Scope], Search]
 ) -> tuple[Fit, Scope]:
-    """Where little lies outside the region, such as the last sum of a second gradient, that is fitted as well."""
+    """If little lies outside the region, such as a second gradient's last sum, first try to fit that too."""
     region, limit = goal
     scope = Scope(region)
     others = scope.others(base.program)

@@ -17,10 +17,10 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-# The most runs per task, on average. Below the memory that this allows, time grows much faster than it falls.
+# The most runs per task, on average. With less memory than this allows, time grows very fast for little saving.
 MAX_REPEATS = 10
-# How strongly to prefer dropping what is needed late. Long chains in little memory want the smaller one.
-_PATIENCES = (0.5, 0.15)
+# How strongly to prefer dropping what is needed late. The smaller exponent suits long chains in little memory.
+_WAIT_EXPONENTS = (0.5, 0.15)
 _RESTARTS = 8
 
 
@@ -65,7 +65,7 @@ class Graph:
         blocks: list[list[int]] = [[]]
         for position, time in enumerate(forward, 1):
             blocks[-1].append(time)
-            # Row statistics and the like neither make a checkpoint nor decide where a plateau has its minima.
+            # Cut at a rough minimum of the live bytes, but not after a task that passes on only a small value.
             before, here, after = cuts[position - 1 : position + 2]
             if here <= min(1.1 * before, 1.1 * after, 64 * passed_on[time]):
                 blocks.append([])
@@ -81,9 +81,11 @@ class Graph:
         self.checkpoints: list[list[int]] = []
         self.checkpoint_of = [-1] * count
         self.own_cost = [0.0] * count
-        self.wakes = [0] * count  # when the backward pass comes to the value's block
-        # After its horizon a value is of no use, even to compute others from.
-        self.horizon = [uses[-1] if uses else time for uses, time in zip(self.uses, self.maker, strict=True)]
+        self.first_backward_use = [0] * count  # of any value in the same block
+        # After this time a value is not needed, even to recompute others.
+        self.useful_until = [
+            uses[-1] if uses else time for uses, time in zip(self.uses, self.maker, strict=True)
+        ]
         for number, values in enumerate(made):
             leaving = []
             for value in values:
@@ -96,8 +98,10 @@ class Graph:
                 )
                 whole = self.cost_until[number + 1] - self.cost_until[number]
                 self.own_cost[value] = min(whole, task.cost + sum(passing))
-                self.wakes[value] = min(late[number], default=0)
-                self.horizon[value] = max([self.horizon[value], *(ends[reader] for reader in readers)])
+                self.first_backward_use[value] = min(late[number], default=0)
+                self.useful_until[value] = max(
+                    [self.useful_until[value], *(ends[reader] for reader in readers)]
+                )
                 if readers - {number}:
                     leaving.append(value)
             self.checkpoints.append(leaving)
@@ -106,9 +110,9 @@ class Graph:
         # A checkpoint outlives the blocks after it that keep nothing for the backward pass.
         for number in reversed(range(len(blocks) - 1)):
             if not late[number + 1]:
-                until = max((self.horizon[x] for x in self.checkpoints[number + 1]), default=0)
+                until = max((self.useful_until[x] for x in self.checkpoints[number + 1]), default=0)
                 for value in self.checkpoints[number]:
-                    self.horizon[value] = max(self.horizon[value], until)
+                    self.useful_until[value] = max(self.useful_until[value], until)
         self.checkpoint_bytes = [self.bytes_of(values) for values in self.checkpoints]
 
     def cost(self, order: Iterable[int]) -> float:
@@ -129,22 +133,22 @@ class Graph:
 
 
 class _Simulation:
-    def __init__(self, graph: Graph, target: int, patience: float) -> None:
-        self.graph, self.target, self.patience = graph, target, patience
+    def __init__(self, graph: Graph, target: int, wait_exponent: float) -> None:
+        self.graph, self.target, self.wait_exponent = graph, target, wait_exponent
         self.order: list[int] = []
         self.now = self.used = 0
         self.resident: set[int] = set()
         self.locks = [0] * len(graph.sizes)
-        self.lacking = [len(values) for values in graph.checkpoints]
-        self.intact = [-1] + [block for block, count in enumerate(self.lacking) if not count]
+        self.missing = [len(values) for values in graph.checkpoints]
+        self.intact = [-1] + [block for block, count in enumerate(self.missing) if not count]
         self.shortlist: list[tuple[float, int]] = []
 
     def add(self, value: int) -> None:
         self.resident.add(value)
         self.used += self.graph.sizes[value]
         if (block := self.graph.checkpoint_of[value]) >= 0:
-            self.lacking[block] -= 1
-            if not self.lacking[block]:
+            self.missing[block] -= 1
+            if not self.missing[block]:
                 bisect.insort(self.intact, block)
 
     def drop(self, value: int) -> None:
@@ -152,26 +156,32 @@ class _Simulation:
             self.resident.remove(value)
             self.used -= self.graph.sizes[value]
             if (block := self.graph.checkpoint_of[value]) >= 0:
-                if not self.lacking[block]:
+                if not self.missing[block]:
                     self.intact.remove(block)
-                self.lacking[block] += 1
+                self.missing[block] += 1
 
     def worth(self, value: int) -> float:
         """The work that keeping a byte of `value` spares, less for one that waits long."""
         graph = self.graph
         uses, block = graph.uses[value], graph.checkpoint_of[value]
         is_read = bool(uses) and uses[-1] >= self.now
-        wait = (uses[bisect.bisect_left(uses, self.now)] if is_read else graph.wakes[value]) - self.now
-        if block >= 0 and not self.lacking[block]:
+        wait = (
+            uses[bisect.bisect_left(uses, self.now)] if is_read else graph.first_backward_use[value]
+        ) - self.now
+        if block >= 0 and not self.missing[block]:
             at = bisect.bisect_left(self.intact, block)
             after = self.intact[at + 1] if at + 1 < len(self.intact) else block + 1
             until = graph.cost_until
             spared = until[min(after + 1, len(until) - 1)] - until[self.intact[at - 1] + 1]
             per_byte = spared / graph.checkpoint_bytes[block]
-            wait = min(wait, graph.wakes[value] - self.now) if graph.wakes[value] else wait
+            wait = (
+                min(wait, graph.first_backward_use[value] - self.now)
+                if graph.first_backward_use[value]
+                else wait
+            )
         else:
             per_byte = graph.own_cost[value] / graph.sizes[value] * (1 if is_read else 1e-3)
-        return per_byte / max(wait, 1) ** self.patience
+        return per_byte / max(wait, 1) ** self.wait_exponent
 
     def evict(self) -> bool:
         """Drop the value of least worth. One ranking serves several times where there are many to rank."""
@@ -220,7 +230,7 @@ class _Simulation:
             for value in task.reads:
                 locks[value] -= 1
             for value in (*task.reads, *task.writes):
-                if not locks[value] and graph.horizon[value] < self.now:
+                if not locks[value] and graph.useful_until[value] < self.now:
                     self.drop(value)
         return None
 
@@ -243,7 +253,7 @@ class _Simulation:
     def finish(self) -> list[int] | None:
         graph = self.graph
         expiring: list[list[int]] = [[] for _ in graph.tasks]
-        for value, time in enumerate(graph.horizon):
+        for value, time in enumerate(graph.useful_until):
             expiring[time].append(value)
         for now, expired in enumerate(expiring):
             self.now = now
@@ -257,10 +267,10 @@ class _Simulation:
 def cheapest_order(graph: Graph, limit: int) -> list[int] | None:
     """The cheapest order found whose peak is within `limit`."""
     found = []
-    for patience in _PATIENCES if limit >= graph.floor else ():
+    for wait_exponent in _WAIT_EXPONENTS if limit >= graph.floor else ():
         target = limit
         for _ in range(3):
-            order = _Simulation(graph, target, patience).finish()
+            order = _Simulation(graph, target, wait_exponent).finish()
             if order is None:
                 break
             peak = graph.peak(order)
@@ -271,13 +281,13 @@ def cheapest_order(graph: Graph, limit: int) -> list[int] | None:
     return min(found, key=graph.cost, default=None)
 
 
-def leanest_order(graph: Graph) -> list[int]:
+def lowest_peak_order(graph: Graph) -> list[int]:
     """An order with about the lowest peak that the search can reach."""
     best = list(range(len(graph.tasks)))
     low, high = graph.floor, graph.peak(best)
     while high - low > high // 32:
         middle = min(int((low * high) ** 0.5), high - 1) if low else high // 2
-        order = _Simulation(graph, middle, _PATIENCES[-1]).finish()
+        order = _Simulation(graph, middle, _WAIT_EXPONENTS[-1]).finish()
         if order is None:
             low = middle + 1
         else:

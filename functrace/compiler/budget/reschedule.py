@@ -151,7 +151,7 @@ class _Writer:
 def with_barriers_at_checkpoints(plan: Plan, scope: Scope) -> Program | None:
     """The plan's program, with a barrier wherever a kernel both passes a value on and computes another from it.
 
-    Fused, a residual sum and the norm after it could only be rerun from the two terms. Apart, the sum will do.
+    If a residual sum is fused with the norm after it, rerunning the norm needs both terms and not just the sum.
     """
     producers = plan.program.producers()
     forward = [s for s in plan.steps if not all(equation.origin.backward for equation in equations_of(s))]

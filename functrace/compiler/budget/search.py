@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from functrace.compiler.budget.costs import step_cost
-from functrace.compiler.budget.eviction import cheapest_order, leanest_order
+from functrace.compiler.budget.eviction import cheapest_order, lowest_peak_order
 from functrace.compiler.budget.footprint import Footprint, measure
 from functrace.compiler.budget.loops import LoopSizer, with_params
 from functrace.compiler.budget.planner import Planner
@@ -78,7 +78,7 @@ class Search:
             return best
         good_enough, sizer = _GOOD_ENOUGH * self._cost(base), LoopSizer(self.planner, best.peak)
         rank: tuple[int, float] = (best.peak, 0)
-        for plan in self._forms(program, base, limit, best.peak):
+        for plan in self._candidates(program, base, limit, best.peak):
             if self._largest(plan) >= best.peak > limit:
                 continue
             fit = self._with_loops_sized(plan, limit, sizer)
@@ -89,7 +89,7 @@ class Search:
                 break
         return best
 
-    def _forms(self, program: Program, base: Plan, limit: int, peak: int) -> Iterator[Plan]:
+    def _candidates(self, program: Program, base: Plan, limit: int, peak: int) -> Iterator[Plan]:
         """The most promising first. A little recomputation is tried before a split, which reorders sums."""
         is_near = peak < 1.5 * limit
         if is_near:
@@ -111,7 +111,9 @@ class Search:
             room = limit - outer.peak
             if limit and (room < 0 or any(fit.unrepeated is outer.plan for fit in fits)):
                 continue
-            for _ in range(2):  # one loop's arena stays while another's calls allocate
+            for _ in range(
+                2
+            ):  # again with less room, as one loop's arena stays while another's calls allocate
                 calls = [call for call in outer.plan.nesting_calls if self.scope.covers(call.equation)]
                 params = {
                     id(call.equation.params): sizer.fitted(outer.plan, call, max(room, 0)) for call in calls
@@ -123,9 +125,9 @@ class Search:
                 room -= fits[-1].peak - limit
                 if room <= 0 or len(calls) == 1:
                     break
-        return min(fits, key=lambda fit: fit.peak) if fits else self._unfit(plan, sizer)
+        return min(fits, key=lambda fit: fit.peak) if fits else self._over_budget(plan, sizer)
 
-    def _unfit(self, plan: Plan, sizer: LoopSizer) -> Fit:
+    def _over_budget(self, plan: Plan, sizer: LoopSizer) -> Fit:
         """The steps alone are too large. The loops still need bodies, or the plan could not be measured."""
         calls: list[Call] = plan.nesting_calls
         sized = with_params(plan, {id(call.equation.params): sizer.unlimited(call) for call in calls})
@@ -141,7 +143,7 @@ class Search:
             rescheduler = Rescheduler(unrepeated, self.scope)
             graph, allowed = rescheduler.graph, limit
             for _ in range(_CORRECTIONS if limit else 1):
-                order = cheapest_order(graph, allowed) if limit else leanest_order(graph)
+                order = cheapest_order(graph, allowed) if limit else lowest_peak_order(graph)
                 if order is None:
                     break
                 repeated = rescheduler.in_order(order)
@@ -149,7 +151,7 @@ class Search:
                 best = fit if fit.peak < best.peak else best
                 if best.peak <= limit:
                     return best
-                # Tasks know nothing of gaps in the arena, nor that it stays while torch allocates.
+                # The task graph ignores gaps in the arena and torch's allocations beside it, so aim lower.
                 allowed = graph.peak(order) - max(fit.peak - limit, limit // 100)
             if best.plan is not plan:
                 break

@@ -29,7 +29,7 @@ _MAX_DUPLICATION = 3
 Axis = dict[Equation, Factor]
 
 
-class _Links:
+class _Graph:
     def __init__(self, program: Program, scope: Scope) -> None:
         self.program = program
         self.producers = program.producers()
@@ -97,16 +97,16 @@ class _Links:
 class _Stages:
     """For each equation, the loops that compute it and its level outside them. Only a view may have both."""
 
-    def __init__(self, links: _Links, axis: Axis, heavy: int, earliest: dict[Equation, int]) -> None:
-        self._links, self.axis, self._heavy = links, axis, heavy
+    def __init__(self, graph: _Graph, axis: Axis, heavy: int, earliest: dict[Equation, int]) -> None:
+        self._graph, self.axis, self._heavy = graph, axis, heavy
         self.loops: dict[Equation, set[int]] = {}
         self.levels: dict[Equation, int] = {}
         self.stored: set[Atom] = set()
         self._cuts = {cut for e, f in axis.items() for cut in zip(e.outputs, f.results, strict=True)}
-        self._whole: dict[Atom, int] = dict.fromkeys(links.program.outputs, 0)
+        self._whole: dict[Atom, int] = dict.fromkeys(graph.program.outputs, 0)
         self._pieces: collections.defaultdict[Atom, set[int]] = collections.defaultdict(set)
         ordered = printed = 0  # the levels of the next draw or output, and of the next output
-        for equation in reversed(links.program.equations):
+        for equation in reversed(graph.program.equations):
             effects = equation.effects
             needs = [self._whole[x] for x in equation.outputs if x in self._whole]
             needs += [ordered if effects - {Effect.CHECK} else printed] if effects else []
@@ -141,7 +141,7 @@ class _Stages:
 
     def earliest_loops_of_sums(self) -> dict[Equation, int]:
         """Earlier loops for sums that nothing waits for, such as a weight's gradient, where their terms already are."""
-        producers, result = self._links.producers, {}
+        producers, result = self._graph.producers, {}
         for equation, factor in self.axis.items():
             if factor.results == (None,):
                 sources = [producers.get(through_views(x, producers)[0]) for x in equation.variables]
@@ -159,7 +159,7 @@ class _Stages:
         return in_loops <= _MAX_DUPLICATION * sum(work.values())
 
     def whole_bytes(self) -> int:
-        values = {*self._links.temporaries(self.levels), *(self.stored - self._links.results)}
+        values = {*self._graph.temporaries(self.levels), *(self.stored - self._graph.results)}
         return sum(x.type.nbytes for x in values)
 
 
@@ -209,27 +209,27 @@ def split_programs(program: Program, scope: Scope) -> Iterator[Program]:
 
     It must be simplified, with composite primitives not yet expanded. The loops' sizes are left to be chosen.
     """
-    links = _Links(program, scope)
-    values = links.temporaries(equation for equation, factors in links.factors.items() if factors)
+    graph = _Graph(program, scope)
+    values = graph.temporaries(equation for equation, factors in graph.factors.items() if factors)
     values.sort(key=lambda x: -x.type.numel)
     largest = values[0].type.numel if values else 0
     seeds = [x for x in values if x.type.numel >= largest / 2]
     axes = [
-        links.propagated([x for x in seeds if dim < x.ndim], dim)
+        graph.propagated([x for x in seeds if dim < x.ndim], dim)
         for dim in range(seeds[0].ndim if seeds else 0)
     ]
     tried = []
     for is_local, heavy in ((False, largest // 64), (True, largest // 2)):
         choices = []
         for axis in filter(None, axes):
-            axis = links.around(axis, heavy) if is_local else links.downstream(axis, heavy)
-            stages = _Stages(links, axis, heavy, {})
+            axis = graph.around(axis, heavy) if is_local else graph.downstream(axis, heavy)
+            stages = _Stages(graph, axis, heavy, {})
             if any(len(loops) > 1 for loops in stages.loops.values()):
-                stages = _Stages(links, axis, heavy, stages.earliest_loops_of_sums())
+                stages = _Stages(graph, axis, heavy, stages.earliest_loops_of_sums())
             if axis and stages.is_affordable():
                 choices.append(stages)
         best = min(choices, key=_Stages.whole_bytes, default=None)
-        unsplit = sum(x.type.nbytes for x in links.temporaries(program.equations))
+        unsplit = sum(x.type.nbytes for x in graph.temporaries(program.equations))
         if best and best.whole_bytes() < 0.9 * unsplit and best.loops not in tried:
             tried.append(best.loops)
             yield _rewritten(program, best, scope)
