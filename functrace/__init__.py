@@ -5,7 +5,8 @@ from functrace.ir.builder import collector_paused as _collector_paused
 # A full collection, over all that torch has made, would take nearly as long as these imports do.
 with _collector_paused():
     from functrace import cuda, debug, distributed, errors, policies, testing
-    from functrace.api import autograd_functions, autograd_grad  # noqa: F401 (they register interceptors)
+    from functrace.api import moved as _moved  # noqa: F401
+    from functrace.api.caches import clear_caches
     from functrace.api.control_flow import cond, fori_loop, scan, while_loop
     from functrace.api.custom_rules import custom_jvp, custom_vjp
     from functrace.api.derivatives import (
@@ -17,7 +18,6 @@ with _collector_paused():
         value_and_grad,
         vjp,
     )
-    from functrace.api.execution import clear_caches
     from functrace.api.explain import explain
     from functrace.api.inspection import eval_shape, make_ir, result_type
     from functrace.api.jacobians import hessian, jacfwd, jacrev

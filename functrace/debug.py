@@ -1,6 +1,5 @@
 """Seeing what a transformed function computes."""
 
-from functrace.api.observed import nans
-from functrace.api.printing import print
+from functrace.api.debugging import nans, print
 
 __all__ = ["nans", "print"]

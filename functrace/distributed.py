@@ -14,10 +14,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from functrace.api import execution, pytrees
 from functrace.errors import BackendError, StructureError
 from functrace.ir.origin import located, user_location
 from functrace.primitives.collectives import Exchange, Ranks, communicate
+from functrace.runtime.apply import apply
+from functrace.staging import pytrees
 from functrace.tracing.tracer import type_of
 from functrace.transforms.nested import build_body
 
@@ -54,7 +55,7 @@ def _tensors(name: str, tree: Any) -> tuple[list[torch.Tensor], pytrees.Tree]:
 def _exchange(tensors: list[torch.Tensor], exchange: Exchange, ranks: Ranks) -> list[torch.Tensor]:
     types = [type_of(x) for x in tensors]
     program = build_body([types], lambda xs: communicate(xs, exchange, ranks), exchange, user_location())
-    return execution.call(program, tensors, "torch")
+    return apply(program, tensors, "torch")
 
 
 def _summable(x: torch.Tensor) -> torch.Tensor:

@@ -1,1 +1,1 @@
-"""The public transforms: pytrees in and out, caches, and the bridge to torch.autograd."""
+"""The public signatures. What they do is in `functions`, `jitting` and `reports`."""

@@ -2,39 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
-from functrace import primitives as p
-from functrace.api import pytrees
-from functrace.api.staging import Function, stage_call, wraps
-from functrace.api.tracebacks import user_facing
-from functrace.ir import Atom, Equation, Literal, Program, TensorType, build_program, inline, replay
-from functrace.ir.promotion import Operand, promoted_dtype
-from functrace.tracing import torch_internals
-from functrace.tracing.trace import is_scalar_operand
-from functrace.tracing.tracer import type_of
-
-
-def _with_numbers_inline(program: Program, operands: Sequence[torch.Tensor]) -> Program:
-    """`program` with the function's Python numbers, which are inputs when it runs, as literals."""
-    with torch_internals.untraced():
-        numbers = [Literal(x.item(), type_of(x)) if is_scalar_operand(x) else None for x in operands]
-
-    def emit(equation: Equation, values: list[Atom]) -> Sequence[Atom]:
-        if equation.primitive is p.broadcast_p and isinstance(values[0], Literal):
-            return [Literal(values[0].value, equation.outputs[0].type)]
-        return replay(equation, values)
-
-    def body(*inputs: Atom) -> list[Atom]:
-        given = iter(inputs)
-        return inline(program, [number or next(given) for number in numbers], emit)
-
-    types = [var.type for var, number in zip(program.inputs, numbers, strict=True) if number is None]
-    return build_program(types, body, program.name)
+from functrace.functions.inspection import common_dtype_of, with_numbers_inline
+from functrace.ir import Program
+from functrace.staging.stage import stage_call
+from functrace.staging.tracebacks import user_facing
+from functrace.staging.wrappers import Function, wraps
 
 
 def make_ir(f: Function) -> Callable[..., Program]:
@@ -48,7 +25,7 @@ def make_ir(f: Function) -> Callable[..., Program]:
     @user_facing
     def traced(*args: Any, **kwargs: Any) -> Program:
         staged, operands = stage_call(f, args, kwargs)
-        return _with_numbers_inline(staged.program, operands)
+        return with_numbers_inline(staged.program, operands)
 
     return traced
 
@@ -65,22 +42,4 @@ def result_type(*operands: Any) -> torch.dtype:
 
     A dtype counts as a tensor with dimensions.
     """
-
-    def described(operand: Any) -> Operand:
-        if isinstance(operand, torch.dtype):
-            return TensorType((1,), operand)
-        if isinstance(operand, torch.Tensor):
-            return type_of(operand)
-        if isinstance(operand, TensorType):
-            return operand
-        number = operand.item() if isinstance(operand, np.generic) else operand
-        for kind in (bool, int, float, complex):
-            if isinstance(number, kind):
-                return kind
-        raise TypeError(
-            f"result_type takes tensors, arrays, numbers and dtypes, not {type(operand).__name__}"
-        )
-
-    return promoted_dtype(
-        described(pytrees.from_numpy(x) if isinstance(x, np.ndarray) else x) for x in operands
-    )
+    return common_dtype_of(*operands)

@@ -4,26 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from functrace.api import pytrees
-from functrace.api.differentiated import Argnums, TangentTree, differentiate, positions_of
-from functrace.api.execution import call_staged, derived
-from functrace.api.staging import Function
-from functrace.api.vmap import require_chunk_size
-from functrace.api.wrappers import stands_for
-from functrace.errors import DifferentiationError
-from functrace.ir.origin import located
-from functrace.transforms.jacobian import jacobian_program
+from functrace.functions.batching import require_chunk_size
+from functrace.functions.differentiated import Argnums
+from functrace.functions.jacobians import call_jacobian
+from functrace.staging.wrappers import Function, stands_for
 
 
-def _require_real(tangents: TangentTree, root: str) -> None:
-    for position, type in enumerate(tangents.types):
-        if type and type.dtype.is_complex:
-            path = pytrees.leaf_paths(tangents.tree, root)[position]
-            advice = "Split it into its real and imaginary parts, or use jvp or vjp."
-            message = f"A Jacobian needs real values, but {path} is {type}."
-            raise DifferentiationError(located(message, advice=advice))
-
-
+# Pickles name this function and its parameters.
 def _jacobian(
     f: Function, argnums: Argnums, has_aux: bool, chunk_size: int | None, reverse: bool
 ) -> Function:
@@ -31,17 +18,7 @@ def _jacobian(
 
     @stands_for(_jacobian, f, argnums=argnums, has_aux=has_aux, chunk_size=chunk_size, reverse=reverse)
     def jacobian(*args: Any, **kwargs: Any) -> Any:
-        traced = differentiate(f, args, kwargs, positions_of(argnums, len(args)), has_aux)
-        _require_real(traced.inputs, "args")
-        _require_real(traced.output, "output")
-        program = derived(jacobian_program, traced.program, traced.active, traced.wanted, reverse, chunk_size)
-        outputs = call_staged(traced.staged, traced.operands, program, is_derivative=True)
-        width, height = sum(traced.active), sum(traced.wanted)
-        rows = [traced.inputs.build(outputs[row * width : (row + 1) * width]) for row in range(height)]
-        result = traced.output.build([row[0] for row in rows] if isinstance(argnums, int) else rows)
-        if has_aux:
-            return result, traced.staged.results(traced.operands, outputs[width * height :])[1]
-        return result
+        return call_jacobian(f, args, kwargs, argnums, has_aux, chunk_size, reverse)
 
     return jacobian
 

@@ -11,9 +11,9 @@ import jinja2
 
 from functrace.ir.highlight import as_ascii, listing_html
 from functrace.ir.wording import quantity, size_text
-from functrace.reports.explanation import Explanation
 from functrace.reports.graph import Graph, graph_of
 from functrace.reports.plot import memory_plot
+from functrace.reports.report import Report
 from functrace.reports.steps import Block, KernelReport, Node, counted, listed
 
 # These keep a page to some hundreds of kilobytes, however large the program.
@@ -75,7 +75,7 @@ def _first_graphs(block: Block) -> Iterator[tuple[Node | None, Block, Graph] | N
             return
 
 
-def _kernels(report: Explanation) -> Iterator[_Kernel]:
+def _kernels(report: Report) -> Iterator[_Kernel]:
     launches: dict[str, dict[int, KernelReport]] = collections.defaultdict(dict)
     for number, step in enumerate(report.steps):
         if isinstance(step, KernelReport):
@@ -88,7 +88,7 @@ def _kernels(report: Explanation) -> Iterator[_Kernel]:
         yield _Kernel(first, list(group), list(lines), room >= 0)
 
 
-def as_page(report: Explanation) -> str:
+def as_page(report: Report) -> str:
     page = _template().render(
         report=report,
         plot=memory_plot(report),

@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from functrace.ir.wording import size_text
-from functrace.reports.explanation import Explanation
+from functrace.reports.report import Report
 from functrace.reports.timeline import Curve, curves
 
 WIDTH, HEIGHT = 800, 150
@@ -34,7 +34,7 @@ def _round_size(nbytes: int) -> str:
     return size_text(nbytes).replace(".00", "")
 
 
-def memory_plot(report: Explanation) -> Plot | None:
+def memory_plot(report: Report) -> Plot | None:
     found = curves(report, WIDTH // _SLICE_WIDTH)
     if not found:
         return None

@@ -7,8 +7,8 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 from functrace.ir.wording import quantity, size_text
-from functrace.reports.explanation import Explanation
 from functrace.reports.repeats import folded
+from functrace.reports.report import Report
 from functrace.reports.steps import Block, KernelReport, Node
 from functrace.reports.timeline import curves
 
@@ -39,7 +39,7 @@ def _tallied(items: Iterable[object]) -> list[str]:
     return [f"{count:,} x " * (count > 1) + str(item) for item, count in collections.Counter(items).items()]
 
 
-def _charts(report: Explanation) -> Iterator[str]:
+def _charts(report: Report) -> Iterator[str]:
     found = curves(report, _CHART_WIDTH)
     top = max((high for curve in found for high in curve.highs), default=0)
     for name, highs in found:
@@ -47,7 +47,7 @@ def _charts(report: Explanation) -> Iterator[str]:
         yield f"{bars:<{_CHART_WIDTH}}  up to {size_text(max(highs))} {name}".rstrip()
 
 
-def as_text(report: Explanation) -> str:
+def as_text(report: Report) -> str:
     summary = (
         f"{report.program.name} on the {report.backend} backend: {quantity(len(report.kernels), 'kernel')}, "
         f"{quantity(len(report.torch_calls), 'torch call')}, "

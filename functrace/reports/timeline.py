@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from functrace.reports.explanation import Explanation
+from functrace.reports.report import Report
 
 
 class Curve(NamedTuple):
@@ -13,7 +13,7 @@ class Curve(NamedTuple):
     highs: list[int]  # the most bytes in use during each slice of time
 
 
-def _highs(report: Explanation, slice_cost: float) -> list[int]:
+def _highs(report: Report, slice_cost: float) -> list[int]:
     ends = list(itertools.accumulate(report._costs))
     highs = [0] * max(1, round(sum(report._costs) / slice_cost))
     for nbytes, start, end in zip(report.memory, [0.0, *ends], ends, strict=False):
@@ -23,7 +23,7 @@ def _highs(report: Explanation, slice_cost: float) -> list[int]:
     return highs
 
 
-def curves(report: Explanation, slices: int) -> list[Curve]:
+def curves(report: Report, slices: int) -> list[Curve]:
     """The call's curve, then that without `remat`, on one scale of time. There are none if nothing is held."""
     plain = report.without_remat
     reports = {"with remat": report, "without remat": plain} if plain else {"": report}

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from functrace.api import pytrees
 from functrace.api.jit import jit
-from functrace.api.staging import Function
 from functrace.api.vmap import vmap
+from functrace.staging import pytrees
+from functrace.staging.wrappers import Function
 from functrace.testing.comparison import assert_trees_close, repeatable
 
 

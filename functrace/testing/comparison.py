@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from functrace.api import pytrees
-from functrace.api.staging import Function
 from functrace.ir import TensorType
 from functrace.ir.strides import span
+from functrace.staging import pytrees
+from functrace.staging.wrappers import Function
 
 # (rtol, atol) for results that differ by rounding alone, by the dtype's precision in bits.
 _ROUNDING = {16: (2e-2, 1e-3), 32: (1e-4, 1e-5), 64: (1e-7, 1e-9)}

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from functrace.api import pytrees
 from functrace.api.derivatives import jvp, vjp
-from functrace.api.staging import Function
+from functrace.staging import pytrees
+from functrace.staging.wrappers import Function
 from functrace.testing.comparison import assert_close, element, repeatable
 from functrace.transforms.flags import merged, reject
 

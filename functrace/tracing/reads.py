@@ -5,21 +5,18 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from functrace import primitives as p
+from functrace import torch_internals
 from functrace.errors import ConcretizationError
-from functrace.ir import Atom, Effect, Equation, Literal, Var, building, replay
+from functrace.ir import Atom, Builder, Effect, Equation, Literal, Origin, Var, building, replay
 from functrace.ir.evaluate import literal_tensor, run_equations
 from functrace.ir.origin import located, user_location
 from functrace.ir.types import INEXACT
-from functrace.tracing import torch_internals
 from functrace.tracing.seeding import Seeding
-
-if TYPE_CHECKING:
-    from functrace.tracing.trace import Trace
 
 _ADVICE = "Use torch.where(condition, a, b), or functrace.cond."
 
@@ -55,13 +52,30 @@ def _must_be_reused(equation: Equation) -> bool:
     return decides and any(operand.dtype in INEXACT for operand in equation.operands)
 
 
+class Readable(Protocol):
+    """What a reader needs of its trace."""
+
+    builder: Builder
+    reader: Reader
+    sources: dict[Atom, torch.Tensor]
+    unreadable: dict[Atom, str]
+    unreadable_draws: str | None
+
+    @property
+    def parent(self) -> Readable | None: ...
+
+    def enclose(self, origin: Origin) -> Origin: ...
+
+    def read(self, tensor: torch.Tensor) -> Atom: ...
+
+
 class Reader:
     """Evaluates a trace's values on its real inputs, running each equation at most once.
 
     A nested trace has no real inputs: it hands the equations to the trace around it, and reads there.
     """
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Readable) -> None:
         self._trace = trace
         self._seen = 0
         self._positions: dict[Equation, int] = {}

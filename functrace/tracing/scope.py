@@ -1,17 +1,21 @@
 """Opening and closing traces."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 
+from functrace import torch_internals
 from functrace.ir import building
-from functrace.tracing import torch_internals
-from functrace.tracing.dispatch import MODE
-from functrace.tracing.functions import FunctionMode
 from functrace.tracing.interrupts import Interrupts
-from functrace.tracing.patches import PATCHES
-from functrace.tracing.trace import Trace, state
+from functrace.tracing.modes.dispatch import MODE
+from functrace.tracing.modes.functions import INTERCEPTORS, FunctionMode, Interceptor
+from functrace.tracing.modes.patches import Patches
+from functrace.tracing.opaque.formulas import TracedFormulas
+from functrace.tracing.opaque.outcomes import from_types
+from functrace.tracing.trace import Trace, current_trace, state
 
 
 @contextmanager
@@ -31,21 +35,46 @@ def _without_autocast_cache() -> Iterator[None]:
 
 
 @contextmanager
-def tracing() -> Iterator[Trace]:
-    """Record this thread's torch calls in a new trace, nested in the current one if there is one."""
-    torch_internals.ensure_supported()
-    parent = state.trace
-    with nullcontext(parent.interrupts) if parent else Interrupts() as interrupts, ExitStack() as stack:
-        trace = Trace(parent, interrupts)
+def _recording(trace: Trace) -> Iterator[Trace]:
+    with ExitStack() as stack:
         stack.enter_context(building(trace.builder))
-        stack.callback(setattr, state, "trace", parent)
+        stack.callback(setattr, state, "trace", trace.parent)
         state.trace = trace
         stack.enter_context(_without_autocast_cache())
-        if parent is None:
+        yield trace
+        trace.reader.seeding.verify()
+
+
+def nested_trace() -> AbstractContextManager[Trace]:
+    """Record this thread's torch calls in a new trace, inside the current one."""
+    parent = current_trace()
+    return _recording(Trace(parent, parent.interrupts, parent.formulas))
+
+
+class Frontend:
+    """Opens traces. It is given what stands for `Function.apply` and `autograd.grad`, which stage calls themselves."""
+
+    def __init__(self, apply_function: Interceptor, autograd_grad: Interceptor) -> None:
+        self._interceptors = {**INTERCEPTORS, torch.autograd.grad: autograd_grad}
+        self._patches = Patches(apply_function)
+        self._formulas = TracedFormulas(self.tracing)
+
+    def tracing(self) -> AbstractContextManager[Trace]:
+        """Record this thread's torch calls in a new trace, nested in the current one if there is one."""
+        return self._outermost_trace() if state.trace is None else nested_trace()
+
+    @contextmanager
+    def _outermost_trace(self) -> Iterator[Trace]:
+        torch_internals.ensure_supported()
+        with Interrupts() as interrupts, ExitStack() as stack:
+            trace = Trace(None, interrupts, self._formulas)
             stack.callback(trace.reader.seeding.release)
             stack.enter_context(torch_internals.without_autograd())
             stack.enter_context(torch_internals.dispatching_to(MODE))
-            stack.enter_context(FunctionMode())
-            stack.enter_context(PATCHES)
-        yield trace
-        trace.reader.seeding.verify()
+            stack.enter_context(FunctionMode(self._interceptors))
+            stack.enter_context(self._patches)
+            yield stack.enter_context(_recording(trace))
+
+    def clear_caches(self) -> None:
+        from_types.cache_clear()
+        self._formulas.clear()

@@ -13,10 +13,10 @@ from contextlib import contextmanager
 
 import torch
 
+from functrace import torch_internals
 from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
 from functrace.ir.random_state import REWINDS
-from functrace.tracing import torch_internals
 
 _STAMPS = itertools.count(1)
 

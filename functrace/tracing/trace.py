@@ -15,6 +15,7 @@ from typing import Any, cast
 import torch
 
 from functrace import primitives as p
+from functrace import torch_internals
 from functrace.errors import UnsupportedError
 from functrace.ir import (
     Atom,
@@ -35,11 +36,12 @@ from functrace.ir.origin import Policy, located, nothing_saveable, user_location
 from functrace.ir.program import live_equations
 from functrace.ir.strides import Strides, contiguous_strides
 from functrace.ir.types import require
-from functrace.tracing import limits, torch_internals
+from functrace.tracing import limits
+from functrace.tracing.aliasing.overlap import Overlaps
+from functrace.tracing.aliasing.steps import Detach, Step, steps_for_writing
 from functrace.tracing.interrupts import Interrupts
-from functrace.tracing.overlap import Overlaps
+from functrace.tracing.opaque.protocol import Formulas
 from functrace.tracing.reads import Reader
-from functrace.tracing.steps import Detach, Step, steps_for_writing
 from functrace.tracing.tracer import Alias, Layout, Storage, Tracer, leak_error, type_of
 
 
@@ -95,11 +97,11 @@ def _require_distinct(layout: Layout) -> None:
 
 
 class Trace:
-    def __init__(self, parent: Trace | None, interrupts: Interrupts) -> None:
+    def __init__(self, parent: Trace | None, interrupts: Interrupts, formulas: Formulas) -> None:
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 1
         limits.check_depth(self.depth)
-        self.interrupts = interrupts
+        self.interrupts, self.formulas = interrupts, formulas
         self.builder = Builder(Origin(user_location()))
         self.reader = Reader(self)
         self.arguments: list[Var] = []
@@ -123,7 +125,7 @@ class Trace:
         self._region_count = 0
         self._held: set[Atom] = set()
         self._captured: dict[int, Alias] = {}
-        self._overlaps = Overlaps(self)
+        self._overlaps = Overlaps(self.constant)
 
     def mark(self) -> None:
         """Attribute the next equations to the user's current line. Here it is safe to stop the trace."""
@@ -211,7 +213,7 @@ class Trace:
         return var, self._external(var, layout, source)
 
     def _external(self, var: Var, layout: Layout, source: torch.Tensor | None) -> Alias:
-        storage = Storage(self, var, layout, source)
+        storage = Storage(self, var, layout, self.builder.origin.location, source)
         alias = Alias(storage, (), layout, var)
         self._held.add(var)
         if source is not None:
@@ -277,7 +279,7 @@ class Trace:
             value = p.stop_gradient(value, reverse_only=True)
         value = self.unshared(value) if requires_grad else value
         layout = Layout(value.shape, contiguous_strides(value.shape) if strides is None else strides)
-        alias = Alias(Storage(self, value, layout), (), layout, value)
+        alias = Alias(Storage(self, value, layout, self.builder.origin.location), (), layout, value)
         return Tracer.over(alias, requires_grad and torch.is_grad_enabled())
 
     def view(self, tensor: torch.Tensor, layout: Layout, *steps: Step, value: Atom | None = None) -> Tracer:

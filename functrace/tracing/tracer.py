@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from functrace import torch_internals
 from functrace.errors import LeakedTracerError
 from functrace.ir import Atom, Location, Shape, TensorType
 from functrace.ir.origin import located
 from functrace.ir.strides import Strides
-from functrace.tracing import torch_internals
-from functrace.tracing.steps import Step
-
-if TYPE_CHECKING:
-    from functrace.tracing.trace import Trace
+from functrace.tracing.aliasing.steps import Step
 
 
 class Layout(NamedTuple):
@@ -34,12 +31,19 @@ class Storage:
 
     __slots__ = ("layout", "location", "source", "trace", "tracked", "value", "version", "written")
 
-    def __init__(self, trace: Trace, value: Atom, layout: Layout, source: torch.Tensor | None = None) -> None:
-        self.trace = trace
+    def __init__(
+        self,
+        trace: object,
+        value: Atom,
+        layout: Layout,
+        location: Location | None,
+        source: torch.Tensor | None = None,
+    ) -> None:
+        self.trace = trace  # the one that `value` belongs to
         self.value = value
         self.layout = layout
         self.source = source  # the caller's tensor, for an argument or a captured tensor
-        self.location: Location | None = trace.builder.origin.location
+        self.location = location
         self.version = 0
         self.written = False
         self.tracked = False  # whether autograd would have seen one of the writes

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import functrace as ft
-from functrace.api import execution
 from functrace.ir import Program
+from functrace.runtime import executables
 from tests.support.eager import assert_same
 
 X = torch.ones(3)
@@ -102,7 +102,7 @@ def test_many_shapes_leave_a_bounded_number_of_programs():
         gc.collect()
         counts.append(sum(type(x) is Program for x in gc.get_objects()))
     assert counts[1] <= counts[0]
-    assert execution.executable_for.cache_info().currsize <= 256
+    assert executables.compiled.cache_info().currsize <= 256
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
@@ -117,7 +117,7 @@ def test_a_kernel_is_unloaded_with_its_last_program():
     before = mapped()
     f(X)
     assert len(mapped() - before) == 1
-    execution.executable_for.cache_clear()  # as newer programs would
+    executables.compiled.cache_clear()  # as newer programs would
     del f
     assert mapped() <= before
     assert_same(g(X), X.atan().sum() * X)

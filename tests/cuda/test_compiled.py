@@ -12,13 +12,13 @@ import torch.nn.functional as F
 import functrace as ft
 from benchmarks import workloads
 from functrace import backends
-from functrace.api.staging import stage_call
 from functrace.backends import cache
 from functrace.backends.cuda import nvrtc
 from functrace.backends.cuda.driver import stages_of
 from functrace.backends.cuda.layout import Properties
 from functrace.compiler.kernel_builder import Launch
 from functrace.errors import BackendError
+from functrace.staging.stage import stage_call
 from tests.cuda.compiling import kernels_of, needs_nvrtc
 
 

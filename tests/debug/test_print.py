@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import functrace as ft
 from functrace import debug
-from functrace.api import execution
+from functrace.runtime import executables
 
 X = torch.tensor([1.0, 2.0, 3.0])
 
@@ -255,9 +255,9 @@ def test_a_print_sees_writes_before_it_and_none_after(printed):
 def test_printing_a_step_count_makes_no_new_program(printed):
     gradient = ft.grad(lambda x, step: debug.print("{}", step) or x.sum())
     gradient(X, 0)
-    before = execution.executable_for.cache_info().misses
+    before = executables.compiled.cache_info().misses
     assert printed(gradient, X, 1) == ["1"]
-    assert execution.executable_for.cache_info().misses == before
+    assert executables.compiled.cache_info().misses == before
 
 
 def test_looking_at_a_function_prints_nothing(printed):

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from functrace.api.execution import call
 from functrace.ir import Atom, TensorType, build_program
+from functrace.runtime.apply import apply
 
 
 class Case(NamedTuple):
@@ -33,4 +33,4 @@ def program_of(body, inputs):
 
 
 def run(program, inputs, backend="torch"):
-    return call(program, list(inputs), backend)
+    return apply(program, list(inputs), backend)

@@ -5,7 +5,7 @@ import itertools
 import torch
 
 import functrace as ft
-from functrace.tracing import direct, functions
+from functrace.tracing.modes import direct, functions
 
 BASE = torch.ones(3, 3)
 TENSORS = [BASE.t().requires_grad_(), BASE[0].half(), BASE[:, ::2].bool(), BASE[0, 0].to(torch.uint8)]

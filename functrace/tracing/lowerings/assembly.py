@@ -14,13 +14,13 @@ from functrace.ir import Atom, TensorType, zeros
 from functrace.ir.promotion import join
 from functrace.ir.strides import contiguous_strides, reshaped_strides
 from functrace.ir.types import require
+from functrace.tracing.aliasing.steps import Slice
 from functrace.tracing.lowerings.copies import common_format, like_first, strides_like
 from functrace.tracing.lowerings.creation import filled
 from functrace.tracing.lowerings.operands import Value, axes_of, axis_of
 from functrace.tracing.lowerings.registry import Strided, contiguous, lowers
 from functrace.tracing.lowerings.shapes import flattened, resized
 from functrace.tracing.lowerings.views import unsqueezed
-from functrace.tracing.steps import Slice
 from functrace.tracing.trace import Trace
 
 

@@ -13,11 +13,11 @@ from functrace.ir import Atom
 from functrace.ir.promotion import COMPLEX_OF, Kind
 from functrace.ir.torch_version import TORCH_VERSION
 from functrace.ir.types import COMPLEX, require
+from functrace.tracing.aliasing.steps import Reinterpret, Step
 from functrace.tracing.lowerings.copies import strides_like
 from functrace.tracing.lowerings.elementwise import ANALYTIC, elementwise_op
 from functrace.tracing.lowerings.operands import align, promote, widened
 from functrace.tracing.lowerings.registry import lowers
-from functrace.tracing.steps import Reinterpret, Step
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Alias, Layout, Tracer
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from functrace import primitives as p
+from functrace import torch_internals
 from functrace.ir import Atom, Shape
 from functrace.ir.strides import (
     Strides,
@@ -18,7 +19,6 @@ from functrace.ir.strides import (
     preserved_strides,
 )
 from functrace.ir.types import require
-from functrace.tracing import torch_internals
 from functrace.tracing.lowerings.operands import cast
 from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.trace import Trace, current_trace

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 
 from functrace import primitives as p
+from functrace import torch_internals
 from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Literal, Number, TensorType, zeros
 from functrace.ir.origin import located
 from functrace.ir.promotion import scalar_dtype
 from functrace.ir.strides import is_dense
 from functrace.ir.types import FLOAT, INTEGER, require
-from functrace.tracing import torch_internals
+from functrace.tracing.aliasing.steps import Slice
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.lowerings.copies import format_strides, full_device, like_first, strides_like
 from functrace.tracing.lowerings.operands import Value, cast, checked_cast
 from functrace.tracing.lowerings.registry import Strided, lowers
-from functrace.tracing.steps import Slice
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Layout, type_of
 

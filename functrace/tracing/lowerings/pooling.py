@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from functrace import primitives as p
+from functrace import torch_internals
 from functrace.ir import Atom, Primitive, Shape
 from functrace.ir.strides import Strides, channel_strides, looks_channels_last
 from functrace.ir.types import FLOAT, INEXACT, require
-from functrace.tracing import torch_internals
 from functrace.tracing.lowerings.operands import widened
 from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.trace import Trace

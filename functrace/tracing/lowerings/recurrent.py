@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 
 from functrace import primitives as p
+from functrace import torch_internals
 from functrace.ir import Atom, zeros
 from functrace.ir.strides import dense_strides
 from functrace.ir.types import INEXACT, require
-from functrace.tracing import torch_internals
 from functrace.tracing.lowerings.matmul import linear
 from functrace.tracing.lowerings.operands import cast_like, widened
 from functrace.tracing.lowerings.random import dropped

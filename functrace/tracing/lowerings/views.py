@@ -13,10 +13,10 @@ from functrace import primitives as p
 from functrace.ir import Shape
 from functrace.ir.strides import reshaped_strides
 from functrace.ir.types import require
+from functrace.tracing.aliasing.steps import Detach, Permute, Reshape, Select, Slice
 from functrace.tracing.lowerings.operands import axis_of
 from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.lowerings.shapes import resized
-from functrace.tracing.steps import Detach, Permute, Reshape, Select, Slice
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Layout
 

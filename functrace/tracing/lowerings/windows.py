@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from functrace import primitives as p
+from functrace import torch_internals
 from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Literal, TensorType, zeros
 from functrace.ir.origin import located
 from functrace.ir.strides import contiguous_strides, is_dense, memory_order, span
 from functrace.ir.types import require
-from functrace.tracing import torch_internals
+from functrace.tracing.aliasing.overlap import Footprint, find_addresses, has_dynamic_offset
+from functrace.tracing.aliasing.steps import Detach, Reinterpret, Select
 from functrace.tracing.lowerings.copies import format_strides, like_first, strides_like
 from functrace.tracing.lowerings.operands import axis_of
 from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.lowerings.shapes import flattened, resized
 from functrace.tracing.lowerings.views import view_op
-from functrace.tracing.overlap import Footprint, find_addresses, floats
-from functrace.tracing.steps import Detach, Reinterpret, Select
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Alias, Layout, Storage, Tracer, type_of
 
@@ -115,7 +115,7 @@ def _as_strided(
     require(len(size) == len(stride) and min(*size, *stride, wanted.offset, 0) == 0, "bad view {}", wanted)
     if offset is not None:
         trace.guard_offset(x)
-    is_placed = offset is None or not floats(x)
+    is_placed = offset is None or not has_dynamic_offset(x)
     positions = _strided_positions(trace, own, wanted, x.device) if is_placed else None
     if positions is None:
         message = "functrace can trace as_strided only where each address is one element of its input."

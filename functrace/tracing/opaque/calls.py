@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from functrace import torch_internals
 from functrace.errors import UnsupportedError
 from functrace.ir import TensorType
 from functrace.ir.origin import located
 from functrace.ir.strides import is_dense, same_strides
-from functrace.tracing import torch_internals
-from functrace.tracing.torch_internals import Op, Signature
+from functrace.torch_internals import Op, Signature
 from functrace.tracing.trace import check_supported
 from functrace.transforms.opaque import StridedType
 

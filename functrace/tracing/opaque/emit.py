@@ -12,11 +12,11 @@ from functrace import primitives as p
 from functrace.errors import UnsupportedError
 from functrace.ir import CPU, Atom, Effect
 from functrace.ir.origin import located
+from functrace.torch_internals import Op, Signature
+from functrace.tracing.aliasing.overlapping_writes import refuse_overlap
 from functrace.tracing.opaque.calls import Call
-from functrace.tracing.opaque.operators import Drawn, TorchOperator, late_formulas
-from functrace.tracing.opaque.outcomes import find_outcome, from_types
-from functrace.tracing.overlap import refuse_overlap
-from functrace.tracing.torch_internals import Op, Signature
+from functrace.tracing.opaque.operators import Drawn, TorchOperator
+from functrace.tracing.opaque.outcomes import find_outcome
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import type_of
 from functrace.transforms.opaque import opaque
@@ -40,10 +40,10 @@ def emit_opaque(
         for position in call.written:
             refuse_overlap(trace, op, args, kwargs, tensors[position], same_is_fine=False)
     operands = [trace.read(tensor) for tensor in tensors]
-    operator = TorchOperator(call, find_outcome(trace, call, operands))
+    operator = TorchOperator(call, find_outcome(trace, call, operands), trace.formulas)
     active = tuple(tensor.requires_grad for tensor in tensors)
     if call.is_custom and any(active) and trace.heeds_no_grad:
-        operator = replace(operator, revision=late_formulas().current_revision(operator, active))
+        operator = replace(operator, revision=trace.formulas.revision(operator, active))
     if Effect.RANDOM in operator.effects:
         values: Sequence[Atom] = _draw(trace, operator, operands)
     else:
@@ -76,9 +76,3 @@ def deliver(
         else:
             trace.replace(results[position], value, strides)
     return operator.outcome.filled(results)
-
-
-def clear_caches() -> None:
-    from_types.cache_clear()
-    late_formulas().differentiable_results.cache_clear()
-    late_formulas().traced_formula.cache_clear()

@@ -10,22 +10,22 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from functrace import primitives as p
+from functrace import torch_internals
 from functrace.ir import Atom, Literal, Program, TensorType, build_program, inline
-from functrace.tracing import torch_internals
-from functrace.tracing.dispatch import MODE
+from functrace.tracing.modes.dispatch import MODE
 from functrace.tracing.opaque.calls import strided_type
 from functrace.tracing.opaque.emit import deliver
 from functrace.tracing.opaque.operators import Helper, TorchOperator
-from functrace.tracing.scope import tracing
 from functrace.tracing.trace import Trace, is_scalar_operand
 from functrace.tracing.tracer import Layout, Tracer
+from functrace.transforms.flags import Flags
 from functrace.transforms.opaque import Formula, StridedType, opaque
 
 T = TypeVar("T")
@@ -97,49 +97,58 @@ def _placeholder(trace: Trace, tensor: StridedType, requires_grad: bool = False)
     return Tracer.over(tracer._alias, requires_grad)
 
 
-@contextmanager
-def _recorded(operator: TorchOperator, active: Sequence[bool]) -> Iterator[_Recorded]:
-    """A trace whose arguments are the operands and the results, in which autograd has seen the call."""
-    with tracing() as trace:
-        trace.heeds_no_grad, trace.is_formula = False, True
-        leaves = [_placeholder(trace, x, flag) for x, flag in zip(operator.operands, active, strict=True)]
-        mode = _UnderAutograd(trace, operator, [trace.read(_placeholder(trace, y)) for y in operator.results])
-        with torch_internals.dispatching_to(mode):
-            with torch_internals.with_autograd():
-                written = operator.call.written
-                operands = [x.clone() if index in written else x for index, x in enumerate(leaves)]
-                mode.operands = operands
-                _, results = operator.call.make(operands)
-            mode.recording = False
-            yield _Recorded(trace, list(itertools.compress(leaves, active)), results)
+class TracedFormulas:
+    """`Formulas`, traced inside the traces that `tracing` opens."""
 
+    def __init__(self, tracing: Callable[[], AbstractContextManager[Trace]]) -> None:
+        self._tracing = tracing
+        self.differentiable = _memoized_apart(self._differentiable)
+        self.formula = _memoized_apart(self._formula)
 
-@_memoized_apart
-def differentiable_results(operator: TorchOperator, active: tuple[bool, ...]) -> tuple[bool, ...]:
-    with _recorded(operator, active) as recorded:
-        return tuple(result.requires_grad for result in recorded.results)
+    @contextmanager
+    def _recorded(self, operator: TorchOperator, active: Sequence[bool]) -> Iterator[_Recorded]:
+        """A trace whose arguments are the operands and the results, in which autograd has seen the call."""
+        with self._tracing() as trace:
+            trace.heeds_no_grad, trace.is_formula = False, True
+            leaves = [_placeholder(trace, x, flag) for x, flag in zip(operator.operands, active, strict=True)]
+            mode = _UnderAutograd(
+                trace, operator, [trace.read(_placeholder(trace, y)) for y in operator.results]
+            )
+            with torch_internals.dispatching_to(mode):
+                with torch_internals.with_autograd():
+                    written = operator.call.written
+                    operands = [x.clone() if index in written else x for index, x in enumerate(leaves)]
+                    mode.operands = operands
+                    _, results = operator.call.make(operands)
+                mode.recording = False
+                yield _Recorded(trace, list(itertools.compress(leaves, active)), results)
 
+    def _differentiable(self, operator: TorchOperator, active: Flags) -> Flags:
+        with self._recorded(operator, active) as recorded:
+            return tuple(result.requires_grad for result in recorded.results)
 
-@_memoized_apart
-def traced_formula(operator: TorchOperator, active: tuple[bool, ...], present: tuple[bool, ...]) -> Formula:
-    with _recorded(operator, active) as (trace, leaves, results):
-        roots = list(itertools.compress(results, present))
-        if any("WarnNotImplemented" in root.grad_fn.name() for root in roots if root.grad_fn):
-            raise NotImplementedError("no autograd kernel is registered for it")
-        cotangents = [trace.placeholder(TensorType.of(root), _NO_VALUES) for root in roots]
-        gradients = torch_internals.run_backward(roots, cotangents, leaves)
-        program = trace.close([trace.read(x) for x in gradients if x is not None], "formula")
-    return Formula(_without_captures(program, trace), tuple(x is not None for x in gradients))
+    def _formula(self, operator: TorchOperator, active: Flags, present: Flags) -> Formula:
+        with self._recorded(operator, active) as (trace, leaves, results):
+            roots = list(itertools.compress(results, present))
+            if any("WarnNotImplemented" in root.grad_fn.name() for root in roots if root.grad_fn):
+                raise NotImplementedError("no autograd kernel is registered for it")
+            cotangents = [trace.placeholder(TensorType.of(root), _NO_VALUES) for root in roots]
+            gradients = torch_internals.run_backward(roots, cotangents, leaves)
+            program = trace.close([trace.read(x) for x in gradients if x is not None], "formula")
+        return Formula(_without_captures(program, trace), tuple(x is not None for x in gradients))
 
+    def revision(self, operator: TorchOperator, active: Flags) -> Hashable:
+        """The whole formula, traced afresh: a backward function can be replaced, or read a global."""
+        try:
+            return self.formula.__wrapped__(
+                operator, active, self.differentiable.__wrapped__(operator, active)
+            )
+        except Exception as error:  # which matters only if the derivative is asked for
+            return str(error)
 
-def current_revision(operator: TorchOperator, active: tuple[bool, ...]) -> Hashable:
-    """The whole formula, traced afresh: a backward function can be replaced, or read a global."""
-    try:
-        return traced_formula.__wrapped__(
-            operator, active, differentiable_results.__wrapped__(operator, active)
-        )
-    except Exception as error:  # which matters only if the derivative is asked for
-        return str(error)
+    def clear(self) -> None:
+        self.differentiable.cache_clear()
+        self.formula.cache_clear()
 
 
 class _Captured(Helper):

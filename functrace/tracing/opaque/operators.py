@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -14,14 +13,8 @@ from functrace.errors import UnsupportedError
 from functrace.ir import Effect, Var
 from functrace.ir.evaluate import CheckFailure
 from functrace.tracing.opaque.calls import Call, Outcome
+from functrace.tracing.opaque.protocol import Formulas
 from functrace.transforms.opaque import Formula, StridedType
-
-
-def late_formulas() -> ModuleType:
-    """Imported late: tracing a formula takes the whole tracer, which this module is a part of."""
-    from functrace.tracing.opaque import formulas
-
-    return formulas
 
 
 @dataclass(frozen=True)
@@ -30,6 +23,7 @@ class TorchOperator:
 
     call: Call
     outcome: Outcome
+    formulas: Formulas
     # What a derivative written in Python does at present. Programs are cached by their equality.
     revision: Hashable = None
 
@@ -61,10 +55,10 @@ class TorchOperator:
         return results
 
     def differentiable(self, active: tuple[bool, ...]) -> tuple[bool, ...]:
-        return late_formulas().differentiable_results(self, active)
+        return self.formulas.differentiable(self, active)
 
     def formula(self, active: tuple[bool, ...], present: tuple[bool, ...]) -> Formula:
-        return late_formulas().traced_formula(self, active, present)
+        return self.formulas.formula(self, active, present)
 
     def __str__(self) -> str:
         return str(self.call.op).removesuffix(".default")

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from functrace import torch_internals
 from functrace.errors import ConcretizationError, FunctraceError, UnsupportedError
 from functrace.ir import CPU, Atom, TensorType
 from functrace.ir.origin import located
 from functrace.ir.random_state import RandomState
 from functrace.ir.strides import span
-from functrace.tracing import torch_internals
 from functrace.tracing.opaque.calls import NOTHING, Call, Outcome
 from functrace.tracing.opaque.operators import Helper
 from functrace.tracing.trace import Trace

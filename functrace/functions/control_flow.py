@@ -1,0 +1,204 @@
+"""Loops and branches of Python functions, as equations that hold programs."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from functrace.errors import StructureError, UnsupportedError
+from functrace.functions.bodies import Body, Closure, Leaves, fitted, stage_body
+from functrace.ir import Atom, TensorType
+from functrace.ir.origin import located
+from functrace.ir.types import INTEGER
+from functrace.staging import pytrees
+from functrace.staging.wrappers import Function, name_of
+from functrace.tracing.trace import current_trace
+from functrace.tracing.tracer import type_of
+from functrace.transforms import cond as conds
+from functrace.transforms import scan as scans
+from functrace.transforms import while_loop as whiles
+from functrace.transforms.flags import parts
+from functrace.transforms.nested import build_body, types_of
+
+_EACH_STEP = "inside a loop it has one for each step"
+_CARRY_ADVICE = "A carry keeps its structure, shapes and dtypes: start it with those that the body returns."
+# A Python number in the first carry takes the dtype that the body gives it, which takes another trace.
+_MAX_REFITS = 3
+
+
+class _Refit(Exception):
+    """A function must be traced again, now that the type which a Python number should take is known."""
+
+
+def _stage_step(
+    name: str, init: Any, rows: list[TensorType], step: Callable[[Any, list[Any]], tuple[Any, list[Any]]]
+) -> tuple[Leaves, Body]:
+    """Trace `step(carry, rows) -> (carry, rows)`. Returns the first carry, and the body on flat tensors."""
+    carry, refits = Leaves.of(init), 0
+
+    def flat(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        state, given = parts(inputs, len(carry.tensors))
+        current_trace().carries.update(map(current_trace().read, state))
+        result, ys = step(carry.build(state), given)
+        if refits < _MAX_REFITS and Leaves.of(fitted(init, result)).types != carry.types:
+            raise _Refit(result)
+        return carry.match(result, "carry", "the initial carry", _CARRY_ADVICE) + ys
+
+    while True:
+        try:
+            return carry, stage_body(name, carry.types + rows, _EACH_STEP, flat)
+        except _Refit as refit:
+            carry, refits = Leaves.of(fitted(init, refit.args[0])), refits + 1
+
+
+def _scan_length(xs: Leaves, length: int | None) -> int:
+    lengths = {} if length is None else {operator.index(length): f"length is {length}"}
+    for path, type in zip(xs.paths("xs"), xs.types, strict=True):
+        if not type.shape:
+            advice = "Let the body close over a value that every step shares."
+            raise StructureError(located(f"scan cannot step through {path}, which is {type}.", advice=advice))
+        lengths.setdefault(type.shape[0], f"{path} is {type}")
+    if len(lengths) != 1 or min(lengths) < 0:
+        found = "; ".join(lengths.values()) or "it got neither a tensor in xs nor a length"
+        advice = "Give every tensor in xs the same first dimension, or pass a length and no xs."
+        raise StructureError(located(f"scan needs one number of steps, but {found}.", advice=advice))
+    return min(lengths)
+
+
+def _predicate(value: Any, what: str) -> torch.Tensor:
+    tensors = Leaves.of(value)
+    if not tensors.tree.is_leaf() or [type.numel for type in tensors.types] != [1]:
+        found = tensors.types[0] if tensors.tree.is_leaf() and tensors.types else type(value).__name__
+        advice = "Reduce it with .any() or .all(), or choose element by element with torch.where."
+        raise StructureError(located(f"{what} must be one truth value, but it is {found}.", advice=advice))
+    return tensors.tensors[0].reshape(()).to(torch.bool)
+
+
+def _bound(value: Any, name: str) -> torch.Tensor:
+    tensor = pytrees.as_tensor(value)
+    found = type_of(tensor) if isinstance(tensor, torch.Tensor) else None
+    if found is None or found.shape or found.dtype not in INTEGER:
+        message = (
+            f"The {name} bound of fori_loop must be an int or a 0-dim integer tensor, not {found or value!r}."
+        )
+        raise StructureError(located(message))
+    return tensor.to(torch.int64, copy=True)
+
+
+def _stage_branches(if_true: Function, if_false: Function, model: Any = None) -> tuple[Leaves, list[Body]]:
+    """A number from `if_true` takes the type of its place in `model`, once `if_false` has returned that."""
+    reason = "inside a branch of cond it may never be computed"
+    advice = "Make both branches return the same structure, shapes and dtypes."
+    returned, outputs = None, Leaves.of(None)
+
+    def first() -> list[torch.Tensor]:
+        nonlocal returned, outputs
+        returned = if_true()
+        outputs = Leaves.of(fitted(returned, model))
+        return outputs.tensors
+
+    def second() -> list[torch.Tensor]:
+        result = if_false()
+        if model is None and Leaves.of(fitted(returned, result)).types != outputs.types:
+            raise _Refit(result)
+        return outputs.match(result, "if_false(...)", "the result of if_true", advice)
+
+    try:
+        branches = [stage_body("branch", [], reason, branch) for branch in (first, second)]
+    except _Refit as refit:
+        return _stage_branches(if_true, if_false, refit.args[0])
+    return outputs, branches
+
+
+def call_scan(f: Function, init: Any, xs: Any, length: int | None, reverse: bool) -> tuple[Any, Any]:
+    inputs = Leaves.of(xs)
+    steps = _scan_length(inputs, length)
+    outputs = Leaves.of(None)
+
+    def step(carry: Any, rows: list[Any]) -> tuple[Any, list[Any]]:
+        nonlocal outputs
+        result = f(carry, inputs.build(rows))
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            advice = "Return (carry, None) if there is nothing to stack."
+            raise StructureError(located("The body of a scan must return a pair (carry, y).", advice=advice))
+        outputs = Leaves.of(result[1])
+        return result[0], outputs.tensors
+
+    carry, body = _stage_step(name_of(f), init, [x.with_shape(x.shape[1:]) for x in inputs.types], step)
+    closure = Closure(body)
+    closure.require_loopable(carry.tensors + inputs.tensors)
+
+    def flat(fixed: list[Atom], written: list[Atom], state: list[Atom], rows: list[Atom]) -> list[Atom]:
+        results, written = closure.emit(body, state + rows, fixed + written)
+        return written + results
+
+    def emit(fixed: list[Atom], written: list[Atom], state: list[Atom], stacks: list[Atom]) -> list[Atom]:
+        program = build_body([*map(types_of, (fixed, written, state)), scans.rows_of(stacks)], flat)
+        results = scans.scan(program, fixed, written + state, stacks, steps, bool(reverse))
+        return results[len(written) :] + results[: len(written)]
+
+    state, ys = parts(closure.call("scan", [carry.tensors, inputs.tensors], emit), len(carry.tensors))
+    return carry.build(state), outputs.build(ys)
+
+
+def call_while_loop(cond_fn: Function, body_fn: Function, init: Any) -> Any:
+    carry, body = _stage_step(name_of(body_fn), init, [], lambda carry, _: (body_fn(carry), []))
+    test = stage_body(
+        name_of(cond_fn),
+        carry.types,
+        _EACH_STEP,
+        lambda *state: _predicate(cond_fn(carry.build(state)), "The result of cond_fn"),
+    )
+    if test.staged.writes:
+        message = "cond_fn cannot write to a captured tensor."
+        raise UnsupportedError(located(message, advice="Do it in body_fn."))
+    closure = Closure(body, test)
+    closure.require_loopable(carry.tensors)
+
+    def step(fixed: list[Atom], written: list[Atom], state: list[Atom]) -> list[Atom]:
+        state, written = closure.emit(body, state, fixed + written)
+        return written + state
+
+    def emit(fixed: list[Atom], written: list[Atom], state: list[Atom]) -> list[Atom]:
+        types = [types_of(group) for group in (fixed, written, state)]
+        more = build_body(types, lambda fixed, written, state: closure.emit(test, state, fixed + written)[0])
+        names = ["captured"] * len(written) + carry.paths("carry")
+        results = whiles.while_loop(more, build_body(types, step), fixed + written + state, names)
+        return results[len(written) :] + results[: len(written)]
+
+    return carry.build(closure.call("while_loop", [carry.tensors], emit))
+
+
+def call_fori_loop(lower: Any, upper: Any, body_fn: Function, init: Any) -> Any:
+    counter, end = _bound(lower, "lower"), _bound(upper, "upper")
+
+    def step(carry: Any) -> Any:
+        index = counter.clone()
+        counter.add_(1)
+        return body_fn(index, carry)
+
+    if isinstance(lower, torch.Tensor) or isinstance(upper, torch.Tensor):
+        return call_while_loop(lambda _: counter < end, step, init)
+    return call_scan(lambda carry, _: (step(carry), None), init, None, max(upper - lower, 0), False)[0]
+
+
+def call_cond(pred: Any, if_true: Function, if_false: Function, *operands: Any) -> Any:
+    predicate = _predicate(pred, "The predicate of cond")
+    leaves, tree = pytrees.flatten_arguments(operands)
+    outputs, branches = _stage_branches(
+        lambda: if_true(*tree.unflatten(leaves)), lambda: if_false(*tree.unflatten(leaves))
+    )
+    closure = Closure(*branches)
+    closure.require_separate([])
+
+    def branch(which: int, closed: list[Atom]) -> list[Atom]:
+        results, written = closure.emit(branches[which], [], closed)
+        return results + written
+
+    def emit(fixed: list[Atom], written: list[Atom], predicates: list[Atom]) -> list[Atom]:
+        return conds.emit_cond(predicates[0], branch, fixed + written)
+
+    return outputs.build(closure.call("cond", [[predicate]], emit))

@@ -1,0 +1,1 @@
+"""Other tools of torch's that drive functrace."""

@@ -1,0 +1,1 @@
+"""Reusing a trace: the jitted function, its cache, its guards, and jitted modules."""

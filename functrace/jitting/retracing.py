@@ -1,0 +1,79 @@
+"""Telling the user, once, why a jitted function keeps being traced."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import inspect
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from functrace.ir.origin import user_location
+from functrace.jitting.keys import METADATA, Key
+from functrace.staging.pytrees import Tree
+from functrace.staging.wrappers import Function, name_of
+
+_PATIENCE = 8  # traces for one cause
+
+
+class Cause(NamedTuple):
+    subject: str
+    advice: str
+
+
+def _path(f: Function, accessor: Any) -> str:
+    """A leaf of (args, kwargs), as the function would name it."""
+    is_keyword, entry = accessor.path[:2]
+    root = entry if is_keyword else f"args[{entry}]"
+    with contextlib.suppress(TypeError, ValueError, IndexError):
+        parameter = list(inspect.signature(f).parameters.values())[entry]
+        if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
+            root = parameter.name
+    return f"`{accessor[2:].codify(root)}`"
+
+
+def differences(f: Function, key: Key, other: Key) -> Iterator[Cause]:
+    tree: Tree = key[0]
+    if key[1:3] != other[1:3]:
+        yield Cause("grad mode, autocast, a default or the backend", "Keep it the same between calls.")
+    if tree != other[0]:
+        yield Cause(
+            "the structure of its arguments", "Keep the same keys, in one order, and the same lengths."
+        )
+        return
+    changed = [(i, x, y) for i, (x, y) in enumerate(zip(key[3:], other[3:], strict=True)) if x != y]
+    accessors = tree.accessors() if changed else []
+    for position, new, old in changed[:_PATIENCE]:
+        path = _path(f, accessors[position])
+        if all(type(part) is tuple and type(part[0]) is torch.Size for part in (new, old)):
+            field = next(name for name, a, b in zip(METADATA, new, old, strict=True) if a != b)
+            advice = "Pad it to a few sizes." if field == "shape" else "Convert it before the call."
+            yield Cause(f"the {field} of {path}", advice)
+        else:
+            yield Cause(
+                f"the value of {path}", "Pass a tensor or a float, or else the same object each time."
+            )
+
+
+class Retracing:
+    """Counts one function's traces by their causes."""
+
+    def __init__(self, f: Function) -> None:
+        self._name = name_of(f)
+        self._counts: collections.Counter[Cause] = collections.Counter()
+        self.has_warned = False
+
+    def record(self, causes: Sequence[Cause]) -> None:
+        if len(self._counts) > 1000:
+            self._counts.clear()
+        self._counts.update(dict.fromkeys(causes, 1))
+        repeated = [cause for cause in dict.fromkeys(causes) if self._counts[cause] >= _PATIENCE]
+        if repeated and not self.has_warned:
+            self.has_warned = True
+            subjects = " and ".join(cause.subject for cause in repeated[:3])
+            message = f"jit keeps tracing `{self._name}` again, which is slow. What changes is {subjects}."
+            file, line, _ = user_location() or ("<unknown>", 0, "")
+            warnings.warn_explicit(f"{message} {repeated[0].advice}", RuntimeWarning, file, line)

@@ -1,0 +1,1 @@
+"""Running a program. `apply.apply` is the way in."""

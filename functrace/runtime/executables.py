@@ -1,0 +1,77 @@
+"""Programs, transformed and compiled once for all calls of one structure."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from functrace import backends, torch_internals
+from functrace.backends import Executable, ResultStrides
+from functrace.backends.nans import run_watching_nans
+from functrace.ir import Program
+from functrace.ir.builder import collector_paused
+from functrace.ir.strides import Strides
+
+# A setting for each `nans` that is open. They hold for every thread, since autograd has threads of its own.
+_nan_settings: list[bool] = []
+_CACHE_SIZE = 256
+
+
+@functools.lru_cache(maxsize=_CACHE_SIZE)
+def derived(transform: Callable[..., Any], program: Program, *settings: Any) -> Any:
+    """`transform(program, *settings)`, computed once for all programs of one structure."""
+    with collector_paused():
+        return transform(program, *settings)
+
+
+@contextmanager
+def watching_nans(enabled: bool) -> Iterator[None]:
+    _nan_settings.append(enabled)
+    try:
+        yield
+    finally:
+        _nan_settings.pop()
+
+
+@functools.lru_cache(maxsize=_CACHE_SIZE)
+def compiled(
+    program: Program,
+    strides: Sequence[Strides],
+    backend: str,
+    results: ResultStrides,
+    donated: tuple[int, ...],
+) -> Executable:
+    plain, labelled = backends.compile_program(program, strides, backend, results, donated)
+    is_profiling, autocast_enabled = torch_internals.is_profiling, torch_internals.autocast_enabled
+
+    def observed(*operands: torch.Tensor) -> list[torch.Tensor]:
+        if _nan_settings and _nan_settings[-1]:
+            return run_watching_nans(program, operands, results)
+        if is_profiling():
+            run = labelled()
+            with torch.profiler.record_function(f"functrace::{program.name}"):
+                return run(*operands)
+        return plain(*operands)
+
+    def executable(*operands: torch.Tensor) -> list[torch.Tensor]:
+        if not (_nan_settings or is_profiling() or autocast_enabled()):
+            return plain(*operands)
+        with torch_internals.without_autocast():  # its casts are already in the program
+            return observed(*operands)
+
+    return executable
+
+
+def executable_for(
+    program: Program,
+    operands: Sequence[torch.Tensor],
+    backend: str,
+    results: ResultStrides = None,
+    donated: tuple[int, ...] = (),
+) -> Executable:
+    """`program` as a function of `resolved` tensors with the strides of `operands`. Its results have no `grad_fn`."""
+    return compiled(program, tuple([operand.stride() for operand in operands]), backend, results, donated)

@@ -1,0 +1,1 @@
+"""Calls into torch.autograd from inside a traced function."""

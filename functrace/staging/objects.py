@@ -1,0 +1,142 @@
+"""Tracers inside objects that are not pytrees, such as a key-value cache, a distribution or a module."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from functrace.errors import UnsupportedError
+from functrace.ir.origin import located
+from functrace.staging import pytrees
+from functrace.tracing.trace import state
+from functrace.tracing.tracer import Tracer
+
+_NOT_ENTERED = (torch.Tensor, type, types.ModuleType, types.FrameType, types.CodeType)
+_ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device})
+_ABSENT = object()
+
+
+def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
+    """What `roots` hold, found without running their code. Classes and globals are left out."""
+    stack, seen = list(roots), set()
+    while stack:
+        value = stack.pop()
+        kind = type(value)
+        if kind in _ATOMS or id(value) in seen:
+            continue
+        seen.add(id(value))
+        yield value
+        if kind is types.FunctionType:
+            stack += (value.__closure__, value.__defaults__)
+        elif not issubclass(kind, _NOT_ENTERED):
+            if kind.__dictoffset__:
+                stack.append(object.__getattribute__(value, "__dict__"))  # Python makes it on demand
+            stack += gc.get_referents(value)
+
+
+def holds_tracers(value: Any) -> bool:
+    """Whether a tracer of the current trace can be reached from `value`."""
+    return any(type(x) is Tracer and x._alias.storage.trace is state.trace for x in _reachable([value]))
+
+
+def _hides_tracers(leaf: Any) -> bool:
+    return not (isinstance(leaf, torch.Tensor) or pytrees.is_traced_float(leaf)) and holds_tracers(leaf)
+
+
+def _refusal(leaf: Any, why: str) -> UnsupportedError:
+    message = f"The function returned a {type(leaf).__name__} that holds traced tensors, {why}."
+    advice = "Return the tensors themselves, or register the class with torch's pytree."
+    return UnsupportedError(located(message, advice=advice))
+
+
+class _Recipe:
+    """An object as `__reduce_ex__` describes it. Flattening this, and unflattening, gives the object."""
+
+    def __init__(self, make: Any, parts: Iterable[Any]) -> None:
+        self.make, self.parts = make, list(parts)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.make, *self.parts
+
+
+pytrees.register(
+    _Recipe, lambda recipe: (recipe.parts, recipe.make), lambda make, parts: copy.copy(_Recipe(make, parts))
+)
+
+
+def flatten_result(result: Any, enclosing: tuple[int, ...] = ()) -> tuple[list[Any], pytrees.Tree]:
+    """`pytrees.flatten`, which also enters each object that holds tracers. Unflattening copies those."""
+    leaves, tree = pytrees.flatten(result)
+    if not any(map(_hides_tracers, leaves)):
+        return leaves, tree
+    parts = [_flatten_object(x, enclosing) if _hides_tracers(x) else pytrees.flatten(x) for x in leaves]
+    subtrees = (subtree for _, subtree in parts)
+    return [leaf for inner, _ in parts for leaf in inner], tree.transform(None, lambda _: next(subtrees))
+
+
+def _flatten_object(value: Any, enclosing: tuple[int, ...]) -> tuple[list[Any], pytrees.Tree]:
+    if id(value) in enclosing:
+        raise _refusal(value, "and that refers to itself")
+    try:
+        make, *parts = value.__reduce_ex__(4)
+    except TypeError:
+        raise _refusal(value, "and that cannot be copied") from None
+    parts[2:4] = [items and list(items) for items in parts[2:4]]  # these two are iterators
+    return flatten_result(_Recipe(make, parts), (*enclosing, id(value)))
+
+
+def require_no_hidden_tracers(leaves: Iterable[Any], transform: str) -> None:
+    for leaf in filter(_hides_tracers, leaves):
+        raise _refusal(leaf, f"which {transform} cannot look into")
+
+
+class Place:
+    """A key of a dict, which may be an object's attributes, or with `slice(None)` all of a list."""
+
+    def __init__(self, container: Any, key: Any) -> None:
+        self.container, self.key = container, key
+
+
+class Store(NamedTuple):
+    place: Place
+    value: Any
+
+    def apply(self) -> None:
+        if self.value is _ABSENT:
+            del self.place.container[self.place.key]
+        else:
+            self.place.container[self.place.key] = self.value
+
+
+class Snapshot:
+    """The attributes, dicts and lists that some objects hold, before a traced function has changed them."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        found = list(_reachable(roots))
+        self._known = {id(value): value for value in found}
+        self._dicts = [(x, dict(dict.items(x))) for x in found if issubclass(type(x), dict)]
+        self._lists = [(x, list(x)) for x in found if type(x) is list]
+
+    def take_back_tracers(self) -> list[Store]:
+        """Undo each assignment that has put tracers into the objects, and return those assignments."""
+        stores, undo = [], []
+        for container, before in self._dicts:
+            for key, value in dict.items(container):
+                if self._is_new(value):
+                    stores.append(Store(Place(container, key), value))
+                    undo.append(Store(stores[-1].place, before.get(key, _ABSENT)))
+        for items, earlier in self._lists:
+            if any(map(self._is_new, items)):
+                stores.append(Store(Place(items, slice(None)), list(items)))
+                undo.append(Store(stores[-1].place, earlier))
+        for store in undo:
+            store.apply()
+        return stores
+
+    def _is_new(self, value: Any) -> bool:
+        return type(value) not in _ATOMS and id(value) not in self._known and holds_tracers(value)

@@ -1,0 +1,48 @@
+"""Staging a call of the user's function, from anywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from functrace.staging import pytrees
+from functrace.staging.autograd.function import apply_function
+from functrace.staging.autograd.grad import autograd_grad
+from functrace.staging.staged import Staged, stage_in
+from functrace.staging.wrappers import Function, name_of
+from functrace.tracing.scope import Frontend
+from functrace.tracing.trace import Trace
+
+FRONTEND = Frontend(apply_function, autograd_grad)
+
+
+def stage(name: str, body: Callable[[Trace], Any], pass_operands: bool = False) -> Staged:
+    """Trace `body`, which makes the trace's arguments and calls the user's function.
+
+    With `pass_operands`, an operand that the function returns comes back as itself and not as a copy.
+    """
+    return stage_in(FRONTEND.tracing(), name, body, pass_operands)
+
+
+def lift(trace: Trace, leaf: Any, differentiated: bool = False) -> Any:
+    """What the function sees for a leaf of its arguments."""
+    if isinstance(leaf, torch.Tensor):
+        return trace.argument(leaf, differentiated)
+    return leaf.item() if isinstance(leaf, np.generic) else leaf
+
+
+def stage_call(
+    function: Function, args: Sequence[Any], kwargs: dict[str, Any], pass_operands: bool = False
+) -> tuple[Staged, list[torch.Tensor]]:
+    """Trace `function(*args, **kwargs)`. Also returns the program's operands."""
+    leaves, tree = pytrees.flatten_arguments((args, kwargs))
+
+    def body(trace: Trace) -> Any:
+        args, kwargs = tree.unflatten([lift(trace, leaf) for leaf in leaves])
+        return function(*args, **kwargs)
+
+    staged = stage(name_of(function), body, pass_operands)
+    return staged, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)] + staged.captured

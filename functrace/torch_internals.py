@@ -1,0 +1,424 @@
+"""Every private torch name that functrace relies on. Nothing else in the package may use one."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils._pytree
+import torch.utils.checkpoint
+
+from functrace.errors import BackendError
+
+REQUIRED = (
+    "_C._AutoDispatchBelowADInplaceOrView",
+    "_C._DisableTorchDispatch",
+    "_C._DisableAutocast",
+    "_C._SetExcludeDispatchKeyGuard",
+    "autograd.Variable._execution_engine",
+    "_C.DisableTorchFunction",
+    "_C._RestorePythonTLSSnapshot",
+    "_C._push_on_torch_dispatch_stack",
+    "_C._pop_torch_dispatch_stack",
+    "_C._dispatch_has_kernel_for_dispatch_key",
+    "_C._disabled_torch_function_impl",
+    "_C._is_any_autocast_enabled",
+    "_C._len_torch_function_stack",
+    "_C._len_torch_dispatch_stack",
+    "_C._dispatch_tls_is_dispatch_key_excluded",
+    "_C._get_dispatch_mode",
+    "_C._is_tracing",
+    "_is_all_true",
+    "Tensor._is_zerotensor",
+    "Tensor._base",
+    "Tensor._version",
+    "autograd.function._SingleLevelFunction",
+    "utils.checkpoint._checkpoint_without_reentrant_generator",
+    "_C._functorch.is_functorch_wrapped_tensor",
+    "autograd.forward_ad._current_level",
+    "autograd._profiler_enabled",
+    "utils._pytree.SUPPORTED_NODES",
+    "nn.Module._apply",
+    "nn.parallel.DistributedDataParallel._pre_forward",
+    "Tensor._make_wrapper_subclass",
+)
+
+
+def missing_names() -> list[str]:
+    def exists(path: str) -> bool:
+        try:
+            operator.attrgetter(path)(torch)
+        except AttributeError:
+            return False
+        return True
+
+    return [f"torch.{path}" for path in REQUIRED if not exists(path)]
+
+
+@functools.cache
+def ensure_supported() -> None:
+    if missing := missing_names():
+        raise BackendError(
+            f"functrace cannot trace with torch {torch.__version__}: it lacks {', '.join(missing)}."
+        )
+
+
+_C: Any = torch._C
+# An ATen operator overload, such as torch.ops.aten.add.Tensor.
+Op = Any
+# Something true while the Python frames that start now would be compiled by `torch.compile`.
+dynamo_callback = getattr(_C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
+no_torch_function = getattr(_C, "_disabled_torch_function_impl", None)
+is_profiling: Any = getattr(torch.autograd, "_profiler_enabled", None)
+
+
+def make_wrapper(
+    cls: type, shape: Any, strides: Any, offset: int, dtype: Any, device: Any, requires_grad: bool
+) -> Any:
+    """A tensor of class `cls` with metadata and no memory."""
+    wrap: Any = torch.Tensor._make_wrapper_subclass
+    return wrap(cls, shape, strides, offset, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def without_autograd() -> Any:
+    """Autograd records nothing, and composite operators reach a dispatch mode whole."""
+    return _C._AutoDispatchBelowADInplaceOrView()
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Undo `without_autograd`."""
+    keys, excluded = _C.DispatchKey, _C._SetExcludeDispatchKeyGuard
+    with excluded(keys.AutogradFunctionality, False), excluded(keys.ADInplaceOrView, False):
+        yield
+
+
+def run_backward(roots: Any, cotangents: Any, leaves: Any) -> tuple[torch.Tensor | None, ...]:
+    """`torch.autograd.grad` on this thread, with the formulas that are meant to be differentiated again."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    with torch.autograd.set_multithreading_enabled(False):
+        return engine.run_backward(
+            tuple(roots), tuple(cotangents), True, True, tuple(leaves), True, accumulate_grad=False
+        )
+
+
+def is_shallow_copy() -> bool:
+    """In a handler of `detach`: whether C++ is copying a tensor's handle, and no operator was called."""
+    return not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.PythonTLSSnapshot)
+
+
+def without_torch_function() -> Any:
+    return _C.DisableTorchFunction()
+
+
+def without_autocast() -> Any:
+    return _C._DisableAutocast()
+
+
+def autocast_enabled() -> bool:
+    return _C._is_any_autocast_enabled()
+
+
+def caller_autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """From inside a handler, where autocast is always off, the dtype that the caller was casting to."""
+    with _C._RestorePythonTLSSnapshot():
+        enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        return torch.get_autocast_dtype(device.type) if enabled else None
+
+
+def dispatches_plainly() -> bool:
+    """In the function mode's handler: whether nothing else would see a call before our dispatch mode does."""
+    if _C._len_torch_function_stack() or _C._len_torch_dispatch_stack() != 1:
+        return False
+    return not _C._is_any_autocast_enabled() and bypasses_autograd()
+
+
+def default_device() -> torch.device | None:
+    """The device of an enclosing `torch.device(...)` or `set_default_device`, which are function modes."""
+    return torch.get_default_device() if _C._len_torch_function_stack() else None
+
+
+def bypasses_autograd() -> bool:
+    """Whether operators now skip autograd and reach a dispatch mode, as those of traced code do."""
+    excluded = _C._dispatch_tls_is_dispatch_key_excluded
+    return excluded(_C.DispatchKey.AutogradFunctionality) and not excluded(_C.DispatchKey.Python)
+
+
+def inside_dual_level() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its memory does not hold its values. Some of autograd's zero gradients have none at all."""
+    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+
+
+def has_dynamo() -> bool:
+    """Whether `torch.compile` may have been used, found without the seconds that importing it takes."""
+    return hasattr(sys.modules.get("torch._dynamo"), "set_stance")
+
+
+def is_being_recorded() -> bool:
+    """Whether torch.jit.trace, make_fx, torch.export or fake tensors are at work. They cannot see a kernel."""
+    if not _C._len_torch_dispatch_stack():
+        return _C._is_tracing()
+    keys = _C._TorchDispatchModeKey
+    return _C._is_tracing() or any(map(_C._get_dispatch_mode, (keys.FAKE, keys.PROXY, keys.FUNCTIONAL)))
+
+
+def is_functorch_wrapper(tensor: torch.Tensor) -> bool:
+    return _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Torch calls run for real, even in the middle of a trace."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableAutocast():
+        yield
+
+
+@contextmanager
+def dispatching_to(mode: Any) -> Iterator[None]:
+    """Send this thread's operators to `mode.__torch_dispatch__`.
+
+    TorchDispatchMode would also set process-wide flags, and import dynamo.
+    """
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+@contextmanager
+def redispatching_to(mode: Any) -> Iterator[None]:
+    """From inside a handler, dispatch again as the caller did, with its autocast state."""
+    with _C._RestorePythonTLSSnapshot(), dispatching_to(mode):
+        yield
+
+
+class Signature(NamedTuple):
+    namespace: str
+    name: str
+    overload: str
+    arguments: tuple[str, ...]
+    outs: tuple[str, ...]  # the keyword arguments that receive results
+    written: tuple[str, ...]  # every argument that the schema says is written
+    returns: int
+    returns_alias: bool
+    composite: bool
+
+
+def _composite_key(op: Op) -> Any:
+    """Where torch keeps a definition of `op` in other operators. That of a `_foreach_` one is a loop."""
+    # These take a view and clone it. narrow_copy has a kernel of its own.
+    if torch.Tag.view_copy in op.tags and not op._schema.is_mutable and "narrow" not in op.name():
+        return _C.DispatchKey.CompositeExplicitAutogradNonFunctional
+    loops = op.name().startswith("aten::_foreach_")
+    return _C.DispatchKey.CompositeExplicitAutograd if loops else _C.DispatchKey.CompositeImplicitAutograd
+
+
+def signature_of(op: Op) -> Signature:
+    schema = op._schema
+    namespace, name = schema.name.split("::")
+    written = [
+        argument for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write
+    ]
+    try:
+        composite = _C._dispatch_has_kernel_for_dispatch_key(op.name(), _composite_key(op))
+    except RuntimeError:  # operators outside the dispatcher, such as prim::device
+        composite = False
+    return Signature(
+        namespace,
+        name,
+        schema.overload_name,
+        tuple(argument.name for argument in schema.arguments),
+        tuple(argument.name for argument in written if argument.kwarg_only),
+        tuple(argument.name for argument in written),
+        len(schema.returns),
+        any(result.alias_info and not result.alias_info.is_write for result in schema.returns),
+        composite,
+    )
+
+
+def run_composite(op: Op, args: Any, kwargs: Any) -> Any:
+    """Run torch's own definition of `op` in terms of other operators."""
+    return op._op_dk(_composite_key(op), *args, **kwargs)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """The count of writes that autograd checks."""
+    return tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd takes `tensor` for a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+# The CPU generator's state is a Mersenne Twister: seed (8 bytes), words left (4), a flag (4), position (8),
+# and the words. Only the top bit of the first word ever reaches a number that is still to be drawn.
+_TWISTER_BYTES, _POSITION, _FIRST_WORD = 5056, slice(16, 24), slice(24, 27)
+
+
+def is_newly_seeded(state: bytes) -> bool:
+    """Whether a CPU generator in `state` has drawn nothing since it was seeded, and bears no stamp."""
+    return len(state) == _TWISTER_BYTES and not any(state[_POSITION]) and state[_FIRST_WORD] == state[:3]
+
+
+def stamped_state(state: bytes, stamp: int) -> bytes:
+    """A state that gives the same numbers as `state`, but can be told from it. Only the CPU's has room."""
+    if len(state) != _TWISTER_BYTES:
+        return state
+    word = int.from_bytes(state[_FIRST_WORD], "little") ^ (stamp % 0xFFFFFF + 1)
+    return state[: _FIRST_WORD.start] + word.to_bytes(3, "little") + state[_FIRST_WORD.stop :]
+
+
+def patch_function_apply(applies: Callable[[], bool], handler: Callable[..., Any]) -> Callable[[], None]:
+    """Where `applies()`, send an autograd.Function's `apply` to `handler(cls, *arguments)`. Returns the undo."""
+    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
+        return _patch_native_apply(applies, handler)
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return handler(cls, *args, **kwargs) if applies() else super(base, cls).apply(*args, **kwargs)
+
+    base.apply = classmethod(apply)
+    return lambda: delattr(base, "apply")
+
+
+def _patch_native_apply(applies: Callable[[], bool], handler: Callable[..., Any]) -> Callable[[], None]:
+    """From torch 2.14 `apply` is written in C++, so one bound earlier, as by `f = F.apply`, cannot be replaced.
+
+    It does ask the class for `_backward_cls`, and then for `forward`. There it is handed the handler.
+    """
+    function: Any = torch.autograd.Function
+    metaclass: Any = type(function)
+    native, pending = vars(function)["apply"], threading.local()
+
+    def takes_context(cls: Any) -> bool:
+        return cls.setup_context is function.setup_context
+
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not applies():
+            return native.__get__(None, cls)(*args, **kwargs)
+        if not takes_context(cls):
+            bound = inspect.signature(cls.forward).bind(*args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args, bound.kwargs
+        return handler(cls, *args, **kwargs)
+
+    def attribute(cls: Any, name: str) -> Any:
+        if name == "_backward_cls" and applies():
+            pending.call = cls, torch.is_grad_enabled()
+        elif name == "forward" and getattr(pending, "call", [None])[0] is cls:
+            grad_mode = vars(pending).pop("call")[1]
+
+            def forward(*args: Any, **kwargs: Any) -> Any:
+                with torch.set_grad_enabled(grad_mode):
+                    return handler(cls, *args[takes_context(cls) :], **kwargs)
+
+            return forward
+        return type.__getattribute__(cls, name)
+
+    def undo() -> None:
+        function.apply = native
+        del metaclass.__getattribute__
+
+    function.apply, metaclass.__getattribute__ = classmethod(apply), attribute
+    return undo
+
+
+def patch_checkpoint(applies: Callable[[], bool], handler: Callable[..., Any]) -> Callable[[], None]:
+    """Where `applies()`, make `handler(context_fn)` the generator behind a non-reentrant checkpoint."""
+    module, name = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
+    name += "_impl" * hasattr(module, f"{name}_impl")
+    original = getattr(module, name)
+
+    def generator(*args: Any, **kwargs: Any) -> Any:
+        if not applies():
+            return original(*args, **kwargs)
+        return handler(kwargs["context_fn"] if name.endswith("_impl") else args[2])
+
+    setattr(module, name, generator)
+    return lambda: setattr(module, name, original)
+
+
+def patch_data_parallel(before: Callable[[], None]) -> Callable[[], None]:
+    """Call `before` as a DistributedDataParallel's forward starts, even one that was bound earlier."""
+    owner: Any = torch.nn.parallel.DistributedDataParallel
+    original = owner._pre_forward
+
+    def pre_forward(*args: Any, **kwargs: Any) -> Any:
+        before()
+        return original(*args, **kwargs)
+
+    owner._pre_forward = pre_forward
+    return lambda: setattr(owner, "_pre_forward", original)
+
+
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test that distinct tensors have the classes, dispatch keys and metadata that these have now.
+
+    It may say no when the answer is yes, as it always does where torch lacks it.
+    """
+    try:
+        return _C._dynamo.guards.TensorGuards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        ).check
+    except (AttributeError, TypeError):
+        return lambda *_: False
+
+
+def pytree_rules(cls: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The functions that flatten and unflatten `cls`, if it is registered with torch's pytree."""
+    node = torch.utils._pytree.SUPPORTED_NODES.get(cls)
+    return node and (node.flatten_fn, node.unflatten_fn)
+
+
+def _has_caller(matches: Callable[[CodeType], bool]) -> bool:
+    frame: Any = sys._getframe(1)
+    while frame is not None and not matches(frame.f_code):
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_converting_module() -> bool:
+    """Whether this call comes from `module.to(...)`, `module.double()` or the like."""
+    return _has_caller(lambda code: code is torch.nn.Module._apply.__code__)
+
+
+def is_checking_constraint() -> bool:
+    """Whether this call comes from a constraint of torch.distributions."""
+    return _has_caller(lambda code: code.co_filename == torch.distributions.constraints.__file__)
+
+
+# The attributes that torch's own code reads when any module is called.
+MODULE_STATE = frozenset(
+    {"training", "_parameters", "_buffers", "_modules"}
+    | {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"}
+)
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    return [
+        hooks
+        for name, hooks in vars(torch.nn.modules.module).items()
+        if name.startswith("_global_") and name.endswith("_hooks")
+    ]
+
+
+# How torch.distributions validates its arguments.
+is_all_true = getattr(torch, "_is_all_true", None)

@@ -1,0 +1,1 @@
+"""Intercepting torch's functions and operators."""

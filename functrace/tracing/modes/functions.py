@@ -1,0 +1,305 @@
+"""The torch calls that must be handled before they reach the dispatcher."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, MethodDescriptorType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from functrace import primitives as p
+from functrace import torch_internals
+from functrace.errors import UnsupportedError
+from functrace.ir import Literal
+from functrace.ir.origin import located
+from functrace.ir.promotion import join, scalar_dtype
+from functrace.tracing.aliasing.steps import Detach
+from functrace.tracing.floats import FloatTracer, concrete
+from functrace.tracing.lowerings import accepts_float_tracers
+from functrace.tracing.modes.direct import DIRECT, lower_directly
+from functrace.tracing.modes.scalar_indices import apply_scalar_indices
+from functrace.tracing.trace import current_trace
+from functrace.tracing.tracer import Tracer
+
+# (the torch function, *its arguments) -> its result
+Interceptor = Callable[..., Any]
+INTERCEPTORS: dict[Any, Interceptor] = {}
+_BINDINGS = (BuiltinFunctionType, MethodDescriptorType)
+
+
+def intercepts(*functions: Any) -> Callable[[Interceptor], Interceptor]:
+    def register(interceptor: Interceptor) -> Interceptor:
+        INTERCEPTORS.update(dict.fromkeys(functions, interceptor))
+        return interceptor
+
+    return register
+
+
+class FunctionMode(TorchFunctionMode):
+    def __init__(self, interceptors: dict[Any, Interceptor]) -> None:
+        super().__init__()
+        self._interceptors = interceptors
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        interceptor = self._interceptors.get(function)
+        if interceptor is not None:
+            return interceptor(function, *args, **kwargs)
+        if (
+            function in DIRECT
+            and not kwargs
+            and (result := lower_directly(function, args)) is not NotImplemented
+        ):
+            return result
+        if kwargs and kwargs.get("requires_grad") is True and isinstance(function, _BINDINGS):
+            # A factory would set the flag afterwards, unseen.
+            result = self.__torch_function__(function, types, args, {**kwargs, "requires_grad": False})
+            return _set_requires_grad(torch.Tensor.requires_grad_, result)
+        if current_trace().has_floats:
+            return _call_with_floats(function, args, kwargs)
+        return function(*args, **kwargs)
+
+
+class SmuggledFloats:
+    """Carries float stand-ins through torch's C++ bindings as NaNs with a numbered payload."""
+
+    _FIRST = 0x7FF8_F00D_0000_0000
+
+    def __init__(self) -> None:
+        self._floats: dict[bytes, FloatTracer] = {}
+
+    def hide(self, value: Any) -> Any:
+        if type(value) is not FloatTracer:
+            return concrete(value)
+        bits = struct.pack("Q", self._FIRST + len(self._floats))
+        self._floats[bits] = value
+        return struct.unpack("d", bits)[0]
+
+    def restore(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        def find(value: Any) -> Any:
+            return self._floats.get(struct.pack("d", value), value) if type(value) is float else value
+
+        return [find(arg) for arg in args], {key: find(value) for key, value in kwargs.items()}
+
+    def __bool__(self) -> bool:
+        return bool(self._floats)
+
+
+def _call_with_floats(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    trace = current_trace()
+    smuggled = SmuggledFloats()
+    convert = smuggled.hide if accepts_float_tracers(function) else concrete
+    args, kwargs = [convert(arg) for arg in args], {key: convert(value) for key, value in kwargs.items()}
+    trace.pending_floats = smuggled
+    try:
+        return function(*args, **kwargs)
+    finally:
+        trace.pending_floats = None
+
+
+@intercepts(torch.Tensor.__getitem__)
+def _subscript(function: Any, tensor: torch.Tensor, subscript: Any, *value: Any) -> Any:
+    if type(subscript) is tuple and any(type(item) is list for item in subscript):
+        subscript = tuple(map(_index_from_list, subscript))
+    try:
+        return function(*apply_scalar_indices(tensor, subscript), *value)
+    except IndexError as error:  # torch checks some subscripts before it dispatches any operator
+        line = located("")
+        raise error if line in str(error) else IndexError(f"{error}\n{line}") from None
+
+
+def _index_from_list(item: Any) -> Any:
+    holds_tensors = type(item) is list and any(isinstance(x, torch.Tensor) for x in _flatten(item))
+    return _tensor_from_data(torch.tensor, item) if holds_tensors else item
+
+
+@intercepts(torch.Tensor.__setitem__)
+def _set_item(function: Any, tensor: torch.Tensor, subscript: Any, value: Any) -> None:
+    if type(value) is FloatTracer:
+        is_wide = tensor.dtype in (torch.float32, torch.float64)
+        value = value.tensor.to(tensor.dtype) if is_wide else float(value)
+    if isinstance(subscript, torch.Tensor) and subscript.dtype == torch.bool and not subscript.ndim:
+        tensor, subscript = tensor[None], subscript[None]  # torch would read a 0-dim mask's value
+    _subscript(function, tensor, subscript, value)
+
+
+@intercepts(torch.tensor_split, torch.Tensor.tensor_split)
+def _tensor_split(function: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch reads a tensor of cut points through raw memory."""
+    if args and isinstance(args[0], torch.Tensor) and args[0].ndim == 1 and args[0].dtype == torch.int64:
+        args = (_read_contents(torch.Tensor.tolist, args[0]), *args[1:])
+    return function(tensor, *map(concrete, args), **kwargs)
+
+
+@intercepts(torch.allclose, torch.Tensor.allclose)
+def _allclose(function: Any, *args: Any, **kwargs: Any) -> bool:
+    options = {key: concrete(value) for key, value in kwargs.items()}
+    return bool(torch.isclose(*map(concrete, args), **options).all())
+
+
+@intercepts(torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+def _read_contents(function: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    trace = current_trace()
+    if (
+        function is not torch.Tensor.tolist
+        and tensor.requires_grad
+        and torch.is_grad_enabled()
+        and not kwargs.get("force")
+    ):
+        message = "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy()."
+        raise RuntimeError(located(message))
+    trace.mark()
+    value = trace.concrete(trace.read(tensor))
+    with torch_internals.untraced():
+        contents = function(value, *args, **kwargs)
+    if function is not torch.Tensor.tolist:
+        contents.flags.writeable = False  # a write to this copy would never reach the tensor
+    return contents
+
+
+@intercepts(torch.Tensor.__repr__)
+def _print_captured(function: Any, tensor: torch.Tensor, **kwargs: Any) -> str:
+    with torch_internals.untraced():
+        return function(tensor, **kwargs)
+
+
+def _flatten(data: Any) -> list[Any]:
+    return [leaf for item in data for leaf in _flatten(item)] if isinstance(data, list | tuple) else [data]
+
+
+@intercepts(torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
+def _tensor_from_data(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch copies the elements of a list through raw memory, which traced values do not have."""
+    if kwargs.get("requires_grad") is True:
+        made = _tensor_from_data(function, *args, **{**kwargs, "requires_grad": False})
+        return _set_requires_grad(torch.Tensor.requires_grad_, made)
+    position = int(function is torch.Tensor.new_tensor)
+    data = args[position] if len(args) > position else kwargs.get("data", kwargs.get("obj"))
+    if isinstance(data, torch.Tensor) or not any(
+        isinstance(x, torch.Tensor) or type(x) is FloatTracer for x in _flatten(data)
+    ):
+        return function(*args, **kwargs)
+    dtype = kwargs.get("dtype") or (args[0].dtype if position else None)
+    if dtype is None:
+        kinds = [
+            x.dtype if isinstance(x, torch.Tensor) else scalar_dtype(x.__class__) for x in _flatten(data)
+        ]
+        dtype = kinds[0]
+        for kind in kinds:
+            dtype = join(dtype, kind)
+    device = kwargs.get("device") or (args[0].device if position else None)
+
+    def build(item: Any) -> torch.Tensor:
+        if isinstance(item, list | tuple):
+            return torch.stack([build(part) for part in item])
+        if type(item) is FloatTracer or isinstance(item, torch.Tensor):
+            element = item.tensor if type(item) is FloatTracer else item
+            return element.detach().reshape(()).to(device or "cpu", dtype, copy=True)
+        return torch.tensor(item, dtype=dtype, device=device)
+
+    return build(data)
+
+
+@intercepts(torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+def _set_requires_grad(function: Any, tensor: torch.Tensor, requires_grad: bool = True) -> Any:
+    if requires_grad != tensor.requires_grad:
+        trace = current_trace()
+        trace.mark()
+        if torch_internals.is_functorch_wrapper(tensor):
+            message = "functrace cannot trace the reverse-mode transforms of torch.func."
+            raise UnsupportedError(located(message, advice="Use functrace.grad, vjp or jacrev there too."))
+        if requires_grad:
+            # A variable of its own, since derivatives may be taken with respect to it.
+            alias = trace.own_alias(tensor, "change requires_grad of")
+            alias.value = trace.unshared(p.copy(alias.current()))
+        else:
+            trace.rebind(tensor, trace.view(tensor, trace.alias(tensor).layout, Detach()))
+    return function(tensor, requires_grad)
+
+
+@intercepts(torch_internals.is_all_true)
+def _validate(function: Any, valid: torch.Tensor) -> torch.Tensor:
+    """In a batch, a loop or a branch that may not be taken, torch's validation becomes a run-time check."""
+    trace = current_trace()
+    if trace.has_single_values:
+        return function(valid)
+    trace.mark()
+    flags = trace.read(valid)
+    p.check(flags, flags, ValueError, "A distribution got a parameter or a value outside its support.")
+    return trace.wrap(Literal(True, flags.type.with_shape(())))
+
+
+@intercepts(torch.Tensor.__bool__)
+def _truth(function: Any, tensor: torch.Tensor) -> bool:
+    """The constraints on matrices return early unless a first test passes, which is validation too."""
+    if current_trace().has_single_values or not torch_internals.is_checking_constraint():
+        return function(tensor)
+    return function(_validate(torch_internals.is_all_true, tensor))
+
+
+_HOOK_ADVICE = "Use functrace.custom_vjp to change or observe a gradient."
+
+
+def _refuse(what: str, advice: str) -> Interceptor:
+    def refuse(*_: Any, **__: Any) -> Any:
+        raise UnsupportedError(located(f"functrace cannot trace {what}.", advice=advice))
+
+    return refuse
+
+
+intercepts(torch.Tensor.backward, torch.autograd.backward)(
+    _refuse("backward() inside a function", "Use functrace.grad or torch.autograd.grad there.")
+)
+intercepts(torch.Tensor.register_hook, torch.Tensor.retain_grad)(_refuse("gradient hooks", _HOOK_ADVICE))
+_refuse_grad = _refuse("the .grad attribute", "Pass gradients in as arguments, and return them as results.")
+intercepts(torch.Tensor.grad.__set__)(_refuse_grad)  # type: ignore[union-attr]
+intercepts(torch.Tensor.data_ptr, torch.Tensor.untyped_storage, torch.Tensor.__dlpack__)(
+    _refuse("access to a tensor's memory", "Do this outside the transformed function.")
+)
+
+
+@intercepts(torch.Tensor.grad.__get__)  # type: ignore[union-attr]
+def _get_grad(function: Any, tensor: torch.Tensor) -> None:
+    """`module.to(...)` looks for gradients to convert, and `_set_data` allows none that has one to change."""
+    if not torch_internals.is_converting_module():
+        _refuse_grad()
+
+
+@intercepts(torch.Tensor.grad_fn.__get__)  # type: ignore[union-attr]
+def _get_grad_fn(function: Any, tensor: torch.Tensor) -> Any:
+    """A tracer has none, and torch would take that as a reason to drop a module's backward hook."""
+    node = function(tensor)
+    if (
+        node is None
+        and type(tensor) is Tracer
+        and tensor.requires_grad
+        and not isinstance(tensor, torch.nn.Parameter)
+    ):
+        _refuse("grad_fn, which a module's backward hooks need too", _HOOK_ADVICE)()
+    return node
+
+
+@intercepts(torch.Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(function: Any, tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """`w.data -= step`, and `module.to(...)` to where it already is, assign the memory that is there."""
+    trace = current_trace()
+    trace.mark()
+    old, new = trace.alias(tensor), trace.alias(value)
+    steps = [[step for step in alias.steps if not isinstance(step, Detach)] for alias in (old, new)]
+    if old.storage is new.storage and old.layout == new.layout and steps[0] == steps[1]:
+        return
+    if not torch_internals.is_converting_module():
+        _refuse("an assignment to .data", "Write in place instead: tensor.data.copy_(value).")()
+    if old.storage.source is not None or not isinstance(tensor, Tracer):
+        _refuse("a change of a module's dtype or device", "Convert the module before the call.")()
+    trace.rebind(tensor, trace.wrap(new.current(), new.layout.strides, tensor.requires_grad))
+
+
+@intercepts(torch.Tensor.__deepcopy__)
+def _deepcopy(function: Any, tensor: torch.Tensor, memo: dict[int, Any]) -> Tracer:
+    return memo.setdefault(id(tensor), tensor.detach().clone().requires_grad_(tensor.requires_grad))

@@ -1,0 +1,98 @@
+"""The calls that no mode sees: `Function.apply`, `checkpoint`, `is_compiling`, and `DistributedDataParallel`.
+
+They are replaced only while some thread is tracing, and the replacements defer to torch on every other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointFunction
+
+from functrace import torch_internals
+from functrace.errors import UnsupportedError
+from functrace.ir.origin import located
+from functrace.tracing.modes.functions import Interceptor
+from functrace.tracing.trace import current_trace, state
+
+
+def _is_traced() -> bool:
+    return state.trace is not None and torch_internals.bypasses_autograd()
+
+
+def _apply(otherwise: Interceptor, function: type, /, *args: Any, **kwargs: Any) -> Any:
+    if function is CheckpointFunction:
+        checkpointed, _, *arguments = args
+        with current_trace().region():
+            return checkpointed(*arguments)
+    if function.__name__ == "BackwardHookFunction":
+        advice = "Use functrace.custom_vjp to change a gradient."
+        raise UnsupportedError(located("functrace cannot trace a module's backward hooks.", advice=advice))
+    return otherwise(function, *args, **kwargs)
+
+
+def _checkpoint(context_fn: Callable[[], tuple[Any, Any]]) -> Iterator[None]:
+    """The generator that a non-reentrant checkpoint advances before its function runs, and again after."""
+    context = context_fn()[0]
+    # A dispatch mode here is selective checkpointing, which chooses what to save and changes no value.
+    with (
+        current_trace().region(),
+        contextlib.nullcontext() if hasattr(context, "__torch_dispatch__") else context,
+    ):
+        yield
+
+
+def _patch_is_compiling() -> Callable[[], None]:
+    """Libraries ask this before they read a mask to take a shortcut, which under vmap they cannot."""
+    original = torch.compiler.is_compiling
+
+    def is_compiling() -> bool:
+        return (state.trace is not None and not state.trace.has_single_values) or original()
+
+    torch.compiler.is_compiling = is_compiling
+    return lambda: setattr(torch.compiler, "is_compiling", original)
+
+
+def _refuse_data_parallel() -> None:
+    """Its forward arms the reduction of gradients, so the ranks would drift apart on each call that skips it."""
+    if _is_traced():
+        advice = "Put it outermost, as in DistributedDataParallel(functrace.jit(module))."
+        raise UnsupportedError(located("functrace cannot trace DistributedDataParallel.", advice=advice))
+
+
+def _without_dynamo() -> Any:
+    """A function that `torch.compile` has wrapped is traced as it is written."""
+    return (
+        torch.compiler.set_stance("force_eager") if torch_internals.has_dynamo() else contextlib.nullcontext()
+    )
+
+
+class Patches:
+    """A context that any number of threads may be in. `apply_function` stands for `Function.apply`."""
+
+    def __init__(self, apply_function: Interceptor) -> None:
+        self._apply = functools.partial(_apply, apply_function)
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(_without_dynamo())
+                self._undo.callback(torch_internals.patch_function_apply(_is_traced, self._apply))
+                self._undo.callback(torch_internals.patch_checkpoint(_is_traced, _checkpoint))
+                self._undo.callback(_patch_is_compiling())
+                self._undo.callback(torch_internals.patch_data_parallel(_refuse_data_parallel))
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
