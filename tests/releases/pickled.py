@@ -1,4 +1,4 @@
-"""What `test_pickles.py` loads. With a release installed, `python -m tests.releases.pickled FOLDER` writes its files."""
+"""What `test_pickles.py` loads. Under a release, `python -m tests.releases.pickled FOLDER` writes its files."""
 
 import functools
 import pickle

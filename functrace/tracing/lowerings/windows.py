@@ -136,7 +136,9 @@ def _as_strided_scatter(
     """Eager writes to a copy of the whole storage, in which `x` keeps its place."""
     layout = trace.alias(x).layout
     value = p.copy(trace.read(x))
-    result = Tracer.over(Alias(Storage(trace, value, layout), (), layout, value))
+    result = Tracer.over(
+        Alias(Storage(trace, value, layout, trace.builder.origin.location), (), layout, value)
+    )
     if offset is not None:
         trace.guard_offset(x)
     window = _as_strided(trace, result, size, stride, offset)
