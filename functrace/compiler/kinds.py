@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from functrace import primitives  # noqa: F401
 from functrace.ir import Atom, Equation, Fusion, Primitive
-from functrace.ir.atoms import PRIMITIVES
 from functrace.ir.types import ORDERED
 
-VIEWS = frozenset(primitive for primitive in PRIMITIVES.values() if primitive.view)
 _FREE = (Fusion.VIEW, Fusion.BECOMES_VIEWS)
 _POINTWISE = (Fusion.EXPRESSION, Fusion.CONVERT, Fusion.BECOMES_ELEMENTWISE)
 _KERNEL_VALUES = (Fusion.IOTA, Fusion.CONVERT, Fusion.CHECK, Fusion.GATHER, Fusion.REDUCTION)

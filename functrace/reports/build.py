@@ -7,12 +7,10 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from functrace import backends
-from functrace.compiler.budget.costs import bodies, operations, step_cost
+from functrace.compiler.budget.costs import operations, step_cost
 from functrace.compiler.budget.planner import Planner
-from functrace.compiler.budget.revolve import revolve_p
-from functrace.compiler.budget.tiles import tiled_p
 from functrace.compiler.kernel_builder import Launch
-from functrace.compiler.kinds import VIEWS, through_views
+from functrace.compiler.kinds import through_views
 from functrace.compiler.plan import Call, Plan, Step, equations_of
 from functrace.ir import Atom, Equation, Program
 from functrace.reports.explanation import Explanation
@@ -21,11 +19,8 @@ from functrace.reports.steps import Block, KernelReport, Node, Phase, ValueRepor
 
 
 def _report(equation: Equation, times: float = 1) -> ValueReport:
-    params, note = equation.params, ""
-    if equation.primitive is tiled_p:
-        note = f"in {-(-params['work'].units // params['units'])} pieces"
-    elif equation.primitive is revolve_p:
-        note = f"reversing {params['length']} steps from {params['slots']} snapshots"
+    nesting = equation.primitive.nesting
+    note = nesting.note(**equation.params) if nesting and nesting.note else ""
     types = tuple(x.type for x in equation.outputs)
     return ValueReport(equation.primitive.name, types, equation.origin.location, times, note)
 
@@ -56,7 +51,7 @@ def _nodes(plan: Plan, backend: str, numbers: Iterator[int]) -> Iterator[Node]:
     made_by: dict[Atom, tuple[int, ...]] = {}
     for step in plan.steps:
         sources = tuple({number: None for atom in step.reads for number in made_by.get(atom, ())})
-        if isinstance(step, Call) and step.equation.primitive in VIEWS:
+        if isinstance(step, Call) and step.equation.primitive.view:
             made_by.update(dict.fromkeys(step.writes, sources))
             continue
         number = next(numbers)
@@ -64,10 +59,9 @@ def _nodes(plan: Plan, backend: str, numbers: Iterator[int]) -> Iterator[Node]:
         if isinstance(step, Launch):
             yield Node(_kernel_report(step, backend), _phase(step), (), number, sources)
             continue
-        names = {id(value): name for name, value in step.equation.params.items()}
         blocks = tuple(
-            Block(names[id(body)], runs, tuple(_nodes(planner.body_plan(plan, step, body), backend, numbers)))
-            for body, runs in bodies(step.equation)
+            Block(name, runs, tuple(_nodes(planner.body_plan(plan, step, body), backend, numbers)))
+            for name, body, runs, *_ in step.equation.bodies
         )
         yield Node(_report(step.equation), _phase(step), blocks, number, sources)
 
@@ -77,8 +71,8 @@ def _costs(plan: Plan, planner: Planner) -> Iterator[float]:
     for step in plan.steps:
         cost = step_cost(step)
         if isinstance(step, Call):
-            for body, runs in bodies(step.equation):
-                cost += runs * sum(_costs(planner.body_plan(plan, step, body), planner))
+            for body in step.equation.bodies:
+                cost += body.runs * sum(_costs(planner.body_plan(plan, step, body.program), planner))
         yield cost
 
 
@@ -86,10 +80,11 @@ def _plans(plan: Plan, planner: Planner, runs: int = 1, needed: int = 1) -> Iter
     """A plan and those nested in it, each with how often it runs, and would with no recomputation."""
     yield plan, runs, needed
     for call in plan.nesting_calls:
-        for body, count in bodies(call.equation):
-            usual = call.equation.params["length"] if call.equation.primitive is revolve_p else count
-            if count:
-                yield from _plans(planner.body_plan(plan, call, body), planner, runs * count, needed * usual)
+        for body in call.equation.bodies:
+            if body.runs:
+                usual = body.runs_without_recomputation or body.runs
+                nested = planner.body_plan(plan, call, body.program)
+                yield from _plans(nested, planner, runs * body.runs, needed * usual)
 
 
 def _fallbacks(program: Program) -> Iterable[str]:
@@ -119,7 +114,7 @@ def _copies(plan: Plan) -> Iterable[Equation]:
     for step in plan.steps:
         equations = equations_of(step)
         if all(equation.origin.backward or equation.origin.recomputed for equation in equations):
-            yield from (e for e in equations if e.origin.recomputed and e.primitive not in VIEWS)
+            yield from (e for e in equations if e.origin.recomputed and not e.primitive.view)
 
 
 def _recomputed(plan: Plan, share: float) -> Iterable[ValueReport]:
@@ -133,9 +128,8 @@ def _extra_operations(plan: Plan, planner: Planner) -> int:
     total = sum(map(operations, copies))
     for call in plan.nesting_calls:
         within = _operations if call.equation in copies else _extra_operations
-        total += sum(
-            n * within(planner.body_plan(plan, call, body), planner) for body, n in bodies(call.equation)
-        )
+        for body in call.equation.bodies:
+            total += body.runs * within(planner.body_plan(plan, call, body.program), planner)
     return total
 
 

@@ -14,7 +14,6 @@ from functrace.ir import Program
 from functrace.ir.program import live_equations
 from functrace.ir.random_state import RandomState, generators_of
 from functrace.ir.types import INEXACT
-from functrace.primitives import reroute_p
 from functrace.runtime.arrays import has_no_version
 from functrace.runtime.executables import derived, executable_for
 from functrace.runtime.operands import needs_grad_fn, resolved
@@ -29,8 +28,7 @@ def _reaches(program: Program, active: tuple[bool, ...]) -> list[bool]:
     """Which outputs eager would give a grad_fn, found without differentiating."""
     reached: set[Any] = set(select(program.inputs, active))
     for equation in live_equations(program.equations, program.outputs):
-        sources = equation.operands[1:] if equation.primitive is reroute_p else equation.operands
-        if not reached.isdisjoint(sources):
+        if not reached.isdisjoint(equation.differentiable_operands):
             reached.update(output for output in equation.outputs if output.dtype in INEXACT)
     return [output in reached for output in program.outputs]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functrace.compiler.plan import Call, Step, equations_of
-from functrace.ir import Equation, Program
+from functrace.ir import Equation
 
 _PER_ELEMENT, _PER_BYTE, _PER_STEP = 3, 4, 400_000
 
@@ -20,10 +20,6 @@ def operations(equation: Equation) -> int:
     if primitive.elements:
         return primitive.elements(equation)
     return _flops(equation) or max((y.type.numel for y in equation.outputs), default=0)
-
-
-def bodies(equation: Equation) -> list[tuple[Program, int]]:
-    return [(body.program, body.runs) for body in equation.bodies]
 
 
 def step_cost(step: Step) -> float:

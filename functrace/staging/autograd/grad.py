@@ -27,9 +27,7 @@ def _between(
     equations: Sequence[Equation], inputs: Sequence[Atom], outputs: Sequence[Atom]
 ) -> list[Equation]:
     """The equations on a path from `inputs` to `outputs`. A draw or a `collective` has no derivative, so is on none."""
-    candidates = [
-        p.without_nested_prints(e) for e in equations if e.primitive not in (p.draw_p, p.collective_p)
-    ]
+    candidates = [p.without_nested_prints(e) for e in equations if e.primitive.differentiable]
     reached, needed, found = dependents(candidates, inputs), set(outputs), []
     for equation in reversed(candidates):
         if not needed.isdisjoint(equation.outputs) and not reached.isdisjoint(equation.operands):
@@ -124,7 +122,7 @@ def _feeding(trace: Trace, outputs: Sequence[Atom], stops: Sequence[Atom]) -> se
     needed, stopping = set(outputs), set(stops)
     for equation in reversed(trace.builder.equations):
         if any(y in needed and y.dtype in INEXACT and y not in stopping for y in equation.outputs):
-            needed.update(equation.operands[equation.primitive is p.reroute_p :])
+            needed.update(equation.differentiable_operands)
     return needed
 
 

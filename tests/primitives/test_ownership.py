@@ -1,0 +1,64 @@
+"""Passes ask a primitive for its rules. Only a rewrite that is about one primitive may ask which it has."""
+
+import ast
+import importlib
+from pathlib import Path
+
+import functrace
+from functrace.ir import Primitive
+from functrace.ir.atoms import PRIMITIVES
+
+PACKAGE = Path(functrace.__file__).parent
+# These define or emit primitives.
+EXEMPT = ("primitives/", "tracing/lowerings/")
+# Its job is algebraic identities, each of which is about a few primitives.
+EXEMPT += ("compiler/simplify.py",)
+PEEPHOLES = {
+    "backends/cpu/steps.py": {"matmul"},
+    "backends/cuda/placement.py": {"draw", "generator_state", "opaque"},
+    "backends/nans.py": {"where"},
+    "compiler/budget/revolve.py": {"scan"},
+    "compiler/budget/scope.py": {"materialize"},
+    "compiler/budget/tiles.py": {"matmul"},
+    "functions/inspection.py": {"broadcast"},
+    "reports/build.py": {"opaque"},
+    "transforms/masked_prints.py": {"print"},
+    "transforms/opaque.py": {"check"},
+    "transforms/remat.py": {"copy", "name"},
+    "transforms/restart.py": {"collected", "collective"},
+}
+
+
+def named_primitives(source, namespace):
+    """The primitives that `source` compares with or puts in a table, as objects or by their names."""
+
+    def resolved(node):
+        if isinstance(node, ast.Attribute):
+            return getattr(resolved(node.value), node.attr, None)
+        return namespace.get(node.id) if isinstance(node, ast.Name) else None
+
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Compare | ast.Dict | ast.List | ast.Set | ast.Tuple | ast.MatchValue):
+            values = map(resolved, ast.iter_child_nodes(node))
+            yield from (value.name for value in values if isinstance(value, Primitive))
+        if isinstance(node, ast.Compare) and "primitive" in ast.unparse(node):
+            constants = (x.value for x in ast.walk(node) if isinstance(x, ast.Constant))
+            yield from filter(PRIMITIVES.__contains__, constants)
+
+
+def test_only_peepholes_name_a_primitive():
+    found = {}
+    for file in PACKAGE.rglob("*.py"):
+        path = file.relative_to(PACKAGE).as_posix()
+        if not path.startswith(EXEMPT):
+            module = importlib.import_module(
+                f"functrace/{path[:-3]}".replace("/", ".").removesuffix(".__init__")
+            )
+            if names := set(named_primitives(file.read_text(encoding="utf-8"), vars(module))):
+                found[path] = names
+    assert found == PEEPHOLES
+
+
+def test_the_scan_sees_comparisons_tables_and_names():
+    source = "e.primitive is p.sin; {p.cos: 1}; e.primitive in (p.exp,); e.primitive.name == 'log'; p.tanh(x)"
+    assert set(named_primitives(source, {"p": functrace.primitives})) == {"sin", "cos", "exp", "log"}
