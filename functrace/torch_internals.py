@@ -268,6 +268,11 @@ def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    """The references to the storage in C++. It is not in REQUIRED, so callers must allow for an AttributeError."""
+    return _C._storage_Use_Count(storage._cdata)
+
+
 # The CPU generator's state is a Mersenne Twister: seed (8 bytes), words left (4), a flag (4), position (8),
 # and the words. Only the top bit of the first word ever reaches a number that is still to be drawn.
 _TWISTER_BYTES, _POSITION, _FIRST_WORD = 5056, slice(16, 24), slice(24, 27)

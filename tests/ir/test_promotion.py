@@ -163,7 +163,7 @@ def scalar_operators(x, s):
     both_sides = [torch.add, torch.sub, torch.mul, torch.div, torch.floor_divide, torch.remainder]
     both_sides += [operator.lt, operator.eq, lambda a, b: torch.div(a, b, rounding_mode="trunc")]
     results = [f(*operands) for f in both_sides for operands in ((x, s), (s, x))]
-    return [*results, s * x, s / x, s - x, x.fmod(s), x.clamp(min=s), x.add(y, alpha=float(s)), x.lerp(y, s)]
+    return [*results, s * x, s / x, s - x, x.fmod(s), x.clamp(min=s), x.lerp(y, s)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -171,6 +171,19 @@ def scalar_operators(x, s):
 def test_half_types_round_scalars_exactly_where_eager_does(dtype, scalar, backend):
     x = (torch.rand(4096) * 4).to(dtype)
     assert_same(ft.jit(scalar_operators)(x, scalar), scalar_operators(x, scalar), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("scalar", [0.3337123, torch.tensor(0.3337123)], ids=["number", "0-dim"])
+def test_alpha_is_rounded_to_a_half_type_and_its_product_is_not(dtype, scalar, backend):
+    """So does eager's vector loop. Its scalar loop, the only one in the plain build, rounds the product too."""
+    f = lambda x, y, s: x.add(y, alpha=float(s))
+    x, y = (torch.rand(2, 4096) * 4).to(dtype)
+    alpha = torch.as_tensor(scalar).to(dtype)
+    rounded_once, rounded_twice = (x.float() + y.float() * alpha.float()).to(dtype), x + y * alpha
+    eager = f(x, y, scalar)
+    assert ((eager == rounded_once) | (eager == rounded_twice)).all()
+    assert_same(ft.jit(f)(x, y, scalar), rounded_once, rtol=0, atol=0)
 
 
 def test_a_scalar_beyond_float16_overflows_only_where_it_does_in_eager(backend):

@@ -18,6 +18,7 @@ import torch
 from functrace.backends.cpu.arena import with_huge_pages
 from functrace.ir import CPU, TensorType
 from functrace.ir.strides import Strides
+from functrace.torch_internals import storage_use_count
 
 # The most memory that the references can keep from being freed.
 _CAPACITY = (
@@ -38,7 +39,7 @@ class _Block(NamedTuple):
 
     def is_dropped(self) -> bool:
         """Python's count is then 2: this tuple's reference, and the argument of `getrefcount`."""
-        return torch._C._storage_Use_Count(self.storage._cdata) == 1 and sys.getrefcount(self.storage) == 2
+        return storage_use_count(self.storage) == 1 and sys.getrefcount(self.storage) == 2
 
     def fits(self, nbytes: int) -> bool:
         """Not if the caller resized the storage, shared it with other processes, or let NumPy fix its size."""
