@@ -4,10 +4,10 @@
 // arguments, each a slot number and a byte offset from that slot's address. Slot 0 holds 0, so it passes
 // plain numbers. native.py writes these lists. Build with -fno-strict-aliasing.
 
+#include <pthread.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 typedef long long i64;
 typedef struct { i64 check, whole; double real; } Failure;
@@ -33,11 +33,13 @@ static void poll_signals(Context *context, i64 work) {
 }
 
 // The pool's threads do not survive a fork, and a child would wait for them for ever.
+static _Atomic int pool_was_used, pool_is_lost;
+static void after_fork_in_child(void) { pool_is_lost = pool_was_used; }
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(0, 0, after_fork_in_child); }
+
 static int can_use_pool(void) {
-  static _Atomic pid_t owner;
-  const pid_t self = getpid();
-  if (!owner) owner = self;
-  return ft_parallel_for && owner == self;
+  if (!pool_was_used) pool_was_used = 1;
+  return ft_parallel_for && !pool_is_lost;
 }
 
 static void run_steps(const i64 *code, char *const *slots, Context *context) {
