@@ -25,6 +25,8 @@ REQUIRED = (
     "_C._SetExcludeDispatchKeyGuard",
     "autograd.Variable._execution_engine",
     "_C.DisableTorchFunction",
+    "_C.DisableTorchFunctionSubclass",
+    "_C._swap_tensor_impl",
     "_C._RestorePythonTLSSnapshot",
     "_C._push_on_torch_dispatch_stack",
     "_C._pop_torch_dispatch_stack",
@@ -117,6 +119,16 @@ def is_shallow_copy() -> bool:
 
 def without_torch_function() -> Any:
     return _C.DisableTorchFunction()
+
+
+def without_subclass_functions() -> Any:
+    """Torch calls on a subclass give plain tensors. Function modes still see them."""
+    return _C.DisableTorchFunctionSubclass()
+
+
+def swap_contents(a: torch.Tensor, b: torch.Tensor) -> None:
+    """Exchange all but their identities, classes and attributes. `swap_tensors` refuses weakly held ones."""
+    _C._swap_tensor_impl(a, b)
 
 
 def without_autocast() -> Any:

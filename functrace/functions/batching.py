@@ -148,11 +148,12 @@ def call_batched(
             x if dim is None else pytrees.as_tensor(x) for x, dim in zip(results, outs, strict=True)
         )
 
-    staged = stage(name_of(f), body)
+    staged = stage(name_of(f), body, runs=True)
     tensors = [(x, dim) for x, dim in zip(leaves, dims, strict=True) if isinstance(x, torch.Tensor)]
     operands = [x for x, _ in tensors] + staged.captured
     ins = (*(dim for _, dim in tensors), *[None] * len(staged.captured))
     outs = [dim for dim, leaf in zip(outs, staged.result_leaves, strict=True) if type(leaf) is Computed]
+    outs += [None] * len(staged.escaped.outputs)
     outs += [ins[write.operand] for write in staged.writes]
     mapped = derived(_mapped, staged.program, ins, tuple(outs), Batching(size, randomness), chunk_size)
     if mapped.missing_dims:

@@ -18,7 +18,7 @@ from functrace.staging.stage import stage
 from functrace.staging.staged import Staged, Write
 from functrace.tracing.aliasing.overlap import footprint
 from functrace.tracing.trace import Trace, is_scalar_operand
-from functrace.tracing.tracer import type_of
+from functrace.tracing.tracer import type_of, untracked
 from functrace.transforms.flags import parts
 from functrace.transforms.nested import build_body
 
@@ -34,6 +34,10 @@ class Leaves(NamedTuple):
         """Arrays and numbers become tensors."""
         leaves, tree = pytrees.flatten_arguments(value)
         return Leaves([pytrees.as_tensor(leaf) for leaf in leaves], tree)
+
+    def untracked(self) -> Leaves:
+        """The same, for a result that is kept past the end of its trace only as a model."""
+        return Leaves(list(map(untracked, self.leaves)), self.tree)
 
     @property
     def tensors(self) -> list[torch.Tensor]:

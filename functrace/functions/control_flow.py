@@ -16,7 +16,7 @@ from functrace.ir.types import INTEGER
 from functrace.staging import pytrees
 from functrace.staging.wrappers import Function, name_of
 from functrace.tracing.trace import current_trace
-from functrace.tracing.tracer import type_of
+from functrace.tracing.tracer import type_of, untracked
 from functrace.transforms import cond as conds
 from functrace.transforms import scan as scans
 from functrace.transforms import while_loop as whiles
@@ -96,8 +96,9 @@ def _stage_branches(if_true: Function, if_false: Function, model: Any = None) ->
 
     def first() -> list[torch.Tensor]:
         nonlocal returned, outputs
-        returned = if_true()
-        outputs = Leaves.of(fitted(returned, model))
+        leaves, tree = pytrees.flatten(if_true())
+        returned = tree.unflatten(map(untracked, leaves))
+        outputs = Leaves.of(fitted(returned, model)).untracked()
         return outputs.tensors
 
     def second() -> list[torch.Tensor]:
@@ -124,7 +125,7 @@ def call_scan(f: Function, init: Any, xs: Any, length: int | None, reverse: bool
         if not (isinstance(result, tuple | list) and len(result) == 2):
             advice = "Return (carry, None) if there is nothing to stack."
             raise StructureError(located("The body of a scan must return a pair (carry, y).", advice=advice))
-        outputs = Leaves.of(result[1])
+        outputs = Leaves.of(result[1]).untracked()
         return result[0], outputs.tensors
 
     carry, body = _stage_step(name_of(f), init, [x.with_shape(x.shape[1:]) for x in inputs.types], step)

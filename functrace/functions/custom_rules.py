@@ -135,7 +135,7 @@ class _CustomFunction(Wrapper):
 
         def body(trace: Trace) -> list[torch.Tensor]:
             arguments = traced.arguments(inputs.build(map(trace.argument, inputs.tensors)))
-            traced.outputs = Leaves.of(self._function(*arguments))
+            traced.outputs = Leaves.of(self._function(*arguments)).untracked()
             return traced.outputs.tensors
 
         traced.primal = stage(self.name, body)

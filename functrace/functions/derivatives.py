@@ -164,7 +164,7 @@ def call_linearize(f: Function, primals: Sequence[Any], has_aux: bool) -> tuple[
 
 
 def call_linear_transpose(f: Function, primals: Sequence[Any]) -> Function:
-    traced = differentiate(f, primals, {}, range(len(primals)), has_aux=False)
+    traced = differentiate(f, primals, {}, range(len(primals)), has_aux=False, runs=False)
     if traced.staged.writes:
         message = "linear_transpose needs a function that does not write to its inputs."
         raise DifferentiationError(located(message))

@@ -98,6 +98,7 @@ def differentiate(
     positions: Sequence[int],
     has_aux: bool,
     check_output: Callable[[Any], None] = lambda _: None,
+    runs: bool = True,
 ) -> Differentiated:
     """Trace a call, to be differentiated in the positional arguments at `positions`."""
     leaves, tree = pytrees.flatten_arguments(tuple(args[position] for position in positions))
@@ -124,7 +125,7 @@ def differentiate(
         return output, aux
 
     with torch.enable_grad():
-        staged = stage(name_of(function), body)
+        staged = stage(name_of(function), body, runs=runs)
     tensors = [(leaf, flag) for leaf, flag in marked if isinstance(leaf, torch.Tensor)]
     operands = (
         [leaf for leaf, _ in tensors] + [x for x in rest if isinstance(x, torch.Tensor)] + staged.captured

@@ -62,7 +62,7 @@ def in_a_region(f: Function, policy: Policy, budget: int | None) -> Function:
     def rematerialized(*args: Any, **kwargs: Any) -> Any:
         if state.trace is not None:
             return in_region(*args, **kwargs)
-        staged, operands = stage_call(noting_edits, args, kwargs, pass_operands=True)
+        staged, operands = stage_call(noting_edits, args, kwargs, pass_operands=True, runs=True)
         return apply_edits(staged.results(operands, staged.apply(operands)), args, kwargs)
 
     return rematerialized

@@ -24,6 +24,8 @@ from functrace.staging.wrappers import Function, Wrapper, name_of
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.trace import Trace, state
 
+_STORES = Cause("a tensor that it stores", "Return the new value, or update a tensor in place.")
+
 
 def _key(
     tree: pytrees.Tree, leaves: list[Any], static: Collection[int], backend: str
@@ -130,13 +132,13 @@ class Jitted(Wrapper):
         before = StateGuards(roots)
         with progress.tracing(self.__name__):
             staged = self._stage(leaves, tree, static, arguments)
-        outcome = _settled(before, roots, others)
+        outcome = _STORES if staged.escaped else _settled(before, roots, others)
         given = [
             i
             for i, x in enumerate(leaves)
             if i not in static and (isinstance(x, torch.Tensor) or is_float(x))
         ]
-        donated = self._donated.leaves_in(tree)
+        donated = () if staged.escaped else self._donated.leaves_in(tree)
         references = before if isinstance(outcome, Cause) else outcome
         entry = CacheEntry(staged, arguments, references, [n for n, i in enumerate(given) if i in donated])
         if isinstance(outcome, Cause):
@@ -163,7 +165,7 @@ class Jitted(Wrapper):
             args, kwargs = tree.unflatten([stand_in(trace, *item) for item in enumerate(leaves)])
             return call_noting_edits(self.__wrapped__, args, kwargs)
 
-        return stage(name_of(self.__wrapped__), body, pass_operands=True)
+        return stage(name_of(self.__wrapped__), body, pass_operands=True, runs=True)
 
 
 class _Parameters(NamedTuple):

@@ -19,12 +19,13 @@ from functrace.tracing.trace import Trace
 FRONTEND = Frontend(apply_function, autograd_grad)
 
 
-def stage(name: str, body: Callable[[Trace], Any], pass_operands: bool = False) -> Staged:
+def stage(name: str, body: Callable[[Trace], Any], pass_operands: bool = False, runs: bool = False) -> Staged:
     """Trace `body`, which makes the trace's arguments and calls the user's function.
 
     With `pass_operands`, an operand that the function returns comes back as itself and not as a copy.
+    `runs` promises that the program is applied once, so that it can compute the tensors that `body` stores.
     """
-    return stage_in(FRONTEND.tracing(), name, body, pass_operands)
+    return stage_in(FRONTEND.tracing(), name, body, pass_operands, runs)
 
 
 def lift(trace: Trace, leaf: Any, differentiated: bool = False) -> Any:
@@ -35,7 +36,11 @@ def lift(trace: Trace, leaf: Any, differentiated: bool = False) -> Any:
 
 
 def stage_call(
-    function: Function, args: Sequence[Any], kwargs: dict[str, Any], pass_operands: bool = False
+    function: Function,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    pass_operands: bool = False,
+    runs: bool = False,
 ) -> tuple[Staged, list[torch.Tensor]]:
     """Trace `function(*args, **kwargs)`. Also returns the program's operands."""
     leaves, tree = pytrees.flatten_arguments((args, kwargs))
@@ -44,5 +49,5 @@ def stage_call(
         args, kwargs = tree.unflatten([lift(trace, leaf) for leaf in leaves])
         return function(*args, **kwargs)
 
-    staged = stage(name_of(function), body, pass_operands)
+    staged = stage(name_of(function), body, pass_operands, runs)
     return staged, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)] + staged.captured

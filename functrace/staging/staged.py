@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from functrace.ir.strides import Strides, preserved_strides
 from functrace.runtime.apply import apply
 from functrace.runtime.arrays import is_copy_of_array
 from functrace.runtime.operands import needs_grad_fn
+from functrace.staging.escapes import Escaped, Escapes
 from functrace.staging.objects import flatten_result
 from functrace.staging.pytrees import Tree
 from functrace.tracing.aliasing.overlap import footprint
@@ -50,7 +51,7 @@ class Write(NamedTuple):
 
 @dataclass
 class Staged:
-    """The program maps the arguments, then `captured`, to the `Computed` leaves, then the written values."""
+    """The program maps the arguments and `captured` to the `Computed` leaves, `escaped`, and the written values."""
 
     program: Program
     captured: list[torch.Tensor]
@@ -60,10 +61,11 @@ class Staged:
     guards: list[Guard]
     has_derivatives: bool
     strides: tuple[Strides, ...] | None = None  # eager's, for each output
+    escaped: Escapes = field(default_factory=Escapes)  # if true, the trace is good for this call alone
 
     @property
     def result_count(self) -> int:
-        return len(self.program.outputs) - len(self.writes)
+        return len(self.program.outputs) - len(self.escaped.outputs) - len(self.writes)
 
     def transformed(
         self, program: Program, strides: tuple[Strides, ...] | None = None, is_derivative: bool = False
@@ -79,6 +81,7 @@ class Staged:
             self.guards,
             derives,
             strides,
+            self.escaped,
         )
 
     def apply(
@@ -101,6 +104,8 @@ class Staged:
 
     def commit(self, operands: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         """Apply the function's writes, whose values are the last of `outputs`."""
+        if self.escaped.outputs:
+            self.escaped.settle(outputs[len(outputs) - len(self.writes) - len(self.escaped.outputs) :])
         if not self.writes:
             return
         for index, tracked in self.writes:
@@ -122,6 +127,8 @@ class Staged:
                 return next(values) if leaf.is_tensor else _as_float(next(values))
             if type(leaf) is Passed:
                 return operands[leaf.operand]
+            if type(leaf) is Escaped:
+                return leaf.tensor
             return leaf.copy() if type(leaf) is np.ndarray else leaf  # each call's result is its own
 
         return self.result_tree.unflatten(map(build, self.result_leaves))
@@ -144,17 +151,23 @@ def _check_writable(target: torch.Tensor, tracked: bool) -> None:
         )
 
 
-def stage_nested(name: str, body: Callable[[Trace], Any]) -> Staged:
+def stage_nested(name: str, body: Callable[[Trace], Any], runs: bool = False) -> Staged:
     """`stage.stage`, for code that runs only inside a trace."""
-    return stage_in(nested_trace(), name, body)
+    return stage_in(nested_trace(), name, body, runs=runs)
 
 
 def stage_in(
-    scope: AbstractContextManager[Trace], name: str, body: Callable[[Trace], Any], pass_operands: bool = False
+    scope: AbstractContextManager[Trace],
+    name: str,
+    body: Callable[[Trace], Any],
+    pass_operands: bool = False,
+    runs: bool = False,
 ) -> Staged:
-    with scope as trace:
+    escaped = Escapes(runs)
+    with escaped.around(scope) as trace:
         leaves, tree = flatten_result(body(trace))
         trace.mark()
+        escaped.release(trace, leaves, keep_identity=pass_operands)
         outputs: list[Atom] = []
         layouts: list[Layout] = []
         arguments = set(trace.arguments) if pass_operands else ()
@@ -176,7 +189,9 @@ def stage_in(
                     layouts.append(alias.layout)
                     leaves[position] = Computed(outputs[-1].type)
         written = {var: storage for var, storage in trace.externals.items() if storage.written}
-        program = trace.close(outputs + [storage.value for storage in written.values()], name)
+        program = trace.close(
+            outputs + escaped.outputs + [storage.value for storage in written.values()], name
+        )
     index: dict[Atom, int] = (
         {var: position for position, var in enumerate(program.inputs)} if written or returned else {}
     )
@@ -184,10 +199,11 @@ def stage_in(
         leaves[position] = Passed(index[var])
     writes = [Write(index[var], storage.tracked) for var, storage in written.items()]
     captured = [trace.operand(var) for var in program.inputs[len(trace.arguments) :]]
+    layouts += escaped.layouts
     layouts += (storage.layout for storage in written.values())
     strides = tuple(preserved_strides(shape, strides) for shape, strides, _ in layouts)
     staged = Staged(
-        program, captured, tree, leaves, writes, trace.reader.guards, trace.has_derivatives, strides
+        program, captured, tree, leaves, writes, trace.reader.guards, trace.has_derivatives, strides, escaped
     )
     trace.discard()
     return staged

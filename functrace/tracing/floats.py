@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from functrace import primitives as p
+from functrace import torch_internals
 from functrace.ir import Atom
 from functrace.tracing.trace import current_trace, state
 from functrace.tracing.tracer import Tracer, leak_error
@@ -19,19 +20,28 @@ def _atom(value: FloatTracer | float) -> Atom:
     return value.atom() if type(value) is FloatTracer else current_trace().scalar(float(value), torch.float64)
 
 
+def _settled(value: Any) -> Any:
+    """The number, for a stand-in that has outlived its trace, and whose tensor has become real."""
+    if type(value) is not FloatTracer or isinstance(value.tensor, Tracer):
+        return value
+    with torch_internals.untraced():
+        return value.tensor.item()
+
+
 def _arithmetic(name: str, emit: Callable[[Atom, Atom], Atom | None]) -> tuple[Any, Any]:
     """A method and its reflection. Where `emit` gives None, Python computes on the numbers themselves."""
 
     def method(left: Any, right: Any) -> Any:
+        left, right = _settled(left), _settled(right)
         kinds = {type(left), type(right)}
-        if kinds <= {FloatTracer, float, int, bool}:
+        if FloatTracer in kinds and kinds <= {FloatTracer, float, int, bool}:
             (left if type(left) is FloatTracer else right).atom()
             current_trace().mark()
             result = emit(_atom(left), _atom(right))
             if result is not None:
                 is_number = result.dtype == torch.float64
                 return FloatTracer(current_trace().wrap(result)) if is_number else _holds(result)
-        elif any(issubclass(kind, torch.Tensor) for kind in kinds):
+        elif FloatTracer in kinds and any(issubclass(kind, torch.Tensor) for kind in kinds):
             return NotImplemented
         return getattr(operator, name)(concrete(left), concrete(right))
 
@@ -72,6 +82,8 @@ class FloatTracer:
         return state.trace.read(self.tensor)
 
     def __float__(self) -> float:
+        if (number := _settled(self)) is not self:
+            return number
         atom = self.atom()
         return current_trace().item(atom)
 
@@ -100,7 +112,9 @@ class FloatTracer:
     def __pos__(self) -> FloatTracer:
         return self
 
-    def __abs__(self) -> FloatTracer:
+    def __abs__(self) -> FloatTracer | float:
+        if (number := _settled(self)) is not self:
+            return abs(number)
         magnitude = p.abs(self.atom())
         return FloatTracer(current_trace().wrap(magnitude))
 
@@ -131,6 +145,9 @@ class FloatTracer:
     def __deepcopy__(self, memo: object) -> FloatTracer:
         return self
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return float, (float(self),)
+
     def __hash__(self) -> int:
         return hash(float(self))
 
@@ -138,7 +155,7 @@ class FloatTracer:
         return format(float(self), spec)
 
     def __repr__(self) -> str:
-        return "FloatTracer()" if state.trace is None else repr(float(self))
+        return "FloatTracer()" if state.trace is None and _settled(self) is self else repr(float(self))
 
     def __getattr__(self, name: str) -> Any:
         if not hasattr(float, name):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
@@ -122,6 +123,9 @@ class Trace:
         # The float stand-ins on their way to the operator that is being called.
         self.pending_floats: Any = None
         self.has_derivatives = False
+        self.tracers: list[weakref.ref[Tracer]] = []
+        # Whether a nested trace has stored real tensors that were computed from this one's values.
+        self.has_left_tensors = False
         self._region_count = 0
         self._held: set[Atom] = set()
         self._captured: dict[int, Alias] = {}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import weakref
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -26,6 +27,12 @@ class Layout(NamedTuple):
         return Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
+class Owner(Protocol):
+    """What a tracer needs of its trace."""
+
+    tracers: list[weakref.ref[Tracer]]
+
+
 class Storage:
     """What a tensor and its views share. Writes replace `value`, which has the base tensor's layout."""
 
@@ -33,7 +40,7 @@ class Storage:
 
     def __init__(
         self,
-        trace: object,
+        trace: Owner,
         value: Atom,
         layout: Layout,
         location: Location | None,
@@ -52,7 +59,7 @@ class Storage:
 class Alias:
     """One tensor's window on a storage. `value` is current while `version` is the storage's."""
 
-    __slots__ = ("earlier", "layout", "steps", "storage", "value", "version")
+    __slots__ = ("earlier", "layout", "leaf", "steps", "storage", "value", "version")
 
     def __init__(self, storage: Storage, steps: tuple[Step, ...], layout: Layout, value: Atom) -> None:
         self.storage = storage
@@ -61,6 +68,7 @@ class Alias:
         self.value = value
         self.version = storage.version
         self.earlier: list[Atom] | None = None
+        self.leaf: Atom | None = None  # its value when the function made it a leaf of autograd
 
     def advance(self, value: Atom) -> None:
         self.earlier = self.earlier or []
@@ -84,12 +92,25 @@ class Tracer(torch.Tensor):
     __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
-    def over(alias: Alias, requires_grad: bool = False) -> Tracer:
+    def over(alias: Alias, requires_grad: bool = False, tracked: bool = True) -> Tracer:
+        """A `tracked` one is made real if it outlives its trace."""
         _, dtype, device = alias.value.type
         requires_grad = requires_grad and (dtype.is_floating_point or dtype.is_complex)
         tracer = torch_internals.make_wrapper(Tracer, *alias.layout, dtype, device, requires_grad)
         tracer._alias = alias
+        if tracked:
+            alias.storage.trace.tracers.append(weakref.ref(tracer))
         return tracer
+
+    def become(self, tensor: torch.Tensor) -> None:
+        """Turn into `tensor`, real or of an enclosing trace, which is used up. Attributes stay."""
+        torch_internals.swap_contents(self, tensor)
+        if isinstance(tensor, Tracer):
+            self._alias, tensor._alias = tensor._alias, self._alias
+            self._alias.storage.trace.tracers.append(weakref.ref(self))
+        else:
+            del self._alias
+            self.__class__ = torch.nn.Parameter if vars(self).pop("_is_param", False) else torch.Tensor  # type: ignore[assignment]
 
     def rebind(self, other: Tracer) -> None:
         """Become `other`, for operators such as `unsqueeze_` that change a tensor's metadata."""
@@ -122,13 +143,26 @@ class Tracer(torch.Tensor):
         return f"Tracer({self._alias.value.type})"
 
 
+def untracked(value: Any) -> Any:
+    """For a tracer, another that stands for the same, for functrace itself to hold past the end of a trace."""
+    if not isinstance(value, Tracer):
+        return value
+    with torch_internals.without_torch_function():
+        twin = Tracer.over(value._alias, value.requires_grad, tracked=False)
+    vars(twin).update(vars(value))
+    return twin
+
+
 def type_of(tensor: torch.Tensor) -> TensorType:
     return tensor._alias.value.type if isinstance(tensor, Tracer) else TensorType.of(tensor)
 
 
 def leak_error(tracer: Tracer) -> LeakedTracerError:
     made = tracer._alias.storage.location
-    advice = "Return the value from the function (has_aux=True for grad) instead of storing it outside."
+    advice = (
+        "A stored tensor becomes real when that call returns, unless it has a value for each example or step, "
+        "or comes from a branch or a rule. Return it from the function instead."
+    )
     message = f"{tracer!r} was used outside the functrace call, or the thread, that traced it."
     return LeakedTracerError(
         located(message, advice=(f"It was made here:\n{made.quote()}\n" if made else "") + advice)

@@ -111,7 +111,7 @@ def test_sparse_and_nested_tensors_are_refused(transform):
 
 def test_a_leaked_tracer_says_where_it_was_made():
     leaked = []
-    ft.grad(lambda x: leaked.append(x.sin()) or x.sum())(X)
+    ft.vmap(lambda x: leaked.append(x.sin()) or x.sum())(X[None])
     uses = (
         lambda: leaked[0] + 1,
         lambda: ft.jit(torch.sin)(leaked[0]),

@@ -157,9 +157,10 @@ def test_assignments_to_attributes_happen_on_every_call():
 def test_an_assignment_by_a_jitted_function_is_never_skipped_in_silence():
     module, x = Assigning(), torch.randn(4, 3)
     f = ft.jit(lambda x: module(x), backend="torch")
-    f(x)
-    with pytest.raises(ft.errors.LeakedTracerError):
-        f(x)
+    twin = copy.deepcopy(module)
+    for _ in range(2):
+        f(x), twin(x)
+    assert_same(*([m.total, m.penalty, m.outputs] for m in (module, twin)))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

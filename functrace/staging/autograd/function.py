@@ -171,7 +171,7 @@ def _computed_beforehand(forward: Program, inputs: Sequence[Atom]) -> tuple[Prog
 def apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
     application = _Application(function, args, kwargs)
     with torch.no_grad():
-        staged = stage_nested(function.__name__, application.body)
+        staged = stage_nested(function.__name__, application.body, runs=True)
 
     def emit(inputs: list[Atom]) -> list[Atom]:
         primal = staged.program

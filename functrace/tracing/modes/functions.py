@@ -216,7 +216,7 @@ def _set_requires_grad(function: Any, tensor: torch.Tensor, requires_grad: bool 
         if requires_grad:
             # A variable of its own, since derivatives may be taken with respect to it.
             alias = trace.own_alias(tensor, "change requires_grad of")
-            alias.value = trace.unshared(p.copy(alias.current()))
+            alias.value = alias.leaf = trace.unshared(p.copy(alias.current()))
         else:
             trace.rebind(tensor, trace.view(tensor, trace.alias(tensor).layout, Detach()))
     return function(tensor, requires_grad)

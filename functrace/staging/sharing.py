@@ -1,0 +1,107 @@
+"""Turning tracers that share a storage into tensors that share memory."""
+
+from __future__ import annotations
+
+import gc
+import types
+from collections.abc import Iterable
+
+import torch
+
+from functrace import torch_internals
+from functrace.ir import Atom
+from functrace.tracing.aliasing.steps import Detach, Lookup, Reinterpret
+from functrace.tracing.trace import current_trace
+from functrace.tracing.tracer import Alias, Layout, Tracer
+
+
+class Memory:
+    """Tracers that are windows on `value`. If that is an argument or a captured tensor, it is `source`."""
+
+    def __init__(self, value: Atom, layout: Layout, source: torch.Tensor | None) -> None:
+        self.value, self.layout, self.source = value, layout, source
+        self.tracers: list[Tracer] = []
+        # Those that the function made leaves of autograd, by the variable that stands for each.
+        self.leaves: dict[Atom, torch.Tensor] = {}
+
+    def fill(self, base: torch.Tensor, is_new: bool) -> None:
+        """Make each tracer its window on `base`. If that `is_new`, one of them may take its place."""
+        tracers, self.tracers = self.tracers, []
+        with torch_internals.without_subclass_functions(), torch.enable_grad():
+            if is_new and base.stride() != self.layout.strides:
+                base = _with_strides(base, self.layout)
+            # A tuple, because lists are among what `_replace_everywhere` edits.
+            for tracer in tuple(sorted(tracers, key=lambda x: len(x._alias.steps))):
+                alias = tracer._alias
+                is_whole = not alias.steps or _is_apart(alias)
+                if is_whole and is_new and not (alias.leaf and base.requires_grad):
+                    _take_place(tracer, base)
+                    base, is_new = tracer, False
+                else:
+                    if is_whole and not is_new and base is self.source:
+                        _replace_everywhere(tracer, base)
+                    tracer.become(_window(base, self.layout, alias, is_whole))
+                if alias.leaf:
+                    tracer.requires_grad_()
+
+
+def _is_apart(alias: Alias) -> bool:
+    """Whether no strides describe the view, so that it gets memory of its own."""
+    return any(isinstance(step, Lookup | Reinterpret) for step in alias.steps)
+
+
+def memories_of(tracers: Iterable[Tracer]) -> list[Memory]:
+    found: dict[object, Memory] = {}
+    for tracer in tracers:
+        alias, storage = tracer._alias, tracer._alias.storage
+        if _is_apart(alias):
+            memory = found.setdefault(alias, Memory(alias.current(), alias.layout, None))
+        elif (memory := found.get(storage)) is None:  # type: ignore[assignment]
+            source = storage.source
+            is_resized = source is not None and source.shape != storage.layout.shape
+            memory = found[storage] = Memory(storage.value, storage.layout, None if is_resized else source)
+        memory.tracers.append(tracer)
+        if alias.leaf and (alias.steps or memory.source is None):
+            memory.leaves[alias.leaf] = tracer
+    return list(found.values())
+
+
+def _with_strides(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    if any(size > 1 and stride == 0 for size, stride in zip(*layout[:2], strict=True)):
+        return tensor
+    return tensor.new_empty_strided(layout.shape, layout.strides).copy_(tensor)
+
+
+def _window(base: torch.Tensor, whole: Layout, alias: Alias, is_whole: bool) -> torch.Tensor:
+    is_detached = alias.leaf or any(isinstance(step, Detach) for step in alias.steps)
+    if is_whole or alias.layout == whole:
+        has_derivative = base.requires_grad or isinstance(base, Tracer)
+        return base.view_as(base) if has_derivative and not is_detached else base.detach()
+    if isinstance(base, Tracer):
+        return current_trace().view(base, alias.layout, *alias.steps)
+    shape, strides, offset = alias.layout
+    window = base.as_strided(shape, strides, base.storage_offset() + offset - whole.offset)
+    return window.detach() if is_detached else window
+
+
+def _take_place(tracer: Tracer, tensor: torch.Tensor) -> None:
+    """The tracer gets the `grad_fn` itself. `tensor`, which a backward pass may have kept, views it."""
+    if isinstance(tensor, Tracer):
+        return tracer.become(Tracer.over(tensor._alias, tensor.requires_grad))
+    tracer.become(tensor)
+    torch_internals.swap_contents(tensor, tracer.view_as(tracer))
+
+
+def _replace_everywhere(tracer: Tracer, source: torch.Tensor) -> None:
+    """Put a leaf of autograd back itself, since optimizers and `.grad` go by identity. This scans the heap."""
+    if not (source.requires_grad or isinstance(source, torch.nn.Parameter)) or not source.is_leaf:
+        return
+    wanted = id(tracer)  # a comprehension that named the tracer would be one of its holders
+    for holder in gc.get_referrers(tracer):
+        if type(holder) is list:
+            holder[:] = [source if id(item) == wanted else item for item in holder]
+        elif type(holder) is types.CellType:
+            holder.cell_contents = source
+        elif isinstance(holder, dict) or type(holder).__dictoffset__:
+            items = holder if isinstance(holder, dict) else object.__getattribute__(holder, "__dict__")
+            dict.update(items, {key: source for key, value in dict.items(items) if id(value) == wanted})
