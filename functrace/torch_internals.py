@@ -51,6 +51,8 @@ REQUIRED = (
     "nn.Module._apply",
     "nn.parallel.DistributedDataParallel._pre_forward",
     "Tensor._make_wrapper_subclass",
+    "_ops.OpOverloadPacket.__getattr__",
+    "_ops._OpNamespace.__getattr__",
 )
 
 
@@ -384,6 +386,31 @@ def patch_data_parallel(before: Callable[[], None]) -> Callable[[], None]:
 
     owner._pre_forward = pre_forward
     return lambda: setattr(owner, "_pre_forward", original)
+
+
+def patch_operator_lookup() -> Callable[[], None]:
+    """Make the first look-up of an operator in `torch.ops` atomic.
+
+    Two threads can each create its object, and the second replaces and frees the first. The dispatcher may
+    have cached a borrowed pointer to that one, and then crashes on the way to a dispatch mode.
+    """
+    owners: Any = torch._ops._OpNamespace, torch._ops.OpOverloadPacket
+    originals, lock = {owner: owner.__getattr__ for owner in owners}, threading.RLock()
+
+    def locked(original: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+        def look_up(self: Any, name: str) -> Any:
+            with lock:
+                return vars(self)[name] if name in vars(self) else original(self, name)
+
+        return look_up
+
+    def undo() -> None:
+        for owner, original in originals.items():
+            owner.__getattr__ = original
+
+    for owner, original in originals.items():
+        owner.__getattr__ = locked(original)
+    return undo
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:

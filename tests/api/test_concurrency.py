@@ -1,6 +1,7 @@
 """Threads and forked processes."""
 
 import multiprocessing
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +66,36 @@ class Doubled(torch.autograd.Function):
     @staticmethod
     def backward(ctx, cotangent):
         return cotangent * 2
+
+
+FIRST_TRACES = """
+import os, sys, threading, torch, functrace as ft
+
+def f(x):
+    x = x * 2 if x.sum() > 0 else x
+    return x.sin().cos().tanh().exp().abs().sqrt().log1p().atan().sigmoid().mean()
+
+def trace():
+    barrier.wait()
+    for _ in range(3):
+        ft.grad(f)(torch.ones(4))
+
+sys.setswitchinterval(1e-6)
+threading.excepthook = lambda _: os._exit(1)
+for _ in range(20):
+    if not os.fork():
+        barrier = threading.Barrier(8)
+        threads = [threading.Thread(target=trace) for _ in range(8)]
+        for step in (threading.Thread.start, threading.Thread.join):
+            list(map(step, threads))
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+
+
+def test_threads_that_are_the_first_to_trace_an_operator():
+    """torch creates an operator's object on first use, so each attempt needs a process that has traced nothing."""
+    assert subprocess.check_output([sys.executable, "-c", FIRST_TRACES], text=True).split() == ["0"] * 20
 
 
 def test_tracing_on_some_threads_and_autograd_on_others():

@@ -89,6 +89,7 @@ class Patches:
                 self._undo.callback(torch_internals.patch_checkpoint(_is_traced, _checkpoint))
                 self._undo.callback(_patch_is_compiling())
                 self._undo.callback(torch_internals.patch_data_parallel(_refuse_data_parallel))
+                self._undo.callback(torch_internals.patch_operator_lookup())
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
