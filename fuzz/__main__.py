@@ -16,15 +16,19 @@ def _summary(records):
         totals.update(record["totals"])
         programs += record["programs"]
         for key, count in record["verdicts"].items():
-            name, backend, verdict = key.split("/")
-            by_property[name]["skipped" if verdict.startswith("skipped") else backend] += count
+            name, kind, verdict = key.split("/")
+            column = "not judged" if verdict.startswith("skipped") else kind
+            by_property[name][column] += count
             by_verdict[verdict] += count
-    columns = ("cpu", "cuda", "torch", "skipped")
-    yield f"{'':16}{''.join(f'{column:>9}' for column in columns)}"
-    for name, counts in sorted(by_property.items()):
-        yield f"{name:16}{''.join(f'{counts[column]:9,}' for column in columns)}"
+    columns = (*shards.KINDS, "not judged")
+    rows = [(f"`{name}`", counts) for name, counts in sorted(by_property.items())]
+    yield f"| Property | {' | '.join(columns)} |"
+    yield "|---" * (1 + len(columns)) + "|"
+    for name, counts in [*rows, ("All", sum(by_property.values(), collections.Counter()))]:
+        yield f"| {name} | {' | '.join(f'{counts[column]:,}' for column in columns)} |"
     yield from (f"{count:9,} {verdict}" for verdict, count in by_verdict.most_common())
     yield f"{totals['elements']:,} elements, of which {totals['unjudged']:,} differ and cannot be judged"
+    yield f"{totals['threaded']:,} programs overwrite a donated argument on two threads"
     yield f"{len(programs):,} programs, {len(set(programs)):,} distinct, of {totals['lines']:,} lines"
     yield f"{totals['seconds']:,.0f} s of CPU"
 
@@ -45,7 +49,7 @@ def main():
     for shard in range(options.first, options.first + options.shards):
         file = options.records / f"{shard}.json"
         if not file.exists() or json.loads(file.read_text())["failures"]:
-            print(f"Shard {shard}, on {shards.backend_of(shard)}", flush=True)
+            print(f"Shard {shard}: {shards.kind_of(shard)}", flush=True)
             if status := shards.run_in_process(shard, "check", shard, str(file)):
                 running = file.with_suffix(".running")
                 where = f" at seed {running.read_text()}" if running.exists() else ""

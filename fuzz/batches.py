@@ -13,9 +13,15 @@ import pytest
 from functrace import backends, cuda
 from functrace.backends.cpu import driver, native, toolchain
 from functrace.errors import BackendError
-from fuzz.properties import CHECKS, Skipped
+from fuzz import properties
+from fuzz.donation import Donation
+from fuzz.properties import Skipped
+from fuzz.results import Results
 from fuzz.rounding import Outcome
+from fuzz.state.check import State
 from tests.cuda import emulator
+
+CHECKS = properties.CHECKS | {"state": State, "results": Results, "donation": Donation}
 
 
 class _Waiting(BaseException):

@@ -94,7 +94,7 @@ class Values:
         return [*results, *(x for x in arguments if isinstance(x, torch.Tensor))]
 
     def jitted(self, f):
-        """SavedTensors, so that a check that has had to wait for its kernels does not trace again."""
+        """Kept, so that a check that has had to wait for its kernels does not trace again."""
         if f not in self._jitted:
             self._jitted[f] = ft.jit(f, backend=self.backend)
         return self._jitted[f]

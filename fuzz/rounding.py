@@ -209,6 +209,7 @@ class Outcome(NamedTuple):
     verdict: str
     elements: int = 0
     unjudged: int = 0
+    is_threaded: bool = False  # whether a kernel overwrote a donated argument on two threads
 
 
 def compare(actual, expected, spread, is_derivative=()):

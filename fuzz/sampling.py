@@ -10,14 +10,14 @@ import hypothesis
 from hypothesis.internal.conjecture import providers
 
 from fuzz.batches import check_trials
-from fuzz.trials import trials
+from fuzz.trials import SHARES, trials
 
 
 class _Found(BaseException):
     pass
 
 
-def _search(seed, test, *phases):
+def _search(seed, shares, test, *phases):
     settings = hypothesis.settings(
         max_examples=1,
         phases=[hypothesis.Phase.generate, *phases],
@@ -28,10 +28,10 @@ def _search(seed, test, *phases):
     )
     # Hypothesis would also draw the constants that it finds in functrace's source, so any edit would change a seed.
     with mock.patch.object(providers, "_get_local_constants", providers.Constants):
-        hypothesis.seed(seed)(settings(hypothesis.given(trials())(test)))()
+        hypothesis.seed(seed)(settings(hypothesis.given(trials(shares))(test)))()
 
 
-def trial_of(seed):
+def trial_of(seed, shares=SHARES):
     found = []
 
     def keep(trial):
@@ -39,16 +39,16 @@ def trial_of(seed):
         raise _Found
 
     with contextlib.suppress(_Found):
-        _search(seed, keep)
+        _search(seed, shares, keep)
     return found[0]
 
 
-def shrink(seed, backend):
-    """Raises the failure of `trial_of(seed)`, with the simplest trial that Hypothesis finds for it."""
+def shrink(seed, shares, backend):
+    """Raises the failure of `trial_of(seed, shares)`, with the simplest trial that Hypothesis finds for it."""
 
     def check(trial):
         (outcome,) = check_trials([trial], backend)
         if isinstance(outcome, Exception):
             raise outcome
 
-    _search(seed, check, hypothesis.Phase.shrink)
+    _search(seed, shares, check, hypothesis.Phase.shrink)

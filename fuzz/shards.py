@@ -12,17 +12,32 @@ import sys
 import tempfile
 import traceback
 from pathlib import Path
+from typing import NamedTuple
 
 SIZE = 500
 _BATCH = 125
-# Shards take these in turn: a backend, and the vector instructions that it and eager are limited to.
-_BACKENDS = ("cpu", "torch", "cpu", "cuda", "cpu", "torch", "cpu", "torch")
+
+
+class Kind(NamedTuple):
+    backend: str
+    # The weights of the properties that have programs of their own, beside the 20 of all the others.
+    shares: dict[str, int]
+
+
+KINDS = {
+    "sanitized": Kind("cpu", {"results": 1, "donation": 1}),
+    "optimized": Kind("cpu", {"state": 2, "results": 3, "donation": 7}),
+    "emulated": Kind("cuda", {"results": 1}),
+    "torch": Kind("torch", {"state": 20, "results": 8}),
+}
+# Shards take these in turn: a kind, and the vector instructions that its kernels and eager are limited to.
+_KINDS = ("sanitized", "torch", "optimized", "emulated", "sanitized", "torch", "optimized", "torch")
 _INSTRUCTIONS = (None, "avx2", None, "default", "avx2")
 _ASAN_OPTIONS = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=4:replace_str=0:intercept_memcmp=0"
 
 
-def backend_of(shard):
-    return _BACKENDS[shard % len(_BACKENDS)]
+def kind_of(shard):
+    return _KINDS[shard % len(_KINDS)]
 
 
 def _library(name):
@@ -31,12 +46,12 @@ def _library(name):
 
 def run_in_process(shard, function, *arguments):
     """Call this module's `function` where the shard's sanitizers are loaded. Returns the exit status."""
-    backend, instructions = backend_of(shard), _INSTRUCTIONS[shard % len(_INSTRUCTIONS)]
+    kind, instructions = kind_of(shard), _INSTRUCTIONS[shard % len(_INSTRUCTIONS)]
     environment = os.environ | {"FUNCTRACE_CHECK_IR": "1"}
     environment.pop("FUNCTRACE_BACKEND", None)
     if instructions:
         environment["ATEN_CPU_CAPABILITY"] = instructions
-    if backend == "cpu":  # the emulator checks accesses and overflow by itself
+    if kind == "sanitized":
         # A trap compiles faster than a report does. Shrinking gives the report.
         flags = ["-fsanitize-undefined-trap-on-error"] * (function == "check")
         environment |= {
@@ -57,15 +72,17 @@ def check(shard, file):
     """Write the shard's record to `file`. Until then, the file beside it has the seed that is running."""
     from fuzz.batches import check_trials
     from fuzz.sampling import trial_of
+    from fuzz.trials import SHARES
 
     faulthandler.enable()
     gc.freeze()
     gc.set_threshold(100_000)
-    backend, progress = backend_of(shard), Path(file).with_suffix(".running")
+    kind, progress = kind_of(shard), Path(file).with_suffix(".running")
+    backend, shares = KINDS[kind]
     verdicts, totals, programs, failures = collections.Counter(), collections.Counter(), [], {}
     for first in range(shard * SIZE, (shard + 1) * SIZE, _BATCH):
         seeds = range(first, first + _BATCH)
-        trials = list(map(trial_of, seeds))
+        trials = [trial_of(seed, SHARES | shares) for seed in seeds]
         outcomes = check_trials(
             trials, backend, starting=lambda i, seeds=seeds: progress.write_text(str(seeds[i]))
         )
@@ -74,10 +91,12 @@ def check(shard, file):
             totals.update(lines=trial.source.count("\n") - 1)
             if isinstance(outcome, Exception):
                 failures[seed] = f"{trial}\n\n{''.join(traceback.format_exception(outcome))}"
-                verdicts[f"{trial.property}/{backend}/FAILED"] += 1
+                verdicts[f"{trial.property}/{kind}/FAILED"] += 1
             else:
-                verdicts[f"{trial.property}/{backend}/{outcome.verdict}"] += 1
-                totals.update(elements=outcome.elements, unjudged=outcome.unjudged)
+                verdicts[f"{trial.property}/{kind}/{outcome.verdict}"] += 1
+                totals.update(
+                    elements=outcome.elements, unjudged=outcome.unjudged, threaded=outcome.is_threaded
+                )
     totals.update(seconds=sum(os.times()[:4]))
     progress.write_text(
         json.dumps({"programs": programs, "verdicts": verdicts, "totals": totals, "failures": failures})
@@ -87,8 +106,10 @@ def check(shard, file):
 
 def shrink(seed):
     from fuzz import sampling
+    from fuzz.trials import SHARES
 
     faulthandler.enable()
-    print(sampling.trial_of(seed), flush=True)
-    sampling.shrink(seed, backend_of(seed // SIZE))
+    backend, shares = KINDS[kind_of(seed // SIZE)]
+    print(sampling.trial_of(seed, SHARES | shares), flush=True)
+    sampling.shrink(seed, SHARES | shares, backend)
     print("The trial passes.")

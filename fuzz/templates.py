@@ -110,6 +110,18 @@ REDUCTIONS = [
     "torch.linalg.vector_norm({f}, dim={dims})",
     "F.layer_norm({f}, ({last},))",
 ]
+# These have finite derivatives of every order. Autograd saves their operands, their result, or nothing.
+SMOOTH = [
+    *_each("{x} NAME {y}", "+ - * *"),
+    *_each("{x}.NAME()", "sin square tanh sigmoid neg clone detach"),
+    *_each("{x}.NAME({dims}, keepdim={flag})", "sum mean"),
+    "{x} * 2",
+    "({x} + {y}).tanh()",
+    "({x} * 0.5).sin()",
+    "{x}.softmax({d})",
+    "{x} @ {like}.mT",
+    "({x} + 1).mul_({y})",
+]
 PRODUCTS = ["{f} @ {like}.mT", "{f}.mT @ {like}", "{f} @ {like}.flatten()[:{last}]", "{i} @ {like}.mT"]
 DRAWS = [
     "F.dropout({f}, 0.5)",

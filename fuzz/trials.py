@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from functrace.testing import strategies
 from functrace.testing.comparison import copied
-from fuzz import eager
+from fuzz import donation, eager, results
 from fuzz.fields import SIZES
 from fuzz.scope import Rejected, Rules, Scope, Tape
+from fuzz.state import programs as state
 from fuzz.statements import write_fault, write_statements
 
 _PRECISE = (torch.float32, torch.float64, torch.int64, torch.int32, torch.bool)
@@ -37,6 +38,8 @@ PROPERTIES = {
     "vmap_gradient": (1, (*_OTHERS, *_CONTROL)),
     "vmap_draws": (1, ("dense_draws",) * 4 + ("selections", "functions", "conversions")),
 }
+SHARES = {name: share for name, (share, _) in PROPERTIES.items()}
+_SHORT_STEPS = st.lists(st.binary(min_size=24, max_size=24), min_size=2, max_size=8)
 _STEPS = st.lists(st.binary(min_size=64, max_size=64), min_size=3, max_size=30)
 _LAYOUTS = {False: st.just("contiguous") | strategies.layouts(), True: strategies.layouts(writable=True)}
 
@@ -95,12 +98,41 @@ def _source(rules, arguments, steps, tape, may_fail):
     return "\n    ".join([f"def f({parameters}):", *scope.lines, f"return [{', '.join(results)}]"])
 
 
+def _state_trial(draw, tape):
+    steps = draw(st.lists(st.binary(min_size=128, max_size=128), min_size=1, max_size=4))
+    source, may_refuse = state.write_program(tape, steps, draw(_SHORT_STEPS))
+    return Trial("state", source, [], (), int(may_refuse))
+
+
+def _results_trial(draw, tape):
+    shape = [tape.choice(SIZES[:5]) for _ in range(1 + tape.below(3))]
+    shapes = [shape, *(shape[tape.below(len(shape) + 1) * tape.chance(0.3) :] for _ in range(tape.below(3)))]
+    arguments = [draw(strategies.tensors(x, torch.float64, layout=_LAYOUTS[True])) for x in shapes]
+    source = results.write_program(tape, arguments, draw(_SHORT_STEPS), draw(_SHORT_STEPS))
+    return Trial("results", source, arguments, (), 0)
+
+
+def _donation_trial(draw, tape):
+    dtype, layout = tape.choice(_PRECISE[:2]), tape.choice(("contiguous", "contiguous", "permuted"))
+    arguments = [draw(strategies.tensors(shape, dtype, layout=layout)) for shape in donation.shapes(tape)]
+    source = donation.write_program(tape, arguments, draw(_SHORT_STEPS))
+    return Trial("donation", source, arguments, (), tape.below(16) * tape.chance(0.4))
+
+
+# These have programs of their own.
+_BOUNDARY = {"state": _state_trial, "results": _results_trial, "donation": _donation_trial}
+
+
 @st.composite
-def trials(draw):
+def trials(draw, shares):
+    """`shares` has the properties to choose from, each with its weight."""
     head = draw(st.binary(min_size=128, max_size=128))
     assume(any(head))  # every search starts from zeros
     tape = Tape(head)
-    name = tape.choice([name for name, (share, _) in PROPERTIES.items() for _ in range(share)])
+    name = tape.choice([name for name, share in shares.items() for _ in range(share)])
+    if name in _BOUNDARY:
+        with warnings.catch_warnings(action="ignore"):
+            return _BOUNDARY[name](draw, tape)
     is_batched, is_derivative = name.startswith("vmap"), name not in ("values", "vmap", "vmap_draws")
     dtypes = _PRECISE if name == "adjoint" or tape.chance(0.5 if is_derivative else 0.2) else _ALL
     families = _ALWAYS + tuple(family for family in PROPERTIES[name][1] if tape.chance(0.5))

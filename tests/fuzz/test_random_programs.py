@@ -7,25 +7,35 @@ import pytest
 
 from fuzz.batches import check_trials
 from fuzz.sampling import trial_of
-from fuzz.trials import PROPERTIES
+from fuzz.trials import SHARES
 
 SEEDS = {"torch": range(80), "cpu": range(100, 150), "cuda": range(160, 185)}
+
+
+def passing(seeds, shares, backend, cuda_kernels=None):
+    """Each trial with its outcome. Raises the first failure."""
+    trials = [trial_of(seed, shares) for seed in seeds]
+    outcomes = check_trials(trials, backend, cuda_kernels)
+    for seed, trial, outcome in zip(seeds, trials, outcomes, strict=True):
+        if isinstance(outcome, Exception):
+            outcome.add_note(f"Seed {seed}:{trial}")
+            raise outcome
+    return list(zip(trials, outcomes, strict=True))
 
 
 @pytest.mark.parametrize("name", SEEDS)
 def test_random_programs_agree_with_eager(name, cuda_kernels):
     if name == "cuda" and sys.platform != "linux":
         pytest.skip("the emulator needs GCC and glibc")
-    trials, checked = list(map(trial_of, SEEDS[name])), collections.Counter()
-    for seed, trial, outcome in zip(
-        SEEDS[name], trials, check_trials(trials, name, cuda_kernels), strict=True
-    ):
-        if isinstance(outcome, Exception):
-            outcome.add_note(f"Seed {seed}:{trial}")
-            raise outcome
+    checked = collections.Counter()
+    for trial, outcome in passing(SEEDS[name], SHARES, name, cuda_kernels):
         checked[trial.property] += not outcome.verdict.startswith("skipped")
-    assert checked.total() >= 0.8 * len(trials)
-    assert name != "torch" or all(checked[each] for each in PROPERTIES)
+    assert checked.total() >= 0.8 * len(SEEDS[name])
+    assert name != "torch" or all(checked[each] for each in SHARES)
+
+
+def test_random_update_steps_donate_without_a_race():
+    assert sum(outcome.is_threaded for _, outcome in passing(range(15), {"donation": 1}, "cpu")) >= 5
 
 
 def test_a_seed_names_one_trial():
