@@ -42,6 +42,10 @@ REQUIRED = (
     "Tensor._is_zerotensor",
     "Tensor._base",
     "Tensor._version",
+    "_C._current_graph_task_id",
+    "_C._FunctionBase._register_hook_dict",
+    "autograd._is_checkpoint_valid",
+    "autograd.graph._engine_run_backward",
     "autograd.function._SingleLevelFunction",
     "utils.checkpoint._checkpoint_without_reentrant_generator",
     "_C._functorch.is_functorch_wrapped_tensor",
@@ -276,6 +280,68 @@ def version_of(tensor: torch.Tensor) -> int:
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that autograd takes `tensor` for a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def as_base(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor`, which has no history, as one that autograd does not take for a view."""
+    return tensor if tensor._base is None else tensor.detach()
+
+
+def unchecked_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory and the present history of `tensor`, with a count of writes of its own."""
+    return torch.ops.aten._unsafe_view.default(tensor, tensor.shape) if tensor.requires_grad else tensor.data
+
+
+def version_counter_of(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor that shares the count of writes of `tensor`."""
+    counter = tensor.detach()
+    counter.data = counter.new_empty(0)
+    return counter
+
+
+def backward_pass_id() -> int:
+    return _C._current_graph_task_id()
+
+
+def keep_for_backward_pass(value: object) -> None:
+    """Keep `value` alive until the backward pass that is running ends, even by an error."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(lambda: value)
+
+
+def requested_nodes() -> Callable[[Any], bool]:
+    """A test for the nodes whose outputs may be among the `inputs` of the backward pass that is running.
+
+    The engine does not tell those from the nodes on the way to them. So they are read from the frame that
+    started it, which is on another thread if the node runs on a GPU.
+    """
+    if torch.autograd._is_checkpoint_valid():  # there are no `inputs`
+        return lambda _: False
+    code, calls = torch.autograd.graph._engine_run_backward.__code__, []
+    frame: Any
+    for frame in sys._current_frames().values():
+        while frame is not None:
+            if frame.f_code is code:
+                calls.append(frame.f_locals["args"])
+            frame = frame.f_back
+    if not calls:  # started from C++
+        return lambda _: True
+    inputs = [x for _, _, _, requested, *_ in calls for x in requested]
+    return {x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in inputs}.__contains__
+
+
+def before_hooks_on(function: Any, notify: Callable[[Any], None]) -> None:
+    """Call `notify(node)` whenever a hook is put on a node of our own autograd.Function, or on its output."""
+
+    def notifying(register: Callable[..., Any]) -> Callable[..., Any]:
+        def method(node: Any, argument: Any) -> Any:
+            notify(node)
+            return register(node, argument)
+
+        return method
+
+    for name in ("_register_hook_dict", "register_hook", "register_prehook"):
+        setattr(function._backward_cls, name, notifying(getattr(function._backward_cls, name)))
 
 
 def storage_identity(tensor: torch.Tensor) -> int:

@@ -7,7 +7,7 @@ backward half is a minimum cut, weighted by bytes, through the forward half's el
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from functrace.compiler.kinds import is_expected_to_fuse, is_free, is_pointwise
 from functrace.ir import Atom, Equation, Program, Var
@@ -36,7 +36,10 @@ def _stored(forward: Sequence[Equation], backward: Sequence[Equation]) -> set[At
 
 
 def _to_recompute(
-    forward: Sequence[Equation], backward: Sequence[Equation], needed: Iterable[Var]
+    forward: Sequence[Equation],
+    backward: Sequence[Equation],
+    needed: Iterable[Var],
+    copied: Collection[Atom] = (),
 ) -> set[Atom]:
     stored = _stored(forward, backward)
     cheap = {
@@ -67,7 +70,7 @@ def _to_recompute(
             nodes = tuple(
                 (
                     # A value that is stored anyway is only read; any other must be written as well.
-                    var.type.nbytes * (2 if var in cheap else 1) + 1,
+                    var.type.nbytes * (2 if var in cheap or var in copied else 1) + 1,
                     tuple(number[operand] for operand in cheap[var].variables) if var in cheap else None,
                     var in sinks,
                 )
@@ -148,11 +151,11 @@ def recompute_in_backward(program: Program) -> Program:
     return checked(program.replace(equations=equations).pruned())
 
 
-def save_less(linearized: Linearized) -> Linearized:
-    """The same choice, for halves that run as separate programs."""
+def save_less(linearized: Linearized, copied: Collection[Atom] = ()) -> Linearized:
+    """The same choice, for halves that run as separate programs. To save an input in `copied` takes a copy."""
     primal, tangent, nonzero = linearized
     count = linearized.residual_count
-    recomputed = _to_recompute(primal.equations, tangent.equations, tangent.inputs[:count])
+    recomputed = _to_recompute(primal.equations, tangent.equations, tangent.inputs[:count], copied)
     if not recomputed:
         return linearized
     copier = _Copier(primal.equations, recomputed)

@@ -22,6 +22,7 @@ from functrace.ir import Program, TensorType, zeros
 from functrace.ir.origin import located
 from functrace.ir.types import FLOAT
 from functrace.runtime.apply import apply
+from functrace.runtime.autograd.nodes import History
 from functrace.runtime.executables import derived
 from functrace.runtime.residuals import SavedTensors, Split, for_two_passes, split_program
 from functrace.staging.tracebacks import user_facing
@@ -65,7 +66,8 @@ def _forward_pass(traced: Differentiated, reverse: bool) -> tuple[Any, Any, Save
     split: Split = derived(split_program, traced.program, traced.active, reverse)
     backend = derived(backends.choose, traced.program, backends.requested("auto"))
     operands = staged.before_writes(traced.operands)
-    results = apply(split.forward, operands, backend, True, split.strides(staged.strides))
+    history = History(private=tuple(range(split.output_count, len(split.forward.outputs))))
+    results = apply(split.forward, operands, backend, True, split.strides(staged.strides), history=history)
     kept = SavedTensors(split.residuals(operands, results))
     outputs = results[: len(traced.program.outputs)]
     staged.commit(traced.operands, outputs)

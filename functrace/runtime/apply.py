@@ -9,7 +9,7 @@ import torch
 from functrace import backends
 from functrace.backends import ResultStrides
 from functrace.ir import Program
-from functrace.runtime.autograd import apply_with_grad_fn
+from functrace.runtime.autograd.nodes import History, apply_with_grad_fn
 from functrace.runtime.executables import executable_for
 from functrace.runtime.operands import donatable, needs_grad_fn, resolved
 from functrace.tracing.trace import state
@@ -22,8 +22,9 @@ def apply(
     is_derivative: bool = False,
     strides: ResultStrides = None,
     donated: Sequence[int] = (),
+    history: History | None = None,
 ) -> list[torch.Tensor]:
-    """Inline `program` into the current trace, or else run it, as a node of autograd's graph if one is needed.
+    """Inline `program` into the current trace, or else run it, as part of autograd's graph if that is needed.
 
     The results of a derivative save only its operands for autograd. The `donated` operands may be overwritten.
     """
@@ -33,7 +34,7 @@ def apply(
         return trace.inline(program, operands, strides)
     backend, operands = backends.requested(backend), resolved(operands)
     if needs_grad_fn(operands):
-        return apply_with_grad_fn(program, operands, backend, is_derivative, strides)
+        return apply_with_grad_fn(program, operands, backend, is_derivative, strides, history)
     if donated:
         donated = donatable(operands, donated)
         torch.autograd.graph.increment_version([operands[index] for index in donated])

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 
 from functrace import backends, torch_internals
+from functrace import primitives as p
 from functrace.backends import ResultStrides
 from functrace.compiler.budget.scope import Scope
 from functrace.compiler.recompute import save_less
@@ -31,28 +32,51 @@ class Split(NamedTuple):
     linearized: Linearized
     forward: Program
     sources: tuple[int, ...]
+    output_count: int
 
     def strides(self, of_outputs: ResultStrides) -> ResultStrides:
         """For `forward`'s results. A residual may lie in memory as it comes."""
-        count = len(self.linearized.nonzero)
+        count = self.output_count
         own = of_outputs or tuple(contiguous_strides(output.shape) for output in self.forward.outputs[:count])
         return own + (None,) * (len(self.forward.outputs) - count)
 
     def residuals(
         self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
-        candidates = [*operands, *results[len(self.linearized.nonzero) :]]
+        candidates = [*operands, *results[self.output_count :]]
         return [candidates[source] for source in self.sources]
 
 
-def split_program(program: Program, active: tuple[bool, ...], reverse: bool = True) -> Split:
-    linearized = save_less(linearize(program, active, reverse))
+def split_program(
+    program: Program,
+    active: tuple[bool, ...],
+    reverse: bool = True,
+    hidden: Sequence[Atom] = (),
+    distinct: Collection[Atom] = (),
+) -> Split:
+    """The tangents of the `hidden` values follow those of the outputs. See `push_forward` for `distinct`."""
+    full = linearize(program.replace(outputs=[*program.outputs, *hidden]), active, reverse, distinct)
+    # The caller may write to an operand that eager would not save, so that one can only be saved as a copy.
+    volatile = set(full.primal.inputs) - _saved_through_views(full)
+    linearized = save_less(full, volatile)
     primal, count = linearized.primal, len(program.outputs)
-    positions: dict[Atom, int] = {var: position for position, var in enumerate(primal.inputs)}
-    new = [residual for residual in primal.outputs[count:] if residual not in positions]
+    residuals = primal.outputs[len(linearized.nonzero) :]
+    positions: dict[Atom, int] = {
+        x: position for position, x in enumerate(primal.inputs) if x not in volatile
+    }
+    new = [residual for residual in residuals if residual not in positions]
     positions.update({residual: position for position, residual in enumerate(new, len(primal.inputs))})
     forward = primal.replace(outputs=[*primal.outputs[:count], *new])
-    return Split(linearized, forward, tuple(positions[residual] for residual in primal.outputs[count:]))
+    return Split(linearized, forward, tuple(positions[residual] for residual in residuals), count)
+
+
+def _saved_through_views(linearized: Linearized) -> set[Atom]:
+    saved = set(linearized.primal.outputs[len(linearized.nonzero) :])
+    for equation in reversed(linearized.primal.equations):
+        primitive = equation.primitive
+        if primitive.aliases and primitive is not p.copy and not saved.isdisjoint(equation.outputs):
+            saved.add(equation.operands[0])
+    return saved
 
 
 def _with_held_bytes(program: Program, split: Split) -> Program:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from functrace.ir.origin import located
 from functrace.ir.strides import Strides, preserved_strides
 from functrace.runtime.apply import apply
 from functrace.runtime.arrays import is_copy_of_array
+from functrace.runtime.autograd.nodes import History
 from functrace.runtime.operands import needs_grad_fn
 from functrace.staging.escapes import Escaped, Escapes
 from functrace.staging.objects import flatten_result
@@ -67,6 +69,11 @@ class Staged:
     def result_count(self) -> int:
         return len(self.program.outputs) - len(self.escaped.outputs) - len(self.writes)
 
+    @cached_property
+    def history(self) -> History:
+        written = enumerate(self.writes, len(self.program.outputs) - len(self.writes))
+        return History(tuple(index for index, write in written if not write.tracked))
+
     def transformed(
         self, program: Program, strides: tuple[Strides, ...] | None = None, is_derivative: bool = False
     ) -> Staged:
@@ -89,7 +96,9 @@ class Staged:
     ) -> list[torch.Tensor]:
         """The program's outputs, once the function's writes are carried out."""
         inputs = self.before_writes(operands) if self.writes and needs_grad_fn(operands) else operands
-        outputs = apply(self.program, inputs, backend, self.has_derivatives, self.strides, donated)
+        outputs = apply(
+            self.program, inputs, backend, self.has_derivatives, self.strides, donated, self.history
+        )
         self.commit(operands, outputs)
         return outputs
 

@@ -1,7 +1,8 @@
 """Forward-mode differentiation."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from functrace import primitives as p
 from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Equation, Program, build_program, current_builder, replay
 from functrace.ir.builder import expansion
@@ -18,10 +19,12 @@ def push_forward(
     tangents: Sequence[Tangent],
     reverse: bool = False,
     split: bool = False,
+    distinct: Collection[Atom] = (),
 ) -> tuple[list[Atom], list[Tangent]]:
     """Emit `program` and its directional derivative.
 
     `split` says that the two are going to be separated, and `reverse` that the derivative is then transposed.
+    The `distinct` values get tangents of their own, even where a rule passes an operand's on.
     """
     builder = current_builder()
     outer = builder.origin
@@ -32,6 +35,9 @@ def push_forward(
         operands = [value_of.get(operand, operand) for operand in equation.operands]
         incoming = [tangent_of.get(operand) for operand in equation.operands]
         results, outgoing = _differentiate(equation, operands, incoming, reverse, split or reverse)
+        if distinct:
+            pairs = zip(equation.outputs, outgoing, strict=True)
+            outgoing = [p.copy(tangent) if tangent and x in distinct else tangent for x, tangent in pairs]
         value_of.update(zip(equation.outputs, results, strict=True))
         tangent_of.update(zip(equation.outputs, outgoing, strict=True))
     builder.origin = outer

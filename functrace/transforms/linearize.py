@@ -1,6 +1,6 @@
 """Splitting a JVP into the primal computation and a linear map of the tangents."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from functrace.ir import Atom, Builder, Equation, Program, Var, building
@@ -29,11 +29,13 @@ class Linearized(NamedTuple):
         return len(self.primal.outputs) - len(self.nonzero)
 
 
-def linearize(program: Program, active: Sequence[bool], reverse: bool = True) -> Linearized:
+def linearize(
+    program: Program, active: Sequence[bool], reverse: bool = True, distinct: Collection[Atom] = ()
+) -> Linearized:
     inputs = [Var(type) for type in program.input_types]
     seeds = [Var(var.type) if flag else None for var, flag in zip(inputs, active, strict=True)]
     with building(Builder()) as builder:
-        outputs, tangents = push_forward(program, inputs, seeds, reverse, split=True)
+        outputs, tangents = push_forward(program, inputs, seeds, reverse, split=True, distinct=distinct)
     return split_tangents(program.name, inputs, seeds, builder.equations, outputs, tangents)
 
 

@@ -71,20 +71,14 @@ def grad_program(program: Program, active: Sequence[bool], keep_value: bool) -> 
     return checked(build_program(program.input_types, body, f"grad_{program.name}"))
 
 
-def pullback_program(linearized: Linearized, given: Sequence[bool], from_inputs: bool = False) -> Pullback:
-    """(residuals, cotangents of the `given` outputs) -> gradients.
-
-    With `from_inputs` it takes the primal inputs in place of the residuals, and computes those again,
-    without printing.
-    """
-    primal = p.without_prints(linearized.primal)
-    linearized = linearized._replace(primal=primal)
-    leading = primal.input_types if from_inputs else primal.output_types[len(given) :]
+def pullback_program(linearized: Linearized, given: Sequence[bool]) -> Pullback:
+    """(residuals, cotangents of the `given` outputs) -> gradients."""
+    primal = linearized.primal
+    leading = primal.output_types[len(given) :]
     nonzero: list[bool] = []
 
     def body(*inputs: Atom) -> list[Atom]:
-        saved, cotangents = parts(inputs, len(leading))
-        residuals = emit_primal(linearized, saved)[1] if from_inputs else saved
+        residuals, cotangents = parts(inputs, len(leading))
         gradients = emit_pullback(linearized, residuals, place(cotangents, given))
         nonzero.extend(present(gradients))
         return [gradient for gradient in gradients if gradient is not None]

@@ -48,13 +48,13 @@ def test_no_history_under_no_grad_or_inference_mode(backend):
     assert f(x).grad_fn is not None
 
 
-def test_a_result_may_be_written_before_backward_but_an_input_may_not():
+def test_a_result_may_be_written_before_backward_but_a_saved_input_may_not():
     (x,) = leaves((3,))
     f = ft.jit(torch.exp)
     f(x).mul_(2).sum().backward()
     assert_same(x.grad, 2 * x.exp().detach())
     inner = x * 1
-    y = f(inner)
+    y = ft.jit(torch.sin)(inner)
     inner.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
