@@ -4,7 +4,7 @@ Cotangents follow torch's convention for complex numbers, so they are conjugated
 transposition.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from functrace import primitives as p
@@ -47,15 +47,18 @@ def emit_pullback(
     return _conjugated(pull_back(tangent, [*residuals, *linear], _conjugated(reaching))[len(residuals) :])
 
 
-def _replay_as_forward(equation: Equation, operands: list[Atom]) -> Sequence[Atom]:
-    """The backward half of an inner gradient is part of the forward half of this one."""
-    current_builder().origin = Origin(equation.origin.location, equation.origin.regions)
-    return replay(equation, operands)
+def emit_primal(
+    linearized: Linearized, inputs: Sequence[Atom], known: Mapping[Atom, Atom] | None = None
+) -> tuple[list[Atom], list[Atom]]:
+    """The outputs and the residuals. `known` has values to take in place of some of the primal's variables."""
 
+    def emit(equation: Equation, operands: list[Atom]) -> Sequence[Atom]:
+        # The backward half of an inner gradient is part of the forward half of this one.
+        current_builder().origin = Origin(equation.origin.location, equation.origin.regions)
+        results = replay(equation, operands)
+        return [known.get(x, y) for x, y in zip(equation.outputs, results, strict=True)] if known else results
 
-def emit_primal(linearized: Linearized, inputs: Sequence[Atom]) -> tuple[list[Atom], list[Atom]]:
-    """The outputs and the residuals."""
-    results = inline(linearized.primal, inputs, _replay_as_forward)
+    results = inline(linearized.primal, inputs, emit)
     return results[: len(linearized.nonzero)], results[len(linearized.nonzero) :]
 
 

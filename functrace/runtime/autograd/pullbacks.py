@@ -9,13 +9,13 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from functrace import primitives as p
-from functrace.ir import Atom, Equation, Program, Var, build_program, current_builder, inline, replay
+from functrace.ir import Atom, Equation, Program, Var, build_program, inline
 from functrace.ir.checker import checked
-from functrace.ir.origin import Origin, everything_saveable
+from functrace.ir.origin import everything_saveable
 from functrace.runtime.autograd.stages import Partition
 from functrace.transforms.flags import parts, place, select
 from functrace.transforms.linearize import Linearized, linearize
-from functrace.transforms.reverse import emit_pullback
+from functrace.transforms.reverse import emit_primal, emit_pullback
 
 
 class Pullback(NamedTuple):
@@ -108,19 +108,12 @@ class Restarted:
     def pullback(self, stages: Collection[int], slots: Sequence[int]) -> Pullback:
         inner, primal = self._tangents.pullback(stages, slots), self._primal
         residuals = primal.outputs[len(self._tangents.linearized.nonzero) :]
+        forward = Linearized(primal.pruned([residuals[number] for number in inner.values]), inner.program, ())
         known = [primal.outputs[index] for index in self._known]
 
         def body(*inputs: Atom) -> list[Atom]:
             operands, results, cotangents = parts(inputs, len(primal.inputs), len(known))
-            taken = dict(zip(known, results, strict=True))
-
-            def emit(equation: Equation, values: list[Atom]) -> Sequence[Atom]:
-                # The backward half of an inner gradient is part of the forward half of this one.
-                current_builder().origin = Origin(equation.origin.location, equation.origin.regions)
-                pairs = zip(equation.outputs, replay(equation, values), strict=True)
-                return [taken.get(output, result) for output, result in pairs]
-
-            needed = inline(primal.pruned([residuals[number] for number in inner.values]), operands, emit)
+            _, needed = emit_primal(forward, operands, dict(zip(known, results, strict=True)))
             return inline(inner.program, [*needed, *cotangents])
 
         values = [*range(len(primal.inputs)), *(len(primal.inputs) + index for index in self._known)]

@@ -42,30 +42,36 @@ def _between(
 
 
 def _emit_gradients(
-    inputs: Sequence[Atom], outputs: Sequence[Atom], cotangents: Sequence[Atom]
+    inputs: Sequence[Atom], outputs: Sequence[Atom], cotangents: Sequence[Tangent]
 ) -> list[Tangent]:
-    """The forward equations are emitted again for their residuals, and the compiler merges the copies."""
+    """The forward equations are emitted again, for the residuals that they have not already given."""
     path = _between(current_builder().equations, inputs, outputs)
     made = {var for equation in path for var in equation.outputs}
     read = [*inputs, *outputs, *(var for equation in path for var in equation.operands)]
     free = [var for var in dict.fromkeys(read) if isinstance(var, Var) and var not in made]
+    originals = [var for equation in path for var in equation.outputs]
     # An input computed from another one passes its gradient on, so it gets its own through an added zero.
     inner = [var for var in dict.fromkeys(inputs) if var in made]
 
     def body(given: list[Atom], nudges: list[Atom]) -> list[Atom]:
         values: dict[Atom, Atom] = dict(zip(free, given, strict=True))
         nudge_of = dict(zip(inner, nudges, strict=True))
+        copies: list[Atom] = []
         for equation in path:
             current_builder().origin = equation.origin
             results = replay(equation, [values.get(x, x) for x in equation.operands])
+            copies += results
             for var, result in zip(equation.outputs, results, strict=True):
                 values[var] = result + nudge_of[var] if var in nudge_of else result
-        return [values.get(output, output) for output in outputs]
+        return [values.get(output, output) for output in outputs] + copies
 
     program: Program = build_body([[x.type for x in free], [x.type for x in inner]], body)
     chosen: list[Atom] = [var for var in (*free, *inner) if var in inputs]
     linearized = linearize(program, [var in inputs for var in (*free, *inner)])
-    _, residuals = emit_primal(linearized, [*free, *(Literal(-0.0, x.type) for x in inner)])
+    # The gradients must depend on the user's own tensors, in which they may be differentiated in turn.
+    known = dict(zip(linearized.primal.outputs[len(outputs) :], originals, strict=False))
+    _, residuals = emit_primal(linearized, [*free, *(Literal(-0.0, x.type) for x in inner)], known)
+    cotangents = [*cotangents, *[None] * len(originals)]
     gradients = dict(zip(chosen, emit_pullback(linearized, residuals, cotangents), strict=True))
     return [gradients[var] for var in inputs]
 
