@@ -330,18 +330,19 @@ def requested_nodes() -> Callable[[Any], bool]:
     return {x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in inputs}.__contains__
 
 
-def before_hooks_on(function: Any, notify: Callable[[Any], None]) -> None:
-    """Call `notify(node)` whenever a hook is put on a node of our own autograd.Function, or on its output."""
+def told_of_hooks(function: Any) -> Any:
+    """Has an autograd.Function's `before_hook(ctx)` called when a hook is put on its node or on an output."""
 
     def notifying(register: Callable[..., Any]) -> Callable[..., Any]:
         def method(node: Any, argument: Any) -> Any:
-            notify(node)
+            function.before_hook(node)
             return register(node, argument)
 
         return method
 
     for name in ("_register_hook_dict", "register_hook", "register_prehook"):
         setattr(function._backward_cls, name, notifying(getattr(function._backward_cls, name)))
+    return function
 
 
 def storage_identity(tensor: torch.Tensor) -> int:

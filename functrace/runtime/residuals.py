@@ -51,13 +51,16 @@ def split_program(
     program: Program,
     active: tuple[bool, ...],
     reverse: bool = True,
+    writable: Collection[int] = (),
     hidden: Sequence[Atom] = (),
     distinct: Collection[Atom] = (),
 ) -> Split:
-    """The tangents of the `hidden` values follow those of the outputs. See `push_forward` for `distinct`."""
+    """Where eager would not save one of the `writable` operands, the most that is saved is a copy of it.
+
+    The tangents of the `hidden` values follow those of the outputs. See `push_forward` for `distinct`.
+    """
     full = linearize(program.replace(outputs=[*program.outputs, *hidden]), active, reverse, distinct)
-    # The caller may write to an operand that eager would not save, so that one can only be saved as a copy.
-    volatile = set(full.primal.inputs) - _saved_through_views(full)
+    volatile = {full.primal.inputs[position] for position in writable} - _saved_through_views(full)
     linearized = save_less(full, volatile)
     primal, count = linearized.primal, len(program.outputs)
     residuals = primal.outputs[len(linearized.nonzero) :]
@@ -116,6 +119,7 @@ def for_two_passes(
     strides: tuple[Strides, ...],
     backend: str,
     results: ResultStrides,
+    writable: Collection[int] = (),
 ) -> Program:
     """`program`, marked so that each pass and what is held between them stay within its budgets.
 
@@ -123,10 +127,12 @@ def for_two_passes(
     """
     errors: list[BudgetError] = []
     for candidate in (program, saving_nothing_under_budgets(program)):
-        marked = _with_held_bytes(candidate, split_program(candidate, active, reverse))
+        marked = _with_held_bytes(candidate, split_program(candidate, active, reverse, writable))
         if candidate is program and any(2 * region.held > (region.budget or 0) for region in marked.budgets):
             continue
-        errors = _refusals(split_program(marked, active, reverse), reverse, strides, backend, results)
+        errors = _refusals(
+            split_program(marked, active, reverse, writable), reverse, strides, backend, results
+        )
         if not errors:
             return marked
     raise max(errors, key=lambda error: error.minimum)

@@ -10,6 +10,7 @@ import torch
 
 from functrace import torch_internals
 from functrace.ir import Atom
+from functrace.runtime.autograd.nodes import follow
 from functrace.tracing.aliasing.steps import Detach, Lookup, Reinterpret
 from functrace.tracing.trace import current_trace
 from functrace.tracing.tracer import Alias, Layout, Tracer
@@ -89,6 +90,7 @@ def _take_place(tracer: Tracer, tensor: torch.Tensor) -> None:
     if isinstance(tensor, Tracer):
         return tracer.become(Tracer.over(tensor._alias, tensor.requires_grad))
     tracer.become(tensor)
+    follow(tracer)
     torch_internals.swap_contents(tensor, tracer.view_as(tracer))
 
 

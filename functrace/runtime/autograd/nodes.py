@@ -27,6 +27,8 @@ from functrace.runtime.executables import derived, executable_for
 from functrace.runtime.operands import needs_grad_fn, resolved
 from functrace.tracing.trace import is_scalar_operand
 
+_LARGE_BYTES = 1 << 16
+
 
 class History(NamedTuple):
     """The outputs whose place in autograd's graph does not follow from the program."""
@@ -203,6 +205,7 @@ class _Forward:
         self.tensors, self.spare = operands, spare
 
 
+@torch_internals.told_of_hooks
 class FunctraceFunction(torch.autograd.Function):
     """The node of one stage. The first runs the forward program for all."""
 
@@ -239,8 +242,22 @@ class FunctraceFunction(torch.autograd.Function):
             gradients += [take(index, None) if index in wanted else None for index in stage.reads]
         return None, None, None, *gradients, *[None] * len(stage.after)
 
+    @staticmethod
+    def before_hook(ctx: Any) -> None:
+        ctx.call.observe(ctx.number)
 
-torch_internals.before_hooks_on(FunctraceFunction, lambda node: node.call.observe(node.number))
+
+def follow(tensor: torch.Tensor) -> None:
+    """`tensor` has been given the contents of a result, and is the one that the user will observe."""
+    node: Any = tensor.grad_fn
+    if isinstance(call := getattr(node, "call", None), _Call):
+        index = call.plan.stages[node.number].results[tensor.output_nr]
+        call.results[index] = weakref.ref(tensor), torch_internals.version_of(tensor)
+
+
+def _survey(program: Program) -> tuple[bool, list[int]]:
+    """Whether it has a budget, and which of its operands are large."""
+    return has_budget(program), [i for i, x in enumerate(program.inputs) if x.type.nbytes >= _LARGE_BYTES]
 
 
 def apply_with_grad_fn(
@@ -254,8 +271,13 @@ def apply_with_grad_fn(
     untracked, private, stand_ins = history or _PLAIN
     active = tuple([x.requires_grad for x in operands])
     savable = [x.clone() if has_no_version(x) else x for x in operands]
-    layout = tuple([x.stride() for x in savable]) if derived(has_budget, program) else None
-    plan = derived(AutogradPlan, program, active, untracked, private, is_derivative, backend, strides, layout)
+    is_budgeted, large = derived(_survey, program)
+    layout = tuple([x.stride() for x in savable]) if is_budgeted else None
+    # Autograd forbids writes to these, and a copy of one would be dear.
+    steady = tuple([i for i in large if active[i] and operands[i].is_leaf])
+    plan = derived(
+        AutogradPlan, program, active, steady, untracked, private, is_derivative, backend, strides, layout
+    )
     if not plan.stages:
         with torch.no_grad():
             return executable_for(program, operands, plan.backend, strides)(*operands)

@@ -30,6 +30,7 @@ class AutogradPlan:
         self,
         program: Program,
         active: tuple[bool, ...],
+        steady: tuple[int, ...],  # the operands that may be saved even where eager would not
         untracked: tuple[int, ...],
         private: tuple[int, ...],
         is_derivative: bool,
@@ -53,7 +54,7 @@ class AutogradPlan:
         needed = self._again.pruned()
         self.saved: list[list[int]] = [[] for _ in self.stages]
         if self.stages and not is_derivative:
-            needed = self._split(operand_strides)
+            needed = self._split(operand_strides, set(range(len(active))).difference(steady))
         read = {*needed.outputs, *(x for equation in needed.equations for x in equation.operands)}
         restart = [position for position, var in enumerate(needed.inputs[: len(active)]) if var in read]
         working = [saved for saved, stage in zip(self.saved, self.stages, strict=True) if stage.slots]
@@ -67,12 +68,14 @@ class AutogradPlan:
         )
         self._pullbacks: dict[object, Pullback] = {}
 
-    def _split(self, operand_strides: tuple[Strides, ...] | None) -> Program:
+    def _split(self, operand_strides: tuple[Strides, ...] | None, writable: set[int]) -> Program:
         """Have `forward` give the residuals. Returns what computes them."""
         program, active, found = self.forward, self._active, self.partition
         if operand_strides is not None:
-            program = for_two_passes(program, active, True, operand_strides, self.backend, self.strides)
-        split = split_program(program, active, True, found.hidden, found.crossing)
+            program = for_two_passes(
+                program, active, True, operand_strides, self.backend, self.strides, writable
+            )
+        split = split_program(program, active, True, writable, found.hidden, found.crossing)
         self._tangents = tangents = Tangents(split.linearized, found, active)
         self.forward, self.strides = split.forward, split.strides(self.strides)
         self._sources = [x if x < len(active) else x + split.output_count for x in split.sources]

@@ -136,7 +136,14 @@ def test_features_that_forward_hooks_collect():
         net, seen = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2)), []
         for layer in net[1::2]:
             layer.register_forward_hook(lambda module, args, output: seen.append(output))
-        return grad(wrap(net)(torch.randn(2, 5, 3))[..., 0].sum(), seen)
+        fast, gradients = wrap(net), []
+        for _ in range(3):
+            score = fast(torch.randn(2, 5, 3))[..., 0].sum()
+            gradients.append(grad(score, seen[-1], retain_graph=True))
+            seen[-2].retain_grad()
+            score.backward()
+            gradients.append(seen[-2].grad)
+        return gradients
 
     assert_use_matches_eager(run)
 
