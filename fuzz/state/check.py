@@ -50,6 +50,7 @@ def _history(source, control, jit):
     names = eager.namespace(control) | {name: importlib.import_module(name) for name in _MODULES.split()}
     names |= {"__name__": "program", "np": np, "nn": torch.nn, "jit": jit}
     names |= {"tagged": _tagged, "with_buffer": _with_buffer, "entered": _entered}
+    names["vjp"] = ft.vjp if control else lambda f, x: [f(x)]
     names["kept"] = lambda x: alive.append(x) or x
     exec(compile(source, "<program>", "exec"), names)
     random.seed(0)

@@ -1,7 +1,8 @@
 """Writing a program with state: a generator, `world`, that sets up some variables and a function, and calls it.
 
-A variable is a global or a closure cell, with its value inside a chain of holders. Each read of it takes its own
-routes along that chain. Between the calls, any link of a chain may be edited, replaced or put back.
+A variable is a global, a closure cell or an attribute of `self`, with its value inside a chain of holders. Each read
+takes its own routes along that chain, and may start from another name for one of its links. Between the calls, any
+link may be edited, replaced or put back.
 """
 
 import itertools
@@ -61,7 +62,8 @@ class _Variable(NamedTuple):
 class _World:
     def __init__(self):
         self.setup, self.statements, self.variables, self.edits = [], [], [], []
-        self.may_refuse = False
+        self.aliases = []  # assignments that give a link another name, and so follow every change
+        self.has_bodies = self.may_refuse = False
         self._counter = itertools.count()
         self._tape = Tape(b"")
 
@@ -80,9 +82,10 @@ class _World:
         if special and tape.chance(0.3):
             holders.append(tape.choice(special))
         holders = list(map(self._numbered, holders))
-        is_global = tape.chance(0.5)
-        variable = _Variable(root, f"{'global' if is_global else 'nonlocal'} {root}", holders, use)
-        self.setup += [variable.declaration] * is_global + [x.definition for x in holders if x.definition]
+        scope = tape.choice(("nonlocal", "global", None))
+        root, declaration = (root, f"{scope} {root}") if scope else (f"net.{root}", "")
+        variable = _Variable(root, declaration, holders, use)
+        self.setup += [declaration] * (scope == "global") + [x.definition for x in holders if x.definition]
         self.setup.append(f"{root} = {variable.held(self._small(use.value))}")
         self.variables.append(variable)
         return variable
@@ -116,11 +119,20 @@ class _World:
             holders = holders[inside:]
         return subject
 
+    def _start(self, variable):
+        """A name for a link that the function does not replace, and the holders from there on."""
+        at = variable.owner_depth(len(variable.holders))
+        if at is None or not self._tape.chance(0.2):
+            return variable.root, variable.holders
+        name, depth = f"alias{next(self._counter)}", self._tape.below(at + 1)
+        self.aliases.append(f"{name} = {variable.link(depth)}")
+        return name, variable.holders[depth:]
+
     def _read(self, variable):
         is_setting = variable.use in templates.SETTINGS
         # A number that is stored again must not be rounded on the way.
         routes = templates.ROUTES + templates.NUMBER_ROUTES * 2 * is_setting
-        text = self._reach(variable.root, variable.holders, routes=routes)
+        text = self._reach(*self._start(variable), routes=routes)
         # A counter behind a cache would not be read on every call, and so be a pure one on some.
         if is_setting and self._tape.chance(0.1):
             return self._route(self._tape.choice(templates.CACHED_ROUTES), "None", text)
@@ -162,7 +174,11 @@ class _World:
         for line in use.lines.splitlines():
             lines += self._with_target(line, variable) if "PLACE" in line else [line]
         lines = [self._with_reads(line, variable) for line in lines]
-        if "PLACE" in use.lines and variable.owner_depth(len(variable.holders)) is None:
+        if (
+            variable.declaration
+            and "PLACE" in use.lines
+            and variable.owner_depth(len(variable.holders)) is None
+        ):
             lines.insert(0, variable.declaration)
         if call:
             helper = f"h{next(self._counter)}"
@@ -171,6 +187,7 @@ class _World:
             lines = [f"y = {self._with_reads(_filled(call, h=helper), variable)}"]
         self.statements += lines
         fills = any("defaultdict(lambda" in holder.make for x in self.variables for holder in x.holders)
+        self.has_bodies |= call in templates.BODIES
         self.may_refuse |= call in templates.BODIES and (use.changes or fills or bool(self.edits))
 
     def _change(self):
@@ -183,7 +200,7 @@ class _World:
         if (edits or self.edits) and tape.chance(0.5):
             return self._small(tape.choice(edits + self.edits))
         if tape.chance(0.25):
-            first = f"{variable.root}_{depth}"
+            first = f"{variable.root.removeprefix('net.')}_{depth}"
             if (line := f"{first} = {variable.link(depth)}") not in self.setup:
                 self.setup.append(line)
             return variable.assignment(depth, first)
@@ -192,7 +209,7 @@ class _World:
     def calls(self, step):
         """Some changes, and then one or two calls."""
         self._tape = tape = Tape(step)
-        lines = [self._change() for _ in range(1 + tape.below(2))]
+        lines = [self._change() for _ in range(1 + tape.below(2))] + self.aliases
         for _ in range(1 + tape.below(2)):
             x = f"torch.tensor([{tape.choice((1.0, -1.0, 2.0))}, 0.5])"
             lines.append(f"{'with torch.no_grad(): ' * tape.chance(0.1)}y = fast({x})\nyield y, state()")
@@ -206,15 +223,18 @@ def write_program(tape, steps, rounds):
         world.add(step)
     calls = [line for step in rounds for line in world.calls(step)]
     observed = [_filled(x.use.observed, o=x.link()) for x in world.variables if x.use.observed]
-    has_bodies = any(
-        line.startswith(("y = scan", "y = fori", "y = while", "y = cond")) for line in world.statements
-    )
-    entry = tape.choice(templates.ENTRIES)
+    # A loop or a branch traces its body also without `jit`.
+    entry = "net" if world.has_bodies and tape.chance(0.25) else tape.choice(templates.ENTRIES)
+    statements = [line.replace("net.", "self.") for line in world.statements]
     lines = [
+        tape.choice(templates.NETS),
+        "net = Net()",
         *world.setup,
-        *_function("f(x)", ["y = x", *world.statements, "return y"]),
+        *world.aliases,
+        *_function("forward(self, x)", ["y = x", *statements, "return y"]),
         f"def state(): return [{', '.join(observed)}]",
-        f"fast = {entry}" if has_bodies and tape.chance(0.25) else f"fast = jit({entry})",
+        "Net.forward = forward",
+        f"fast = {entry}",
         "for _ in range(2): yield fast(torch.tensor([1.0, 0.5])), state()",
         *calls,
     ]

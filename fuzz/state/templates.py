@@ -281,18 +281,17 @@ WRITES = [
 ]
 
 # Ways to run `$h`, a function from `y` to `y`. Those of the second list trace it once, however often it is to run.
-CALLS = ["$h(y)", "$h($h(y))", "$h(y) if OTHER % 2 else y", "jit($h)(y)"]
+CALLS = ["$h(y)", "$h($h(y))", "$h(y) if OTHER % 2 else y", "jit($h)(y)", "remat($h)(y)", "vjp($h, y)[0]"]
 BODIES = [
     "scan(lambda y, _: ($h(y), y), y, torch.zeros(2))[0]",
     "fori_loop(0, 2, lambda _, y: $h(y), y)",
     "while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, $h(c[1])), (torch.tensor(0), y))[1]",
     "cond(x[0] > 0, $h, lambda y: y - 1, y)",
 ]
-# What is jitted, given the function `f`.
+NETS = ["class Net(nn.Module): pass", "class Net:\n    def __call__(self, x): return self.forward(x)"]
+# What is called, given `net`, whose class has the function as `forward`.
 ENTRIES = [
-    *["f"] * 3,
-    "functools.partial(f)",
-    "type('Net', (nn.Module,), {'forward': lambda self, x: f(x)})()",
-    "type('Step', (), {'__call__': lambda self, x: f(x)})()",
-    "type('Step', (), {'run': lambda self, x: f(x)})().run",
+    *["jit(net)", "jit(net.forward)", "jit(lambda x: net.forward(x))"] * 2,
+    "jit(functools.partial(Net.forward, net))",
+    "functools.partial(jit(Net.forward), net)",
 ]
