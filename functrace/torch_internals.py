@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -509,6 +509,23 @@ def _has_caller(matches: Callable[[CodeType], bool]) -> bool:
 def is_converting_module() -> bool:
     """Whether this call comes from `module.to(...)`, `module.double()` or the like."""
     return _has_caller(lambda code: code is torch.nn.Module._apply.__code__)
+
+
+# What makes `isinstance` take a tensor of any class for a Parameter.
+PARAMETER_FLAG = "_is_param"
+
+
+def parameter_being_made(frame: FrameType) -> type | None:
+    """The class that `frame` is to make, if it is that of Parameter's constructor."""
+    return frame.f_locals["cls"] if frame.f_code is torch.nn.Parameter.__new__.__code__ else None
+
+
+def lists_module_tensors(frame: FrameType) -> bool:
+    """Whether `frame` is torch's, and hashes a module's tensors only to list each of them once."""
+    return frame.f_code.co_filename.startswith(_MODULE_LISTERS)
+
+
+_MODULE_LISTERS = (torch.nn.modules.module.__file__, torch.nn.utils.stateless.__file__)
 
 
 def is_checking_constraint() -> bool:

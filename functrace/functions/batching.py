@@ -19,7 +19,8 @@ from functrace.staging.objects import require_no_hidden_tracers
 from functrace.staging.stage import lift, stage
 from functrace.staging.staged import Computed, Staged
 from functrace.staging.wrappers import Function, name_of
-from functrace.tracing.trace import Trace, check_supported
+from functrace.tracing.supported import check_supported
+from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Layout, Tracer, type_of
 from functrace.transforms.chunks import emit_in_chunks
 from functrace.transforms.nested import build_body

@@ -14,6 +14,7 @@ from functrace.ir import Atom, Program, TensorType, inline
 from functrace.ir.origin import located, user_location
 from functrace.ir.promotion import can_cast
 from functrace.staging import pytrees
+from functrace.staging.attributes import of_same_class
 from functrace.staging.stage import stage
 from functrace.staging.staged import Staged, Write
 from functrace.tracing.aliasing.overlap import footprint
@@ -54,7 +55,9 @@ class Leaves(NamedTuple):
 
     def build(self, tensors: Iterable[Any]) -> Any:
         given = iter(tensors)
-        return self.tree.unflatten([next(given) if isinstance(x, torch.Tensor) else x for x in self.leaves])
+        return self.tree.unflatten(
+            [of_same_class(next(given), x) if isinstance(x, torch.Tensor) else x for x in self.leaves]
+        )
 
     def match(self, value: Any, name: str, of: str, advice: str) -> list[torch.Tensor]:
         """The tensors of `value`, which must have this structure, these types and these static leaves."""

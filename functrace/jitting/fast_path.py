@@ -10,10 +10,11 @@ from functrace import torch_internals
 from functrace.jitting.guards import StateGuards
 from functrace.jitting.keys import ambient_state, float_operand, is_float, static_key
 from functrace.runtime.executables import executable_for
-from functrace.runtime.operands import needs_grad_fn, resolved
+from functrace.runtime.operands import needs_grad_fn, resolved, without_subclasses
 from functrace.staging import pytrees
 from functrace.staging.mutation import Edited
 from functrace.staging.staged import Computed, Staged
+from functrace.tracing.subclasses import have_attributes
 
 
 class FastPath:
@@ -45,17 +46,19 @@ class FastPath:
         self._operands = [i for i in range(len(leaves)) if i not in others or i in self._floats]
         self._tensors_match = torch_internals.tensor_guard([*operands[: len(self._operands)], *watched])
         self._run = executable_for(staged.program, operands, backend, staged.strides)
-        self._returns_tensors = all(
-            type(leaf) is Computed and leaf.is_tensor for leaf in staged.result_leaves
+        self._returns_tensors = (
+            all(type(leaf) is Computed and leaf.is_tensor for leaf in staged.result_leaves)
+            and not staged.appearances
         )
 
     @staticmethod
     def suits(staged: Staged, operands: list[torch.Tensor]) -> bool:
-        is_plain = all(a is b for a, b in zip(resolved(operands), operands, strict=True))
+        is_plain = all(a is b for a, b in zip(without_subclasses(resolved(operands)), operands, strict=True))
         busy = (
             staged.result_tree.type is Edited
             or staged.guards
             or staged.writes
+            or staged.flags
             or needs_grad_fn(operands)
             or torch_internals.autocast_enabled()
         )
@@ -73,6 +76,7 @@ class FastPath:
             leaves = [float_operand(leaves[i]) if i in self._floats else leaves[i] for i in self._operands]
         if (
             not self._tensors_match(*leaves, *self._watched)
+            or have_attributes(leaves)
             or not self._references.unchanged()
             or torch_internals.inside_dual_level()
         ):

@@ -16,12 +16,14 @@ from functrace.jitting.guards import StateGuards
 from functrace.jitting.keys import Key, ambient_state, float_operand, is_float, metadata, static_key
 from functrace.jitting.retracing import Cause, Retracing
 from functrace.staging import pytrees
+from functrace.staging.attributes import with_attributes
 from functrace.staging.mutation import apply_edits, call_noting_edits
 from functrace.staging.stage import lift, stage
 from functrace.staging.staged import Staged
 from functrace.staging.tracebacks import hide_library_frames
 from functrace.staging.wrappers import Function, Wrapper, name_of
 from functrace.tracing.floats import FloatTracer
+from functrace.tracing.subclasses import have_attributes
 from functrace.tracing.trace import Trace, state
 
 _STORES = Cause("a tensor that it stores", "Return the new value, or update a tensor in place.")
@@ -97,6 +99,7 @@ class Jitted(Wrapper):
             fast_path = cache.fast_path
             if fast_path and (result := fast_path.attempt(tree, leaves, backend)) is not NotImplemented:
                 return result
+            leaves, tree = with_attributes(leaves, tree)
             static = self._static.leaves_in(tree)
             key, arguments = _key(tree, leaves, static, backend)
             entry, operands = cache.find(key, arguments) or self._trace(key, leaves, static, arguments)
@@ -138,7 +141,7 @@ class Jitted(Wrapper):
             for i, x in enumerate(leaves)
             if i not in static and (isinstance(x, torch.Tensor) or is_float(x))
         ]
-        donated = () if staged.escaped else self._donated.leaves_in(tree)
+        donated = () if staged.escaped or have_attributes(arguments) else self._donated.leaves_in(tree)
         references = before if isinstance(outcome, Cause) else outcome
         entry = CacheEntry(staged, arguments, references, [n for n, i in enumerate(given) if i in donated])
         if isinstance(outcome, Cause):

@@ -12,13 +12,13 @@ import torch
 
 from functrace import torch_internals
 from functrace.ir import CPU
-from functrace.tracing.trace import check_supported
+from functrace.tracing.supported import check_supported
 
 # (the tree of arguments, the backend, the ambient state, *an item for each leaf)
 Key = tuple[Any, ...]
 _SIMPLE = frozenset({bool, int, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 # The items of `metadata`, in words.
-METADATA = ("shape", "strides", "dtype", "device", "requires_grad", "layout")
+METADATA = ("shape", "strides", "dtype", "device", "requires_grad", "layout", "class")
 
 
 class Identity:
@@ -76,7 +76,15 @@ def float_operand(value: Any) -> torch.Tensor:
 
 def metadata(tensor: torch.Tensor) -> tuple[Any, ...]:
     try:
-        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad, tensor.layout
+        return (
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+            tensor.device,
+            tensor.requires_grad,
+            tensor.layout,
+            type(tensor),
+        )
     except RuntimeError:
         check_supported(tensor)
         raise

@@ -11,7 +11,8 @@ from torch.autograd import forward_ad
 from functrace import torch_internals
 from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
-from functrace.tracing.trace import check_supported
+from functrace.tracing.subclasses import reaches_results
+from functrace.tracing.supported import check_supported
 from functrace.tracing.tracer import Tracer, leak_error
 
 _PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -33,6 +34,13 @@ def resolved(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         raise UnsupportedError(located("functrace cannot take dual tensors.", advice="Use functrace.jvp."))
     is_lazy = torch_internals.is_lazy
     return [x.clone() if is_lazy(x) else x for x in operands]
+
+
+def without_subclasses(operands: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Or torch's operators would pass a subclass on to every result, and kernels to none."""
+    if _PLAIN_TENSORS.issuperset(map(type, operands)):
+        return operands
+    return [x.as_subclass(torch.Tensor) if reaches_results(type(x)) else x for x in operands]
 
 
 def needs_grad_fn(operands: Sequence[torch.Tensor]) -> bool:

@@ -73,10 +73,11 @@ class Escapes:
         With `keep_identity`, a leaf that has escaped is replaced by an `Escaped`.
         """
         returned = {i: weakref.ref(x) for i, x in enumerate(leaves) if isinstance(x, Tracer)}
+        kept = _leaves_in_use(trace, leaves) if keep_identity and self._runs else []
         leaves[:] = map(_untracked_leaf, leaves)
         self._sort(trace, survivors(trace), may_draw=True)
         if self._found and keep_identity and self._runs:
-            of_inputs = {id(x) for memory, _ in self._of_inputs for x in memory.tracers}
+            of_inputs = {id(x) for memory, _ in self._of_inputs for x in memory.tracers} - set(map(id, kept))
             for position, reference in returned.items():
                 if (tracer := reference()) is not None and id(tracer) not in of_inputs:
                     leaves[position] = Escaped(tracer)
@@ -127,6 +128,17 @@ class Escapes:
             values = apply(program, operands, "torch", trace.has_derivatives, strides)
             for memory, value in zip(early, values, strict=True):
                 memory.fill(value, is_new=True)
+
+
+def _leaves_in_use(trace: Trace, results: list[Any]) -> list[Tracer]:
+    """The results that the function made leaves of autograd, if another result has a gradient for them."""
+    tracers = [x for x in results if isinstance(x, Tracer) and x._alias.storage.trace is trace]
+    leaves = {x._alias.leaf: x for x in tracers if x._alias.leaf and not x.is_argument()}
+    if not leaves:
+        return []
+    reached = dependents(trace.builder.equations, leaves)
+    others = (x for x in tracers if x.requires_grad and not x._alias.leaf)
+    return list(leaves.values()) if any(x._alias.current() in reached for x in others) else []
 
 
 def _untracked_leaf(leaf: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A traced function gets copies of the dicts, lists and dataclasses in its arguments.
+"""A traced function gets copies of the dicts, lists, dataclasses and tensors' attributes in its arguments.
 
 What it does to those is returned with its result, and done to the caller's own after the run.
 """
@@ -10,8 +10,12 @@ import dataclasses
 from collections.abc import Iterator, MutableMapping
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
 from functrace.staging import pytrees
 from functrace.staging.wrappers import Function
+from functrace.tracing.subclasses import Attributes
 
 _ABSENT = object()
 _MUTABLE = (dict, list, collections.deque)
@@ -47,12 +51,23 @@ class _Fields(MutableMapping[str, Any]):
         object.__delattr__(self._instance, name)
 
 
-def _containers(arguments: Any) -> list[Any]:
-    return [
+def _containers(arguments: Any, seen: set[int] | None = None) -> list[Any]:
+    """Those of the tree, then the attributes of each tensor, and the containers among those."""
+    seen = set() if seen is None else seen
+    found = [
         node if isinstance(node, _MUTABLE) else _Fields(node)
         for node in pytrees.nodes(arguments)
         if isinstance(node, _MUTABLE) or dataclasses.is_dataclass(node)
     ]
+    for leaf in pytrees.flatten(arguments)[0]:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            found.append({})  # the function has a tensor in its place
+        elif isinstance(leaf, torch.Tensor) and id(leaf) not in seen:
+            seen.add(id(leaf))
+            found.append(Attributes(leaf))
+            if found[-1]:
+                found += _containers(tuple(found[-1].values()), seen)
+    return found
 
 
 def _edit(container: Any, before: Any) -> tuple[Any, Any] | None:

@@ -41,7 +41,9 @@ def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
 
 def holds_tracers(value: Any) -> bool:
     """Whether a tracer of the current trace can be reached from `value`."""
-    return any(type(x) is Tracer and x._alias.storage.trace is state.trace for x in _reachable([value]))
+    return any(
+        issubclass(type(x), Tracer) and x._alias.storage.trace is state.trace for x in _reachable([value])
+    )
 
 
 def _hides_tracers(leaf: Any) -> bool:

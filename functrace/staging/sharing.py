@@ -33,13 +33,13 @@ class Memory:
                 base = _with_strides(base, self.layout)
             # A tuple, because lists are among what `_replace_everywhere` edits.
             for tracer in tuple(sorted(tracers, key=lambda x: len(x._alias.steps))):
-                alias = tracer._alias
+                alias, is_argument = tracer._alias, tracer.is_argument()
                 is_whole = not alias.steps or _is_apart(alias)
                 if is_whole and is_new and not (alias.leaf and base.requires_grad):
                     _take_place(tracer, base)
                     base, is_new = tracer, False
                 else:
-                    if is_whole and not is_new and base is self.source:
+                    if is_argument and base is self.source:
                         _replace_everywhere(tracer, base)
                     tracer.become(_window(base, self.layout, alias, is_whole))
                 if alias.leaf:
@@ -62,7 +62,7 @@ def memories_of(tracers: Iterable[Tracer]) -> list[Memory]:
             is_resized = source is not None and source.shape != storage.layout.shape
             memory = found[storage] = Memory(storage.value, storage.layout, None if is_resized else source)
         memory.tracers.append(tracer)
-        if alias.leaf and (alias.steps or memory.source is None):
+        if alias.leaf and not tracer.is_argument():
             memory.leaves[alias.leaf] = tracer
     return list(found.values())
 
@@ -95,8 +95,9 @@ def _take_place(tracer: Tracer, tensor: torch.Tensor) -> None:
 
 
 def _replace_everywhere(tracer: Tracer, source: torch.Tensor) -> None:
-    """Put a leaf of autograd back itself, since optimizers and `.grad` go by identity. This scans the heap."""
-    if not (source.requires_grad or isinstance(source, torch.nn.Parameter)) or not source.is_leaf:
+    """Put the argument itself back if it is a key or a leaf of autograd, where identity counts. This scans the heap."""
+    is_trained = isinstance(source, torch.nn.Parameter) or (source.requires_grad and source.is_leaf)
+    if not (is_trained or tracer._is_key):
         return
     wanted = id(tracer)  # a comprehension that named the tracer would be one of its holders
     for holder in gc.get_referrers(tracer):
@@ -104,6 +105,12 @@ def _replace_everywhere(tracer: Tracer, source: torch.Tensor) -> None:
             holder[:] = [source if id(item) == wanted else item for item in holder]
         elif type(holder) is types.CellType:
             holder.cell_contents = source
+        elif isinstance(holder, dict | set) and wanted in map(id, holder):
+            is_set = isinstance(holder, set)
+            pairs = list(zip(holder, holder if is_set else holder.values(), strict=True))  # type: ignore[union-attr]
+            pairs = [tuple(source if id(x) == wanted else x for x in pair) for pair in pairs]
+            holder.clear()
+            holder.update(dict(pairs))
         elif isinstance(holder, dict) or type(holder).__dictoffset__:
             items = holder if isinstance(holder, dict) else object.__getattribute__(holder, "__dict__")
             dict.update(items, {key: source for key, value in dict.items(items) if id(value) == wanted})

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from functrace.staging import pytrees
+from functrace.staging.attributes import with_attributes
 from functrace.staging.autograd.function import apply_function
 from functrace.staging.autograd.grad import autograd_grad
 from functrace.staging.staged import Staged, stage_in
@@ -31,7 +32,7 @@ def stage(name: str, body: Callable[[Trace], Any], pass_operands: bool = False, 
 def lift(trace: Trace, leaf: Any, differentiated: bool = False) -> Any:
     """What the function sees for a leaf of its arguments."""
     if isinstance(leaf, torch.Tensor):
-        return trace.argument(leaf, differentiated)
+        return trace.argument(leaf, True) if differentiated else trace.shared_argument(leaf)
     return leaf.item() if isinstance(leaf, np.generic) else leaf
 
 
@@ -44,6 +45,8 @@ def stage_call(
 ) -> tuple[Staged, list[torch.Tensor]]:
     """Trace `function(*args, **kwargs)`. Also returns the program's operands."""
     leaves, tree = pytrees.flatten_arguments((args, kwargs))
+    if pass_operands:
+        leaves, tree = with_attributes(leaves, tree)
 
     def body(trace: Trace) -> Any:
         args, kwargs = tree.unflatten([lift(trace, leaf) for leaf in leaves])

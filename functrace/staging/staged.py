@@ -20,6 +20,7 @@ from functrace.runtime.apply import apply
 from functrace.runtime.arrays import is_copy_of_array
 from functrace.runtime.autograd.nodes import History
 from functrace.runtime.operands import needs_grad_fn
+from functrace.staging.attributes import Appearance, result_with_attributes
 from functrace.staging.escapes import Escaped, Escapes
 from functrace.staging.objects import flatten_result
 from functrace.staging.pytrees import Tree
@@ -64,6 +65,8 @@ class Staged:
     has_derivatives: bool
     strides: tuple[Strides, ...] | None = None  # eager's, for each output
     escaped: Escapes = field(default_factory=Escapes)  # if true, the trace is good for this call alone
+    appearances: dict[int, Appearance] = field(default_factory=dict)  # by position among the result's leaves
+    flags: Sequence[tuple[int, bool]] = ()  # the operands whose `requires_grad` the function changes
 
     @property
     def result_count(self) -> int:
@@ -89,12 +92,15 @@ class Staged:
             derives,
             strides,
             self.escaped,
+            self.appearances,
         )
 
     def apply(
         self, operands: Sequence[torch.Tensor], backend: str = "auto", donated: Sequence[int] = ()
     ) -> list[torch.Tensor]:
         """The program's outputs, once the function's writes are carried out."""
+        for index, flag in self.flags:
+            operands[index].requires_grad_(flag)
         inputs = self.before_writes(operands) if self.writes and needs_grad_fn(operands) else operands
         outputs = apply(
             self.program, inputs, backend, self.has_derivatives, self.strides, donated, self.history
@@ -140,7 +146,10 @@ class Staged:
                 return leaf.tensor
             return leaf.copy() if type(leaf) is np.ndarray else leaf  # each call's result is its own
 
-        return self.result_tree.unflatten(map(build, self.result_leaves))
+        leaves = list(map(build, self.result_leaves))
+        for position, appearance in self.appearances.items():
+            leaves[position] = appearance.given_to(leaves[position])
+        return self.result_tree.unflatten(leaves)
 
 
 def _as_float(value: Any) -> Any:
@@ -176,6 +185,9 @@ def stage_in(
     with escaped.around(scope) as trace:
         leaves, tree = flatten_result(body(trace))
         trace.mark()
+        if pass_operands:
+            leaves, tree = result_with_attributes(leaves, tree)
+        appearances = Appearance.of_each(leaves, with_attributes=not pass_operands)
         escaped.release(trace, leaves, keep_identity=pass_operands)
         outputs: list[Atom] = []
         layouts: list[Layout] = []
@@ -207,12 +219,24 @@ def stage_in(
     for position, var in returned.items():
         leaves[position] = Passed(index[var])
     writes = [Write(index[var], storage.tracked) for var, storage in written.items()]
+    appearances = {i: x for i, x in appearances.items() if type(leaves[i]) is Computed}
+    flags = trace.changed_flags() if pass_operands else ()
     captured = [trace.operand(var) for var in program.inputs[len(trace.arguments) :]]
     layouts += escaped.layouts
     layouts += (storage.layout for storage in written.values())
     strides = tuple(preserved_strides(shape, strides) for shape, strides, _ in layouts)
     staged = Staged(
-        program, captured, tree, leaves, writes, trace.reader.guards, trace.has_derivatives, strides, escaped
+        program,
+        captured,
+        tree,
+        leaves,
+        writes,
+        trace.reader.guards,
+        trace.has_derivatives,
+        strides,
+        escaped,
+        appearances,
+        flags,
     )
     trace.discard()
     return staged

@@ -12,6 +12,7 @@ from functrace.ir import building
 from functrace.tracing.interrupts import Interrupts
 from functrace.tracing.modes.dispatch import MODE
 from functrace.tracing.modes.functions import INTERCEPTORS, FunctionMode, Interceptor
+from functrace.tracing.modes.identity import patch_as_subclass
 from functrace.tracing.modes.patches import Patches
 from functrace.tracing.opaque.formulas import TracedFormulas
 from functrace.tracing.opaque.outcomes import from_types
@@ -66,6 +67,7 @@ class Frontend:
     @contextmanager
     def _outermost_trace(self) -> Iterator[Trace]:
         torch_internals.ensure_supported()
+        patch_as_subclass()
         with Interrupts() as interrupts, ExitStack() as stack:
             trace = Trace(None, interrupts, self._formulas)
             stack.callback(trace.reader.seeding.release)

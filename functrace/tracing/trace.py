@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -43,7 +43,9 @@ from functrace.tracing.aliasing.steps import Detach, Step, steps_for_writing
 from functrace.tracing.interrupts import Interrupts
 from functrace.tracing.opaque.protocol import Formulas
 from functrace.tracing.reads import Reader
-from functrace.tracing.tracer import Alias, Layout, Storage, Tracer, leak_error, type_of
+from functrace.tracing.subclasses import Attributes, reaches_results, real_dict
+from functrace.tracing.supported import check_supported
+from functrace.tracing.tracer import Alias, Layout, Storage, Tracer, leak_error, set_class, type_of
 
 
 class _State(threading.local):
@@ -69,27 +71,7 @@ def _scalar_operand(value: Number, text: str, dtype: torch.dtype) -> torch.Tenso
 
 def is_scalar_operand(tensor: torch.Tensor) -> bool:
     """Whether `tensor` only carries a Python number from the traced code into a program."""
-    return "_functrace_scalar" in tensor.__dict__
-
-
-def _overrides_operators(cls: Any) -> bool:
-    plain: Any = torch.Tensor
-    function = getattr(cls.__torch_function__, "__func__", cls.__torch_function__)
-    usual = function is plain.__torch_function__.__func__ or function is torch_internals.no_torch_function
-    return not usual or cls.__torch_dispatch__ is not plain.__torch_dispatch__
-
-
-def check_supported(tensor: torch.Tensor) -> None:
-    """Refuse tensors that are more than a strided block of memory."""
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        kind = "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else str(tensor.layout)
-        raise UnsupportedError(located(f"functrace takes dense tensors only, not {kind} ones."))
-    if type(tensor) is not torch.Tensor and _overrides_operators(type(tensor)):
-        message = f"functrace cannot trace the tensor subclass {type(tensor).__name__}."
-        raise UnsupportedError(located(message, advice="Pass tensor.as_subclass(torch.Tensor)."))
-    if torch_internals.is_functorch_wrapper(tensor):
-        advice = "Use functrace's own transforms on the outside too."
-        raise UnsupportedError(located("functrace cannot run inside a torch.func transform.", advice=advice))
+    return "_functrace_scalar" in real_dict(tensor)
 
 
 def _require_distinct(layout: Layout) -> None:
@@ -126,6 +108,10 @@ class Trace:
         self.tracers: list[weakref.ref[Tracer]] = []
         # Whether a nested trace has stored real tensors that were computed from this one's values.
         self.has_left_tensors = False
+        # The arguments whose `requires_grad` the function has changed, and to what.
+        self.new_flags: dict[Storage, bool] = {}
+        self._inputs: dict[Storage, Var] = {}
+        self._shared: dict[int, weakref.ref[Tracer]] = {}
         self._region_count = 0
         self._held: set[Atom] = set()
         self._captured: dict[int, Alias] = {}
@@ -177,7 +163,22 @@ class Trace:
         with torch_internals.without_torch_function():  # or each attribute goes through the function mode
             var, alias = self._lift(source)
             self.arguments.append(var)
-            return Tracer.over(alias, requires_grad or source.requires_grad)
+            tracer = Tracer.over(alias, requires_grad or source.requires_grad)
+        tracer._is_argument = True
+        if source.__class__ is not torch.Tensor:
+            set_class(tracer, source.__class__)
+        if real_dict(source):
+            Attributes(tracer).update(Attributes(source))
+        return tracer
+
+    def shared_argument(self, source: torch.Tensor) -> Tracer:
+        """A new input for `source`. If that is passed again, the tracer is the same, and the input is unused."""
+        if id(source) in self._shared and (tracer := self._shared[id(source)]()) is not None:
+            self.arguments.append(self.constant(source))
+            return tracer
+        tracer = self.argument(source)
+        self._shared[id(source)] = weakref.ref(tracer)
+        return tracer
 
     def placeholder(
         self, type: TensorType, reason: str, layout: Layout | None = None, source: torch.Tensor | None = None
@@ -188,7 +189,9 @@ class Trace:
         self.unreadable[var] = reason
         layout = layout or Layout(type.shape, contiguous_strides(type.shape))
         requires_grad = source is not None and source.requires_grad
-        return Tracer.over(self._external(var, layout, source), requires_grad)
+        tracer = Tracer.over(self._external(var, layout, source), requires_grad)
+        is_passed_on = source is not None and reaches_results(source.__class__)
+        return set_class(tracer, source.__class__) if is_passed_on else tracer
 
     def constant(self, tensor: torch.Tensor) -> Var:
         """A new input for a tensor that nothing else can reach."""
@@ -221,7 +224,7 @@ class Trace:
         alias = Alias(storage, (), layout, var)
         self._held.add(var)
         if source is not None:
-            self.externals[var] = storage
+            self.externals[var], self._inputs[storage] = storage, var
             self._overlaps.add(storage)
         return alias
 
@@ -266,11 +269,15 @@ class Trace:
         if storage.source is not None and self.parent is not None:
             self.parent.guard_offset(storage.source)
         elif storage.source is not None:
-            var = next(var for var, other in self.externals.items() if other is storage)
             offset = storage.layout.offset
-            self.reader.require(
-                "the storage offset of an input", lambda x: x.storage_offset() == offset, [var]
+            self.guard_input(
+                storage, "the storage offset of an input", lambda x: x.storage_offset() == offset
             )
+
+    def guard_input(self, storage: Storage, subject: str, test: Callable[[torch.Tensor], bool]) -> None:
+        """Reuse this outermost trace only while the caller's tensor for `storage` passes `test`."""
+        if self.parent is None:
+            self.reader.require(subject, test, [self._inputs[storage]])
 
     def item(self, atom: Atom) -> Any:
         value = self.concrete(atom)
@@ -390,6 +397,11 @@ class Trace:
         captured = [var for var in self.sources if var in used and isinstance(var, Var)]
         reused = [var for equation in self.reader.pinned for var in equation.outputs if var in used]
         return checked(Program([*self.arguments, *captured, *reused], equations, outputs, name))
+
+    def changed_flags(self) -> list[tuple[int, bool]]:
+        """`new_flags`, by position among the arguments."""
+        positions = {var: position for position, var in enumerate(self.arguments)} if self.new_flags else {}
+        return [(positions[self._inputs[storage]], flag) for storage, flag in self.new_flags.items()]
 
     def discard(self) -> None:
         """Let go of the caller's tensors now: left in reference cycles, they would wait for the collector."""

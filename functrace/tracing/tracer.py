@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -13,6 +15,7 @@ from functrace.ir import Atom, Location, Shape, TensorType
 from functrace.ir.origin import located
 from functrace.ir.strides import Strides
 from functrace.tracing.aliasing.steps import Step
+from functrace.tracing.subclasses import OWN_ATTRIBUTES, Attributes, real_dict, set_type, tracer_type
 
 
 class Layout(NamedTuple):
@@ -31,6 +34,9 @@ class Owner(Protocol):
     """What a tracer needs of its trace."""
 
     tracers: list[weakref.ref[Tracer]]
+    new_flags: dict[Storage, bool]
+
+    def guard_input(self, storage: Storage, subject: str, test: Callable[[torch.Tensor], bool]) -> None: ...
 
 
 class Storage:
@@ -86,9 +92,12 @@ class Alias:
 
 
 class Tracer(torch.Tensor):
-    """The stand-in for a tensor while a function is traced."""
+    """The stand-in for a tensor while a function is traced. Its `__class__` is that of the tensor."""
 
     _alias: Alias
+    _class: type = torch.Tensor
+    _is_argument = False
+    _is_key: tuple[int, int] | None = None  # for an argument, where it was last hashed
     __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
@@ -109,8 +118,9 @@ class Tracer(torch.Tensor):
             self._alias, tensor._alias = tensor._alias, self._alias
             self._alias.storage.trace.tracers.append(weakref.ref(self))
         else:
-            del self._alias
-            self.__class__ = torch.nn.Parameter if vars(self).pop("_is_param", False) else torch.Tensor  # type: ignore[assignment]
+            set_type(self, self._class)
+            for name in OWN_ATTRIBUTES:
+                real_dict(self).pop(name, None)
 
     def rebind(self, other: Tracer) -> None:
         """Become `other`, for operators such as `unsqueeze_` that change a tensor's metadata."""
@@ -118,6 +128,66 @@ class Tracer(torch.Tensor):
             self.data = other
             self.requires_grad = other.requires_grad
         self._alias = other._alias
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._class
+
+    @__class__.setter
+    def __class__(self, cls: type) -> None:
+        set_class(self, cls)
+
+    @property
+    def __dict__(self) -> Attributes:  # type: ignore[override]
+        return Attributes(self)
+
+    @__dict__.setter
+    def __dict__(self, attributes: dict[str, Any]) -> None:
+        attributes = dict(attributes)
+        Attributes(self).clear()
+        Attributes(self).update(attributes)
+
+    def _get_parameter_flag(self) -> bool:
+        return real_dict(self).get(torch_internals.PARAMETER_FLAG, False)
+
+    def _set_parameter_flag(self, flag: bool) -> None:
+        """`nn.Parameter(tracer)` flags what it takes for a subclass, and would have made a plain tensor a `cls`."""
+        cls = torch_internals.parameter_being_made(sys._getframe(1))
+        if cls is not None and type(self) is Tracer:
+            set_class(self, cls)
+        else:
+            real_dict(self)[torch_internals.PARAMETER_FLAG] = flag
+
+    def is_argument(self) -> bool:
+        """Whether it stands for a tensor that the caller has passed, and is more than a view of one."""
+        return self._is_argument and not self._alias.steps and self._alias.storage.source is not None
+
+    def origin(self) -> torch.Tensor:
+        """For an argument, the tensor that the outermost caller has passed. For any other tracer, itself."""
+        source: Any = self._alias.storage.source if self.is_argument() else self
+        return source.origin() if isinstance(source, Tracer) and source is not self else source
+
+    def __hash__(self) -> int:
+        """An argument finds its tensor in a dict. The trace is then good for that tensor alone."""
+        if not self.is_argument():
+            return id(self)
+        storage, frame = self._alias.storage, sys._getframe(1)
+        if not torch_internals.lists_module_tensors(frame):
+            tracer: Any = self
+            while isinstance(tracer, Tracer) and tracer.is_argument():
+                storage, is_guarded = tracer._alias.storage, tracer._is_key
+                tracer._is_key, tracer = (id(frame), frame.f_lasti), storage.source
+            if not is_guarded and not isinstance(tracer, Tracer):
+                known = weakref.ref(tracer)
+                storage.trace.guard_input(storage, "the tensor that it uses as a key", lambda x: x is known())
+        return id(self.origin())
+
+    def was_just_hashed(self) -> bool:
+        """Whether the instruction that hashed it is still running."""
+        frame: Any = sys._getframe(1)
+        while frame is not None and (id(frame), frame.f_lasti) != self._is_key:
+            frame = frame.f_back
+        return frame is not None
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -143,14 +213,31 @@ class Tracer(torch.Tensor):
         return f"Tracer({self._alias.value.type})"
 
 
+# Libraries such as opt_einsum choose their backend by the module and the name of an array's type.
+Tracer.__module__, Tracer.__name__, Tracer.__qualname__ = "torch", "Tensor", "Tensor"
+setattr(
+    Tracer, torch_internals.PARAMETER_FLAG, property(Tracer._get_parameter_flag, Tracer._set_parameter_flag)
+)
+
+
+def set_class(tensor: Any, cls: type) -> Any:
+    """Make `tensor`, a tracer or not, an instance of a plain subclass in place."""
+    if not isinstance(tensor, Tracer):
+        set_type(tensor, cls)
+    elif (cls := vars(cls).get("_class", cls) if issubclass(cls, Tracer) else cls) is not tensor._class:
+        set_type(tensor, Tracer if cls in (torch.Tensor, torch.nn.Parameter) else tracer_type(cls, Tracer))
+        tensor._class = cls
+    return tensor
+
+
 def untracked(value: Any) -> Any:
-    """For a tracer, another that stands for the same, for functrace itself to hold past the end of a trace."""
+    """For a tracer, another with its value and class, for functrace itself to hold past the end of a trace."""
     if not isinstance(value, Tracer):
         return value
     with torch_internals.without_torch_function():
         twin = Tracer.over(value._alias, value.requires_grad, tracked=False)
-    vars(twin).update(vars(value))
-    return twin
+    twin._is_argument = value._is_argument
+    return set_class(twin, value._class)
 
 
 def type_of(tensor: torch.Tensor) -> TensorType:

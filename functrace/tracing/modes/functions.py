@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, MethodDescriptorType
@@ -20,9 +21,10 @@ from functrace.tracing.aliasing.steps import Detach
 from functrace.tracing.floats import FloatTracer, concrete
 from functrace.tracing.lowerings import accepts_float_tracers
 from functrace.tracing.modes.direct import DIRECT, lower_directly
+from functrace.tracing.modes.identity import is_leaf, is_lookup
 from functrace.tracing.modes.scalar_indices import apply_scalar_indices
 from functrace.tracing.trace import current_trace
-from functrace.tracing.tracer import Tracer
+from functrace.tracing.tracer import Tracer, set_class
 
 # (the torch function, *its arguments) -> its result
 Interceptor = Callable[..., Any]
@@ -213,6 +215,8 @@ def _set_requires_grad(function: Any, tensor: torch.Tensor, requires_grad: bool 
         if torch_internals.is_functorch_wrapper(tensor):
             message = "functrace cannot trace the reverse-mode transforms of torch.func."
             raise UnsupportedError(located(message, advice="Use functrace.grad, vjp or jacrev there too."))
+        if isinstance(tensor, Tracer) and tensor._is_argument:
+            tensor._alias.storage.trace.new_flags[tensor._alias.storage] = requires_grad
         if requires_grad:
             # A variable of its own, since derivatives may be taken with respect to it.
             alias = trace.own_alias(tensor, "change requires_grad of")
@@ -232,6 +236,16 @@ def _validate(function: Any, valid: torch.Tensor) -> torch.Tensor:
     flags = trace.read(valid)
     p.check(flags, flags, ValueError, "A distribution got a parameter or a value outside its support.")
     return trace.wrap(Literal(True, flags.type.with_shape(())))
+
+
+intercepts(torch.Tensor.is_leaf.__get__)(is_leaf)  # type: ignore[attr-defined]
+
+
+@intercepts(torch.Tensor.__eq__)
+def _equal(function: Any, a: Any, b: Any) -> Any:
+    if is_lookup(a, b):
+        return True
+    return _call_with_floats(function, (a, b), {}) if current_trace().has_floats else function(a, b)
 
 
 @intercepts(torch.Tensor.__bool__)
@@ -276,7 +290,7 @@ def _get_grad_fn(function: Any, tensor: torch.Tensor) -> Any:
     node = function(tensor)
     if (
         node is None
-        and type(tensor) is Tracer
+        and isinstance(tensor, Tracer)
         and tensor.requires_grad
         and not isinstance(tensor, torch.nn.Parameter)
     ):
@@ -302,4 +316,7 @@ def _set_data(function: Any, tensor: torch.Tensor, value: torch.Tensor) -> None:
 
 @intercepts(torch.Tensor.__deepcopy__)
 def _deepcopy(function: Any, tensor: torch.Tensor, memo: dict[int, Any]) -> Tracer:
-    return memo.setdefault(id(tensor), tensor.detach().clone().requires_grad_(tensor.requires_grad))
+    result = memo[id(tensor)] = tensor.detach().clone()
+    _set_requires_grad(torch.Tensor.requires_grad_, result, tensor.requires_grad)
+    vars(result).update(copy.deepcopy(dict(vars(tensor)), memo))
+    return set_class(result, tensor.__class__)
