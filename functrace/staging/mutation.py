@@ -54,7 +54,7 @@ class _Fields(MutableMapping[str, Any]):
 def _containers(arguments: Any, seen: set[int] | None = None) -> list[Any]:
     """Those of the tree, then the attributes of each tensor, and the containers among those."""
     seen = set() if seen is None else seen
-    found = [
+    found: list[Any] = [
         node if isinstance(node, _MUTABLE) else _Fields(node)
         for node in pytrees.nodes(arguments)
         if isinstance(node, _MUTABLE) or dataclasses.is_dataclass(node)

@@ -129,7 +129,7 @@ class Tracer(torch.Tensor):
             self.requires_grad = other.requires_grad
         self._alias = other._alias
 
-    @property  # type: ignore[misc]
+    @property
     def __class__(self) -> type:
         return self._class
 
@@ -137,8 +137,8 @@ class Tracer(torch.Tensor):
     def __class__(self, cls: type) -> None:
         set_class(self, cls)
 
-    @property
-    def __dict__(self) -> Attributes:  # type: ignore[override]
+    @property  # type: ignore[override]
+    def __dict__(self) -> Attributes:
         return Attributes(self)
 
     @__dict__.setter
@@ -220,7 +220,7 @@ setattr(
 )
 
 
-def set_class(tensor: Any, cls: type) -> Any:
+def set_class(tensor: Any, cls: Any) -> Any:
     """Make `tensor`, a tracer or not, an instance of a plain subclass in place."""
     if not isinstance(tensor, Tracer):
         set_type(tensor, cls)

@@ -391,9 +391,10 @@ def test_autograd_grad_refuses_a_path_that_it_cannot_see():
     with pytest.raises(UnsupportedError, match="starts outside"):
         ft.grad(f)(w)
     parameter = w.clone().requires_grad_()
-    for other in (parameter, parameter.sin().exp()):
-        with pytest.raises(UnsupportedError, match="starts outside"):
-            ft.jit(lambda a, b: torch.autograd.grad((a * b).sum(), a))(parameter, other)
+    g = ft.jit(lambda a, b: torch.autograd.grad((a * b).sum(), a)[0])
+    assert_same(g(parameter, parameter), 2 * w)
+    with pytest.raises(UnsupportedError, match="starts outside"):
+        g(parameter, parameter.sin().exp())
 
 
 def test_autograd_grad_refuses_a_path_through_a_batch_an_update_or_a_carry():
@@ -431,7 +432,7 @@ def test_autograd_grad_in_steps_that_update_a_leaf():
 def test_autograd_grad_looks_for_such_a_path_on_every_call():
     captured, a, b = (w.clone().requires_grad_() for _ in range(3))
     f = ft.jit(lambda a, b: torch.autograd.grad((a * b * captured).sum(), a)[0])
-    for args in ((a, a.sin()), (a, a), (captured, b)):
+    for args in ((a, a.sin()), (a, a.view_as(a)), (captured, b)):
         for _ in range(2):
             assert_same(f(a, b.sin()), w.sin() * w)
         with pytest.raises(UnsupportedError, match="starts outside"):
