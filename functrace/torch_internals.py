@@ -49,6 +49,8 @@ REQUIRED = (
     "autograd.function._SingleLevelFunction",
     "utils.checkpoint._checkpoint_without_reentrant_generator",
     "_C._functorch.is_functorch_wrapped_tensor",
+    "_C._are_functorch_transforms_active",
+    "Tensor._backward_hooks",
     "autograd.forward_ad._current_level",
     "autograd._profiler_enabled",
     "utils._pytree.SUPPORTED_NODES",
@@ -194,6 +196,14 @@ def is_being_recorded() -> bool:
 
 def is_functorch_wrapper(tensor: torch.Tensor) -> bool:
     return _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def inside_torch_func() -> bool:
+    return _C._are_functorch_transforms_active()
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from functrace.ir.types import INEXACT
 from functrace.runtime.apply import apply
 from functrace.runtime.operands import needs_grad_fn
 from functrace.staging import pytrees
-from functrace.staging.rules import UNREADABLE, attempt, require_pure, stage_backward
+from functrace.staging.rules import UNREADABLE, attempt, joined, require_pure, stage_backward
 from functrace.staging.stage import stage
 from functrace.staging.staged import Staged
 from functrace.staging.tracebacks import user_facing
@@ -244,9 +244,10 @@ class WithVjpRule(_CustomFunction):
                 cotangent = _tangent_tree(traced.outputs, cotangents)
                 return self._gradients(traced.inputs, self.backward(*traced.others, residuals, cotangent))
 
-            *found[:], saved = stage_backward(
-                self.name, list(filter(None, _tangent_types(traced.outputs))), backward
+            results, operands = (
+                list(filter(None, _tangent_types(x))) for x in (traced.outputs, traced.inputs)
             )
+            *found[:], saved = joined(self.name, [stage_backward(self.name, results, operands, backward)])
             return [*outputs, *(trace.wrap(trace.read(x)) for x in saved)]
 
         program, captured = self._stage_rule(traced, rule)

@@ -134,7 +134,7 @@ def call_jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_a
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         message = "jvp takes the primals and the tangents as tuples, one item per argument."
         raise StructureError(located(message))
-    traced = differentiate(f, primals, {}, range(len(primals)), has_aux)
+    traced = differentiate(f, primals, {}, range(len(primals)), has_aux, reverse=False)
     program, count = derived(jvp_program, traced.program, traced.active, traced.wanted), sum(traced.wanted)
     operands = traced.operands + traced.inputs.leaves(tuple(tangents), "tangents", "the primals")
     results = traced.staged.transformed(program, is_derivative=True).apply(operands)
@@ -151,7 +151,7 @@ def call_vjp(f: Function, primals: Sequence[Any], has_aux: bool) -> tuple[Any, .
 
 
 def call_linearize(f: Function, primals: Sequence[Any], has_aux: bool) -> tuple[Any, ...]:
-    traced = differentiate(f, primals, {}, range(len(primals)), has_aux)
+    traced = differentiate(f, primals, {}, range(len(primals)), has_aux, reverse=False)
     traced = _in_two_passes(traced, reverse=False)
     value, aux, kept, backend = _forward_pass(traced, reverse=False)
     program = derived(_pushforward, traced.program, traced.active, traced.wanted)

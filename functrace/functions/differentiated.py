@@ -98,6 +98,7 @@ def differentiate(
     positions: Sequence[int],
     has_aux: bool,
     check_output: Callable[[Any], None] = lambda _: None,
+    reverse: bool = True,
     runs: bool = True,
 ) -> Differentiated:
     """Trace a call, to be differentiated in the positional arguments at `positions`."""
@@ -112,6 +113,7 @@ def differentiate(
     rest, rest_tree = pytrees.flatten_arguments((others, kwargs))
 
     def body(trace: Trace) -> Any:
+        trace.has_tangents |= not reverse
         lifted = tree.unflatten([lift(trace, leaf, flag) for leaf, flag in marked])
         args, kwargs = rest_tree.unflatten([lift(trace, leaf) for leaf in rest])
         for position, arg in zip(positions, lifted, strict=True):

@@ -32,7 +32,7 @@ def call_jacobian(
     chunk_size: int | None,
     reverse: bool,
 ) -> Any:
-    traced = differentiate(f, args, kwargs, positions_of(argnums, len(args)), has_aux)
+    traced = differentiate(f, args, kwargs, positions_of(argnums, len(args)), has_aux, reverse=reverse)
     _require_real(traced.inputs, "args")
     _require_real(traced.output, "output")
     program = derived(jacobian_program, traced.program, traced.active, traced.wanted, reverse, chunk_size)

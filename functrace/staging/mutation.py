@@ -16,6 +16,7 @@ import torch
 from functrace.staging import pytrees
 from functrace.staging.wrappers import Function
 from functrace.tracing.subclasses import Attributes
+from functrace.tracing.trace import current_trace
 
 _ABSENT = object()
 _MUTABLE = (dict, list, collections.deque)
@@ -85,6 +86,7 @@ def call_noting_edits(f: Function, args: Any, kwargs: Any) -> Any:
     containers = _containers((args, kwargs))
     before = [dict(x) if isinstance(x, MutableMapping) else list(x) for x in containers]
     result = f(*args, **kwargs)
+    current_trace().hooks.copies.extend(pytrees.nodes((args, kwargs)) if containers else ())
     edits = {i: edit for i, edit in enumerate(map(_edit, containers, before)) if edit}
     return Edited(result, edits) if edits else result
 

@@ -12,12 +12,15 @@ from functrace.staging import pytrees
 from functrace.staging.attributes import with_attributes
 from functrace.staging.autograd.function import apply_function
 from functrace.staging.autograd.grad import autograd_grad
+from functrace.staging.autograd.hooks import register_hook
 from functrace.staging.staged import Staged, stage_in
 from functrace.staging.wrappers import Function, name_of
 from functrace.tracing.scope import Frontend
 from functrace.tracing.trace import Trace
 
-FRONTEND = Frontend(apply_function, autograd_grad)
+FRONTEND = Frontend(
+    apply_function, {torch.autograd.grad: autograd_grad, torch.Tensor.register_hook: register_hook}
+)
 
 
 def stage(name: str, body: Callable[[Trace], Any], pass_operands: bool = False, runs: bool = False) -> Staged:

@@ -21,6 +21,7 @@ from functrace.runtime.arrays import is_copy_of_array
 from functrace.runtime.autograd.nodes import History
 from functrace.runtime.operands import needs_grad_fn
 from functrace.staging.attributes import Appearance, result_with_attributes
+from functrace.staging.autograd.hooks import bind_hooks, close_with_hooks, noting_copies
 from functrace.staging.escapes import Escaped, Escapes
 from functrace.staging.objects import flatten_result
 from functrace.staging.pytrees import Tree
@@ -183,11 +184,12 @@ def stage_in(
 ) -> Staged:
     escaped = Escapes(runs)
     with escaped.around(scope) as trace:
-        leaves, tree = flatten_result(body(trace))
+        leaves, tree = flatten_result(noting_copies(trace, body(trace)))
         trace.mark()
         if pass_operands:
             leaves, tree = result_with_attributes(leaves, tree)
         appearances = Appearance.of_each(leaves, with_attributes=not pass_operands)
+        hooks = bind_hooks(trace)
         escaped.release(trace, leaves, keep_identity=pass_operands)
         outputs: list[Atom] = []
         layouts: list[Layout] = []
@@ -210,8 +212,8 @@ def stage_in(
                     layouts.append(alias.layout)
                     leaves[position] = Computed(outputs[-1].type)
         written = {var: storage for var, storage in trace.externals.items() if storage.written}
-        program = trace.close(
-            outputs + escaped.outputs + [storage.value for storage in written.values()], name
+        program = close_with_hooks(
+            trace, hooks, outputs + escaped.outputs + [storage.value for storage in written.values()], name
         )
     index: dict[Atom, int] = (
         {var: position for position, var in enumerate(program.inputs)} if written or returned else {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -53,10 +54,10 @@ def nested_trace() -> AbstractContextManager[Trace]:
 
 
 class Frontend:
-    """Opens traces. It is given what stands for `Function.apply` and `autograd.grad`, which stage calls themselves."""
+    """Opens traces. It is given what stands for `Function.apply` and for the other calls that need staging."""
 
-    def __init__(self, apply_function: Interceptor, autograd_grad: Interceptor) -> None:
-        self._interceptors = {**INTERCEPTORS, torch.autograd.grad: autograd_grad}
+    def __init__(self, apply_function: Interceptor, interceptors: dict[Any, Interceptor]) -> None:
+        self._interceptors = {**INTERCEPTORS, **interceptors}
         self._patches = Patches(apply_function)
         self._formulas = TracedFormulas(self.tracing)
 

@@ -41,7 +41,8 @@ class _Watch:
         self._plain = self._expected = _state_of(generator)
         self._seen = {self._plain}
         self._seed = generator.initial_seed()
-        if torch_internals.is_newly_seeded(self._plain):
+        # A stamp would undo the draws that another thread makes meanwhile.
+        if torch_internals.is_newly_seeded(self._plain) or threading.active_count() == 1:
             self.stamp()
 
     def stamp(self) -> None:
@@ -98,8 +99,11 @@ class Seeding:
         self._watches[generator].stamp()
 
     def verify(self) -> None:
-        if any(watch.has_drawn and watch.was_set() for watch in self._watches.values()):
-            raise self._refusal("after a draw from it")
+        for watch in self._watches.values():
+            if watch.was_set():
+                if watch.has_drawn:
+                    raise self._refusal("after a draw from it")
+                self._forbid_reuse()  # it must be seeded on every call, whether or not a draw follows
 
     @contextmanager
     def drawing(self) -> Iterator[None]:

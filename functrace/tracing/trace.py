@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -79,6 +79,14 @@ def _require_distinct(layout: Layout) -> None:
     require(not repeats or 0 in layout.shape, "several elements of the written tensor share one location")
 
 
+class Hooks(NamedTuple):
+    """A trace's gradient hooks, which `staging/autograd/hooks.py` puts into its program."""
+
+    registered: dict[Atom, Any]
+    copies: list[Any]  # the containers among the function's arguments
+    closures: list[Any]  # of the hooks that are in a program already, shared by nested traces
+
+
 class Trace:
     def __init__(self, parent: Trace | None, interrupts: Interrupts, formulas: Formulas) -> None:
         self.parent = parent
@@ -101,10 +109,16 @@ class Trace:
         # Whether torch.no_grad() inside the function has a derivative to stop.
         self.heeds_no_grad = torch.is_grad_enabled()
         self.is_formula = False
+        self.is_backward = False  # of a custom rule, whose forward function is the parent
         self.has_floats: bool = parent is not None and parent.has_floats
         # The float stand-ins on their way to the operator that is being called.
         self.pending_floats: Any = None
         self.has_derivatives = False
+        # The values that this transform differentiates, or that the function gave `requires_grad`.
+        self.leaves: set[Atom] = set()
+        # Whether this transform, or one around it, is in forward mode.
+        self.has_tangents: bool = parent is not None and parent.has_tangents
+        self.hooks: Hooks = Hooks({}, [], parent.hooks.closures if parent else [])
         self.tracers: list[weakref.ref[Tracer]] = []
         # Whether a nested trace has stored real tensors that were computed from this one's values.
         self.has_left_tensors = False
@@ -156,6 +170,10 @@ class Trace:
         own = not (self.unreadable or self.unreadable_draws)
         return own and (self.parent is None or self.parent.has_single_values)
 
+    def lineage(self) -> list[Trace]:
+        """This trace, then those around it."""
+        return [self, *(self.parent.lineage() if self.parent else ())]
+
     # Inputs
 
     def argument(self, source: torch.Tensor, requires_grad: bool = False) -> Tracer:
@@ -163,6 +181,8 @@ class Trace:
         with torch_internals.without_torch_function():  # or each attribute goes through the function mode
             var, alias = self._lift(source)
             self.arguments.append(var)
+            if requires_grad:
+                self.leaves.add(var)
             tracer = Tracer.over(alias, requires_grad or source.requires_grad)
         tracer._is_argument = True
         if source.__class__ is not torch.Tensor:
@@ -179,6 +199,13 @@ class Trace:
         tracer = self.argument(source)
         self._shared[id(source)] = weakref.ref(tracer)
         return tracer
+
+    def captured_argument(self, source: torch.Tensor) -> torch.Tensor:
+        """A new input for `source`, which stands for itself: every use of it reads that input."""
+        var, alias = self._lift(source)
+        self.arguments.append(var)
+        self._captured.setdefault(id(source), alias)
+        return source
 
     def placeholder(
         self, type: TensorType, reason: str, layout: Layout | None = None, source: torch.Tensor | None = None

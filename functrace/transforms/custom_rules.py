@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 
 from functrace import primitives as p
 from functrace.errors import DifferentiationError, UnsupportedError
-from functrace.ir import Atom, Effect, Primitive, Program, TensorType, current_builder, zeros
+from functrace.ir import Atom, Effect, Primitive, Program, TensorType, current_builder, full_like, zeros
 from functrace.ir.builder import build_program
 from functrace.ir.origin import located
 from functrace.ir.primitive import Nesting
@@ -97,13 +97,41 @@ class JvpDerivative:
         return results[:count], list(results[count:])
 
 
+class Variant(NamedTuple):
+    """`program` maps residuals and cotangents to a gradient for each tangent operand, as torch defines it.
+
+    It is for when just the `given` results have a cotangent. If that is None it serves in every case, and
+    its last residuals are a flag for each result. The gradients that are not `nonzero` are placeholders.
+    """
+
+    program: Program
+    nonzero: Flags
+    given: Flags | None
+
+
 @dataclass(frozen=True)
 class Backward:
-    """`program` maps residuals and cotangents to a gradient for each tangent operand, as torch defines it."""
+    """Where no variant fits, the first is given zeros. All their programs have the same type."""
 
     name: str
-    program: Program
+    variants: tuple[Variant, ...]
     residuals: int
+
+    @property
+    def program(self) -> Program:
+        return self.variants[0].program
+
+    @property
+    def nonzero(self) -> Flags:
+        return tuple(map(any, zip(*(variant.nonzero for variant in self.variants), strict=True)))
+
+    def only(self, wanted: Flags) -> Backward:
+        """With just the `wanted` gradients."""
+        variants = [
+            Variant(program.pruned(select(program.outputs, wanted)), tuple(select(nonzero, wanted)), given)
+            for program, nonzero, given in self.variants
+        ]
+        return replace(self, variants=tuple(variants))
 
     def __str__(self) -> str:
         return self.name
@@ -115,20 +143,33 @@ class VjpDerivative:
 
     forward: Program
     backward: Backward
-    nonzero: Flags  # the covered operands that `backward` gives a gradient
 
     def emit(self, call: Call) -> Pushed:
         results = inline_here(self.forward, call.leading_inputs(self.forward))
         outputs, residuals = parts(results, len(call.primal.outputs))
-        tangents = select(call.tangents, self.nonzero)
+        tangents = place(select(call.tangents, self.backward.nonzero), self.backward.nonzero)
         if not any(tangents):
             return outputs, [None] * sum(call.rule.differentiable)
-        program = self.backward.program
-        backward = replace(self.backward, program=program.pruned(select(program.outputs, present(tangents))))
+        backward = self.backward.only(present(tangents))
         operands = [*residuals, *filter(None, tangents)]
         if call.reverse:
             return outputs, list(custom_linear_p.many(*operands, backward=backward))
         return outputs, list(_expand_linear(*operands, backward=backward))
+
+
+@dataclass(frozen=True)
+class HookDerivative:
+    """Of the identity on the first operand, with the others as residuals. Forward mode runs no hook."""
+
+    backward: Backward
+    stays: bool  # for the derivatives of higher order
+
+    def emit(self, call: Call) -> Pushed:
+        outputs = call.again() if self.stays else [call.operands[0]]
+        if not call.reverse:
+            return outputs, list(call.tangents)
+        operands = [*call.operands[1:], *filter(None, call.tangents)]
+        return outputs, list(custom_linear_p.many(*operands, backward=self.backward))
 
 
 @dataclass(frozen=True)
@@ -249,9 +290,15 @@ def _transpose_linear(
     residuals = operands[: backward.residuals]
     if any(isinstance(x, Linear) for x in residuals):
         raise NotLinear
-    given = list(map(dense, cotangents, backward.program.inputs[backward.residuals :]))
-    gradients = inline_here(backward.program, [*residuals, *_conjugated(given)])
-    return [*[None] * len(residuals), *_conjugated(gradients)]
+    flags = present(cotangents)
+    program, nonzero, given = next(
+        (variant for variant in backward.variants if variant.given in (flags, None)), backward.variants[0]
+    )
+    if given is None:
+        residuals = [*residuals[: -len(flags)], *map(full_like, residuals[-len(flags) :], flags)]
+    filled = list(map(dense, cotangents, program.inputs[backward.residuals :]))
+    gradients = inline_here(program, [*residuals, *_conjugated(filled)])
+    return [*[None] * len(residuals), *place(_conjugated(select(gradients, nonzero)), nonzero)]
 
 
 def _expand_linear(*operands: Atom, backward: Backward) -> list[Atom]:
@@ -274,14 +321,20 @@ def _batch_linear(
     batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], backward: Backward
 ) -> Sequence[Atom]:
     """The backward function runs on each example's cotangent, also for an operand that all of them share."""
-    count, program = backward.residuals, backward.program
-    body = nested.batched_body(program, (*batched[:count], *[True] * (len(program.inputs) - count)), batching)
-    everything = [True] * len(body.flags)
-    program = build_body(
-        [body.program.input_types], lambda x: nested.apply_batched(body, x, batching, everything)
-    )
+    count = backward.residuals
+    flags = (*batched[:count], *[True] * (len(backward.program.inputs) - count))
+
+    def lifted(variant: Variant) -> Variant:
+        body = nested.batched_body(variant.program, flags, batching)
+        everything = [True] * len(body.flags)
+        program = build_body(
+            [body.program.input_types], lambda x: nested.apply_batched(body, x, batching, everything)
+        )
+        return variant._replace(program=program)
+
     tangents = batching.lift_all(operands[count:], batched[count:])
-    return custom_linear_p.many(*operands[:count], *tangents, backward=replace(backward, program=program))
+    backward = replace(backward, variants=tuple(map(lifted, backward.variants)))
+    return custom_linear_p.many(*operands[:count], *tangents, backward=backward)
 
 
 # (residuals, tangents) -> tangents: a linear map that is known only by its transpose.

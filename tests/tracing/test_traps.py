@@ -190,7 +190,7 @@ def seeds_late(x):
 
 REFUSED = {
     r"assignment to \.data": lambda x: setattr(x, "data", x * 2),
-    "gradient hooks": lambda x: x.sin().register_hook(torch.neg),
+    "retain_grad": lambda x: x.sin().retain_grad(),
     "grad_fn": lambda x: x.sin().grad_fn,
     r"\.grad attribute": lambda x: x.grad,
     r"backward\(\)": lambda x: x.sum().backward(),

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from functrace import primitives as p
-from functrace.errors import StructureError
-from functrace.ir import Atom, Effect, Program, Var, inline
-from functrace.ir.origin import located, user_location
+from functrace.ir import Atom, Effect, Program, TensorType, Var, inline
+from functrace.ir.origin import user_location
 from functrace.ir.types import INEXACT
 from functrace.staging import pytrees
-from functrace.staging.rules import attempt, stage_backward
+from functrace.staging.autograd.backward import Context, Signature, stage_function_backward
 from functrace.staging.staged import stage_nested
+from functrace.tracing.gradient_flow import needs_gradient
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import type_of
 from functrace.transforms.custom_rules import (
@@ -25,21 +25,7 @@ from functrace.transforms.custom_rules import (
     VjpDerivative,
     custom,
 )
-from functrace.transforms.flags import Flags, select
 from functrace.transforms.nested import build_body
-
-
-class _Context(torch.autograd.function.FunctionCtx):
-    to_save: Any = ()
-    dirty_tensors: Any = ()
-    non_differentiable: Any = ()
-
-    def __init__(self, needs_input_grad: Flags) -> None:
-        self.needs_input_grad = needs_input_grad
-
-    @property
-    def saved_tensors(self) -> tuple[torch.Tensor | None, ...]:
-        return tuple(self.to_save)
 
 
 def _is_inexact(value: Any) -> bool:
@@ -50,17 +36,18 @@ def _among(value: Any, values: Sequence[Any]) -> bool:
     return any(value is other for other in values)
 
 
-def _may_need_gradient(tensor: torch.Tensor, trace: Trace | None) -> bool:
-    """False only for a caller's own tensor that nothing differentiates: a computed one cannot tell."""
-    while trace is not None and not tensor.requires_grad:
-        storage = trace.alias(tensor).storage
-        if storage.source is None or storage.written:
-            return True
-        tensor, trace = storage.source, trace.parent
-    return tensor.requires_grad
+def _types(values: Sequence[Any]) -> list[TensorType | None]:
+    return [type_of(x) if isinstance(x, torch.Tensor) else None for x in values]
 
 
-def _forward(function: Any, context: _Context, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _argument(trace: Trace, value: Any) -> Any:
+    """One that requires grad stays itself: `backward` may also reach it through a module, and differentiate that."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return trace.captured_argument(value) if value.requires_grad else trace.argument(value)
+
+
+def _forward(function: Any, context: Context, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if function.setup_context is torch.autograd.Function.setup_context:
         return function.forward(context, *args, **kwargs)
     result = function.forward(*args, **kwargs)
@@ -68,41 +55,19 @@ def _forward(function: Any, context: _Context, args: Sequence[Any], kwargs: dict
     return result
 
 
-def _gradients(name: str, given: Any, args: Sequence[Any], needs: Flags) -> list[torch.Tensor | None]:
-    """What `backward` returned for the arguments that need it, fitted to them as autograd does."""
-    given = given if isinstance(given, tuple) else (given,)
-    if len(given) < len(args) or any(extra is not None for extra in given[len(args) :]):
-        message = f"{name}.backward returned {len(given)} gradients, but forward has {len(args)} arguments."
-        raise StructureError(located(message, advice="Return None for each argument that has no gradient."))
-
-    def fit(position: int, gradient: Any) -> torch.Tensor | None:
-        arg = args[position]
-        if gradient is None:
-            return None
-        if isinstance(gradient, torch.Tensor) and gradient.ndim >= arg.ndim:
-            sizes = zip(reversed(arg.shape), reversed(gradient.shape), strict=False)
-            if all(size in (1, full) for size, full in sizes):
-                return gradient.sum_to_size(arg.shape).to(arg.device, arg.dtype)
-        found = type_of(gradient) if isinstance(gradient, torch.Tensor) else type(gradient).__name__
-        message = f"{name}.backward returned {found} for argument {position}, which is {type_of(arg)}."
-        raise StructureError(located(message, advice="Give each gradient the shape of its argument."))
-
-    return [fit(position, gradient) for position, gradient in select(enumerate(given), needs)]
-
-
 class _Application:
     """One call of `apply`. Its program returns the results, the residuals, then the values written."""
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._function, self._args, self._kwargs = function, args, kwargs
-        self._needs = tuple(_is_inexact(x) and _may_need_gradient(x, current_trace()) for x in args)
+        self._needs = tuple(_is_inexact(x) and needs_gradient(x, current_trace()) for x in args)
         self._differentiable: list[bool] = []  # for each result that is in the program
-        self._backward: tuple[Backward, Flags] | FailedDerivative
+        self._backward: Backward | FailedDerivative
         self.dirty: dict[int, torch.Tensor] = {}  # the results that are arguments changed in place
 
     def body(self, trace: Trace) -> Any:
-        function, name, context = self._function, self._function.__name__, _Context(self._needs)
-        args = [trace.argument(x) if isinstance(x, torch.Tensor) else x for x in self._args]
+        function, context, types = self._function, Context(needs_input_grad=self._needs), _types(self._args)
+        args = [_argument(trace, x) for x in self._args]
         result = _forward(function, context, args, self._kwargs)
         items = result if isinstance(result, tuple) else (result,)
         flags = [_is_inexact(x) and not _among(x, context.non_differentiable) for x in items]
@@ -114,20 +79,9 @@ class _Application:
             if flag and _among(item, context.dirty_tensors):
                 self.dirty[position] = next(x for x, arg in zip(self._args, args, strict=True) if arg is item)
 
-        def backward(*cotangents: torch.Tensor) -> list[torch.Tensor | None]:
-            if not cotangents or not any(self._needs):
-                return [None] * sum(self._needs)
-            given = iter(cotangents)
-            grads = [
-                next(given).clone() if flag else torch.zeros_like(x) if isinstance(x, torch.Tensor) else None
-                for x, flag in zip(items, flags, strict=True)
-            ]
-            rule = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
-            return _gradients(name, rule(context, *grads), args, self._needs)
-
-        types = [type_of(x) for x in select(items, flags)]
-        found = attempt(name, lambda: stage_backward(name, types, backward))
-        self._backward, saved = (found, []) if isinstance(found, FailedDerivative) else (found[:2], found[2])
+        signature = Signature(function.__name__, types, self._needs, _types(items), tuple(flags))
+        rule = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+        self._backward, saved = stage_function_backward(signature, rule, context, trace)
         return result, [trace.wrap(trace.read(x)) for x in saved]
 
     def rule(self, program: Program, result_count: int) -> CustomRule:
@@ -150,7 +104,7 @@ class _Application:
         places: dict[Atom, Atom] = dict(zip(reversed(program.outputs), reversed(own), strict=True))
         places.update({var: var for var in program.inputs})
         return VjpDerivative(
-            Program([*program.inputs, *own], [], [*own, *map(places.__getitem__, saved)]), *self._backward
+            Program([*program.inputs, *own], [], [*own, *map(places.__getitem__, saved)]), self._backward
         )
 
 

@@ -9,15 +9,29 @@ from typing import Any
 import torch
 
 from functrace import primitives as p
+from functrace import torch_internals
 from functrace.errors import DifferentiationError, StructureError, UnsupportedError
-from functrace.ir import Atom, Effect, Equation, Literal, Program, Var, current_builder, full_like, replay
+from functrace.ir import (
+    Atom,
+    Effect,
+    Equation,
+    Literal,
+    Program,
+    Var,
+    building,
+    current_builder,
+    full_like,
+    replay,
+)
 from functrace.ir.origin import located
-from functrace.ir.program import dependents, live_equations
+from functrace.ir.program import dependents
 from functrace.ir.types import FLOAT, INEXACT
 from functrace.primitives.rules import Tangent
+from functrace.staging.autograd.hooks import bound_hooks
 from functrace.tracing.trace import Trace, current_trace
+from functrace.tracing.tracer import Tracer
 from functrace.transforms.linearize import linearize
-from functrace.transforms.nested import build_body
+from functrace.transforms.nested import build_body, types_of
 from functrace.transforms.reverse import emit_primal, emit_pullback
 
 _USE_OURS = "Use functrace.grad or functrace.vjp there."
@@ -41,11 +55,41 @@ def _between(
     return found[::-1]
 
 
+def _read_here(owner: Trace, values: Sequence[Atom]) -> Sequence[Atom]:
+    if owner is current_trace():
+        return values
+    with building(owner.builder), torch.enable_grad():
+        tensors = list(map(owner.wrap, values))
+    return list(map(current_trace().read, tensors))
+
+
+def _owner(trace: Trace, outputs: Sequence[torch.Tensor]) -> Trace:
+    """The trace that has the graph. A backward function may use one that its forward function has built."""
+    owners = {y._alias.storage.trace if isinstance(y, Tracer) else None for y in outputs}
+    return trace.parent if trace.is_backward and trace.parent and owners == {trace.parent} else trace
+
+
+def _has_outside_hooks(trace: Trace, value: Atom) -> bool:
+    """Eager would call the hooks that an input has from outside, on the gradient that it returns."""
+    if value not in trace.sources or value in trace.leaves:
+        return False
+    source, parent, has_hooks = trace.sources[value], trace.parent, torch_internals.has_gradient_hooks
+    if parent is None:
+        trace.reader.require("the gradient hooks of its inputs", lambda x: not has_hooks(x), [value])
+        return has_hooks(source)
+    outer = parent.alias(source).value
+    registered = parent.hooks.registered.get(outer)
+    return bool(registered and registered.functions) or _has_outside_hooks(parent, outer)
+
+
 def _emit_gradients(
-    inputs: Sequence[Atom], outputs: Sequence[Atom], cotangents: Sequence[Tangent]
+    trace: Trace, inputs: Sequence[Atom], outputs: Sequence[Atom], cotangents: Sequence[Tangent]
 ) -> list[Tangent]:
-    """The forward equations are emitted again, for the residuals that they have not already given."""
-    path = _between(current_builder().equations, inputs, outputs)
+    """The forward equations are emitted again, for the residuals that they have not already given.
+
+    They and their values are those of `trace`, which is the current one or its parent.
+    """
+    path = _between(trace.builder.equations, inputs, outputs)
     made = {var for equation in path for var in equation.outputs}
     read = [*inputs, *outputs, *(var for equation in path for var in equation.operands)]
     free = [var for var in dict.fromkeys(read) if isinstance(var, Var) and var not in made]
@@ -53,8 +97,19 @@ def _emit_gradients(
     # An input computed from another one passes its gradient on, so it gets its own through an added zero.
     inner = [var for var in dict.fromkeys(inputs) if var in made]
 
-    def body(given: list[Atom], nudges: list[Atom]) -> list[Atom]:
-        values: dict[Atom, Atom] = dict(zip(free, given, strict=True))
+    with building(trace.builder):
+        hooks = bound_hooks(trace, [*inputs, *made])
+    kept = list(dict.fromkeys(x for bound in hooks.values() for x in bound.residuals))
+
+    def body(given: list[Atom], nudges: list[Atom], residuals: list[Atom]) -> list[Atom]:
+        residual_of = dict(zip(kept, residuals, strict=True))
+
+        def hooked(var: Atom, value: Atom) -> Atom:
+            if var not in hooks:
+                return value
+            return hooks[var].emit(value, [residual_of[x] for x in hooks[var].residuals], stays=False)
+
+        values: dict[Atom, Atom] = {var: hooked(var, x) for var, x in zip(free, given, strict=True)}
         nudge_of = dict(zip(inner, nudges, strict=True))
         copies: list[Atom] = []
         for equation in path:
@@ -62,15 +117,19 @@ def _emit_gradients(
             results = replay(equation, [values.get(x, x) for x in equation.operands])
             copies += results
             for var, result in zip(equation.outputs, results, strict=True):
-                values[var] = result + nudge_of[var] if var in nudge_of else result
+                value = hooked(var, result)  # eager returns an inner input's gradient before its hooks run
+                values[var] = value + nudge_of[var] if var in nudge_of else value
         return [values.get(output, output) for output in outputs] + copies
 
-    program: Program = build_body([[x.type for x in free], [x.type for x in inner]], body)
+    program: Program = build_body([types_of(free), types_of(inner), types_of(kept)], body)
     chosen: list[Atom] = [var for var in (*free, *inner) if var in inputs]
-    linearized = linearize(program, [var in inputs for var in (*free, *inner)])
+    linearized = linearize(program, [var in inputs for var in (*free, *inner)] + [False] * len(kept))
     # The gradients must depend on the user's own tensors, in which they may be differentiated in turn.
-    known = dict(zip(linearized.primal.outputs[len(outputs) :], originals, strict=False))
-    _, residuals = emit_primal(linearized, [*free, *(Literal(-0.0, x.type) for x in inner)], known)
+    known = dict(zip(linearized.primal.outputs[len(outputs) :], _read_here(trace, originals), strict=False))
+    nudges = [Literal(-0.0, x.type) for x in inner]
+    _, residuals = emit_primal(
+        linearized, [*_read_here(trace, free), *nudges, *_read_here(trace, kept)], known
+    )
     cotangents = [*cotangents, *[None] * len(originals)]
     gradients = dict(zip(chosen, emit_pullback(linearized, residuals, cotangents), strict=True))
     return [gradients[var] for var in inputs]
@@ -99,8 +158,7 @@ def _reach_others(
 def _has_outside_path(trace: Trace, inputs: Sequence[Atom], outputs: Sequence[Atom]) -> bool:
     """Whether `inputs` also reach `outputs` through another tensor that was handed to this trace."""
     sources: dict[Atom, Any] = {var: storage.source for var, storage in trace.externals.items()}
-    live = live_equations(trace.builder.equations, outputs)
-    read = {*outputs, *(operand for equation in live for operand in equation.operands)}
+    read = _feeding(trace, outputs, ())
     used = {var: x for var, x in sources.items() if var in read and x.requires_grad}
     roots = [var for var in dict.fromkeys(inputs) if var in sources]
     parent = trace.parent
@@ -178,24 +236,29 @@ def autograd_grad(
     trace = current_trace()
     trace.mark()
     trace.has_derivatives = True
-    ys, xs = [trace.read(y) for y in outputs], [trace.read(x) for x in inputs]
+    owner = _owner(trace, outputs)
+    with building(owner.builder):
+        ys, xs = [owner.read(y) for y in outputs], [owner.read(x) for x in inputs]
     if not all(x.requires_grad for x in inputs) or not all(y.dtype in INEXACT for y in ys):
         raise DifferentiationError(located("One of the differentiated Tensors does not require grad."))
     if any(isinstance(x, Literal) for x in xs):
         advice = "Call .requires_grad_() on a clone of it."
         message = "torch.autograd.grad cannot tell this constant from others."
         raise UnsupportedError(located(message, advice=advice))
-    if path := _hidden_path(trace, inputs, ys):
+    if path := _hidden_path(owner, inputs, ys):
         message = f"torch.autograd.grad cannot follow a path that {path}."
         advice = "Compute the tensors on that path here, detach them, or use functrace.grad."
         raise UnsupportedError(located(message, advice=advice))
+    if any(_has_outside_hooks(owner, x) for x in xs):
+        message = "torch.autograd.grad cannot call a gradient hook that was registered outside."
+        raise UnsupportedError(located(message, advice="Register it here, on a clone of the tensor."))
     given = [grad_outputs] if isinstance(grad_outputs, torch.Tensor) else grad_outputs or [None] * len(ys)
     if len(given) != len(ys):
         raise StructureError(located(f"There are {len(given)} grad_outputs for {len(ys)} outputs."))
     cotangents = [
         _cotangent(trace, position, *pair) for position, pair in enumerate(zip(ys, given, strict=True))
     ]
-    gradients = _emit_gradients(xs, ys, cotangents)
+    gradients = _emit_gradients(owner, xs, ys, cotangents)
     if not allow_unused and not all(gradients):
         message = "One of the differentiated Tensors appears to not have been used in the graph."
         raise DifferentiationError(located(message, advice="Set allow_unused=True if that is intended."))

@@ -11,6 +11,7 @@ from torch import Tensor
 from functrace import primitives as p
 from functrace import torch_internals
 from functrace.ir import Atom, Shape
+from functrace.ir.promotion import scalar_dtype
 from functrace.ir.strides import (
     Strides,
     channel_strides,
@@ -90,6 +91,10 @@ def _to_copy(
     memory_format: torch.memory_format | None = None,
 ) -> Tensor:
     require(layout in (None, torch.strided), "only strided tensors can be traced")
+    if not isinstance(x, Tensor):  # torch.vmap converts a Python operand before it meets a 0-dim example
+        x = trace.wrap(
+            cast(x, {float: torch.float64, complex: torch.complex128}.get(type(x)) or scalar_dtype(type(x)))
+        )
     source = trace.read(x)
     value = p.to_device(p.convert(source, dtype or source.dtype), full_device(device or source.device))
     strides = strides_like(trace.alias(x).layout, memory_format)

@@ -95,7 +95,9 @@ class SmuggledFloats:
 def _call_with_floats(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     trace = current_trace()
     smuggled = SmuggledFloats()
-    convert = smuggled.hide if accepts_float_tracers(function) else concrete
+    # The rules of torch.func may compute with a number before any operator gets it.
+    hides = accepts_float_tracers(function) and not torch_internals.inside_torch_func()
+    convert = smuggled.hide if hides else concrete
     args, kwargs = [convert(arg) for arg in args], {key: convert(value) for key, value in kwargs.items()}
     trace.pending_floats = smuggled
     try:
@@ -109,7 +111,9 @@ def _subscript(function: Any, tensor: torch.Tensor, subscript: Any, *value: Any)
     if type(subscript) is tuple and any(type(item) is list for item in subscript):
         subscript = tuple(map(_index_from_list, subscript))
     try:
-        return function(*apply_scalar_indices(tensor, subscript), *value)
+        if not torch_internals.inside_torch_func():
+            tensor, subscript = apply_scalar_indices(tensor, subscript)
+        return function(tensor, subscript, *value)
     except IndexError as error:  # torch checks some subscripts before it dispatches any operator
         line = located("")
         raise error if line in str(error) else IndexError(f"{error}\n{line}") from None
@@ -221,6 +225,7 @@ def _set_requires_grad(function: Any, tensor: torch.Tensor, requires_grad: bool 
             # A variable of its own, since derivatives may be taken with respect to it.
             alias = trace.own_alias(tensor, "change requires_grad of")
             alias.value = alias.leaf = trace.unshared(p.copy(alias.current()))
+            trace.leaves.add(alias.value)
         else:
             trace.rebind(tensor, trace.view(tensor, trace.alias(tensor).layout, Detach()))
     return function(tensor, requires_grad)
@@ -256,7 +261,7 @@ def _truth(function: Any, tensor: torch.Tensor) -> bool:
     return function(_validate(torch_internals.is_all_true, tensor))
 
 
-_HOOK_ADVICE = "Use functrace.custom_vjp to change or observe a gradient."
+_HOOK_ADVICE = "Use Tensor.register_hook to change or observe a gradient."
 
 
 def _refuse(what: str, advice: str) -> Interceptor:
@@ -269,7 +274,7 @@ def _refuse(what: str, advice: str) -> Interceptor:
 intercepts(torch.Tensor.backward, torch.autograd.backward)(
     _refuse("backward() inside a function", "Use functrace.grad or torch.autograd.grad there.")
 )
-intercepts(torch.Tensor.register_hook, torch.Tensor.retain_grad)(_refuse("gradient hooks", _HOOK_ADVICE))
+intercepts(torch.Tensor.retain_grad)(_refuse("retain_grad", _HOOK_ADVICE))
 _refuse_grad = _refuse("the .grad attribute", "Pass gradients in as arguments, and return them as results.")
 intercepts(torch.Tensor.grad.__set__)(_refuse_grad)  # type: ignore[union-attr]
 intercepts(torch.Tensor.data_ptr, torch.Tensor.untyped_storage, torch.Tensor.__dlpack__)(

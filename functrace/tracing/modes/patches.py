@@ -31,7 +31,7 @@ def _apply(otherwise: Interceptor, function: type, /, *args: Any, **kwargs: Any)
         with current_trace().region():
             return checkpointed(*arguments)
     if function.__name__ == "BackwardHookFunction":
-        advice = "Use functrace.custom_vjp to change a gradient."
+        advice = "Call Tensor.register_hook from a forward hook, or hook the jitted module itself."
         raise UnsupportedError(located("functrace cannot trace a module's backward hooks.", advice=advice))
     return otherwise(function, *args, **kwargs)
 

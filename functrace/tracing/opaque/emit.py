@@ -14,8 +14,9 @@ from functrace.ir import CPU, Atom, Effect
 from functrace.ir.origin import located
 from functrace.torch_internals import Op, Signature
 from functrace.tracing.aliasing.overlapping_writes import refuse_overlap
+from functrace.tracing.gradient_flow import needs_gradient
 from functrace.tracing.opaque.calls import Call
-from functrace.tracing.opaque.operators import Drawn, TorchOperator
+from functrace.tracing.opaque.operators import Drawn, Revision, TorchOperator
 from functrace.tracing.opaque.outcomes import find_outcome
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import type_of
@@ -42,8 +43,10 @@ def emit_opaque(
     operands = [trace.read(tensor) for tensor in tensors]
     operator = TorchOperator(call, find_outcome(trace, call, operands), trace.formulas)
     active = tuple(tensor.requires_grad for tensor in tensors)
-    if call.is_custom and any(active) and trace.heeds_no_grad:
-        operator = replace(operator, revision=trace.formulas.revision(operator, active))
+    if call.is_custom and (trace.heeds_no_grad or trace.has_tangents):
+        needs = tuple(needs_gradient(tensor, trace) for tensor in tensors)
+        if any(needs):
+            operator = replace(operator, revision=Revision(needs, trace.formulas.revision(operator, needs)))
     if Effect.RANDOM in operator.effects:
         values: Sequence[Atom] = _draw(trace, operator, operands)
     else:

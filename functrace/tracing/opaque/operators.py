@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,13 @@ from functrace.tracing.opaque.protocol import Formulas
 from functrace.transforms.opaque import Formula, StridedType
 
 
+class Revision(NamedTuple):
+    """What a derivative written in Python did while the call was traced, for the `active` operands."""
+
+    active: tuple[bool, ...]
+    formula: Hashable
+
+
 @dataclass(frozen=True)
 class TorchOperator:
     """An ATen or custom operator, as a pure function from its tensors to those of its outcome."""
@@ -24,8 +32,7 @@ class TorchOperator:
     call: Call
     outcome: Outcome
     formulas: Formulas
-    # What a derivative written in Python does at present. Programs are cached by their equality.
-    revision: Hashable = None
+    revision: Revision | None = None  # programs are cached by their equality
 
     @property
     def operands(self) -> Sequence[StridedType]:
@@ -58,6 +65,13 @@ class TorchOperator:
         return self.formulas.differentiable(self, active)
 
     def formula(self, active: tuple[bool, ...], present: tuple[bool, ...]) -> Formula:
+        if self.revision:
+            # A formula that is traced later is cached under this revision, so it must be of the same one.
+            traced, formula = self.revision
+            if isinstance(formula, Formula) and active == traced and present == self.differentiable(active):
+                return formula
+            if self.formulas.revision(self, traced) != formula:
+                raise UnsupportedError("its backward function has changed since the forward pass.")
         return self.formulas.formula(self, active, present)
 
     def __str__(self) -> str:
