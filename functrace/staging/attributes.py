@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from functrace.staging import pytrees
-from functrace.tracing.subclasses import Attributes, have_attributes, reaches_results
+from functrace.tracing.subclasses import Attributes, have_attributes, reaches_results, real_dict
 from functrace.tracing.tracer import Tracer, set_class
 
 
@@ -58,8 +58,15 @@ def with_attributes(leaves: list[Any], tree: pytrees.Tree) -> tuple[list[Any], p
     return _refined(leaves, tree, "argument")
 
 
+def _may_be_more(leaf: Any) -> bool:
+    """A quick test for a tensor that has more than its elements. Most tracers have only their alias."""
+    if type(leaf) is Tracer:
+        return len(real_dict(leaf)) > 1 or leaf._alias.leaf is not None
+    return isinstance(leaf, torch.Tensor)
+
+
 def result_with_attributes(leaves: list[Any], tree: pytrees.Tree) -> tuple[list[Any], pytrees.Tree]:
-    if not any(isinstance(leaf, Tracer) and Attributes(leaf) for leaf in leaves):
+    if not any(_may_be_more(leaf) and Attributes(leaf) for leaf in leaves):
         return leaves, tree
     return _refined(leaves, tree, "result")
 
@@ -83,7 +90,7 @@ class Appearance(NamedTuple):
     @staticmethod
     def of_each(leaves: list[Any], with_attributes: bool) -> dict[int, Appearance]:
         """By position, for the tensors that are more than plain."""
-        tensors = ((i, leaf) for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor))
+        tensors = ((i, leaf) for i, leaf in enumerate(leaves) if _may_be_more(leaf))
         return {i: found for i, leaf in tensors if (found := Appearance.of(leaf, with_attributes))}
 
     @staticmethod

@@ -20,7 +20,7 @@ from functrace.ir import Atom, Effect, Equation, Origin, Program, Var
 from functrace.ir.program import dependents
 from functrace.ir.strides import preserved_strides
 from functrace.runtime.apply import apply
-from functrace.staging.sharing import Memory, memories_of
+from functrace.staging.sharing import Memory, memories_of, put_back
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.survivors import survivors, survivors_of_error
 from functrace.tracing.trace import Trace
@@ -70,11 +70,11 @@ class Escapes:
     def release(self, trace: Trace, leaves: list[Any], keep_identity: bool) -> None:
         """Find what has escaped, given the result's `leaves`, which must be the caller's only tracers.
 
-        With `keep_identity`, a leaf that has escaped is replaced by an `Escaped`.
+        Each tensor there is replaced by its alias, or with `keep_identity`, if it has escaped, by an `Escaped`.
         """
         returned = {i: weakref.ref(x) for i, x in enumerate(leaves) if isinstance(x, Tracer)}
         kept = _leaves_in_use(trace, leaves) if keep_identity and self._runs else []
-        leaves[:] = map(_untracked_leaf, leaves)
+        leaves[:] = [_released(trace, leaf) for leaf in leaves]
         self._sort(trace, survivors(trace), may_draw=True)
         if self._found and keep_identity and self._runs:
             of_inputs = {id(x) for memory, _ in self._of_inputs for x in memory.tracers} - set(map(id, kept))
@@ -116,6 +116,7 @@ class Escapes:
 
     def _settle_early(self, trace: Trace) -> None:
         of_inputs, early, self._of_inputs, self._early = self._of_inputs, self._early, [], []
+        put_back(tracer for memory, _ in of_inputs for tracer in memory.tracers)
         for memory, source in of_inputs:
             memory.fill(source, is_new=False)
         if not early:
@@ -141,8 +142,10 @@ def _leaves_in_use(trace: Trace, results: list[Any]) -> list[Tracer]:
     return list(leaves.values()) if any(x._alias.current() in reached for x in others) else []
 
 
-def _untracked_leaf(leaf: Any) -> Any:
-    return FloatTracer(untracked(leaf.tensor)) if type(leaf) is FloatTracer else untracked(leaf)
+def _released(trace: Trace, leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return trace.alias(leaf)
+    return FloatTracer(untracked(leaf.tensor)) if type(leaf) is FloatTracer else leaf
 
 
 class _Needs(NamedTuple):

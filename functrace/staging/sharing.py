@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import collections
 import gc
 import types
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from functrace import torch_internals
 from functrace.ir import Atom
 from functrace.runtime.autograd.nodes import follow
-from functrace.tracing.aliasing.steps import Detach, Lookup, Reinterpret
+from functrace.tracing.aliasing.steps import Detach, Permute, Reshape, Select, Slice
 from functrace.tracing.trace import current_trace
 from functrace.tracing.tracer import Alias, Layout, Tracer
 
@@ -21,26 +23,23 @@ class Memory:
 
     def __init__(self, value: Atom, layout: Layout, source: torch.Tensor | None) -> None:
         self.value, self.layout, self.source = value, layout, source
-        self.tracers: list[Tracer] = []
+        self.tracers: collections.deque[Tracer] = collections.deque()  # `put_back` edits lists
         # Those that the function made leaves of autograd, by the variable that stands for each.
         self.leaves: dict[Atom, torch.Tensor] = {}
 
     def fill(self, base: torch.Tensor, is_new: bool) -> None:
         """Make each tracer its window on `base`. If that `is_new`, one of them may take its place."""
-        tracers, self.tracers = self.tracers, []
+        tracers, self.tracers = self.tracers, collections.deque()
         with torch_internals.without_subclass_functions(), torch.enable_grad():
             if is_new and base.stride() != self.layout.strides:
                 base = _with_strides(base, self.layout)
-            # A tuple, because lists are among what `_replace_everywhere` edits.
-            for tracer in tuple(sorted(tracers, key=lambda x: len(x._alias.steps))):
-                alias, is_argument = tracer._alias, tracer.is_argument()
+            for tracer in sorted(tracers, key=lambda x: len(x._alias.steps)):
+                alias = tracer._alias
                 is_whole = not alias.steps or _is_apart(alias)
                 if is_whole and is_new and not (alias.leaf and base.requires_grad):
                     _take_place(tracer, base)
                     base, is_new = tracer, False
                 else:
-                    if is_argument and base is self.source:
-                        _replace_everywhere(tracer, base)
                     tracer.become(_window(base, self.layout, alias, is_whole))
                 if alias.leaf:
                     tracer.requires_grad_()
@@ -48,7 +47,7 @@ class Memory:
 
 def _is_apart(alias: Alias) -> bool:
     """Whether no strides describe the view, so that it gets memory of its own."""
-    return any(isinstance(step, Lookup | Reinterpret) for step in alias.steps)
+    return not all(isinstance(step, Reshape | Permute | Slice | Select | Detach) for step in alias.steps)
 
 
 def memories_of(tracers: Iterable[Tracer]) -> list[Memory]:
@@ -94,23 +93,38 @@ def _take_place(tracer: Tracer, tensor: torch.Tensor) -> None:
     torch_internals.swap_contents(tensor, tracer.view_as(tracer))
 
 
-def _replace_everywhere(tracer: Tracer, source: torch.Tensor) -> None:
-    """Put the argument itself back if it is a key or a leaf of autograd, where identity counts. This scans the heap."""
-    is_trained = isinstance(source, torch.nn.Parameter) or (source.requires_grad and source.is_leaf)
-    if not (is_trained or tracer._is_key):
-        return
-    wanted = id(tracer)  # a comprehension that named the tracer would be one of its holders
-    for holder in gc.get_referrers(tracer):
-        if type(holder) is list:
-            holder[:] = [source if id(item) == wanted else item for item in holder]
-        elif type(holder) is types.CellType:
-            holder.cell_contents = source
-        elif isinstance(holder, dict | set) and wanted in map(id, holder):
-            is_set = isinstance(holder, set)
-            pairs = list(zip(holder, holder if is_set else holder.values(), strict=True))  # type: ignore[union-attr]
-            pairs = [tuple(source if id(x) == wanted else x for x in pair) for pair in pairs]
+def put_back(tracers: Iterable[Tracer]) -> None:
+    """Replace arguments by the caller's own tensors where identity counts: keys, and what may be trained.
+
+    This scans the heap, and reaches dicts, sets, lists, closures and attributes.
+    """
+    chosen = tuple(x for x in tracers if x.is_argument() and (x._is_key or _may_be_trained(x)))
+    sources = {id(x): x._alias.storage.source for x in chosen}
+
+    def replaced(items: Iterable[Any]) -> list[Any]:
+        return [sources.get(id(item), item) for item in items]
+
+    for holder in gc.get_referrers(*chosen) if chosen else ():
+        kind = type(holder)
+        if kind is list:
+            holder[:] = replaced(holder)
+        elif kind is types.CellType:
+            (holder.cell_contents,) = replaced([holder.cell_contents])
+        elif issubclass(kind, dict | set) and any(id(key) in sources for key in holder):
+            keys = replaced(holder)
+            items = dict(
+                zip(keys, replaced(holder.values()) if issubclass(kind, dict) else keys, strict=True)
+            )
             holder.clear()
-            holder.update(dict(pairs))
-        elif isinstance(holder, dict) or type(holder).__dictoffset__:
-            items = holder if isinstance(holder, dict) else object.__getattribute__(holder, "__dict__")
-            dict.update(items, {key: source for key, value in dict.items(items) if id(value) == wanted})
+            holder.update(items)
+        elif issubclass(kind, dict) or (kind.__dictoffset__ and not issubclass(kind, type)):
+            items = holder if issubclass(kind, dict) else object.__getattribute__(holder, "__dict__")
+            items.update({key: sources[id(x)] for key, x in items.items() if id(x) in sources})
+
+
+def _may_be_trained(argument: Tracer) -> bool:
+    tensor = argument.origin()
+    with torch_internals.without_torch_function():
+        return isinstance(tensor, torch.nn.Parameter) or (
+            not isinstance(tensor, Tracer) and tensor.requires_grad and tensor.is_leaf
+        )

@@ -30,7 +30,7 @@ from functrace.tracing.floats import FloatTracer
 from functrace.tracing.reads import Guard
 from functrace.tracing.scope import nested_trace
 from functrace.tracing.trace import Trace, state
-from functrace.tracing.tracer import Layout, Tracer
+from functrace.tracing.tracer import Alias, Layout, Tracer
 
 
 class Computed(NamedTuple):
@@ -203,8 +203,7 @@ def stage_in(
                 outputs.append(leaf.atom())
                 layouts.append(Layout((), ()))
                 leaves[position] = Computed(outputs[-1].type, is_tensor=False)
-            elif isinstance(leaf, torch.Tensor):
-                alias = trace.alias(leaf)
+            elif type(alias := leaf) is Alias:
                 if pass_operands and alias.storage in inputs and not alias.steps:
                     returned[position] = inputs[alias.storage]
                 else:

@@ -43,16 +43,17 @@ def _freed_with(error: BaseException | None) -> set[int]:
         stack += (error, *(frame for frame, _ in traceback.walk_tb(error.__traceback__)))
         freed.update(map(id, stack))
         error = error.__context__
-    stack = list({id(value): value for value in stack}.values())
+    stack = list({id(x): x for x in stack}.values())
     released: collections.Counter[int] = collections.Counter()
+    value = object()
+    own = sys.getrefcount(value)  # the references that asking takes, which vary with Python's version
     while stack:
         held = gc.get_referents(stack.pop())
         released.update(map(id, held))
-        held = list({id(value): value for value in held}.values())
+        held = list({id(x): x for x in held}.values())
         while held:
             value = held.pop()
-            # Two of the references are `value` and the argument.
-            if id(value) not in freed and sys.getrefcount(value) - 2 <= released[id(value)]:
+            if id(value) not in freed and sys.getrefcount(value) - own <= released[id(value)]:
                 freed.add(id(value))
                 stack.append(value)
     return freed

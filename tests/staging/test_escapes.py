@@ -167,6 +167,15 @@ def test_a_submodule_that_is_registered_twice_keeps_its_parameters(transform):
     assert_close(grads["0.weight"], weight.grad)
 
 
+def test_stored_views_that_reinterpret():
+    def views(z):
+        return [z.conj(), z.real, (z * 2).imag, z.real.view(torch.int32), (z * 2).expand(2, 1)]
+
+    z, kept = torch.tensor([1 + 2j]), []
+    jit(lambda z: kept.extend(views(z)))(z)
+    assert_close(kept, views(z))
+
+
 def test_a_stored_draw_is_the_one_that_was_used():
     torch.manual_seed(0)
     kept = []
