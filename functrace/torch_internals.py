@@ -55,6 +55,7 @@ REQUIRED = (
     "autograd._profiler_enabled",
     "utils._pytree.SUPPORTED_NODES",
     "nn.Module._apply",
+    "nn.utils.stateless._functional_call",
     "nn.parallel.DistributedDataParallel._pre_forward",
     "Tensor._make_wrapper_subclass",
     "_ops.OpOverloadPacket.__getattr__",
@@ -450,6 +451,27 @@ def patch_checkpoint(applies: Callable[[], bool], handler: Callable[..., Any]) -
 
     setattr(module, name, generator)
     return lambda: setattr(module, name, original)
+
+
+def patch_functional_call(applies: Callable[[], bool]) -> Callable[[], None]:
+    """Where `applies()`, have `functional_call` also restore the list in which an RNN caches its weights.
+
+    torch leaves the given tensors there until the next forward, and a trace that stores tensors is not reused.
+    """
+    module: Any = torch.nn.utils.stateless
+    original = module._functional_call
+
+    def functional_call(root: Any, *args: Any, **kwargs: Any) -> Any:
+        layers = [x for x in root.modules() if isinstance(x, torch.nn.RNNBase)] if applies() else []
+        caches = [{name: vars(x)[name] for name in ("_flat_weights", "_flat_weight_refs")} for x in layers]
+        try:
+            return original(root, *args, **kwargs)
+        finally:
+            for layer, cache in zip(layers, caches, strict=True):
+                vars(layer).update(cache)
+
+    module._functional_call = functional_call
+    return lambda: setattr(module, "_functional_call", original)
 
 
 def patch_data_parallel(before: Callable[[], None]) -> Callable[[], None]:

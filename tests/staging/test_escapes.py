@@ -176,6 +176,22 @@ def test_stored_views_that_reinterpret():
     assert_close(kept, views(z))
 
 
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_the_weights_that_an_rnn_caches_cost_no_trace(layer):
+    net, traces = layer(3, 2), []
+
+    def loss(params):
+        traces.append(None)
+        return functional_call(net, params, X[None])[0].sum()
+
+    step = jit(ft.grad(loss))
+    for shift in range(3):
+        gradients = step({name: w.detach() + shift * 0.1 for name, w in net.named_parameters()})
+    assert len(traces) == 1
+    params = {name: w + 0.2 for name, w in net.named_parameters()}
+    assert_close(list(gradients.values()), torch.autograd.grad(loss(params), list(params.values())))
+
+
 def test_a_stored_draw_is_the_one_that_was_used():
     torch.manual_seed(0)
     kept = []

@@ -87,6 +87,7 @@ class Patches:
                 self._undo.enter_context(_without_dynamo())
                 self._undo.callback(torch_internals.patch_function_apply(_is_traced, self._apply))
                 self._undo.callback(torch_internals.patch_checkpoint(_is_traced, _checkpoint))
+                self._undo.callback(torch_internals.patch_functional_call(_is_traced))
                 self._undo.callback(_patch_is_compiling())
                 self._undo.callback(torch_internals.patch_data_parallel(_refuse_data_parallel))
                 self._undo.callback(torch_internals.patch_operator_lookup())
