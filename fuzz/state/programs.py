@@ -49,6 +49,13 @@ class _Variable(NamedTuple):
         """How far to go for the holder that an assignment at `depth` changes. None if it changes the root."""
         return next((i for i in reversed(range(depth)) if self.holders[i].put), None)
 
+    def is_observed(self):
+        """A number that is never read, and is stored by adding to a container, is a log of plain values too."""
+        at = self.owner_depth(len(self.holders))
+        is_added = at is not None and re.match(r"\$o\.(add|append|update)\(", self.holders[at].put)
+        is_log = is_added and self.use.value == NUMBER and "READ" not in self.use.lines
+        return bool(self.use.observed) and not is_log
+
     def assignment(self, depth, value, owner=None):
         """`owner` is an expression for the holder that changes."""
         at = self.owner_depth(depth)
@@ -66,6 +73,7 @@ class _World:
         self.has_bodies = self.may_refuse = False
         self._counter = itertools.count()
         self._tape = Tape(b"")
+        self._caches = True  # not in a branch: tracing the one that is not taken would fill them
 
     def _numbered(self, template):
         """A holder or a route with names of its own."""
@@ -134,7 +142,7 @@ class _World:
         routes = templates.ROUTES + templates.NUMBER_ROUTES * 2 * is_setting
         text = self._reach(*self._start(variable), routes=routes)
         # A counter behind a cache would not be read on every call, and so be a pure one on some.
-        if is_setting and self._tape.chance(0.1):
+        if is_setting and self._caches and self._tape.chance(0.1):
             return self._route(self._tape.choice(templates.CACHED_ROUTES), "None", text)
         return text
 
@@ -163,6 +171,14 @@ class _World:
         lines += [f"{margin}new = READ"] * ("+=" in line)
         return [*lines, line.replace("PLACE", "new"), margin + assignment]
 
+    def _in_frame(self, line):
+        """Sometimes as a call, so that a frame starts between a write and a read."""
+        if not self._tape.chance(0.3):
+            return line
+        if line.startswith("y = "):
+            return f"y = (lambda: {line.removeprefix('y = ')})()"
+        return f"(lambda: {line})()" if line.startswith("READ.") else line
+
     def add(self, step):
         """A variable, and the statements that use it."""
         self._tape = tape = Tape(step)
@@ -170,8 +186,8 @@ class _World:
         call = tape.choice(
             tape.choice(([None], [None], [None], templates.CALLS, templates.CALLS, templates.BODIES))
         )
-        variable, lines = self._variable(use), []
-        for line in use.lines.splitlines():
+        variable, lines, self._caches = self._variable(use), [], call != templates.COND
+        for line in map(self._in_frame, use.lines.splitlines()):
             lines += self._with_target(line, variable) if "PLACE" in line else [line]
         lines = [self._with_reads(line, variable) for line in lines]
         if (
@@ -222,7 +238,7 @@ def write_program(tape, steps, rounds):
     for step in steps[:_MAX_VARIABLES]:
         world.add(step)
     calls = [line for step in rounds for line in world.calls(step)]
-    observed = [_filled(x.use.observed, o=x.link()) for x in world.variables if x.use.observed]
+    observed = [_filled(x.use.observed, o=x.link()) for x in world.variables if x.is_observed()]
     # A loop or a branch traces its body also without `jit`.
     entry = "net" if world.has_bodies and tape.chance(0.25) else tape.choice(templates.ENTRIES)
     statements = [line.replace("net.", "self.") for line in world.statements]

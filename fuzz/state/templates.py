@@ -259,6 +259,13 @@ WRITES = [
     Use("[$k]", "READ.append(1)", observed=""),
     Use("[$k]", "READ.append(1)\ny = y * len(READ)", ("del $o[1:]",)),
     Use("[$k]", "y = y + READ[-1]\nREAD.append(OTHER)", ("del $o[1:]",)),
+    Use("[$k, $k]", "READ.append(OTHER)\ny = y + READ[-2]", ("del $o[2:]",)),
+    Use("[$k]", "READ.append(1)\ny = y * sum(READ)", ("del $o[1:]",)),
+    Use("{'a': $k}", "READ['a'] += 1\ny = y * sum(READ.values())"),
+    Use("{'a': $k}", "READ[len(READ)] = 1\ny = y * len(READ)", ("$o.clear()",)),
+    Use("{'a': $k}", "READ.update(a=OTHER)\ny = y * READ['a']"),
+    Use("[1, $k]", "READ[1] += 1\ny = y * READ[-1]", ("$o.reverse()",)),
+    Use("{$k}", "READ.add(OTHER)\ny = y * len(READ)", ("$o.clear()",)),
     Use("[$k]", "READ.append(y)", ("$o.clear()",)),
     Use(f"[{TENSOR}]", "READ.append(y * 2)\ny = y + READ[-2]", ("del $o[1:]",)),
     Use("{$k: 0}", "READ['y'] = y + 1", ("$o.clear()",)),
@@ -282,11 +289,12 @@ WRITES = [
 
 # Ways to run `$h`, a function from `y` to `y`. Those of the second list trace it once, however often it is to run.
 CALLS = ["$h(y)", "$h($h(y))", "$h(y) if OTHER % 2 else y", "jit($h)(y)", "remat($h)(y)", "vjp($h, y)[0]"]
+COND = "cond(x[0] > 0, $h, lambda y: y - 1, y)"
 BODIES = [
     "scan(lambda y, _: ($h(y), y), y, torch.zeros(2))[0]",
     "fori_loop(0, 2, lambda _, y: $h(y), y)",
     "while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, $h(c[1])), (torch.tensor(0), y))[1]",
-    "cond(x[0] > 0, $h, lambda y: y - 1, y)",
+    COND,
 ]
 NETS = ["class Net(nn.Module): pass", "class Net:\n    def __call__(self, x): return self.forward(x)"]
 # What is called, given `net`, whose class has the function as `forward`.
