@@ -293,6 +293,16 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def is_frozen_view(tensor: torch.Tensor) -> bool:
+    """Whether it is a view that autograd allows no write to, such as a piece of a `chunk`."""
+    kinds = _C._autograd.CreationMeta
+    return tensor._base is not None and _C._autograd._get_creation_meta(tensor) != kinds.DEFAULT
+
+
+def negated_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)
+
+
 def as_base(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, which has no history, as one that autograd does not take for a view."""
     return tensor if tensor._base is None else tensor.detach()

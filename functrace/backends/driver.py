@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from functrace import torch_internals
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Call, Plan, Step
 from functrace.errors import FunctraceError
@@ -39,7 +40,7 @@ class Driver:
     def __init__(self, plan: Plan, compile_nested: NestedCompiler) -> None:
         self.plan = plan
         self._compile_nested = compile_nested
-        self._namespace: dict[str, Any] = {"with_strides": with_strides}
+        self._namespace: dict[str, Any] = {"with_strides": with_strides, "as_base": torch_internals.as_base}
         self._names: dict[Atom, str] = {}
         self._locals: set[Atom] = set()
         self._lines: list[str] = []
@@ -159,6 +160,9 @@ class Driver:
                 output in written_natively and plan.places[output].strides == strides
             ):
                 self._conform(output, strides)
+                # Autograd restricts writes to views, and the caller's result is none.
+                name = self.name(output)
+                self.line(f"{name} = as_base({name})")
         self.line(f"return [{', '.join(map(self.name, plan.program.outputs))}]")
         # A `try` in the generated function costs nothing per call, unlike a wrapper around it.
         locate = self.constant(functools.partial(_locate, self._equation_at))

@@ -16,7 +16,8 @@ from functrace.ir.promotion import can_cast
 from functrace.staging import pytrees
 from functrace.staging.attributes import of_same_class
 from functrace.staging.stage import stage
-from functrace.staging.staged import Staged, Write
+from functrace.staging.staged import Staged
+from functrace.staging.write_back import Write
 from functrace.tracing.aliasing.overlap import footprint
 from functrace.tracing.trace import Trace, is_scalar_operand
 from functrace.tracing.tracer import type_of, untracked

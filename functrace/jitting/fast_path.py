@@ -59,6 +59,7 @@ class FastPath:
             or staged.guards
             or staged.writes
             or staged.flags
+            or staged.enables_grad
             or needs_grad_fn(operands)
             or torch_internals.autocast_enabled()
         )

@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from functrace import backends, torch_internals
-from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Effect, Program, TensorType
-from functrace.ir.origin import located
 from functrace.ir.strides import Strides, preserved_strides
 from functrace.runtime.apply import apply
-from functrace.runtime.arrays import is_copy_of_array
 from functrace.runtime.autograd.nodes import History
 from functrace.runtime.operands import needs_grad_fn
 from functrace.staging.attributes import Appearance, result_with_attributes
 from functrace.staging.autograd.hooks import bind_hooks, close_with_hooks, noting_copies
 from functrace.staging.escapes import Escaped, Escapes
+from functrace.staging.new_leaves import give_leaves_a_source
 from functrace.staging.objects import flatten_result
 from functrace.staging.pytrees import Tree
+from functrace.staging.views import Shared, Views, can_share
+from functrace.staging.write_back import Write, write_back
 from functrace.tracing.aliasing.overlap import footprint
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.reads import Guard
@@ -46,13 +46,6 @@ class Passed(NamedTuple):
     operand: int
 
 
-class Write(NamedTuple):
-    """The function wrote to an operand. `tracked` says whether autograd would have seen that."""
-
-    operand: int
-    tracked: bool
-
-
 @dataclass
 class Staged:
     """The program maps the arguments and `captured` to the `Computed` leaves, `escaped`, and the written values."""
@@ -68,15 +61,21 @@ class Staged:
     escaped: Escapes = field(default_factory=Escapes)  # if true, the trace is good for this call alone
     appearances: dict[int, Appearance] = field(default_factory=dict)  # by position among the result's leaves
     flags: Sequence[tuple[int, bool]] = ()  # the operands whose `requires_grad` the function changes
+    views: Views | None = None  # its outputs follow the `Computed` leaves
+    repeats: Sequence[tuple[int, int]] = ()  # a leaf that is the same tensor as an earlier one, and that one
+    enables_grad: bool = False  # the caller is under no_grad, and the function records history all the same
 
     @property
     def result_count(self) -> int:
         return len(self.program.outputs) - len(self.escaped.outputs) - len(self.writes)
 
     @cached_property
-    def history(self) -> History:
-        written = enumerate(self.writes, len(self.program.outputs) - len(self.writes))
-        return History(tuple(index for index, write in written if not write.tracked))
+    def _history(self) -> History:
+        written = range(len(self.program.outputs) - len(self.writes), len(self.program.outputs))
+        untracked = tuple(
+            index for index, write in zip(written, self.writes, strict=True) if not write.tracked
+        )
+        return History(untracked, private=tuple(written))
 
     def transformed(
         self, program: Program, strides: tuple[Strides, ...] | None = None, is_derivative: bool = False
@@ -94,20 +93,34 @@ class Staged:
             strides,
             self.escaped,
             self.appearances,
+            enables_grad=self.enables_grad and not is_derivative,
         )
 
     def apply(
         self, operands: Sequence[torch.Tensor], backend: str = "auto", donated: Sequence[int] = ()
     ) -> list[torch.Tensor]:
         """The program's outputs, once the function's writes are carried out."""
+        outputs = self.run(operands, backend, donated)
+        self.commit(operands, outputs)
+        return outputs
+
+    def run(
+        self, operands: Sequence[torch.Tensor], backend: str = "auto", donated: Sequence[int] = ()
+    ) -> list[torch.Tensor]:
+        """The program's outputs. They are to be given to `commit`."""
+        if self.enables_grad and not torch.is_grad_enabled():
+            with torch.enable_grad():
+                return self.run(operands, backend, donated)
         for index, flag in self.flags:
             operands[index].requires_grad_(flag)
         inputs = self.before_writes(operands) if self.writes and needs_grad_fn(operands) else operands
-        outputs = apply(
-            self.program, inputs, backend, self.has_derivatives, self.strides, donated, self.history
-        )
-        self.commit(operands, outputs)
-        return outputs
+        history, views = self._history, self.views
+        if views is not None:
+            donated = [index for index in donated if index not in views.operands]
+            history = history._replace(
+                stand_ins={i: partial(views.stand_in, n, operands) for i, n in views.stand_ins.items()}
+            )
+        return apply(self.program, inputs, backend, self.has_derivatives, self.strides, donated, history)
 
     def before_writes(self, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """`operands` to keep for a backward pass, with copies of those whose storage is about to change."""
@@ -124,25 +137,28 @@ class Staged:
             self.escaped.settle(outputs[len(outputs) - len(self.writes) - len(self.escaped.outputs) :])
         if not self.writes:
             return
-        for index, tracked in self.writes:
-            _check_writable(operands[index], tracked)
         values = outputs[-len(self.writes) :]
         if state.trace is None and Effect.CHECK in self.program.effects:
             values = backends.unless_failed(values, [operands[index] for index, _ in self.writes])
-        for (index, tracked), value in zip(self.writes, values, strict=True):
-            target = operands[index]
-            with torch.set_grad_enabled(tracked and torch.is_grad_enabled()):
-                (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
+        if self.enables_grad:
+            with torch.enable_grad():
+                return write_back(self.writes, operands, values)
+        write_back(self.writes, operands, values)
 
     def results(self, operands: Sequence[torch.Tensor], outputs: Sequence[Any]) -> Any:
         """What the function returned, given the values of the `Computed` leaves."""
-        values = iter(outputs)
+        values, shared = iter(outputs), []
+        if self.views is not None:
+            with torch.enable_grad() if self.enables_grad else nullcontext():
+                shared = self.views.take(operands, outputs)
 
         def build(leaf: Any) -> Any:
             if type(leaf) is Computed:
                 return next(values) if leaf.is_tensor else _as_float(next(values))
             if type(leaf) is Passed:
                 return operands[leaf.operand]
+            if type(leaf) is Shared:
+                return shared[leaf.number]
             if type(leaf) is Escaped:
                 return leaf.tensor
             return leaf.copy() if type(leaf) is np.ndarray else leaf  # each call's result is its own
@@ -150,6 +166,8 @@ class Staged:
         leaves = list(map(build, self.result_leaves))
         for position, appearance in self.appearances.items():
             leaves[position] = appearance.given_to(leaves[position])
+        for position, first in self.repeats:
+            leaves[position] = leaves[first]
         return self.result_tree.unflatten(leaves)
 
 
@@ -157,17 +175,6 @@ def _as_float(value: Any) -> Any:
     if isinstance(value, Tracer):
         return FloatTracer(value)
     return value.item() if isinstance(value, torch.Tensor) else value
-
-
-def _check_writable(target: torch.Tensor, tracked: bool) -> None:
-    if is_copy_of_array(target):
-        message = "The function writes to a NumPy array that is read-only, or that torch cannot share."
-        raise UnsupportedError(located(message, advice="Pass array.copy()."))
-    records = state.trace is None and tracked and torch.is_grad_enabled() and target.requires_grad
-    if records and torch_internals.base_of(target).is_leaf:
-        raise RuntimeError(
-            located("A leaf Variable that requires grad is being used in an in-place operation.")
-        )
 
 
 def stage_nested(name: str, body: Callable[[Trace], Any], runs: bool = False) -> Staged:
@@ -182,7 +189,7 @@ def stage_in(
     pass_operands: bool = False,
     runs: bool = False,
 ) -> Staged:
-    escaped = Escapes(runs)
+    escaped, views = Escapes(runs), Views()
     with escaped.around(scope) as trace:
         leaves, tree = flatten_result(noting_copies(trace, body(trace)))
         trace.mark()
@@ -190,37 +197,41 @@ def stage_in(
             leaves, tree = result_with_attributes(leaves, tree)
         appearances = Appearance.of_each(leaves, with_attributes=not pass_operands)
         hooks = bind_hooks(trace)
+        tracked = {trace.alias(x) for x in leaves if isinstance(x, Tracer) and x.requires_grad}
+        enables_grad = _enables_grad(trace, tracked)
         escaped.release(trace, leaves, keep_identity=pass_operands)
+        repeats = _take_repeats(leaves) if pass_operands else []
+        returned = _take_operands(trace, leaves, tracked) if pass_operands else {}
+        shared = views.choose(trace, leaves, tracked) if pass_operands else {}
         outputs: list[Atom] = []
         layouts: list[Layout] = []
-        arguments = set(trace.arguments) if pass_operands else ()
-        inputs = {
-            storage: var for var, storage in trace.externals.items() if var in arguments or storage.written
-        }
-        returned: dict[int, Atom] = {}
+
+        def output(value: Atom, layout: Layout) -> int:
+            outputs.append(value)
+            layouts.append(layout)
+            return len(outputs) - 1
+
         for position, leaf in enumerate(leaves):
             if type(leaf) is FloatTracer:
-                outputs.append(leaf.atom())
-                layouts.append(Layout((), ()))
+                output(leaf.atom(), Layout((), ()))
                 leaves[position] = Computed(outputs[-1].type, is_tensor=False)
-            elif type(alias := leaf) is Alias:
-                if pass_operands and alias.storage in inputs and not alias.steps:
-                    returned[position] = inputs[alias.storage]
-                else:
-                    outputs.append(alias.current())
-                    layouts.append(alias.layout)
-                    leaves[position] = Computed(outputs[-1].type)
+            elif type(leaf) is Alias and position not in shared:
+                output(leaf.current(), leaf.layout)
+                leaves[position] = Computed(outputs[-1].type)
         written = {var: storage for var, storage in trace.externals.items() if storage.written}
-        program = close_with_hooks(
-            trace, hooks, outputs + escaped.outputs + [storage.value for storage in written.values()], name
-        )
+        last = escaped.outputs + [storage.value for storage in written.values()]
+        views.describe(trace, leaves, shared, tracked, outputs + last, output)
+        if trace.made_leaves and pass_operands:
+            give_leaves_a_source(trace, [alias.value for alias in tracked if not alias.leaf])
+        program = close_with_hooks(trace, hooks, outputs + last, name, [*returned.values(), *views.inputs])
     index: dict[Atom, int] = (
-        {var: position for position, var in enumerate(program.inputs)} if written or returned else {}
+        {var: position for position, var in enumerate(program.inputs)} if written or returned or views else {}
     )
     for position, var in returned.items():
         leaves[position] = Passed(index[var])
+    views.place_inputs(index)
     writes = [Write(index[var], storage.tracked) for var, storage in written.items()]
-    appearances = {i: x for i, x in appearances.items() if type(leaves[i]) is Computed}
+    appearances = {i: x for i, x in appearances.items() if type(leaves[i]) in (Computed, Shared)}
     flags = trace.changed_flags() if pass_operands else ()
     captured = [trace.operand(var) for var in program.inputs[len(trace.arguments) :]]
     layouts += escaped.layouts
@@ -238,6 +249,37 @@ def stage_in(
         escaped,
         appearances,
         flags,
+        views or None,
+        repeats,
+        enables_grad,
     )
     trace.discard()
     return staged
+
+
+def _enables_grad(trace: Trace, tracked: set[Alias]) -> bool:
+    if trace.heeds_no_grad or trace.parent is not None or torch.is_inference_mode_enabled():
+        return False
+    is_made = (alias.steps or alias.storage.source is None for alias in tracked)
+    return any(is_made) or any(storage.tracked for storage in trace.externals.values())
+
+
+def _take_repeats(leaves: list[Any]) -> list[tuple[int, int]]:
+    """Blank each tensor that has occurred before. Returns its position, and that of the first."""
+    firsts: dict[Alias, int] = {}
+    repeats = []
+    for position, leaf in enumerate(leaves):
+        if type(leaf) is Alias and (first := firsts.setdefault(leaf, position)) < position:
+            repeats.append((position, first))
+            leaves[position] = None
+    return repeats
+
+
+def _take_operands(trace: Trace, leaves: list[Any], tracked: set[Alias]) -> dict[int, Atom]:
+    """Blank each tensor that is an operand. Returns the inputs by position."""
+    returned = {}
+    for position, leaf in enumerate(leaves):
+        is_operand = type(leaf) is Alias and leaf.storage.source is not None and not leaf.steps
+        if is_operand and can_share(trace, leaf, leaf in tracked):
+            returned[position], leaves[position] = trace.input_of(leaf.storage), None
+    return returned

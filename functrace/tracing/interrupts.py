@@ -62,3 +62,13 @@ class Interrupts:
             self._is_open = False
             if self.pending:
                 self.deliver()
+
+
+class Uninterrupted(Interrupts):
+    """Around changes that must all be made, or none. Ctrl-C takes effect after them, however often it is pressed."""
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        if self._is_open:
+            self.pending = True
+        else:
+            self.deliver(frame)

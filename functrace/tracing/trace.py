@@ -124,6 +124,9 @@ class Trace:
         self.has_left_tensors = False
         # The arguments whose `requires_grad` the function has changed, and to what.
         self.new_flags: dict[Storage, bool] = {}
+        # The other tensors that it has made leaves of autograd.
+        self.made_leaves: dict[Storage, list[Atom]] = {}
+        self._argument_storages: set[Storage] = set()
         self._inputs: dict[Storage, Var] = {}
         self._shared: dict[int, weakref.ref[Tracer]] = {}
         self._region_count = 0
@@ -183,6 +186,7 @@ class Trace:
             self.arguments.append(var)
             if requires_grad:
                 self.leaves.add(var)
+            self._argument_storages.add(alias.storage)
             tracer = Tracer.over(alias, requires_grad or source.requires_grad)
         tracer._is_argument = True
         if source.__class__ is not torch.Tensor:
@@ -413,17 +417,26 @@ class Trace:
         requires_grad = any(operand.requires_grad for operand in operands)
         return [self.wrap(x, strides[i] if strides else None, requires_grad) for i, x in enumerate(results)]
 
-    def close(self, outputs: Sequence[Atom], name: str) -> Program:
-        """The program. Its inputs are the arguments, then the captured tensors, then the pinned values."""
+    def close(self, outputs: Sequence[Atom], name: str, also: Sequence[Atom] = ()) -> Program:
+        """The program. Its inputs are the arguments, then the captured tensors, then the pinned values.
+
+        The captured tensors are those that it uses, and those in `also`.
+        """
         pinned = set(self.reader.pinned)
         equations = live_equations([e for e in self.builder.equations if e not in pinned], outputs)
-        used = {*outputs, *(operand for equation in equations for operand in equation.operands)}
+        used = {*outputs, *also, *(operand for equation in equations for operand in equation.operands)}
         used.update(var for var, storage in self.externals.items() if storage.written)
         used.update(var for var in self.reader.values if var in self.sources)
         used.difference_update(self.arguments)
         captured = [var for var in self.sources if var in used and isinstance(var, Var)]
         reused = [var for equation in self.reader.pinned for var in equation.outputs if var in used]
         return checked(Program([*self.arguments, *captured, *reused], equations, outputs, name))
+
+    def input_of(self, storage: Storage) -> Var:
+        return self._inputs[storage]
+
+    def is_argument(self, storage: Storage) -> bool:
+        return storage in self._argument_storages
 
     def changed_flags(self) -> list[tuple[int, bool]]:
         """`new_flags`, by position among the arguments."""

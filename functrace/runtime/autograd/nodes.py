@@ -35,8 +35,8 @@ class History(NamedTuple):
 
     untracked: tuple[int, ...] = ()
     private: tuple[int, ...] = ()  # the user never gets them
-    # For an output that other outputs depend on, (operands, outputs) -> the tensor to stand for it.
-    stand_ins: Mapping[int, Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], torch.Tensor]] = {}
+    # For an output that other outputs depend on, outputs -> the tensor to stand for it.
+    stand_ins: Mapping[int, Callable[[Sequence[torch.Tensor]], torch.Tensor]] = {}
 
 
 _PLAIN = History()
@@ -296,7 +296,7 @@ def apply_with_grad_fn(
         for index, result in zip(stage.results, made, strict=False):
             outputs[index] = result
             call.results[index] = weakref.ref(result), torch_internals.version_of(result)
-        for index in stand_ins.keys() & stage.results if stand_ins else ():
-            outputs[index] = stand_ins[index](operands, outputs)
+        for index in sorted(stand_ins.keys() & stage.results) if stand_ins else ():
+            outputs[index] = stand_ins[index](outputs)
             call.observed.add(index)  # its node is torch's, which does not tell of hooks
     return outputs

@@ -184,6 +184,8 @@ def bind_hooks(trace: Trace) -> dict[Atom, BoundHooks]:
     return hooks
 
 
-def close_with_hooks(trace: Trace, hooks: dict[Atom, BoundHooks], outputs: list[Atom], name: str) -> Program:
-    program = trace.close(outputs + [x for bound in hooks.values() for x in bound.residuals], name)
+def close_with_hooks(
+    trace: Trace, hooks: dict[Atom, BoundHooks], outputs: list[Atom], name: str, also: Sequence[Atom] = ()
+) -> Program:
+    program = trace.close(outputs + [x for bound in hooks.values() for x in bound.residuals], name, also)
     return _with_hooks(program, hooks, len(outputs)) if hooks else program

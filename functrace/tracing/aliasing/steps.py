@@ -1,9 +1,14 @@
-"""The steps from a storage's value to a view of it, and back again when the view is written."""
+"""The steps from a storage's value to a view of it, and back again when the view is written.
+
+Those with an `of_tensor` can also take the view of a real tensor.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
+
+import torch
 
 from functrace import primitives as p
 from functrace.errors import UnsupportedError
@@ -28,6 +33,9 @@ class Reshape(NamedTuple):
     def update(self, parent: Atom, new: Atom) -> Atom:
         return p.reshape(new, parent.shape)
 
+    def of_tensor(self, parent: torch.Tensor) -> torch.Tensor:
+        return parent.reshape(self.shape)
+
 
 class Permute(NamedTuple):
     order: Shape
@@ -37,6 +45,9 @@ class Permute(NamedTuple):
 
     def update(self, parent: Atom, new: Atom) -> Atom:
         return p.permute(new, p.inverse_order(self.order))
+
+    def of_tensor(self, parent: torch.Tensor) -> torch.Tensor:
+        return parent.permute(self.order)
 
 
 class Slice(NamedTuple):
@@ -50,6 +61,10 @@ class Slice(NamedTuple):
 
     def update(self, parent: Atom, new: Atom) -> Atom:
         return p.update_slice(parent, new, self.axis, self.start, self.step)
+
+    def of_tensor(self, parent: torch.Tensor) -> torch.Tensor:
+        axis, start, size, step = self
+        return torch.ops.aten.slice(parent, axis, start, start + size * step, step)
 
 
 class Lookup(NamedTuple):
@@ -76,6 +91,12 @@ class Detach(NamedTuple):
     def update(self, parent: Atom, new: Atom) -> Atom:
         return p.reroute(new, parent, self.reverse_only)
 
+    def of_tensor(self, parent: torch.Tensor) -> torch.Tensor:
+        if not self.reverse_only:
+            return parent.detach()
+        with torch.no_grad():
+            return parent.view_as(parent)
+
 
 class Select(NamedTuple):
     """Any view that picks elements by position alone, such as `expand`, `diagonal` or `unfold`.
@@ -100,6 +121,7 @@ class Reinterpret(NamedTuple):
 
     forward: Callable[[Atom], Atom]
     backward: Callable[[Atom], Atom]
+    of_tensor: Callable[[torch.Tensor], torch.Tensor]
 
     def apply(self, parent: Atom) -> Atom:
         return self.forward(parent)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from functrace import primitives as p
+from functrace import torch_internals
 from functrace.ir import Atom
 from functrace.ir.promotion import COMPLEX_OF, Kind
 from functrace.ir.torch_version import TORCH_VERSION
@@ -33,6 +34,9 @@ class _Part(NamedTuple):
     def update(self, parent: Atom, new: Atom) -> Atom:
         return p.make_complex(p.real(parent), new) if self.imaginary else p.make_complex(new, p.imag(parent))
 
+    def of_tensor(self, parent: Tensor) -> Tensor:
+        return parent.imag if self.imaginary else parent.real
+
 
 def _to_pairs(z: Atom) -> Atom:
     return p.concat([p.reshape(part(z), (*z.shape, 1)) for part in (p.real, p.imag)], z.ndim)
@@ -42,8 +46,8 @@ def _from_pairs(x: Atom) -> Atom:
     return p.make_complex(*(p.reshape(part, x.shape[:-1]) for part in p.split(x, x.ndim - 1, (1, 1))))
 
 
-_CONJUGATE = Reinterpret(p.conj, p.conj)
-_NEGATE = Reinterpret(p.neg, p.neg)
+_CONJUGATE = Reinterpret(p.conj, p.conj, torch.conj)
+_NEGATE = Reinterpret(p.neg, p.neg, torch_internals.negated_view)
 
 
 def _is_lazily(alias: Alias, step: Step) -> bool:
@@ -96,7 +100,9 @@ def _view_as_real(trace: Trace, z: Tensor) -> Tensor:
     alias = trace.alias(z)
     require(not _is_lazily(alias, _CONJUGATE), "view_as_real doesn't work on unresolved conjugated tensors.")
     shape, strides, offset = _layout_of_parts(alias.layout)
-    return trace.view(z, Layout((*shape, 2), (*strides, 1), offset), Reinterpret(_to_pairs, _from_pairs))
+    return trace.view(
+        z, Layout((*shape, 2), (*strides, 1), offset), Reinterpret(_to_pairs, _from_pairs, torch.view_as_real)
+    )
 
 
 @lowers("view_as_complex", takes_tensors=True)
@@ -106,7 +112,7 @@ def _view_as_complex(trace: Trace, x: Tensor) -> Tensor:
     steps = [stride for size, stride in zip(shape[:-1], strides, strict=False) if size != 1]
     require(not any(step % 2 for step in (offset, *steps)), "strides and offset must be divisible by 2")
     layout = Layout(shape[:-1], tuple(stride // 2 for stride in strides[:-1]), offset // 2)
-    return trace.view(x, layout, Reinterpret(_from_pairs, _to_pairs))
+    return trace.view(x, layout, Reinterpret(_from_pairs, _to_pairs, torch.view_as_complex))
 
 
 @lowers("conj_physical", takes_tensors=True)

@@ -157,7 +157,9 @@ def _view_dtype(trace: Trace, x: Tensor, dtype: torch.dtype) -> Tensor:
         require(strides[-1:] == (1,) and not any(n % after for n in scaled), "cannot view {} so", layout)
         *outer, size, offset = (count // after for count in scaled)
         layout = Layout((*shape[:-1], size), (*outer, 1), offset)
-    bits = Reinterpret(lambda x: p.bitcast(x, dtype=dtype), lambda x: p.bitcast(x, dtype=old))
+    bits = Reinterpret(
+        lambda x: p.bitcast(x, dtype=dtype), lambda x: p.bitcast(x, dtype=old), lambda x: x.view(dtype)
+    )
     return trace.view(x, layout, Detach(), bits)
 
 

@@ -226,6 +226,8 @@ def _set_requires_grad(function: Any, tensor: torch.Tensor, requires_grad: bool 
             alias = trace.own_alias(tensor, "change requires_grad of")
             alias.value = alias.leaf = trace.unshared(p.copy(alias.current()))
             trace.leaves.add(alias.value)
+            if not getattr(tensor, "_is_argument", False):
+                trace.made_leaves.setdefault(alias.storage, []).append(alias.leaf)
         else:
             trace.rebind(tensor, trace.view(tensor, trace.alias(tensor).layout, Detach()))
     return function(tensor, requires_grad)

@@ -1,14 +1,14 @@
 """Results that carry a grad_fn."""
 
+import weakref
+
 import pytest
 import torch
+from torch.autograd import grad
 
 import functrace as ft
 from tests.support.eager import assert_same
-
-
-def leaves(*shapes):
-    return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+from tests.support.uses import assert_use_matches_eager, leaves
 
 
 @pytest.mark.parametrize("wrap", [ft.jit, ft.remat, lambda f: ft.jit(ft.remat(f))])
@@ -63,3 +63,84 @@ def test_a_result_may_be_written_before_backward_but_a_saved_input_may_not():
 def test_a_zero_gradient_that_has_no_memory(backend):
     (x,) = leaves((3,))
     assert_same(torch.autograd.grad(ft.jit(torch.exp)(x).sgn().sum(), x)[0], torch.zeros_like(x))
+
+
+BLOCKS = {
+    "tanh": lambda x, w: (x + w).tanh(),
+    "relu first": lambda x, w: x.relu() * w,
+    "clone": lambda x, w: x.clone().sin() * w,
+    "norm of a sum": lambda x, w: (x + w).softmax(-1),
+    "widened": lambda x, w: (x.double() * w).float(),
+}
+
+
+@pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
+@pytest.mark.parametrize("rows", [2, 512])
+def test_an_input_that_eager_does_not_save_may_be_written(block, rows, backend):
+    def run(wrap):
+        start, w = torch.randn(rows, 64, requires_grad=True), torch.randn(64, requires_grad=True)
+        x = start * 1
+        x += wrap(block)(x, w)
+        return grad(x.square().mean(), [start, w])
+
+    assert_use_matches_eager(run)
+
+
+def test_a_second_derivative_that_needs_an_overwritten_input_says_so():
+    start, w = leaves((3,), (3,))
+    x = start * 1
+    x += ft.jit(lambda x: (x + w).sin())(x)
+    with pytest.raises(RuntimeError, match="create_graph=True needs an input of shape"):
+        grad(x.sum(), w, create_graph=True)
+
+
+def test_an_input_that_no_derivative_needs_is_let_go():
+    start, w = leaves((3,), (3,))
+    x = start * 1
+    memory = weakref.ref(x.untyped_storage())
+    y = ft.jit(lambda x: x + w.exp())(x)
+    del x
+    assert memory() is None and y.requires_grad
+
+
+def enables_grad(x):
+    with torch.enable_grad():
+        return x.sin(), x[1:], x.sin().detach()
+
+
+def makes_a_leaf(x):
+    with torch.enable_grad():
+        h = x.detach().requires_grad_().sin()
+        return h.square().sum(), h
+
+
+@pytest.mark.parametrize("wrap", [ft.jit, ft.remat])
+@pytest.mark.parametrize("records", [False, True])
+def test_requires_grad_is_eagers(wrap, records):
+    def f(x):
+        return x * 3, x[:1], (x.detach() * 2).requires_grad_(), enables_grad(x), makes_a_leaf(x)
+
+    def run(wrap):
+        fast, (x,), seen = wrap(f), leaves((3,)), []
+        for _ in range(3):
+            with torch.set_grad_enabled(records):
+                *plain, enabled, (y, h) = fast(x)
+            seen.append([(z.requires_grad, z.is_leaf) for z in (*plain[::2], *enabled, y, h)])
+            seen += [plain[1].requires_grad, grad(enabled[0].sum() + enabled[1].sum(), x), grad(y, h)]
+        return seen
+
+    assert_use_matches_eager(run, wrap)
+
+
+def test_a_write_under_enable_grad_inside_no_grad():
+    def accumulate(total, x):
+        with torch.enable_grad():
+            total += x.sin()
+
+    def run(wrap):
+        total, (x,) = torch.zeros(3, dtype=torch.float64), leaves((3,))
+        with torch.no_grad():
+            wrap(accumulate)(total, x)
+        return grad(total.sum(), x)
+
+    assert_use_matches_eager(run)
