@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from functrace import primitives as p
 from functrace.errors import UnsupportedError
-from functrace.ir import Atom, Effect, Program, Var, zeros
+from functrace.ir import Atom, Effect, Equation, Program, Var, zeros
 from functrace.ir.origin import located
 
 
 class Restart(NamedTuple):
-    """`first` also returns what its collectives received, and `again` takes that after the operands.
+    """`first` also returns what its collectives and callbacks gave, and `again` takes that after the operands.
 
     `again` is only for its derivative: its results are zeros where they came straight from a collective.
     """
@@ -18,17 +18,24 @@ class Restart(NamedTuple):
     again: Program
 
 
+def _is_recorded(equation: Equation) -> bool:
+    """A collective, or a call of the user's Python code."""
+    return equation.primitive is p.collective_p or (
+        equation.effects == {Effect.IO} and not equation.primitive.nests
+    )
+
+
 def restartable(program: Program) -> Restart:
-    if Effect.COLLECTIVE not in program.effects:
+    if Effect.IO not in program.effects or not any(map(_is_recorded, program.equations)):
         return Restart(program, program)
-    kept = [equation for equation in program.equations if equation.primitive is not p.collective_p]
+    kept = [equation for equation in program.equations if not _is_recorded(equation)]
     read = {x for equation in kept if equation.primitive is not p.collected_p for x in equation.operands}
     for equation in reversed(kept):
         if equation.primitive is p.collected_p:
             count = len(equation.outputs)
             read.update(x for x, y in zip(equation.operands, equation.outputs, strict=False) if y in read)
             read.update(equation.operands[count:])
-    received = [x for e in program.equations if e.primitive is p.collective_p for x in e.outputs]
+    received = [x for e in program.equations if _is_recorded(e) for x in e.outputs]
     records: list[Var] = [x for x in received if x in read]
     blanks: dict[Atom, Atom] = {x: zeros(x.type) for x in received if x not in read}
 

@@ -143,7 +143,7 @@ def test_a_backward_reads_each_passes_gradient():
     rows = torch.stack([w, w / 100])
     assert_same(ft.vmap(ft.grad(row))(rows), torch.stack([eager_grad(row)(r) for r in rows]))
     for unsupported in (ft.jacfwd(row), ft.jacrev(ft.grad(row))):
-        with pytest.raises(DifferentiationError, match="runs in Python"):
+        with pytest.raises(DifferentiationError, match=r"Forward mode needs|runs in Python"):
             unsupported(w)
 
 

@@ -92,6 +92,16 @@ def test_a_value_that_overflows_is_refused_at_run_time(backend):
         f(x, -1e9)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("f", [lambda x, value: x.add(x, alpha=value), torch.full_like, torch.clamp_max])
+def test_a_value_beyond_the_range_of_float32_is_refused_at_run_time(f, dtype):
+    fast, x = ft.jit(f), torch.ones(2, dtype=dtype)
+    assert_same(fast(x, 2.0), f(x, 2.0))
+    for call in (f, fast):
+        with pytest.raises(RuntimeError, match="without overflow"):
+            call(x, 1e39)
+
+
 def test_python_errors_stay_errors(backend):
     f = ft.jit(lambda x, rate: x * (1 / rate))
     assert_same(f(torch.ones(2), 2.0), torch.full((2,), 0.5))

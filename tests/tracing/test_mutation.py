@@ -182,3 +182,23 @@ def test_the_overlaps_that_eager_allows():
         return torch.mul(x, x, out=x)
 
     assert_matches_eager(f, matrix, grad=False)
+
+
+STRIDED_OVERLAPS = {
+    "behind": (lambda x: x[0, 2::2].add_(x[0, :-2:2]), True),
+    "shifted right": (lambda x: x[:, 1:].copy_(x[:, :-1]), True),
+    "its own first column": (lambda x: x.sub_(x[:, :1]), True),
+    "ahead": (lambda x: x[0, :-2:2].add_(x[0, 2::2]), False),
+    "interleaved": (lambda x: x[:, 1::2].mul_(x[:, ::2]), False),
+    "filled with its first column": (lambda x: x.copy_(x[:, :1]), False),
+}
+
+
+@pytest.mark.parametrize(("f", "is_refused"), STRIDED_OVERLAPS.values(), ids=STRIDED_OVERLAPS)
+def test_a_strided_operand_that_eager_reads_after_writing_it_is_refused(f, is_refused):
+    x, fast = torch.arange(1.0, 13.0).view(2, 6), ft.jit(f, backend="torch")
+    if is_refused:
+        with pytest.raises(ft.errors.UnsupportedError, match="just written"):
+            fast(x)
+    else:
+        torch.testing.assert_close(fast(x.clone()), f(x.clone()))

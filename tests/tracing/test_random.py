@@ -246,3 +246,22 @@ def test_draws_under_vmap_equal_torch_s(randomness):
 def test_seeding_under_vmap_is_refused():
     with pytest.raises(UnsupportedError, match="Seed it before the call"):
         ft.vmap(seeds_first, randomness="different")(INPUTS["contiguous"])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ft.vmap, lambda f: ft.grad(lambda x: f(x).sum())])
+@pytest.mark.parametrize("by_state", [False, True])
+def test_a_function_that_only_seeds_does_so_on_every_call(wrap, by_state):
+    torch.manual_seed(5)
+    if by_state:
+        torch.rand(3)
+    state, expected = torch.get_rng_state(), torch.rand(2)
+    torch.set_rng_state(state)
+
+    def f(x):
+        torch.set_rng_state(state) if by_state else torch.manual_seed(5)
+        return x + 1
+
+    fast = ft.jit(wrap(f), backend="torch")
+    for _ in range(3):
+        fast(torch.ones(2))
+        assert torch.equal(torch.rand(2), expected)

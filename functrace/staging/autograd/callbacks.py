@@ -1,9 +1,14 @@
-"""Backward code that is not traced, but called with real tensors on each backward pass."""
+"""Backward code that is not traced, but called with real tensors on each backward pass.
+
+As for a collective, one equation makes the call and another gives its results their derivative. So a program
+that is run again to be differentiated can take those results as inputs, and call nothing twice.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -12,20 +17,23 @@ from functrace import torch_internals
 from functrace.errors import DifferentiationError
 from functrace.ir import Atom, Effect, TensorType, build_program
 from functrace.ir.strides import contiguous_strides
+from functrace.tracing.opaque.operators import Helper
 from functrace.transforms.flags import Flags
+from functrace.transforms.nested import types_of
 from functrace.transforms.opaque import Formula, StridedType, opaque
+
+Types = tuple[StridedType, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class _Callback:
-    """The `op` of an opaque equation. Its effect keeps it from being dropped, merged or repeated."""
+class _Call(Helper):
+    """Its effect keeps it from being dropped, merged or repeated."""
 
     name: str
     function: Callable[..., Sequence[torch.Tensor]]
-    operands: Sequence[StridedType]
-    results: Sequence[StridedType]
-    effects = frozenset({Effect.IO})
-    generators = ()
+    operands: Types = ()
+    results: Types = ()
+    effects: frozenset[Effect] = frozenset({Effect.IO})
 
     def run(self, *operands: torch.Tensor) -> list[torch.Tensor]:
         # The function may keep or overwrite what it gets, and keep what it returns.
@@ -33,43 +41,68 @@ class _Callback:
             results = self.function(*map(_copy, operands))
         return list(map(_copy, results))
 
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class _NoDerivative:
+    """Only its derivative is ever used, which raises."""
+
+    name: str
+    operands: Types
+    results: Types
+    effects = frozenset[Effect]()
+
+    def run(self, *_: torch.Tensor) -> list[torch.Tensor]:
+        return [torch.zeros(shape, dtype=dtype, device=device) for (shape, dtype, device), _ in self.results]
+
     def differentiable(self, active: Flags) -> Flags:
         raise DifferentiationError("it runs in Python during the backward pass, and is not differentiated.")
-
-    def formula(self, active: Flags, present: Flags) -> Formula:
-        raise NotImplementedError
 
     def __str__(self) -> str:
         return self.name
 
 
-class _HookCallback(_Callback):
-    """Maps a gradient and residuals to the new gradient, and a flag for whether that is the old one."""
+class _IfUnchanged(_NoDerivative):
+    """The derivative of the first operand, if the last one holds: the hook has left that gradient as it was."""
 
     def differentiable(self, active: Flags) -> Flags:
-        return True, False
+        return (True,)
 
     def formula(self, active: Flags, present: Flags) -> Formula:
         def pullback(*inputs: Atom) -> list[Atom]:
-            *_, unchanged, cotangent = inputs
+            *_, unchanged, _, cotangent = inputs
             message = (
                 "functrace cannot differentiate a gradient that a hook changed. Use functrace.custom_vjp."
             )
             p.check(unchanged, unchanged, DifferentiationError, message)
             return [cotangent] * active[0]
 
-        types = [x.type for x in (*self.operands, *self.results, self.results[0])]
-        return Formula(
-            build_program(types, pullback), (active[0], *[False] * (sum(active) - 1))[: sum(active)]
-        )
+        program = build_program([x.type for x in (*self.operands, *self.results, *self.results)], pullback)
+        return Formula(program, tuple(position == 0 for position, flag in enumerate(active) if flag))
 
 
 def _copy(x: torch.Tensor) -> torch.Tensor:
     return x.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _contiguous(types: Iterable[TensorType]) -> list[StridedType]:
-    return [StridedType(type, contiguous_strides(type.shape)) for type in types]
+def _contiguous(types: Iterable[TensorType]) -> Types:
+    return tuple(StridedType(type, contiguous_strides(type.shape)) for type in types)
+
+
+def _call(
+    name: str, function: Callable[..., Any], operands: Sequence[Atom], results: Sequence[TensorType]
+) -> Sequence[Atom]:
+    op = _Call(name, function, _contiguous(types_of(operands)), _contiguous(results))
+    return opaque.many(*map(p.stop_gradient, operands), op=op)
+
+
+def _with_derivative(
+    kind: type[_NoDerivative], name: str, operands: Sequence[Atom], results: Sequence[Atom]
+) -> list[Atom]:
+    op = kind(name, _contiguous(types_of(operands)), _contiguous(types_of(results)))
+    return list(map(p.reroute, results, opaque.many(*operands, op=op)))
 
 
 def call_back(
@@ -78,9 +111,8 @@ def call_back(
     operands: Sequence[Atom],
     results: Sequence[TensorType],
 ) -> Sequence[Atom]:
-    """Emit a call of `function`, which has no derivative."""
-    op = _Callback(name, function, _contiguous(x.type for x in operands), _contiguous(results))
-    return opaque.many(*operands, op=op)
+    """Emit a call of `function`, which cannot be differentiated."""
+    return _with_derivative(_NoDerivative, name, operands, _call(name, function, operands, results))
 
 
 def call_hook(function: Callable[..., torch.Tensor], gradient: Atom, residuals: Sequence[Atom]) -> Atom:
@@ -89,12 +121,9 @@ def call_hook(function: Callable[..., torch.Tensor], gradient: Atom, residuals: 
     def run(old: torch.Tensor, *others: torch.Tensor) -> list[torch.Tensor]:
         version = torch_internals.version_of(old)
         new = function(old, *others)
-        return [
-            new,
-            torch.tensor(new is old and torch_internals.version_of(old) == version, device=old.device),
-        ]
+        unchanged = new is old and torch_internals.version_of(old) == version
+        return [new, torch.tensor(unchanged, device=old.device)]
 
-    operands = [gradient, *residuals]
-    results = [gradient.type, TensorType((), torch.bool, gradient.device)]
-    op = _HookCallback("gradient_hook", run, _contiguous(x.type for x in operands), _contiguous(results))
-    return opaque.many(*operands, op=op)[0]
+    operands, flag = [gradient, *residuals], TensorType((), torch.bool, gradient.device)
+    new, unchanged = _call("gradient_hook", run, operands, [gradient.type, flag])
+    return _with_derivative(_IfUnchanged, "gradient_hook", [*operands, unchanged], [new])[0]

@@ -113,7 +113,9 @@ def _emit_gradients(
         nudge_of = dict(zip(inner, nudges, strict=True))
         copies: list[Atom] = []
         for equation in path:
-            current_builder().origin = equation.origin
+            # A second derivative must pass the hooks, which a recomputed copy would not have.
+            is_hooked = not hooks.keys().isdisjoint(equation.outputs)
+            current_builder().origin = equation.origin._replace(regions=()) if is_hooked else equation.origin
             results = replay(equation, [values.get(x, x) for x in equation.operands])
             copies += results
             for var, result in zip(equation.outputs, results, strict=True):

@@ -49,7 +49,7 @@ def _fits(value: Number, dtype: torch.dtype) -> bool:
 def checked_cast(value: Value, dtype: torch.dtype) -> Atom:
     """`cast` for arguments such as `alpha=`, which torch refuses if they overflow `dtype`.
 
-    A value that is known only at run time is checked then, unless `dtype` has the range of float32.
+    A value that is known only at run time is checked then.
     """
     message = f"value cannot be converted to type {dtype} without overflow"
     if dtype in BOOL:
@@ -60,7 +60,10 @@ def checked_cast(value: Value, dtype: torch.dtype) -> Atom:
     x = value if isinstance(value, Atom) else value.atom()
     if x.dtype in COMPLEX and dtype not in COMPLEX:
         x = p.check(p.real(x), p.eq(p.imag(x), 0), RuntimeError, message)
-    if (dtype in INTEGER or dtype == torch.float16) and join(x.dtype, dtype) != dtype:
+    may_overflow = (
+        dtype in INTEGER or dtype == torch.float16 or (x.dtype == torch.float64 and dtype not in COMPLEX)
+    )
+    if may_overflow and join(x.dtype, dtype) != dtype:
         low, high = _limits(dtype, x.dtype in INTEGER)
         wide = p.convert(x, torch.float64)
         valid = (wide >= low) & (wide <= high)
