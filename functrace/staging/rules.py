@@ -88,7 +88,8 @@ def stage_backward(
     def body(trace: Trace) -> list[torch.Tensor | None]:
         trace.unreadable_draws, trace.is_backward = UNREADABLE, True
         cotangents = [trace.placeholder(type, UNREADABLE) for type in types]
-        gradients = backward(*place(select(cotangents, flags), flags))
+        with trace.reader.seeding.in_backward():
+            gradients = backward(*place(select(cotangents, flags), flags))
         nonzero.extend(present(gradients))
         return gradients
 

@@ -38,7 +38,7 @@ class _Watch:
         self.generator = generator
         self.has_drawn = False
         self._rewinds = REWINDS.on_other_threads()
-        self._plain = self._expected = _state_of(generator)
+        self._plain = self.expected = _state_of(generator)
         self._seen = {self._plain}
         self._seed = generator.initial_seed()
         # A stamp would undo the draws that another thread makes meanwhile.
@@ -48,19 +48,19 @@ class _Watch:
     def stamp(self) -> None:
         self._rewinds = REWINDS.on_other_threads()
         now = _state_of(self.generator)
-        if now != self._expected:
+        if now != self.expected:
             self._plain, self._seed = now, self.generator.initial_seed()
-        self._expected = torch_internals.stamped_state(self._plain, next(_STAMPS))
-        self._seen.update((now, self._expected))
-        _set_state(self.generator, self._expected)
+        self.expected = torch_internals.stamped_state(self._plain, next(_STAMPS))
+        self._seen.update((now, self.expected))
+        _set_state(self.generator, self.expected)
 
     def unstamp(self) -> None:
-        if self._expected != self._plain and _state_of(self.generator) == self._expected:
+        if self.expected != self._plain and _state_of(self.generator) == self.expected:
             _set_state(self.generator, self._plain)
 
     def was_set(self) -> bool:
         now = _state_of(self.generator)
-        if now == self._expected:
+        if now == self.expected:
             return False
         if self._rewinds != REWINDS.on_other_threads():
             return self.generator.initial_seed() != self._seed
@@ -115,6 +115,18 @@ class Seeding:
         finally:
             for watch in self._watches.values():
                 watch.stamp()
+
+    @contextmanager
+    def in_backward(self) -> Iterator[None]:
+        """Around a backward function, which is traced long before its time. Its seeding is undone and refused."""
+        watch = self._watches[torch.default_generator]
+        before, was_set = _state_of(watch.generator), watch.was_set()
+        try:
+            yield
+        finally:
+            if watch.was_set() and _state_of(watch.generator) != before:
+                _set_state(watch.generator, before if was_set else watch.expected)
+                raise self._refusal("in a backward function")
 
     def release(self) -> None:
         for watch in self._watches.values():

@@ -161,6 +161,17 @@ def test_a_backward_differentiates_a_graph_from_forward():
         ft.grad(lambda x: accumulating(x).sum())(x)
 
 
+def test_a_backward_seeds_when_eagers_does():
+    def backward(ctx, g):
+        torch.manual_seed(7)
+        return g * torch.rand_like(g)
+
+    noisy = function(lambda ctx, x: x * 2, backward)
+    assert_gradients_match(
+        lambda x: (noisy(x + torch.rand_like(x)) * torch.rand_like(x)).square().sum(), x, x
+    )
+
+
 class Checkpoint(Function):
     @staticmethod
     def forward(ctx, block, x, *parameters):

@@ -66,7 +66,7 @@ def _same(left: Iterable[Any], right: Iterable[Any]) -> bool:
     return list(map(id, left)) == list(map(id, right))
 
 
-def substituted(value: Any, convert: Callable[[Any], Any], copies: bool, open: tuple[int, ...] = ()) -> Any:
+def substituted(value: Any, convert: Callable[[Any], Any], copies: bool, within: tuple[int, ...] = ()) -> Any:
     """`value` with `convert` of each leaf. Only the parts that change are built anew.
 
     Tuples and functions are looked into, and with `copies` also lists and dicts.
@@ -74,13 +74,14 @@ def substituted(value: Any, convert: Callable[[Any], Any], copies: bool, open: t
     kind = type(value)
 
     def each(items: Iterable[Any], copies: bool = False) -> list[Any]:
-        return [substituted(item, convert, copies, (*open, id(value))) for item in items]
+        return [substituted(item, convert, copies, (*within, id(value))) for item in items]
 
-    if id(value) in open:
+    if id(value) in within:
         return value
     if kind is tuple or (copies and kind is list) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
         items = each(value, copies)
-        return value if _same(items, value) else getattr(kind, "_make", kind)(items)
+        make: Any = getattr(kind, "_make", kind)
+        return value if _same(items, value) else make(items)
     if copies and kind is dict:
         items = each(value.values(), copies)
         return value if _same(items, value.values()) else dict(zip(value, items, strict=True))

@@ -104,7 +104,7 @@ class BoundHooks:
             return gradient
 
         program = build_body(
-            [[x.type for x in given], [value.type]], lambda xs, ct: [call_hook(run, *ct, xs)]
+            [[x.type for x in given], [value.type]], lambda xs, ct: [call_hook(run, ct[0], xs)]
         )
         backward = Backward(_NAME, (Variant(program, (True,), (True,)),), len(given))
         rule = CustomRule(
