@@ -18,7 +18,7 @@ class Restart(NamedTuple):
     again: Program
 
 
-def _is_recorded(equation: Equation) -> bool:
+def is_recorded(equation: Equation) -> bool:
     """A collective, or a call of the user's Python code."""
     return equation.primitive is p.collective_p or (
         equation.effects == {Effect.IO} and not equation.primitive.nests
@@ -26,16 +26,16 @@ def _is_recorded(equation: Equation) -> bool:
 
 
 def restartable(program: Program) -> Restart:
-    if Effect.IO not in program.effects or not any(map(_is_recorded, program.equations)):
+    if Effect.IO not in program.effects or not any(map(is_recorded, program.equations)):
         return Restart(program, program)
-    kept = [equation for equation in program.equations if not _is_recorded(equation)]
+    kept = [equation for equation in program.equations if not is_recorded(equation)]
     read = {x for equation in kept if equation.primitive is not p.collected_p for x in equation.operands}
     for equation in reversed(kept):
         if equation.primitive is p.collected_p:
             count = len(equation.outputs)
             read.update(x for x, y in zip(equation.operands, equation.outputs, strict=False) if y in read)
             read.update(equation.operands[count:])
-    received = [x for e in program.equations if _is_recorded(e) for x in e.outputs]
+    received = [x for e in program.equations if is_recorded(e) for x in e.outputs]
     records: list[Var] = [x for x in received if x in read]
     blanks: dict[Atom, Atom] = {x: zeros(x.type) for x in received if x not in read}
 

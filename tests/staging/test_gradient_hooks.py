@@ -121,6 +121,32 @@ def test_a_hook_sees_both_passes_of_a_gradient_penalty(way):
     assert_same(seen[:-2], seen[-2:])
 
 
+def test_a_hook_sees_both_passes_of_a_second_derivative_taken_inside():
+    seen = []
+
+    def f(x):
+        y = x.sin()
+        y.register_hook(lambda g: seen.append(g.detach()))
+        (slope,) = torch.autograd.grad(y.exp().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)
+
+    a = x.clone().requires_grad_()
+    assert_same(jit(f)(a), f(a))
+    assert_same(seen[:-2], seen[-2:])
+
+
+def test_a_hook_runs_once_under_a_budget():
+    seen, rows = [], normal(64, 4)
+
+    def f(x):
+        y = (x @ x.T).tanh()
+        y.register_hook(lambda g: seen.append(g) or 2 * g)
+        return (y @ y).sin().sum()
+
+    assert_same(jit(ft.grad(ft.remat(f, budget=6 * 64 * 64 * 8)))(rows), eager_grad(f)(rows))
+    assert_same(seen[:-1], seen[-1:])
+
+
 def test_a_hook_that_refers_to_traced_values_costs_no_trace(capsys):
     def f(x, scale):
         print("traced")

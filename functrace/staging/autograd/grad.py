@@ -32,6 +32,7 @@ from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Tracer
 from functrace.transforms.linearize import linearize
 from functrace.transforms.nested import build_body, types_of
+from functrace.transforms.restart import is_recorded
 from functrace.transforms.reverse import emit_primal, emit_pullback
 
 _USE_OURS = "Use functrace.grad or functrace.vjp there."
@@ -40,8 +41,10 @@ _USE_OURS = "Use functrace.grad or functrace.vjp there."
 def _between(
     equations: Sequence[Equation], inputs: Sequence[Atom], outputs: Sequence[Atom]
 ) -> list[Equation]:
-    """The equations on a path from `inputs` to `outputs`. A draw or a `collective` has no derivative, so is on none."""
-    candidates = [p.without_nested_prints(e) for e in equations if e.primitive.differentiable]
+    """The equations on a path from `inputs` to `outputs`. A draw, a `collective` or a callback is on none."""
+    candidates = [
+        p.without_nested_prints(e) for e in equations if e.primitive.differentiable and not is_recorded(e)
+    ]
     reached, needed, found = dependents(candidates, inputs), set(outputs), []
     for equation in reversed(candidates):
         if not needed.isdisjoint(equation.outputs) and not reached.isdisjoint(equation.operands):
