@@ -58,3 +58,26 @@ def test_a_checked_index_that_two_passes_over_a_row_use(backend):
     index, x = torch.arange(120), torch.randn(7)
     derivative = lambda jvp: lambda x, t: jvp(f, (x,), (t,))[1]
     assert_same(ft.jit(derivative(ft.jvp))(x, x.sin()), derivative(torch.func.jvp)(x, x.sin()))
+
+
+def test_a_second_derivative_through_a_result_and_one_that_it_depends_on(backend):
+    def f(a, b):
+        hidden = b.tanh()
+        return (hidden + 1) * a, hidden
+
+    def penalized(f):
+        leaves = [torch.tensor(values, requires_grad=True) for values in ([0.3, 0.7], [0.5, -0.2])]
+        y, hidden = f(*leaves)
+        (slope,) = torch.autograd.grad(hidden.sin().sum() + y.sin().sum(), leaves[1], create_graph=True)
+        return torch.autograd.grad(slope.square().sum() + y.sum(), leaves)
+
+    assert_same(penalized(ft.jit(f)), penalized(f))
+
+
+def test_a_result_that_saves_nothing_can_be_differentiated_twice(backend):
+    x = torch.ones(3, requires_grad=True)
+    total, curve = ft.jit(lambda x: (-x.sum(), x.sin()))(x.clone())
+    (total + curve.sum()).backward()
+    assert_same(torch.autograd.grad(total, x, create_graph=True)[0], -torch.ones(3))
+    with pytest.raises(RuntimeError, match="second time"):
+        curve.sum().backward()

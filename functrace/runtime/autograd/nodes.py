@@ -128,11 +128,13 @@ class _Pass:
 
     def arrive(self, node: Any, cotangents: Sequence[torch.Tensor | None]) -> None:
         call, number = self.call, node.number
-        positions, saved = call.plan.saved[number], node.saved_tensors
+        positions = call.plan.saved[number]
+        # As in eager, a node that has saved nothing can be passed again after the graph is freed.
+        saved = node.saved_tensors if positions else ()
         self.waiting.append(number)
         self.tensors.update(zip(positions, saved, strict=False))
         if torch.is_grad_enabled():
-            self.spare.update(zip(call.watches, saved[len(positions) :], strict=True))
+            self.spare.update(zip(call.watches, saved[len(positions) :], strict=False))
             self.hooked.update(node.hooked)
         for slot, cotangent in zip(call.plan.stages[number].results, cotangents, strict=False):
             if cotangent is not None:
@@ -221,7 +223,7 @@ class FunctraceFunction(torch.autograd.Function):
         ctx.call, ctx.number, ctx.hooked = call, number, {}
         call.nodes.append(weakref.ref(ctx))
         ctx.set_materialize_grads(False)
-        if stage.slots:
+        if plan.saved[number]:
             ctx.save_for_backward(*map(tensors.__getitem__, plan.saved[number]), *forward.spare)
         outputs = [tensors[call.operand_count + index] for index in stage.results]
         if stage.token_device is not None:

@@ -125,7 +125,7 @@ def partition(
     # stages. A stage that every result depends on runs last as well, and can stand in for such a node.
     trunk = ordered[0] if ordered and ordered[0][1] == everything else None
     homes = {
-        position: trunk if trunk and masks[x] == everything else (0, masks[x])
+        position: trunk if trunk and masks[x] == everything else (-1, masks[x])  # no height of a stage
         for position, x in enumerate(program.inputs)
         if x in masks
     }
