@@ -316,8 +316,21 @@ def unchecked_alias(tensor: torch.Tensor) -> torch.Tensor:
 def version_counter_of(tensor: torch.Tensor) -> torch.Tensor:
     """An empty tensor that shares the count of writes of `tensor`."""
     counter = tensor.detach()
-    counter.data = counter.new_empty(0)
+    counter.data = _empty_on(tensor.device)
     return counter
+
+
+@functools.cache
+def _empty_on(device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(0, device=device)
+
+
+def apply_directly(function: Any, *args: Any) -> Any:
+    """`function.apply(*args)`, without the Python in front of it that only torch.func needs."""
+    if _C._are_functorch_transforms_active():
+        return function.apply(*args)
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
 
 
 def backward_pass_id() -> int:

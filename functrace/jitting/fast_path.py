@@ -53,7 +53,6 @@ class FastPath:
 
     @staticmethod
     def suits(staged: Staged, operands: list[torch.Tensor]) -> bool:
-        is_plain = all(a is b for a, b in zip(without_subclasses(resolved(operands)), operands, strict=True))
         busy = (
             staged.result_tree.type is Edited
             or staged.guards
@@ -63,7 +62,9 @@ class FastPath:
             or needs_grad_fn(operands)
             or torch_internals.autocast_enabled()
         )
-        return is_plain and not busy
+        return not busy and all(
+            a is b for a, b in zip(without_subclasses(resolved(operands)), operands, strict=True)
+        )
 
     def attempt(self, tree: pytrees.Tree, leaves: list[Any], backend: str) -> Any:
         """The call's result, or NotImplemented."""

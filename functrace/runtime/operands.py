@@ -18,8 +18,8 @@ from functrace.tracing.tracer import Tracer, leak_error
 _PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 
 
-def resolved(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """`operands` as plain memory: lazy negations, conjugates and zeros are carried out."""
+def resolved(operands: Sequence[torch.Tensor], start: int = 0) -> list[torch.Tensor]:
+    """`operands` as plain memory: lazy negations, conjugates and zeros are carried out, from `start` on."""
     if not _PLAIN_TENSORS.issuperset(map(type, operands)):
         for operand in operands:
             if isinstance(operand, Tracer):
@@ -33,7 +33,7 @@ def resolved(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     ):
         raise UnsupportedError(located("functrace cannot take dual tensors.", advice="Use functrace.jvp."))
     is_lazy = torch_internals.is_lazy
-    return [x.clone() if is_lazy(x) else x for x in operands]
+    return [*operands[:start], *[x.clone() if is_lazy(x) else x for x in operands[start:]]]
 
 
 def without_subclasses(operands: list[torch.Tensor]) -> list[torch.Tensor]:

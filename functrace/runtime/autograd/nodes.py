@@ -60,7 +60,7 @@ class _Call:
         to_save = []
         for position in self.plan.spare:
             x = operands[position]
-            if type(x) is torch.nn.Parameter or is_scalar_operand(x) or (x.requires_grad and x.is_leaf):
+            if x.is_leaf if x.requires_grad else type(x) is torch.nn.Parameter or is_scalar_operand(x):
                 self.held[position] = x, torch_internals.version_of(x)  # it lives on anyway
             else:
                 self.watches[position] = Watch(x)
@@ -163,7 +163,8 @@ class _Pass:
         slots = tuple(sorted(given))
         if plan.has_residuals and not torch.is_grad_enabled():
             pullback = plan.pullback(stages, slots, None)
-            operands = resolved([tensors[i] for i in pullback.values] + [given[i] for i in pullback.given])
+            values = [tensors[i] for i in pullback.values]
+            operands = resolved(values + [given[i] for i in pullback.given], start=len(values))
             results = executable_for(pullback.program, operands, plan.backend)(*operands)
         else:
             known = self._known_results() if torch.is_grad_enabled() else {}
@@ -292,7 +293,7 @@ def apply_with_grad_fn(
         inputs = [operands[position] for position in stage.operands]
         if number:
             inputs += [*map(outputs.__getitem__, stage.reads), *map(tokens.__getitem__, stage.after)]
-        made = FunctraceFunction.apply(call, number, forward, *inputs)
+        made = torch_internals.apply_directly(FunctraceFunction, call, number, forward, *inputs)
         outputs = outputs or forward.tensors[count : count + plan.output_count]
         tokens.append(made[-1])
         for index, result in zip(stage.results, made, strict=False):
