@@ -330,7 +330,7 @@ def apply_directly(function: Any, *args: Any) -> Any:
     """`function.apply(*args)`, without the Python in front of it that only torch.func needs."""
     if _C._are_functorch_transforms_active():
         return function.apply(*args)
-    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply(*args)
 
 
 def backward_pass_id() -> int:

@@ -24,9 +24,10 @@ from functrace.staging.new_leaves import give_leaves_a_source
 from functrace.staging.objects import flatten_result
 from functrace.staging.pytrees import Tree
 from functrace.staging.views import Shared, Views, can_share
-from functrace.staging.write_back import Write, write_back
+from functrace.staging.write_back import Write, check_writes, write_back
 from functrace.tracing.aliasing.overlap import footprint
 from functrace.tracing.floats import FloatTracer
+from functrace.tracing.interrupts import Uninterrupted
 from functrace.tracing.reads import Guard
 from functrace.tracing.scope import nested_trace
 from functrace.tracing.trace import Trace, state
@@ -70,12 +71,22 @@ class Staged:
         return len(self.program.outputs) - len(self.escaped.outputs) - len(self.writes)
 
     @cached_property
+    def _writes_by_output(self) -> dict[int, Write]:
+        return dict(enumerate(self.writes, len(self.program.outputs) - len(self.writes)))
+
+    @cached_property
+    def _read_back(self) -> list[int]:
+        """The written values that autograd follows, and that other outputs are computed from."""
+        tracked = [index for index, write in self._writes_by_output.items() if write.tracked]
+        equations = self.program.equations if tracked else ()
+        read = {operand for equation in equations for operand in equation.differentiable_operands}
+        return [index for index in tracked if self.program.outputs[index] in read]
+
+    @cached_property
     def _history(self) -> History:
-        written = range(len(self.program.outputs) - len(self.writes), len(self.program.outputs))
-        untracked = tuple(
-            index for index, write in zip(written, self.writes, strict=True) if not write.tracked
-        )
-        return History(untracked, private=tuple(written))
+        writes = self._writes_by_output
+        untracked = tuple(index for index, write in writes.items() if not write.tracked)
+        return History(untracked, private=tuple(writes.keys() - self._read_back))
 
     def transformed(
         self, program: Program, strides: tuple[Strides, ...] | None = None, is_derivative: bool = False
@@ -100,8 +111,13 @@ class Staged:
         self, operands: Sequence[torch.Tensor], backend: str = "auto", donated: Sequence[int] = ()
     ) -> list[torch.Tensor]:
         """The program's outputs, once the function's writes are carried out."""
-        outputs = self.run(operands, backend, donated)
-        self.commit(operands, outputs)
+        if self._read_back and state.trace is None and (self.enables_grad or needs_grad_fn(operands)):
+            with Uninterrupted():  # the run makes some of the writes
+                outputs = self.run(operands, backend, donated)
+                self.commit(operands, outputs)
+        else:
+            outputs = self.run(operands, backend, donated)
+            self.commit(operands, outputs)
         return outputs
 
     def run(
@@ -115,12 +131,23 @@ class Staged:
             operands[index].requires_grad_(flag)
         inputs = self.before_writes(operands) if self.writes and needs_grad_fn(operands) else operands
         history, views = self._history, self.views
+        stand_ins: dict[int, Any] = {}
+        if inputs is not operands:
+            stand_ins.update({i: partial(self._write_early, i, operands) for i in self._read_back})
         if views is not None:
             donated = [index for index in donated if index not in views.operands]
-            history = history._replace(
-                stand_ins={i: partial(views.stand_in, n, operands) for i, n in views.stand_ins.items()}
-            )
+            stand_ins.update({i: partial(views.stand_in, n, operands) for i, n in views.stand_ins.items()})
+        history = history._replace(stand_ins=stand_ins) if stand_ins else history
         return apply(self.program, inputs, backend, self.has_derivatives, self.strides, donated, history)
+
+    def _write_early(
+        self, index: int, operands: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+    ) -> torch.Tensor:
+        """What is computed from a written value must descend, for autograd, from the caller's tensor."""
+        write = self._writes_by_output[index]
+        check_writes(self.writes, operands, outputs[-len(self.writes) :])
+        self._write_back([write], operands, [outputs[index]])
+        return operands[write.operand]
 
     def before_writes(self, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """`operands` to keep for a backward pass, with copies of those whose storage is about to change."""
@@ -135,15 +162,25 @@ class Staged:
         """Apply the function's writes, whose values are the last of `outputs`."""
         if self.escaped.outputs:
             self.escaped.settle(outputs[len(outputs) - len(self.writes) - len(self.escaped.outputs) :])
-        if not self.writes:
-            return
-        values = outputs[-len(self.writes) :]
+        if self.writes:
+            self._write_back(self.writes, operands, outputs[-len(self.writes) :])
+
+    def _write_back(
+        self, writes: Sequence[Write], operands: Sequence[torch.Tensor], values: Sequence[torch.Tensor]
+    ) -> None:
+        if self._read_back:
+            pending = [
+                (write, x)
+                for write, x in zip(writes, values, strict=True)
+                if x is not operands[write.operand]
+            ]
+            writes, values = [write for write, _ in pending], [x for _, x in pending]
         if state.trace is None and Effect.CHECK in self.program.effects:
-            values = backends.unless_failed(values, [operands[index] for index, _ in self.writes])
+            values = backends.unless_failed(values, [operands[index] for index, _ in writes])
         if self.enables_grad:
             with torch.enable_grad():
-                return write_back(self.writes, operands, values)
-        write_back(self.writes, operands, values)
+                return write_back(writes, operands, values)
+        write_back(writes, operands, values)
 
     def results(self, operands: Sequence[torch.Tensor], outputs: Sequence[Any]) -> Any:
         """What the function returned, given the values of the `Computed` leaves."""
@@ -277,7 +314,7 @@ def _take_repeats(leaves: list[Any]) -> list[tuple[int, int]]:
 
 def _take_operands(trace: Trace, leaves: list[Any], tracked: set[Alias]) -> dict[int, Atom]:
     """Blank each tensor that is an operand. Returns the inputs by position."""
-    returned = {}
+    returned: dict[int, Atom] = {}
     for position, leaf in enumerate(leaves):
         is_operand = type(leaf) is Alias and leaf.storage.source is not None and not leaf.steps
         if is_operand and can_share(trace, leaf, leaf in tracked):

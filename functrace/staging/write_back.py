@@ -25,12 +25,11 @@ class Write(NamedTuple):
 def write_back(
     writes: Sequence[Write], operands: Sequence[torch.Tensor], values: Sequence[torch.Tensor]
 ) -> None:
+    check_writes(writes, operands, values)
     records = torch.is_grad_enabled()
     copies: tuple[list[tuple[torch.Tensor, torch.Tensor]], ...] = [], []
     for (index, tracked), value in zip(writes, values, strict=True):
-        target, is_seen = operands[index], tracked and records
-        _check_writable(target, value, is_seen)
-        copies[is_seen].append((target, value))
+        copies[tracked and records].append((operands[index], value))
     with Uninterrupted():
         if copies[False]:
             with torch.set_grad_enabled(False):
@@ -43,8 +42,16 @@ def _copy(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
 
 
-def _check_writable(target: torch.Tensor, value: torch.Tensor, is_seen: bool) -> None:
+def check_writes(
+    writes: Sequence[Write], operands: Sequence[torch.Tensor], values: Sequence[torch.Tensor]
+) -> None:
     """Raise what `copy_` would, before anything is written."""
+    records = torch.is_grad_enabled()
+    for (index, tracked), value in zip(writes, values, strict=True):
+        _check_writable(operands[index], value, tracked and records)
+
+
+def _check_writable(target: torch.Tensor, value: torch.Tensor, is_seen: bool) -> None:
     if is_copy_of_array(target):
         message = "The function writes to a NumPy array that is read-only, or that torch cannot share."
         raise UnsupportedError(located(message, advice="Pass array.copy()."))

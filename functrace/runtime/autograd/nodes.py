@@ -72,7 +72,7 @@ class _Call:
             return _Pass(self)
         task = torch_internals.backward_pass_id()
         known = self.passes.get(task)
-        current = known and known()
+        current = known() if known else None
         if current is None:
             current, passes = _Pass(self), self.passes
             passes[task] = weakref.ref(current, lambda _: passes.pop(task))
@@ -102,7 +102,7 @@ class _Call:
         self.observed.update(results)
         # A second derivative must pass the hook too, even once the caller has dropped the tensor.
         for stage, reference in zip(self.plan.stages, self.nodes, strict=True):
-            node = reference()
+            node: Any = reference()
             for index in stage.reads.keys() & results if node is not None else ():
                 if (tensor := self.result(index)) is not None:
                     with torch.enable_grad():
@@ -288,7 +288,7 @@ def apply_with_grad_fn(
     call = _Call(plan, count)
     forward = _Forward(savable, call.keep_spare(savable))
     outputs: list[torch.Tensor] = []
-    tokens = []
+    tokens: list[torch.Tensor] = []
     for number, stage in enumerate(plan.stages):
         inputs = [operands[position] for position in stage.operands]
         if number:

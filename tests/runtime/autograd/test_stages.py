@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.autograd import grad
 from torch.autograd.graph import get_gradient_edge
+from torch.utils.checkpoint import checkpoint
 
 import functrace as ft
 from tests.support.eager import assert_same
@@ -286,3 +287,76 @@ def test_a_returned_value_keeps_the_budget():
         loss, _ = ft.jit(ft.remat(loss_and_logits, budget=5 * x.nbytes))(x)
     assert {t.data_ptr() for t in saved if t.nbytes >= x.nbytes} == {x.data_ptr()}
     assert_same(grad(loss, ws), grad(loss_and_logits(x)[0], ws))
+
+
+@pytest.mark.parametrize("wrap", [ft.jit, ft.remat, ft.vmap])
+def test_a_result_depends_on_the_argument_that_the_function_wrote(wrap):
+    def f(x, total, w):
+        total += x.relu_().sum(-1, keepdim=True)
+        return (x * w).sin().sum(-1), total * 2
+
+    def run(wrap):
+        start, w = leaves((2, 3), (2, 3))
+        x, total = start * 1, torch.zeros(2, 1, dtype=torch.float64)
+        y, doubled = wrap(f)(x, total, w)
+        return x, grad(y.sum() + x.sum() + doubled.sum(), [x, total, start, w])
+
+    assert_use_matches_eager(run, wrap)
+
+
+def test_a_result_of_a_subclass_retains_its_gradient():
+    class Image(torch.Tensor):
+        pass
+
+    def run(wrap):
+        x, w = leaves((3,), (3,))
+        y, second, _ = wrap(chain)(x.as_subclass(Image), w)
+        second.retain_grad()
+        y.backward()
+        return type(second).__name__, second.grad.as_subclass(torch.Tensor)
+
+    assert_use_matches_eager(run)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_stages_inside_a_checkpoint(use_reentrant):
+    def run(wrap):
+        x, w = leaves((3,), (3,))
+        y, second, _ = checkpoint(wrap(chain), x * 1, w, use_reentrant=use_reentrant)
+        second.register_hook(lambda g: g * 2)
+        (y + second.sum()).backward()
+        return x.grad, w.grad
+
+    assert_use_matches_eager(run)
+
+
+def test_a_second_derivative_in_pieces_has_the_forward_pass_s_draws(backend):
+    def f(x):
+        h = nn.functional.dropout(x.sin())
+        return nn.functional.dropout(h.exp()).square().sum(), h
+
+    def run(wrap):
+        (x,) = leaves((20,))
+        y, h = wrap(f)(x)
+        slopes = grad(y, [x, h], create_graph=True)
+        return slopes, grad((slopes[0] * slopes[1]).sum(), [x, h]), torch.rand(2)
+
+    assert_use_matches_eager(run)
+
+
+def test_the_results_of_a_loop(backend):
+    def f(scan, start, xs):
+        h = start.sin()
+        last, ys = scan(lambda c, x: ((c * x).tanh(), c * c), h, xs)
+        return last.sum() * ys.sum(), last, h
+
+    def loop(step, carry, xs):
+        ys = []
+        for x in xs:
+            carry, y = step(carry, x)
+            ys.append(y)
+        return carry, torch.stack(ys)
+
+    start, xs = leaves((3,), (4, 3))
+    ours, theirs = ft.jit(lambda *args: f(ft.scan, *args))(start, xs), f(loop, start, xs)
+    assert_same(*[grad(y, [last, h, start, xs]) for y, last, h in (ours, theirs)])
