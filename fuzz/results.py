@@ -1,11 +1,14 @@
 """The `results` property: what autograd and in-place operators do with the results of `jit(f)`."""
 
+import functools
+import re
+
 import optree
 import torch
 
 from functrace.testing.comparison import copied
 from fuzz.properties import Values
-from fuzz.rounding import Mismatch, Spread, compare
+from fuzz.rounding import Mismatch, Outcome, Spread, compare
 from fuzz.scope import Rules, Scope, Tape
 from fuzz.statements import write_statements
 
@@ -29,6 +32,10 @@ _USES = [
     *["{v}.mul_(2)", "{r}.add_(1)", "{r}.tanh_()", "{r}[..., :1] = 0", "{v}.add_({r}.sum())"],
     "with torch.no_grad(): {v}.add_(1)",
 ]
+# A pass that can be differentiated starts again from the arguments, so it says so if one has been written.
+_RESTART_REFUSED = "A backward pass with create_graph=True needs an input"
+_WRITE_THEN_RESTART = r"(?s)def use.*((mul|add|tanh)_\(|\] = 0).*create_graph"
+_FREED = "Trying to backward through the graph a second time"
 
 
 def _function(tape, arguments, steps):
@@ -51,21 +58,26 @@ def _use(tape, number, parameters, results):
     return template.format(**fields, some=some, n=number).splitlines()
 
 
-def _hook(x, hook):
-    # torch 2.13 crashes in `register_hook` of a view whose `grad_fn` is out of date, and asking for it renews it.
-    _ = x.grad_fn
-    x.register_hook(hook)
-
-
 def _observations(source, f, arguments):
-    """What the program's `use` yields, as it was at the time."""
-    names = {"torch": torch, "grad": torch.autograd.grad, "hook": _hook}
+    """What the program's `use` yields, as it was at the time. With no `f`, it is the program's own."""
+    hooked_views = []
+
+    def hook(x, function):
+        # torch 2.13 crashes in `register_hook` of a view whose `grad_fn` is out of date, and this renews it.
+        _ = x.grad_fn
+        x.register_hook(function)
+        hooked_views.extend([(x, x._version)] * x._is_view())
+
+    names = {"torch": torch, "grad": torch.autograd.grad, "hook": hook}
     exec(compile(source, "<program>", "exec"), names)
 
     def frozen(x):
         return x.detach().clone() if isinstance(x, torch.Tensor) else x
 
-    return [optree.tree_map(frozen, x) for x in names["use"](f or names["f"], *map(copied, arguments))]
+    seen = [optree.tree_map(frozen, x) for x in names["use"](f or names["f"], *map(copied, arguments))]
+    if f is None and any(x._version != version for x, version in hooked_views):
+        raise RuntimeError("eager forgets the hooks of a view that is written")
+    return seen
 
 
 def write_program(tape, arguments, steps, uses):
@@ -104,8 +116,37 @@ class Results(Values):
         tensors = [x for x in optree.tree_leaves(observed) if isinstance(x, torch.Tensor)]
         return tensors, optree.tree_map(lambda x: "tensor" if isinstance(x, torch.Tensor) else x, observed)
 
+    def passes_freed_node(self):
+        """Whether eager runs a node of `f` again after it was freed, which works if that node saved nothing."""
+        freed, again = set(), []
+
+        def note(node, _):
+            again.append(node in freed)
+            if not torch._C._autograd._get_current_graph_task_keep_graph():
+                freed.add(node)
+
+        def watched(*arguments):
+            results = self.plain(*arguments)
+            seen, pending = {None, *(x.grad_fn for x in arguments)}, [x.grad_fn for x in results]
+            while pending:
+                if (node := pending.pop()) not in seen and not hasattr(node, "variable"):
+                    seen.add(node)
+                    node.register_prehook(functools.partial(note, node))
+                    pending += (parent for parent, _ in node.next_functions)
+            return results
+
+        self.observe(watched)
+        return any(again)
+
     def outcome(self):
-        actual, outline = self.observe(self.jitted(self.traced))
+        try:
+            actual, outline = self.observe(self.jitted(self.traced))
+        except RuntimeError as error:
+            if _RESTART_REFUSED in str(error) and re.search(_WRITE_THEN_RESTART, self.trial.source):
+                return Outcome("refuses create_graph=True after a write to an argument")
+            if _FREED in str(error) and self.passes_freed_node():
+                return Outcome("refuses to pass an operator again after its graph is freed")
+            raise
         expected, expected_outline = self.observe(self.plain)
         if outline != expected_outline:
             raise Mismatch(f"the uses give\n{outline}, not\n{expected_outline}")

@@ -88,14 +88,21 @@ class Views:
 
     @staticmethod
     def choose(trace: Trace, leaves: list[Any], tracked: set[Alias]) -> dict[int, Alias]:
-        """Those of the distinct `leaves` that must share memory, by position. The `tracked` require grad."""
+        """Those of the distinct `leaves` that must share memory, also among their own elements, by position.
+
+        The `tracked` require grad.
+        """
         tensors = {
             i: x for i, x in enumerate(leaves) if type(x) is Alias and can_share(trace, x, x in tracked)
         }
         chosen = {}
         for storage, group in _by_storage(tensors).items():
-            if storage.source is not None or (
-                len(group) > 1 and _overlap(storage.layout, list(group.values()))
+            aliases = list(group.values())
+            repeats = not all(_is_distinct(alias.layout) for alias in aliases)
+            if (
+                storage.source is not None
+                or repeats
+                or (len(group) > 1 and _overlap(storage.layout, aliases))
             ):
                 chosen.update(group)
         return chosen
@@ -132,7 +139,12 @@ class Views:
                     leaves[position], is_base_free = Shared(base), False
                     continue
                 path = tuple(map(id, alias.steps))
-                depth = next(n for n in range(len(path), -1, -1) if path[:n] in known)
+                depth = next(
+                    n
+                    for n in range(len(path), -1, -1)
+                    if path[:n] in known
+                    and (not n or _is_distinct(known[path[:n]][1]) or not _has(Select, alias.steps[n:]))
+                )
                 parent, layout = known[path[:depth]]
                 view = _View(parent, _takes(layout, alias.steps[depth:], alias.layout, output))
                 number = len(self._tensors)
@@ -142,7 +154,7 @@ class Views:
                 if alias in tracked and not alias.leaf and is_settled and alias.value in differentiated:
                     index = output(alias.value, alias.layout)
                     view, self.stand_ins[index] = view._replace(output=index), number
-                if not storage.written and not alias.leaf and _is_distinct(alias.layout):
+                if not storage.written and not alias.leaf:
                     known.setdefault(path, (number, alias.layout))
                 self._tensors.append(view)
                 leaves[position] = Shared(number)

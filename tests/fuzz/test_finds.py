@@ -81,3 +81,29 @@ def test_a_result_that_saves_nothing_can_be_differentiated_twice(backend):
     assert_same(torch.autograd.grad(total, x, create_graph=True)[0], -torch.ones(3))
     with pytest.raises(RuntimeError, match="second time"):
         curve.sum().backward()
+
+
+@pytest.mark.parametrize("subscript", [..., (slice(None), slice(None))])
+def test_a_subscript_that_takes_everything_is_not_the_argument_itself(subscript):
+    x = torch.ones(2, 2, requires_grad=True)
+    y = ft.jit(lambda x: x[subscript])(x)
+    assert y is not x and not y.is_leaf and y.data_ptr() == x.data_ptr()
+
+
+def test_an_expanded_result_repeats_its_elements(backend):
+    y = ft.jit(lambda x: x.exp()[:, None].expand(2, 3))(torch.zeros(2))
+    y[0, 0] = 5
+    assert y.tolist() == [[5, 5, 5], [1, 1, 1]]
+
+
+def test_the_gradient_of_an_expanded_result_includes_that_of_a_view_of_it(backend):
+    def f(x):
+        spread = x[:, None].expand(2, 3)
+        turned = spread.t()
+        return turned.sin().sum(), turned, spread
+
+    def gradient(f):
+        total, _, spread = f(torch.tensor([1.0, 2.0], requires_grad=True))
+        return torch.autograd.grad(total, spread)
+
+    assert_same(gradient(ft.jit(f)), gradient(f))

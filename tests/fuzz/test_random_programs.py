@@ -34,6 +34,12 @@ def test_random_programs_agree_with_eager(name, cuda_kernels):
     assert name != "torch" or all(checked[each] for each in SHARES)
 
 
+@pytest.mark.parametrize(("name", "count"), [("torch", 60), ("cpu", 8)])
+def test_random_uses_of_results_agree_with_eager(name, count):
+    outcomes = [outcome for _, outcome in passing(range(count), {"results": 1}, name)]
+    assert sum(outcome.elements > outcome.unjudged for outcome in outcomes) >= 0.9 * count
+
+
 def test_random_update_steps_donate_without_a_race():
     assert sum(outcome.is_threaded for _, outcome in passing(range(15), {"donation": 1}, "cpu")) >= 5
 

@@ -27,7 +27,8 @@ def view_op(*names: str) -> Any:
 
 @view_op("alias")
 def _alias(trace: Trace, x: Tensor) -> Tensor:
-    return trace.view(x, trace.alias(x).layout)
+    layout = trace.alias(x).layout
+    return trace.view(x, layout, Reshape(layout.shape))  # without a step it would be taken for `x` itself
 
 
 @view_op("detach")
