@@ -588,19 +588,12 @@ def is_checking_constraint() -> bool:
     return _has_caller(lambda code: code.co_filename == torch.distributions.constraints.__file__)
 
 
-# The attributes that torch's own code reads when any module is called.
-MODULE_STATE = frozenset(
-    {"training", "_parameters", "_buffers", "_modules"}
-    | {"_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"}
-)
+# Where a module keeps what its `__getattr__` gives.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
-def global_module_hooks() -> list[dict[int, Any]]:
-    return [
-        hooks
-        for name, hooks in vars(torch.nn.modules.module).items()
-        if name.startswith("_global_") and name.endswith("_hooks")
-    ]
+def is_dynamo_stance(value: object) -> bool:
+    return type(value).__name__ == "DynamoStance"
 
 
 # How torch.distributions validates its arguments.

@@ -18,6 +18,7 @@ from functrace.staging.attributes import of_same_class
 from functrace.staging.stage import stage
 from functrace.staging.staged import Staged
 from functrace.staging.write_back import Write
+from functrace.state.bodies import stage_stateless
 from functrace.tracing.aliasing.overlap import footprint
 from functrace.tracing.trace import Trace, is_scalar_operand
 from functrace.tracing.tracer import type_of, untracked
@@ -96,17 +97,26 @@ class Body(NamedTuple):
     read: list[torch.Tensor]
 
 
-def stage_body(name: str, types: Sequence[TensorType], reason: str, function: Callable[..., Any]) -> Body:
+def stage_body(
+    name: str,
+    types: Sequence[TensorType],
+    reason: str,
+    function: Callable[..., Any],
+    always_runs: bool = False,
+) -> Body:
     """Trace `function` of a stand-in for each of `types`. These, and its draws, have no single value."""
     read: list[torch.Tensor] = []
 
-    def body(trace: Trace) -> Any:
-        trace.unreadable_draws = reason
-        result = function(*[trace.placeholder(type, reason) for type in types])
-        read.extend(trace.sources[var] for var in trace.reader.values if var in trace.sources)
-        return result
+    def stage_once(recorded: Callable[..., Any]) -> Staged:
+        def body(trace: Trace) -> Any:
+            trace.unreadable_draws = reason
+            result = recorded(*[trace.placeholder(type, reason) for type in types])
+            read[:] = [trace.sources[var] for var in trace.reader.values if var in trace.sources]
+            return result
 
-    return Body(stage(name, body), read)
+        return stage(name, body)
+
+    return Body(stage_stateless(function, stage_once, always_runs), read)
 
 
 class Closure:

@@ -34,7 +34,11 @@ class _Refit(Exception):
 
 
 def _stage_step(
-    name: str, init: Any, rows: list[TensorType], step: Callable[[Any, list[Any]], tuple[Any, list[Any]]]
+    name: str,
+    init: Any,
+    rows: list[TensorType],
+    step: Callable[[Any, list[Any]], tuple[Any, list[Any]]],
+    always_runs: bool = False,
 ) -> tuple[Leaves, Body]:
     """Trace `step(carry, rows) -> (carry, rows)`. Returns the first carry, and the body on flat tensors."""
     carry, refits = Leaves.of(init), 0
@@ -49,7 +53,7 @@ def _stage_step(
 
     while True:
         try:
-            return carry, stage_body(name, carry.types + rows, _EACH_STEP, flat)
+            return carry, stage_body(name, carry.types + rows, _EACH_STEP, flat, always_runs)
         except _Refit as refit:
             carry, refits = Leaves.of(fitted(init, refit.args[0])), refits + 1
 
@@ -128,7 +132,9 @@ def call_scan(f: Function, init: Any, xs: Any, length: int | None, reverse: bool
         outputs = Leaves.of(result[1]).untracked()
         return result[0], outputs.tensors
 
-    carry, body = _stage_step(name_of(f), init, [x.with_shape(x.shape[1:]) for x in inputs.types], step)
+    carry, body = _stage_step(
+        name_of(f), init, [x.with_shape(x.shape[1:]) for x in inputs.types], step, steps > 0
+    )
     closure = Closure(body)
     closure.require_loopable(carry.tensors + inputs.tensors)
 

@@ -20,23 +20,20 @@ from functrace.tracing.subclasses import have_attributes
 class FastPath:
     """The last call's entry, reached with the least work if this call is of the same kind.
 
-    It serves only calls with nothing to do but run: no value guards, no writes, and no history to record.
+    It serves only calls with nothing to do but run: no value guards, no writes, and no grad_fn to make.
     """
 
     def __init__(
         self,
         staged: Staged,
-        references: StateGuards,
-        captured: list[torch.Tensor],
-        watched: list[torch.Tensor],
+        guards: StateGuards,
         tree: pytrees.Tree,
         leaves: list[Any],
         static: Any,
         operands: list[torch.Tensor],
         backend: str,
     ) -> None:
-        self._staged, self._references = staged, references
-        self._captured, self._watched = captured, watched
+        self._staged, self._guards, self._captured = staged, guards, guards.captured()
         self._tree, self._backend, self._ambient = tree, backend, ambient_state()
         others = {
             i: leaf for i, leaf in enumerate(leaves) if i in static or not isinstance(leaf, torch.Tensor)
@@ -44,7 +41,7 @@ class FastPath:
         self._floats = [i for i, leaf in others.items() if i not in static and is_float(leaf)]
         self._statics = [(i, static_key(leaf)) for i, leaf in others.items() if i not in self._floats]
         self._operands = [i for i in range(len(leaves)) if i not in others or i in self._floats]
-        self._tensors_match = torch_internals.tensor_guard([*operands[: len(self._operands)], *watched])
+        self._tensors_match = torch_internals.tensor_guard(operands[: len(self._operands)])
         self._run = executable_for(staged.program, operands, backend, staged.strides)
         self._returns_tensors = (
             all(type(leaf) is Computed and leaf.is_tensor for leaf in staged.result_leaves)
@@ -77,9 +74,9 @@ class FastPath:
                 return NotImplemented
             leaves = [float_operand(leaves[i]) if i in self._floats else leaves[i] for i in self._operands]
         if (
-            not self._tensors_match(*leaves, *self._watched)
+            not self._tensors_match(*leaves)
             or have_attributes(leaves)
-            or not self._references.unchanged()
+            or not self._guards.hold()
             or torch_internals.inside_dual_level()
         ):
             return NotImplemented

@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-import inspect
+import contextlib
+import dataclasses
 from collections.abc import Collection, Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from functrace import backends, torch_internals
 from functrace.backends import progress
 from functrace.jitting.cache import Cache, CacheEntry
+from functrace.jitting.checking import Snapshot, is_checking_guards, missed_change
 from functrace.jitting.fast_path import FastPath
-from functrace.jitting.guards import StateGuards
 from functrace.jitting.keys import Key, ambient_state, float_operand, is_float, metadata, static_key
-from functrace.jitting.retracing import Cause, Retracing
+from functrace.jitting.parameters import Parameters
+from functrace.jitting.recorded_call import RecordedCall
+from functrace.jitting.retracing import Retracing
 from functrace.staging import pytrees
 from functrace.staging.attributes import with_attributes
-from functrace.staging.mutation import apply_edits, call_noting_edits
+from functrace.staging.mutation import apply_edits
 from functrace.staging.stage import lift, stage
-from functrace.staging.staged import Staged
 from functrace.staging.tracebacks import hide_library_frames
 from functrace.staging.wrappers import Function, Wrapper, name_of
+from functrace.state.changes import Cause
+from functrace.state.comparison import same_traces
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.subclasses import have_attributes
 from functrace.tracing.trace import Trace, state
 
-_STORES = Cause("a tensor that it stores", "Return the new value, or update a tensor in place.")
+_ESCAPES = Cause("a tensor that it stores", "Return the new value, or update a tensor in place.")
 
 
 def _key(
@@ -49,22 +53,6 @@ def _key(
     return tuple(key), arguments
 
 
-def _settled(before: StateGuards, roots: list[Any], others: list[CacheEntry]) -> StateGuards | Cause:
-    """The guards for a trace that has just ended, or why it is good for this call alone."""
-    if source := before.consumed():
-        return Cause(f"{source}, which it draws from", "Draw outside it, or with torch.")
-    if before.unchanged():
-        return before
-    after, change = StateGuards(roots), before.changed_state()
-    if change or after.holds_tracers:
-        subject = change or next(before.changes(), "a traced tensor")
-        return Cause(f"{subject}, which it assigns", "Return the new value, or update a tensor in place.")
-    for entry in others:
-        if entry.references.changed_state() is None:
-            entry.references.accept_changes()  # such as a line appended to a log
-    return after
-
-
 class Jitted(Wrapper):
     """A function whose traces are cached. See `jit`."""
 
@@ -79,10 +67,11 @@ class Jitted(Wrapper):
     ) -> None:
         super().__init__(f, transform)
         self.backend = backend
-        self._static = _Parameters.of(f, static_argnums, static_argnames)
-        self._donated = _Parameters.of(f, donate_argnums, ())
+        self._static = Parameters.of(f, static_argnums, static_argnames, "static")
+        self._donated = Parameters.of(f, donate_argnums, (), "donate")
         self._cache = Cache(f)
         self._retracing = Retracing(f)
+        self._checks_guards = is_checking_guards()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (
@@ -102,23 +91,14 @@ class Jitted(Wrapper):
             leaves, tree = with_attributes(leaves, tree)
             static = self._static.leaves_in(tree)
             key, arguments = _key(tree, leaves, static, backend)
-            entry, operands = cache.find(key, arguments) or self._trace(key, leaves, static, arguments)
+            found = cache.find(key, arguments)
+            if found and self._checks_guards:
+                found = self._checked(*found, key, leaves, static, arguments)
+            entry, operands = found or self._trace(key, leaves, static, arguments)
             result = entry.run(operands, backend)
-            if (
-                entry.is_kept
-                and not (entry.fast_path or entry.donated)
-                and FastPath.suits(entry.staged, operands)
-            ):
+            if entry.may_skip_lookup and not entry.fast_path and FastPath.suits(entry.staged, operands):
                 entry.fast_path = FastPath(
-                    entry.staged,
-                    entry.references,
-                    entry.captured,
-                    entry.watched,
-                    tree,
-                    leaves,
-                    static,
-                    operands,
-                    backend,
+                    entry.staged, entry.guards, tree, leaves, static, operands, backend
                 )
             cache.fast_path = entry.fast_path
             return apply_edits(result, args, kwargs)
@@ -129,76 +109,64 @@ class Jitted(Wrapper):
     def _trace(
         self, key: Key, leaves: list[Any], static: Collection[int], arguments: list[torch.Tensor]
     ) -> tuple[CacheEntry, list[torch.Tensor]]:
-        tree, others = key[0], self._cache.drop_stale()
         causes = [] if self._retracing.has_warned else self._cache.causes(key)
-        roots = [self.__wrapped__, *(leaf for leaf in leaves if not isinstance(leaf, torch.Tensor))]
-        before = StateGuards(roots)
-        with progress.tracing(self.__name__):
-            staged = self._stage(leaves, tree, static, arguments)
-        outcome = _STORES if staged.escaped else _settled(before, roots, others)
+        self._cache.drop_replaced()
+        entry, operands, doubt = self._new_entry(key[0], leaves, static, arguments)
+        if doubt is None:
+            entry.may_skip_lookup = not (entry.donated or entry.stores or self._checks_guards)
+            self._cache.add(key, entry)
+        self._retracing.record([doubt] if doubt else causes)
+        return entry, operands
+
+    def _checked(
+        self,
+        cached: CacheEntry,
+        operands: list[torch.Tensor],
+        key: Key,
+        leaves: list[Any],
+        static: Collection[int],
+        arguments: list[torch.Tensor],
+    ) -> tuple[CacheEntry, list[torch.Tensor]]:
+        """A new trace, which must agree with the one that the guards have let through."""
+        assert cached.snapshot is not None
+        cached.undo_reads()
+        suspects = cached.snapshot.changed()
+        fresh, fresh_operands, _ = self._new_entry(key[0], leaves, static, arguments)
+        pairs = (cached, operands), (fresh, fresh_operands)
+        traces = [dataclasses.replace(x.staged, captured=given[len(arguments) :]) for x, given in pairs]
+        if not same_traces(*traces):
+            raise missed_change(self.__name__, traces[0], traces[1], suspects)
+        return fresh, fresh_operands
+
+    def _new_entry(
+        self, tree: pytrees.Tree, leaves: list[Any], static: Collection[int], arguments: list[torch.Tensor]
+    ) -> tuple[CacheEntry, list[torch.Tensor], Cause | None]:
+        """Also returns its operands, and why it is good for this call alone, if it is."""
         given = [
             i
             for i, x in enumerate(leaves)
             if i not in static and (isinstance(x, torch.Tensor) or is_float(x))
         ]
-        donated = () if staged.escaped or have_attributes(arguments) else self._donated.leaves_in(tree)
-        references = before if isinstance(outcome, Cause) else outcome
-        entry = CacheEntry(staged, arguments, references, [n for n, i in enumerate(given) if i in donated])
-        if isinstance(outcome, Cause):
-            causes = [outcome]
-        else:
-            self._cache.add(key, entry)
-        self._retracing.record(causes)
-        return entry, arguments + staged.captured
-
-    def _stage(
-        self, leaves: list[Any], tree: pytrees.Tree, static: Collection[int], arguments: list[torch.Tensor]
-    ) -> Staged:
-        tensors = iter(arguments)
+        tensors = dict(zip(given, arguments, strict=True))
+        call = RecordedCall(self.__wrapped__, [x for i, x in enumerate(leaves) if i not in tensors])
 
         def stand_in(trace: Trace, position: int, leaf: Any) -> Any:
             if position in static:
                 return leaf
             if is_float(leaf):
                 trace.has_floats = True
-                return FloatTracer(trace.argument(next(tensors)))
-            return lift(trace, next(tensors) if isinstance(leaf, torch.Tensor) else leaf)
+                return FloatTracer(trace.argument(tensors[position]))
+            return lift(trace, leaf)
 
         def body(trace: Trace) -> Any:
-            args, kwargs = tree.unflatten([stand_in(trace, *item) for item in enumerate(leaves)])
-            return call_noting_edits(self.__wrapped__, args, kwargs)
+            return call.run(*tree.unflatten([stand_in(trace, *item) for item in enumerate(leaves)]))
 
-        return stage(name_of(self.__wrapped__), body, pass_operands=True, runs=True)
-
-
-class _Parameters(NamedTuple):
-    """Some of a function's parameters. One that was named either way counts however it is passed."""
-
-    positions: set[int]
-    names: set[str]
-
-    @staticmethod
-    def of(f: Function, argnums: Iterable[int], argnames: Iterable[str]) -> _Parameters:
-        positions, names = set(argnums), set(argnames)
-        try:
-            parameters = list(inspect.signature(f).parameters.values()) if positions or names else []
-        except (TypeError, ValueError):
-            parameters = []
-        for position, parameter in enumerate(parameters):
-            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and (
-                position in positions or parameter.name in names
-            ):
-                positions.add(position)
-                names.add(parameter.name)
-        return _Parameters(positions, names)
-
-    def leaves_in(self, tree: pytrees.Tree) -> Collection[int]:
-        """The positions of their leaves among those of `tree`, the structure of (args, kwargs)."""
-        if not self.positions and not self.names:
-            return ()
-        args, kwargs = tree.children()
-        flags = [not self.positions.isdisjoint((i, i - args.num_children)) for i in range(args.num_children)]
-        flags += [name in self.names for name in kwargs.entries()]
-        subtrees = zip(flags, args.children() + kwargs.children(), strict=True)
-        per_leaf = [flag for flag, subtree in subtrees for _ in range(subtree.num_leaves)]
-        return {position for position, flag in enumerate(per_leaf) if flag}
+        with contextlib.closing(call.recording), progress.tracing(self.__name__):
+            staged = stage(name_of(self.__wrapped__), body, pass_operands=True, runs=True)
+            operands, reach, changes = arguments + staged.captured, call.recording.reach, call.changes
+            doubt = changes.doubt or (_ESCAPES if staged.escaped else None)
+            offered = () if staged.escaped or have_attributes(arguments) else self._donated.leaves_in(tree)
+            donated = [index for index, position in enumerate(given) if position in offered]
+            snapshot = Snapshot(reach) if self._checks_guards and not doubt else None
+            entry = CacheEntry(staged, arguments, reach, changes, donated, snapshot)
+        return entry, operands, doubt

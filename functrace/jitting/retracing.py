@@ -7,7 +7,7 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,13 +15,9 @@ from functrace.ir.origin import user_location
 from functrace.jitting.keys import METADATA, Key
 from functrace.staging.pytrees import Tree
 from functrace.staging.wrappers import Function, name_of
+from functrace.state.changes import Cause
 
 _PATIENCE = 8  # traces for one cause
-
-
-class Cause(NamedTuple):
-    subject: str
-    advice: str
 
 
 def _path(f: Function, accessor: Any) -> str:

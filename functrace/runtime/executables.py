@@ -15,6 +15,7 @@ from functrace.backends.nans import run_watching_nans
 from functrace.ir import Program
 from functrace.ir.builder import collector_paused
 from functrace.ir.strides import Strides
+from functrace.tracing.monitoring import unobserved
 
 # A setting for each `nans` that is open. They hold for every thread, since autograd has threads of its own.
 _nan_settings: list[bool] = []
@@ -22,6 +23,7 @@ _CACHE_SIZE = 256
 
 
 @functools.lru_cache(maxsize=_CACHE_SIZE)
+@unobserved
 def derived(transform: Callable[..., Any], program: Program, *settings: Any) -> Any:
     """`transform(program, *settings)`, computed once for all programs of one structure."""
     with collector_paused():

@@ -6,7 +6,7 @@ import copy
 import gc
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,7 +18,6 @@ from functrace.tracing.tracer import Tracer
 
 _NOT_ENTERED = (torch.Tensor, type, types.ModuleType, types.FrameType, types.CodeType)
 _ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device})
-_ABSENT = object()
 
 
 def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
@@ -34,8 +33,6 @@ def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
         if kind is types.FunctionType:
             stack += (value.__closure__, value.__defaults__)
         elif not issubclass(kind, _NOT_ENTERED):
-            if kind.__dictoffset__:
-                stack.append(object.__getattribute__(value, "__dict__"))  # Python makes it on demand
             stack += gc.get_referents(value)
 
 
@@ -95,50 +92,3 @@ def _flatten_object(value: Any, enclosing: tuple[int, ...]) -> tuple[list[Any], 
 def require_no_hidden_tracers(leaves: Iterable[Any], transform: str) -> None:
     for leaf in filter(_hides_tracers, leaves):
         raise _refusal(leaf, f"which {transform} cannot look into")
-
-
-class Place:
-    """A key of a dict, which may be an object's attributes, or with `slice(None)` all of a list."""
-
-    def __init__(self, container: Any, key: Any) -> None:
-        self.container, self.key = container, key
-
-
-class Store(NamedTuple):
-    place: Place
-    value: Any
-
-    def apply(self) -> None:
-        if self.value is _ABSENT:
-            del self.place.container[self.place.key]
-        else:
-            self.place.container[self.place.key] = self.value
-
-
-class Snapshot:
-    """The attributes, dicts and lists that some objects hold, before a traced function has changed them."""
-
-    def __init__(self, roots: Iterable[Any]) -> None:
-        found = list(_reachable(roots))
-        self._known = {id(value): value for value in found}
-        self._dicts = [(x, dict(dict.items(x))) for x in found if issubclass(type(x), dict)]
-        self._lists = [(x, list(x)) for x in found if type(x) is list]
-
-    def take_back_tracers(self) -> list[Store]:
-        """Undo each assignment that has put tracers into the objects, and return those assignments."""
-        stores, undo = [], []
-        for container, before in self._dicts:
-            for key, value in dict.items(container):
-                if self._is_new(value):
-                    stores.append(Store(Place(container, key), value))
-                    undo.append(Store(stores[-1].place, before.get(key, _ABSENT)))
-        for items, earlier in self._lists:
-            if any(map(self._is_new, items)):
-                stores.append(Store(Place(items, slice(None)), list(items)))
-                undo.append(Store(stores[-1].place, earlier))
-        for store in undo:
-            store.apply()
-        return stores
-
-    def _is_new(self, value: Any) -> bool:
-        return type(value) not in _ATOMS and id(value) not in self._known and holds_tracers(value)

@@ -41,6 +41,7 @@ from functrace.tracing import limits
 from functrace.tracing.aliasing.overlap import Overlaps
 from functrace.tracing.aliasing.steps import Detach, Step, steps_for_writing
 from functrace.tracing.interrupts import Interrupts
+from functrace.tracing.monitoring import unobserved
 from functrace.tracing.opaque.protocol import Formulas
 from functrace.tracing.reads import Reader
 from functrace.tracing.subclasses import Attributes, reaches_results, real_dict
@@ -400,6 +401,7 @@ class Trace:
 
     # Programs
 
+    @unobserved
     def inline(
         self,
         program: Program,

@@ -12,6 +12,7 @@ from functrace import torch_internals
 from functrace.ir import Atom, Builder, Program, TensorType, Var, building, replay
 from functrace.ir.strides import Strides
 from functrace.tracing.lowerings import Lowering, find_lowering
+from functrace.tracing.monitoring import unobserved
 from functrace.tracing.trace import current_trace
 from functrace.tracing.tracer import Layout, Tracer
 
@@ -64,6 +65,7 @@ def _recipe(
     return _Recipe(Program(inputs, steps, [result]), lowering.layout(result.shape, layouts))
 
 
+@unobserved
 def lower_directly(function: Any, args: Sequence[Any]) -> Any:
     """The call's result, or NotImplemented if it must take the usual route, as every faulty call must."""
     lowering, count = DIRECT[function]

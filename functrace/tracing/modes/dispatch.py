@@ -24,6 +24,7 @@ from functrace.tracing.floats import concrete
 from functrace.tracing.lowerings import Lowering, Strided, find_lowering
 from functrace.tracing.lowerings.registry import like_operands
 from functrace.tracing.modes.definitions import DEFINITIONS
+from functrace.tracing.monitoring import unobserved
 from functrace.tracing.opaque.emit import emit_opaque
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Layout, type_of
@@ -77,7 +78,7 @@ def _handler(op: Op) -> Handler:
         result = attempt(trace, args, kwargs)
         return fallback(trace, args, kwargs) if result is NotImplemented else result
 
-    return handle
+    return unobserved(handle)
 
 
 def _functional_name(name: str) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -100,3 +101,11 @@ class Patches:
             self._users -= 1
             if not self._users:
                 self._undo.close()
+
+
+def is_patch(value: Any) -> bool:
+    """Whether `value` stands in for something of torch's, and only while some thread is tracing."""
+    function = value.__func__ if type(value) is classmethod else value
+    is_closure = type(function) is types.FunctionType and function.__closure__ is not None
+    is_ours = is_closure and function.__code__.co_filename in (__file__, torch_internals.__file__)
+    return is_ours or torch_internals.is_dynamo_stance(value)

@@ -10,7 +10,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -19,6 +19,7 @@ from torch import Tensor
 from functrace import primitives as p
 from functrace import torch_internals
 from functrace.ir import Atom, Literal, Program, TensorType, build_program, inline
+from functrace.tracing import monitoring
 from functrace.tracing.modes.dispatch import MODE
 from functrace.tracing.opaque.calls import strided_type
 from functrace.tracing.opaque.emit import deliver
@@ -38,10 +39,12 @@ def _memoized_apart(function: Callable[..., T]) -> functools._lru_cache_wrapper[
     def apart(*args: Any) -> T:
         results: list[T] = []
         errors: list[BaseException] = []
+        listeners = monitoring.listeners()
 
         def work() -> None:
             try:
-                results.append(function(*args))
+                with monitoring.listening(*listeners) if listeners else nullcontext():
+                    results.append(function(*args))
             except BaseException as error:
                 errors.append(error)
 

@@ -1,0 +1,55 @@
+"""FUNCTRACE_CHECK_GUARDS=1: each call that could reuse a trace is traced again, and the two are compared."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import os
+from typing import Any
+
+from functrace.errors import FunctraceError
+from functrace.ir.origin import located
+from functrace.staging.staged import Staged
+from functrace.state.places import ATOMS, Contents, Place
+from functrace.state.reach import Reach
+
+_MOST_NAMES = 5
+
+
+def is_checking_guards() -> bool:
+    return os.environ.get("FUNCTRACE_CHECK_GUARDS", "") not in ("", "0")
+
+
+def _fingerprint(place: Place, value: Any) -> list[Any]:
+    items = value if type(place) is Contents or type(value) is tuple else [value]
+    return [repr(item) if type(item) in ATOMS else id(item) for item in items]
+
+
+class Snapshot:
+    """All the state near a function, whether or not its code names it. It keeps none of the values alive."""
+
+    def __init__(self, near: Reach) -> None:
+        reach = Reach()
+        reach.read_everything()
+        for value, label in list(near.known.values()):
+            reach.add(value, label)
+        reach.settle()
+        places = {**reach.places, **{key: copy.copy(x) for key, x in near.places.items()}}
+        self._places = [(place, _fingerprint(place, place.read())) for place in places.values()]
+        for place in places.values():
+            place.value = None
+        reach.close()
+
+    def changed(self) -> list[str]:
+        return [place.label for place, then in self._places if _fingerprint(place, place.read()) != then]
+
+
+def missed_change(name: str, cached: Staged, fresh: Staged, suspects: list[str]) -> FunctraceError:
+    found = (
+        " or ".join(list(dict.fromkeys(suspects))[:_MOST_NAMES])
+        or "something outside Python, such as a clock, a file or an extension module"
+    )
+    texts = [repr(staged.program).splitlines() for staged in (cached, fresh)]
+    lines = [line for line in difflib.unified_diff(*texts, n=0) if line[:2] in ("- ", "+ ")]
+    message = f"jit would have reused a stale trace of `{name}`. Its guards missed a change to {found}."
+    return FunctraceError(located(message, advice="\n".join(lines[:_MOST_NAMES])))

@@ -1,0 +1,32 @@
+"""The call of a jitted function's own code, with a record of the Python state that it touches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from functrace.staging.mutation import call_noting_edits
+from functrace.staging.wrappers import Function
+from functrace.state.changes import Changes
+from functrace.state.recording import Recording
+
+
+class RecordedCall:
+    changes: Changes
+
+    def __init__(self, f: Function, static_leaves: Sequence[Any]) -> None:
+        self._function = f
+        self.recording = Recording([f, *static_leaves])
+
+    def run(self, args: Any, kwargs: Any) -> Any:
+        """The result, or if there are `changes.stores`, a pair of that and their values."""
+        try:
+            with self.recording.running():
+                result = call_noting_edits(self._function, args, kwargs)
+        except BaseException:
+            Changes(self.recording).take_back()  # a call that raises stores nothing
+            raise
+        changes = self.changes = Changes(self.recording)
+        if changes.doubt:  # the tensors that it has stored become real where they are
+            changes.stores.clear()
+        return (result, changes.take_back()) if changes.stores else result

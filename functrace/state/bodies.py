@@ -1,0 +1,100 @@
+"""The body of a loop, and a branch, are traced once however often they run. So they cannot carry Python state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from functrace.errors import LeakedTracerError, UnsupportedError
+from functrace.ir import Program
+from functrace.ir.origin import located
+from functrace.ir.program import dependents
+from functrace.staging.objects import holds_tracers
+from functrace.staging.staged import Staged
+from functrace.state.changes import Changes
+from functrace.state.comparison import same_traces
+from functrace.state.places import MISSING, Contents, Place
+from functrace.state.recording import Recording
+
+T = TypeVar("T")
+_ADVICE = "Keep it in the carry or the result, or in a tensor that you update in place."
+
+
+class _Outcome(NamedTuple):
+    """The names of what one trace changed."""
+
+    read: list[str]  # things that it also reads
+    unsettled: list[str]  # those of them that are not just another tensor in the place of one
+    lasting: list[str]  # all but the caches that it filled
+    stores_tensors: bool
+
+
+def _is_fill(place: Place) -> bool:
+    if type(place) is Contents:
+        return len(place.read()) > len(place.value)
+    return place.value is MISSING or place.value is None
+
+
+def _outcome(changes: Changes) -> _Outcome:
+    if changes.drawn:
+        message = f"A loop's body or a branch is traced once, so it cannot use {changes.drawn.subject}."
+        raise UnsupportedError(located(message, advice="Draw with torch, or before the call."))
+    places = changes.overwritten + changes.rebound
+    traced = [place for place in places if holds_tracers(place.read())]
+    replaced = [place for place in traced if not _is_fill(place) and type(place) is not Contents]
+    return _Outcome(
+        [place.label for place in places] + changes.filled,
+        [place.label for place in places if place not in replaced],
+        [place.label for place in places if not _is_fill(place)] + [store.label for store in changes.stores],
+        bool(traced or changes.filled),
+    )
+
+
+def _work_of_a_step(program: Program, count: int) -> list[Any]:
+    """The equations that depend on the first `count` inputs."""
+    varying = dependents(program.equations, program.inputs[:count])
+    steps = [e for e in program.equations if not varying.isdisjoint(e.outputs)]
+    return [(e.primitive, [x.type for x in e.outputs]) for e in steps]
+
+
+def stage_stateless(
+    function: Callable[..., T], stage: Callable[[Callable[..., T]], Staged], always_runs: bool
+) -> Staged:
+    """`stage(function)`, unless the function changes state in a way that one trace cannot stand for.
+
+    One that changes what it reads may only be filling a cache. A second trace then finds nothing left to change.
+    """
+    outcomes: list[_Outcome] = []
+
+    def recorded(*args: Any) -> T:
+        recording = Recording([function])
+        try:
+            with recording.running():
+                result = function(*args)
+            outcomes.append(_outcome(Changes(recording)))
+        finally:
+            recording.close()
+        return result
+
+    def refusal(label: str) -> UnsupportedError:
+        message = f"A loop's body or a branch is traced once, so it cannot assign to {label}."
+        return UnsupportedError(located(message, advice=_ADVICE))
+
+    first = stage(recorded)
+    changed = outcomes[0]
+    if changed.lasting and not always_runs:
+        raise refusal(changed.lasting[0])
+    if not changed.read:
+        return first
+    try:
+        second = stage(recorded)
+    except LeakedTracerError:
+        raise refusal(changed.read[0]) from None
+    count = len(first.program.inputs) - len(first.captured)
+    is_cache = changed.stores_tensors and not outcomes[1].read
+    if outcomes[1].unsettled or not (
+        same_traces(first, second)
+        or (is_cache and _work_of_a_step(first.program, count) == _work_of_a_step(second.program, count))
+    ):
+        raise refusal((outcomes[1].unsettled or changed.read)[0])
+    return second
