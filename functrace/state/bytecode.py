@@ -41,7 +41,7 @@ ANY: Any = object()
 
 
 class Step(NamedTuple):
-    """`kind` is "attribute", "item", "get", "len" or "all" (attributes). An item's key may be a local `Variable`, or ANY."""
+    """`kind` is "attribute", "all" of those, "item", "get" or "len". A key may be a local `Variable`, or ANY."""
 
     kind: str
     key: Any = None
