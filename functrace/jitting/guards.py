@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,12 +10,24 @@ import torch
 
 from functrace import torch_internals
 from functrace.jitting.keys import metadata
+from functrace.jitting.value_checks import Absent, value_checks
 from functrace.state import hidden
 from functrace.state.changes import Changes, tensors_in
-from functrace.state.places import MISSING, Contents, Entry, Field, Place, is_equivalent, items_of
+from functrace.state.places import Contents, Field, Place, is_equivalent, items_of
 from functrace.state.reach import Reach
 from functrace.tracing.trace import is_scalar_operand
 from functrace.tracing.tracer import Tracer
+
+# Python looks these up without any code naming them.
+_SPECIAL_METHODS = frozenset(
+    {
+        name
+        for cls in (int, list, dict, property, torch.Tensor)
+        for name in dir(cls)
+        if name[:2] == name[-2:] == "__"
+    }
+    | {"__call__", "__enter__", "__exit__", "__getattr__", "__missing__", "__next__"}
+)
 
 
 def _signature(value: Any) -> Any:
@@ -33,66 +44,6 @@ def _is_plain_data(value: Any) -> bool:
     return all(map(hidden.is_immutable, items_of(value) if is_container else [value]))
 
 
-class _Values:
-    """A model has thousands of these places, so each kind is read by a loop that runs in C."""
-
-    def __init__(self, places: Sequence[Place], exact: set[int]) -> None:
-        entries = [x for x in places if type(x) is Entry]
-        fields = [x for x in places if type(x) is Field and x.value is not MISSING]
-        contents = [x for x in places if type(x) is Contents]
-        self._empty = [x for x in places if type(x) is Field and x.value is MISSING]
-        self._namespaces, self._keys = [x.namespace for x in entries], [x.key for x in entries]
-        self._getters, self._owners = [x.getter for x in fields], [x.owner for x in fields]
-        self._sized = [x.views[0] for x in contents]
-        self._lengths = [len(x.value) // len(x.views) for x in contents]
-        self._views = [view for x in contents if x.value for view in x.views]
-        self._values = [x.value for x in (*entries, *fields)] + [item for x in contents for item in x.value]
-        self._exact = exact  # containers that an equal one cannot stand for, since they are written to
-
-    def hold(self) -> bool:
-        if list(map(len, self._sized)) != self._lengths:
-            return False
-        try:
-            now = [
-                *map(dict.get, self._namespaces, self._keys, itertools.repeat(MISSING)),
-                *map(operator.call, self._getters, map(operator.call, self._owners)),
-                *itertools.chain.from_iterable(self._views),
-            ]
-        except (
-            AttributeError,
-            LookupError,
-            TypeError,
-            ValueError,
-            RuntimeError,
-        ):  # emptied, dead or changing
-            return False
-        then = self._values
-        if not all(map(operator.is_, now, then)):
-            for a, b in itertools.compress(zip(now, then, strict=False), map(operator.is_not, now, then)):
-                if id(b) in self._exact or not is_equivalent(a, b):
-                    return False
-        return not self._empty or all(place.read() is MISSING for place in self._empty)
-
-
-class _AbsentNames:
-    """No object that has escaped has gained an attribute that a loose path names."""
-
-    def __init__(self, reach: Reach) -> None:
-        self._names = frozenset(reach.loose)
-        self._namespaces = [namespace for namespace, _ in reach.namespaces.values()]
-        self._present = [self._names.intersection(x).union(then) for x, then in reach.namespaces.values()]
-        self._seen: tuple[list[int], list[str]] = [], []
-
-    def gained(self) -> str | None:
-        now = list(map(len, self._namespaces)), list(itertools.chain.from_iterable(self._namespaces))
-        if now != self._seen:
-            for namespace, present in zip(self._namespaces, self._present, strict=True):
-                for name in self._names.intersection(namespace) - present:
-                    return name
-            self._seen = now
-        return None
-
-
 class StateGuards:
     def __init__(self, reach: Reach, changes: Changes, captured: Sequence[torch.Tensor]) -> None:
         """`captured` are the operands of the trace that are not arguments."""
@@ -103,7 +54,9 @@ class StateGuards:
         self._operands = [(index, order[id(x)]) for index, x in enumerate(captured) if id(x) in order]
         self._captured: list[Any] = [None if id(x) in order else x for x in captured]
         self._places = [x for x in changes.unchanged if not (type(x) is Field and id(x.owner()) in order)]
-        self._values, self._absent = _Values(self._places, changes.targets), _AbsentNames(reach)
+        loose = _SPECIAL_METHODS.union(reach.loose)
+        self._absent = [Absent(x, loose.difference(x, names)) for x, names in reach.namespaces.values()]
+        self._checks = value_checks([*self._places, *self._absent], changes.targets)
         self._typed = changes.typed
         self._memoized = [(x, reach.label_of(x), hidden.cached_results(x)) for x, _ in reach.memoized]
         with torch_internals.without_torch_function():
@@ -116,8 +69,9 @@ class StateGuards:
             place.value = None  # no guard needs it, and it may be a whole step's activations
 
     def hold(self) -> bool:
-        if not self._values.hold() or self._absent.gained() is not None:
-            return False
+        for check in self._checks:
+            if not check():
+                return False
         if self._tensors and not (self._tensors_match(*self._tensors) or self._has_same_metadata()):
             return False
         return not (self._typed or self._rebound or self._memoized) or next(self._others(), None) is None
@@ -150,11 +104,11 @@ class StateGuards:
 
     def failure(self) -> str:
         """What has changed, in words."""
-        name = self._absent.gained()
+        gained = (f"the attribute `{name}`" for x, names in self._absent for name in names.intersection(x))
         labels = itertools.chain(
             (place.label for place in self._changed()),
             self._others(),
-            [f"the attribute `{name}`"] * bool(name),
+            gained,
         )
         return next(labels, "the shape, dtype or requires_grad of a captured tensor")
 

@@ -21,7 +21,7 @@ class Use:
     STORE = 2
     COUNT = 4  # as in `x.n += 1`: the value flows only back to its own place
     LOG = 8  # as in `x.append(y)`: the container is added to, and nothing comes out of it
-    CALL = 16  # with READ or LOG
+    CALL = 16  # and nothing else. A Python function that does not start has not been used.
     HOLD = 32  # of a place: the container in it is only written to
 
 
@@ -281,7 +281,7 @@ class _Interpreter:
             return self._call_by_name(builtin, positional, offset)
         if builtin == "vars" and len(positional) == 1:
             return self._path(positional[0]).then("attribute", "__dict__")
-        self._emit(callee, Use.CALL | (Use.LOG if method in _LOGGING_METHODS else Use.READ))
+        self._emit(callee, Use.CALL | (Use.LOG * (method in _LOGGING_METHODS)))
         self._read(
             *([self._path(positional[0]).then("len")] if builtin == "len" and positional else arguments)
         )

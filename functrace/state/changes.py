@@ -74,6 +74,10 @@ class Changes:
             if not all(map(hidden.is_immutable, _added(hidden.cached_results(cache), before)))
         ]
         places = [x for x in (*reach.places.values(), *self._new_attributes()) if not is_patch(x.value)]
+        for place in places:
+            if place.uses & Use.CALL and recording.may_have_called(place.value):
+                place.uses |= Use.READ
+        places = [place for place in places if place.uses & ~Use.CALL]
         changed = {place for place in places if place.has_changed()}
         self._pin_holders(places, changed)
         for place in places:

@@ -4,11 +4,13 @@ import enum
 import functools
 import os
 import sys
+from typing import Any
 
 import numpy as np
 import optree
 import torch
 
+from functrace import torch_internals
 from functrace.tracing.monitoring import PACKAGE
 
 _STANDARD = os.path.dirname(os.__file__) + os.sep
@@ -18,7 +20,9 @@ _MACHINERY = frozenset(
     {"abc", "enum", "importlib", "inspect", "linecache", "logging", "re", "threading", "traceback", "typing"}
     | {"warnings", "zipimport", "_py_warnings"}
 )
-_TORCH_MACHINERY = tuple(os.path.join(_FOLDERS[0], name) for name in ("overrides.py", "_ops.py"))
+_TORCH_MACHINERY = tuple(
+    os.path.join(_FOLDERS[0], *path.split("/")) for path in torch_internals.DISPATCH_FILES
+)
 
 
 class Kind(enum.Enum):
@@ -44,3 +48,15 @@ def kind_of(file: str) -> Kind:
     if standard_module(file) or file.startswith(_FOLDERS):
         return Kind.FOUNDATION
     return Kind.INSTALLED if "-packages" in file else Kind.USERS
+
+
+def is_installed(namespace: dict[str, Any]) -> bool:
+    """Whether these are the globals of a library's module, or the members of one of its classes."""
+    if (
+        type(module := namespace.get("__module__")) is str
+        and "__doc__" in namespace
+        and "__name__" not in namespace
+    ):
+        namespace = getattr(sys.modules.get(module), "__dict__", {})
+    file = namespace.get("__file__")
+    return kind_of(file) is not Kind.USERS if type(file) is str else namespace.get("__spec__") is not None

@@ -22,7 +22,7 @@ import torch
 
 from functrace.state import attributes, hidden
 from functrace.state.bytecode import ANY, Step, Steps, Use
-from functrace.state.files import Kind, kind_of
+from functrace.state.files import Kind, is_installed, kind_of
 from functrace.state.places import (
     ATOMS,
     CONTAINERS,
@@ -40,11 +40,8 @@ _MAX_ITEMS = 1 << 17
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _COUNTS = (bool, int, float, str)
 _WRITES = Use.STORE | Use.COUNT | Use.LOG
-# What functrace's own code reads of a wrapper, an autograd.Function or a jitted module, in order to call it.
-_CALLED_BY_US = [
-    *((Step("attribute", name),) for name in ("__wrapped__", "forward", "backward", "setup_context", "vjp")),
-    (Step("attribute", "_jitted"), Step("attribute", "module")),
-]
+# What functrace's own code reads of a custom rule, an autograd.Function or a jitted module, in order to call it.
+_CALLED_BY_US = ("forward", "backward", "setup_context", "vjp", "_jitted")
 
 
 class Reach:
@@ -69,8 +66,8 @@ class Reach:
         self._followed: set[Hashable] = set()
         self._pending: list[Any] = []
         self._reads_everything = False
-        for steps in _CALLED_BY_US:
-            self.loosen(steps[:1], Use.READ)
+        for name in _CALLED_BY_US:
+            self.loosen((Step("attribute", name),), Use.READ)
 
     def close(self) -> None:
         """Let go of the objects now: left in reference cycles, they would wait for the collector."""
@@ -133,12 +130,13 @@ class Reach:
         """From what `place` holds. If code assigns to `name`, the steps may start from something else."""
         value = place.value
         if name is not None:
-            self._note_assignment(name, steps, use)
+            self.note_assignment(name, steps, use)
         if not steps:
             is_unread = use == Use.STORE or (
                 use == Use.COUNT and (type(value) in _COUNTS or value is MISSING)
             )
-            place.uses |= use if is_unread else use | Use.READ
+            is_called = use & Use.CALL and type(value) is types.FunctionType
+            place.uses |= use if is_unread else Use.CALL if is_called else use | Use.READ
             return None if is_unread else self.escape(value)
         if _only_writes(value, steps, use):
             place.uses |= Use.HOLD
@@ -148,7 +146,8 @@ class Reach:
             place.uses |= Use.READ
         return self.follow_from(value, steps, use)
 
-    def _note_assignment(self, name: str, steps: Steps, use: int) -> None:
+    def note_assignment(self, name: str, steps: Steps, use: int) -> None:
+        """Of `name`, if there are no `steps`. Otherwise they come after it, and are loose once it is assigned."""
         if not steps and use & (Use.STORE | Use.COUNT):
             self._stored.add(name)
             for pending in self._after.pop(name, ()):
@@ -188,7 +187,11 @@ class Reach:
         """What an object made during the trace holds has escaped, or is new too. Its class may be neither."""
         if steps and steps[0].kind == "attribute":
             classes = attributes.mro_of(type(value))
-            self._look_up([x for x in classes if id(x) in self.known or x is torch.Tensor], steps[0].key)
+            self._look_up(
+                [x for x in classes if id(x) in self.known or x is torch.Tensor],
+                steps[0].key,
+                len(steps) == 1 and bool(use & Use.CALL),
+            )
         self.loosen(steps[value is not MISSING :], use)
 
     def _follow_item(self, container: Any, kind: str, key: Any, rest: Steps, use: int) -> None:
@@ -203,14 +206,18 @@ class Reach:
             self.follow(self.field(container, key, operator.itemgetter(key), label, setter), rest, use)
         else:
             self.escape(container)
-            self.loosen((Step("attribute", "get"),) * (kind == "get"), Use.READ | Use.CALL)
+            self.loosen((Step("attribute", "get"),) * (kind == "get"), Use.CALL)
 
-    def _look_up(self, classes: Iterable[type], name: str) -> Any:
+    def _look_up(self, classes: Iterable[type], name: str, is_called: bool) -> Any:
         """The member of the first of `classes` that has one."""
         for cls in classes:
             namespace = attributes.class_namespace(cls)
             if attributes.is_mutable_class(cls) and not attributes.is_ours(cls):
-                self.follow(self._attribute(namespace, name, is_writable=False), (), Use.READ)
+                self.follow(
+                    self._attribute(namespace, name, is_writable=False),
+                    (),
+                    Use.CALL if is_called else Use.READ,
+                )
             if name in namespace:
                 return namespace[name]
         return MISSING
@@ -223,7 +230,8 @@ class Reach:
         own = self._namespace(owner)
         if name == "__dict__":
             return self.follow(own, rest, use) if own else self.touch_all(owner, use)
-        member = self._look_up(attributes.mro_of(cls), name)
+        is_called = not rest and bool(use & Use.CALL)
+        member = self._look_up(attributes.mro_of(cls), name, is_called)
         writes = not rest and use & _WRITES
         if attributes.defines_in_python(cls, "__getattribute__") or (
             writes and attributes.defines_in_python(cls, "__setattr__")
@@ -241,7 +249,7 @@ class Reach:
                 if (place.value is not MISSING and not is_bound) or (use == Use.STORE and not rest):
                     return None
             if attributes.is_class(owner):
-                self._look_up(attributes.mro_of(owner)[1:], name)
+                self._look_up(attributes.mro_of(owner)[1:], name, is_called)
             elif issubclass(cls, types.ModuleType) and not attributes.is_mutable_class(cls):
                 return self.follow(self._attribute(vars(owner), "__getattr__"), (), Use.READ)
         # A method, a property or `__getattr__` gets the owner, and may return anything.
@@ -258,7 +266,7 @@ class Reach:
             tail = steps[start:], use
             if kind == "attribute" and tail not in self.loose.setdefault(name, {}):
                 self.loose[name][tail] = None
-                self._note_assignment(name, tail[0][1:], use)
+                self.note_assignment(name, tail[0][1:], use)
                 for make in self._owners[name][:]:
                     self._follow_loose(make, *tail)
 
@@ -298,7 +306,7 @@ class Reach:
                 self._read_all_if_wanted(value)
 
     def _read_all_if_wanted(self, value: Any) -> None:
-        is_library = issubclass(type(value), types.ModuleType) and _is_installed(value)
+        is_library = issubclass(type(value), types.ModuleType) and is_installed(vars(value))
         is_code = attributes.is_class(value) or type(value) is types.FunctionType
         if self._reads_everything and not (is_library or is_code or attributes.is_ours(type(value))):
             self.touch_all(value, Use.READ)
@@ -322,8 +330,8 @@ class Reach:
             if attributes.is_class(value):
                 self._open_class(value)
             elif attributes.is_ours(type(value)):
-                for steps in _CALLED_BY_US:
-                    self.add(attributes.peek(value, steps), self.label_of(value))
+                for name in ("__wrapped__", "module", *_CALLED_BY_US):
+                    self.add(attributes.peek(value, (Step("attribute", name),)), self.label_of(value))
             else:
                 self._open_builtin_state(value)
                 self._open_attributes(value)
@@ -348,10 +356,12 @@ class Reach:
             self._offer_namespace(namespace, is_writable=False)
             for name, member in list(namespace.items()):  # Python calls these without any code naming them
                 if name[:2] == "__" and (callable(member) or type(member) in (classmethod, property)):
-                    self.follow(self._attribute(namespace, name, is_writable=False), (), Use.READ)
+                    self.follow(self._attribute(namespace, name, is_writable=False), (), Use.CALL)
 
     def _open_attributes(self, value: Any) -> None:
         cls = type(value)
+        if cls in (*_DICTS, classmethod, staticmethod):
+            return
         if attributes.is_mutable_class(cls):
             self._watch_class(value)
             self.escape(cls)
@@ -387,7 +397,7 @@ class Reach:
     def _open_container(self, container: Any, label: str) -> None:
         if container is sys.modules:
             for module in list(container.values()):
-                if type(module) is types.ModuleType and not _is_installed(module):
+                if type(module) is types.ModuleType and not is_installed(vars(module)):
                     self.add(module, "a module")
             return
         items = items_of(container)
@@ -440,8 +450,3 @@ def _names_each_parameter(function: Any) -> bool:
     if type(function) is not types.FunctionType or kind_of(function.__code__.co_filename) is Kind.UNRECORDED:
         return False
     return not function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
-
-
-def _is_installed(module: Any) -> bool:
-    file = vars(module).get("__file__")
-    return kind_of(file) is not Kind.USERS if type(file) is str else vars(module).get("__spec__") is not None

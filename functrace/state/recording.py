@@ -82,6 +82,11 @@ class Recording:
     def has_run(self, code: types.CodeType) -> bool:
         return id(code) in self._ran
 
+    def may_have_called(self, function: Any) -> bool:
+        if type(function) is not types.FunctionType:
+            return True
+        return self.has_run(function.__code__) or kind_of(function.__code__.co_filename) is Kind.UNRECORDED
+
     def on_gap(self) -> None:
         self.is_complete = False
 
@@ -113,6 +118,8 @@ class Recording:
             return False
         if is_called or id(code) in self.reach.functions:
             return True
+        if str(frame.f_globals.get("__name__")).startswith(("functrace.", "namedtuple_")):
+            return False  # a method that Python has generated
         while caller is not None and id(caller.f_code) not in self._ran:
             if kind is Kind.FOUNDATION or standard_module(caller.f_code.co_filename) in (
                 "importlib",
@@ -232,8 +239,8 @@ class Recording:
                 reach.follow(cell, steps, use, root.name)
             if not cells:
                 reach.follow_from(value, steps, use)
-                if root.name in frame.f_code.co_freevars:  # the frame around this one may assign to it
-                    reach.loosen(steps, use)
+                if root.name in frame.f_code.co_freevars:  # a function that this one calls may assign to it
+                    reach.note_assignment(root.name, steps, use)
 
     def _follow_imports(self) -> None:
         """A module that is not loaded yet waits until it is."""
