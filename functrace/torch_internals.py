@@ -274,7 +274,7 @@ def signature_of(op: Op) -> Signature:
         tuple(argument.name for argument in written),
         len(schema.returns),
         any(result.alias_info and not result.alias_info.is_write for result in schema.returns),
-        composite,
+        composite and "sobol" not in name,  # those kernels work on raw memory
     )
 
 

@@ -67,3 +67,9 @@ def cuda_kernels():
 def _same_start():
     torch.manual_seed(0)
     torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns it off for good
+
+
+@pytest.fixture(autouse=True)
+def _traces_can_be_counted(request, monkeypatch):
+    if request.node.get_closest_marker("counts_traces"):
+        monkeypatch.delenv("FUNCTRACE_CHECK_GUARDS", raising=False)

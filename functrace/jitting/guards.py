@@ -54,8 +54,11 @@ class StateGuards:
         self._operands = [(index, order[id(x)]) for index, x in enumerate(captured) if id(x) in order]
         self._captured: list[Any] = [None if id(x) in order else x for x in captured]
         self._places = [x for x in changes.unchanged if not (type(x) is Field and id(x.owner()) in order)]
-        loose = _SPECIAL_METHODS.union(reach.loose)
-        self._absent = [Absent(x, loose.difference(x, names)) for x, names in reach.namespaces.values()]
+        loose, special = frozenset(reach.loose), _SPECIAL_METHODS.union(reach.loose)
+        self._absent = [  # only a class's namespace is not a known object
+            Absent(x, (loose if number in reach.known else special).difference(x, names))
+            for number, (x, names) in reach.namespaces.items()
+        ]
         self._checks = value_checks([*self._places, *self._absent], changes.targets)
         self._typed = changes.typed
         self._memoized = [(x, reach.label_of(x), hidden.cached_results(x)) for x, _ in reach.memoized]

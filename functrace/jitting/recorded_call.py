@@ -28,5 +28,5 @@ class RecordedCall:
             raise
         changes = self.changes = Changes(self.recording)
         if changes.doubt:  # the tensors that it has stored become real where they are
-            changes.stores.clear()
+            changes.stores, changes.rebindings = [], []
         return (result, changes.take_back()) if changes.stores else result

@@ -15,6 +15,7 @@ from functrace.state.changes import Changes
 from functrace.state.comparison import same_traces
 from functrace.state.places import MISSING, Contents, Place
 from functrace.state.recording import Recording
+from functrace.tracing.tracer import untracked
 
 T = TypeVar("T")
 _ADVICE = "Keep it in the carry or the result, or in a tensor that you update in place."
@@ -25,7 +26,7 @@ class _Outcome(NamedTuple):
 
     read: list[str]  # things that it also reads
     unsettled: list[str]  # those of them that are not just another tensor in the place of one
-    lasting: list[str]  # all but the caches that it filled
+    lasting: list[str]  # all but the caches that it filled, and the tensors that it replaced
     stores_tensors: bool
 
 
@@ -45,9 +46,15 @@ def _outcome(changes: Changes) -> _Outcome:
     return _Outcome(
         [place.label for place in places] + changes.filled,
         [place.label for place in places if place not in replaced],
-        [place.label for place in places if not _is_fill(place)] + [store.label for store in changes.stores],
+        [place.label for place in changes.overwritten if not _is_fill(place)]
+        + [store.label for store in changes.stores if not any(store is x for x in changes.rebindings)],
         bool(traced or changes.filled),
     )
+
+
+def _unusable(value: Any) -> Any:
+    """What a body that may never run has assigned must not become real, so it is left to raise when it is used."""
+    return tuple(map(_unusable, value)) if type(value) is tuple else untracked(value)
 
 
 def _work_of_a_step(program: Program, count: int) -> list[Any]:
@@ -71,7 +78,10 @@ def stage_stateless(
         try:
             with recording.running():
                 result = function(*args)
-            outcomes.append(_outcome(Changes(recording)))
+            changes = Changes(recording)
+            outcomes.append(_outcome(changes))
+            for store in () if always_runs else changes.rebindings:
+                store.apply(_unusable(store.value))
         finally:
             recording.close()
         return result

@@ -66,6 +66,7 @@ class Changes:
         self.rebound: list[Place] = []  # they held tensors that were read, and then replaced by traced ones
         self.overwritten: list[Place] = []  # read, and changed in any other way
         self.stores: list[Store] = []
+        self.rebindings: list[Store] = []  # those of `stores` that are to `rebound` places
         self.targets: set[int] = set()  # the containers that `stores` write to
         self.drawn = next(_draws(recording), None)
         self.filled = [  # an lru_cache has kept an object that the function made
@@ -143,6 +144,7 @@ class Changes:
             self.unchanged.append(place)
         elif self._holds_own_tensors(before) and holds_tracers(now) and self._note_assignment(place, now):
             self.rebound.append(place)
+            self.rebindings.append(self.stores[-1])
         else:
             self.overwritten.append(place)
 
@@ -203,11 +205,12 @@ class Changes:
                 earlier = old.get(number, (key, MISSING))[1]
                 is_lasting = is_simple_key(key) and (hidden.is_immutable(key) or id(key) in self._reach.known)
                 if (
-                    value is not earlier
-                    and is_lasting
-                    and holds_tracers(value)
-                    and self._is_repeatable(value)
+                    value is earlier
+                    or not is_lasting
+                    or (id(container), type(key), key) in self._reach.places
                 ):
+                    continue
+                if holds_tracers(value) and self._is_repeatable(value):
                     self._note_item(container, key, earlier, value, place.label)
         elif type(container) in (list, collections.deque) and len(now) > len(before):
             added, is_appended = now[len(before) :], all(map(is_same, now, before))
@@ -222,7 +225,7 @@ class Changes:
 
     def take_back(self) -> list[Any]:
         """Undo the stores, and return their values. The run carries them out again."""
-        stores = self.stores
+        stores, self.rebindings = self.stores, []
         for store in stores:
             store.undo()
         self.stores = [store._replace(value=None, undo=lambda: None) for store in stores]

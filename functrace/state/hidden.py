@@ -37,6 +37,8 @@ def held_by(value: Any) -> list[Any]:
     kind = type(value)
     if kind in weakref.ProxyTypes:
         return _behind(value)
+    if issubclass(kind, weakref.ref):
+        return [weakref.ref.__call__(value)]
     if issubclass(kind, _HOLDERS):
         # A function of a module in C holds that module, and its state is in none of the module's attributes.
         return [x for x in gc.get_referents(value) if type(x) is not types.ModuleType and x is not kind]

@@ -254,7 +254,8 @@ class Reach:
                 return self.follow(self._attribute(vars(owner), "__getattr__"), (), Use.READ)
         # A method, a property or `__getattr__` gets the owner, and may return anything.
         self.escape(owner)
-        return self.loosen(rest, use)
+        is_forwarded = member is MISSING and own is None  # as by a proxy
+        return self.loosen((Step("attribute", name),) * is_forwarded + rest, use)
 
     def _watch_class(self, value: Any) -> None:
         if attributes.is_mutable_class(type(value)):
@@ -327,6 +328,8 @@ class Reach:
         """Look into the objects that have escaped. This is a loop, since they may be nested to any depth."""
         while self._pending:
             value = self._pending.pop()
+            if hidden.reads_any_attribute(value):
+                self.read_everything()
             if attributes.is_class(value):
                 self._open_class(value)
             elif attributes.is_ours(type(value)):
@@ -426,10 +429,10 @@ class Reach:
         elif hidden.is_iterator(value):
             position = hidden.position_getter(value)
             self.iterators.append((value, Field(value, position, label) if position else None))
-        elif hidden.reads_any_attribute(value):
-            self.read_everything()
         if type(value) is functools.partial and _names_each_parameter(value.func):
-            self.learn((*value.args, *value.keywords.values()), label)  # its frame tells what becomes of them
+            # The function's frame will tell what becomes of these.
+            self.learn(value.args, label)
+            self._contents(value.keywords).uses |= Use.READ
             held = [value.func]
         for item in held:
             self.add(item, label)

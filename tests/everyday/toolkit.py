@@ -64,7 +64,7 @@ def _while(test, body, carry):
 
 def toolkit(mode):
     A = torch.autograd.functional
-    loops = dict(scan=_scan, while_loop=_while, cond=lambda p, a, b, *x: a(*x) if p else b(*x))
+    loops = {"scan": _scan, "while_loop": _while, "cond": lambda p, a, b, *x: a(*x) if p else b(*x)}
     if mode == "eager":
         jac = lambda f: lambda x: A.jacobian(f, x, create_graph=x.requires_grad)
         return types.SimpleNamespace(
