@@ -66,10 +66,10 @@ class Access(NamedTuple):
 
 
 class ComputedName(NamedTuple):
-    """A call such as `getattr(owner, name)`, whose name is a local `Variable` or ANY."""
+    """A call such as `getattr(owner, name)`, whose name is not a constant."""
 
     owner: Path
-    name: Any
+    name: Path
     use: int
 
 
@@ -292,7 +292,7 @@ class _Interpreter:
         self._read(*arguments[1:])
         if type(name) is not str:
             self._read(owner)
-            self.computed[offset] = ComputedName(owner, name, use)
+            self.computed[offset] = ComputedName(owner, self._path(arguments[1]), use)
         elif builtin == "getattr":
             self._load_attribute(owner, name)
             return self._stack.pop()

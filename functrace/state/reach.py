@@ -79,8 +79,8 @@ class Reach:
         place = self.places.get(key)
         if place is None:
             place = self.places[key] = make()
-            for value in place.value if type(place) is Contents else [place.value]:
-                self.learn(value, place.label)
+            if type(place) is not Contents:
+                self.learn(place.value, place.label)
         return place
 
     def entry(self, namespace: dict[Any, Any], key: Any, label: str, is_writable: bool = True) -> Place:
@@ -414,7 +414,7 @@ class Reach:
         place = logged or self._contents(container, keys_only=by_key)
         place.uses |= Use.READ
         for item in place.value:
-            self.escape(item)
+            self.add(item, place.label)
         for key in place.value if by_key and not logged else ():
             self.follow(self._item(container, key), (), Use.READ)
         if type(container) is collections.defaultdict:
@@ -431,7 +431,7 @@ class Reach:
             self.iterators.append((value, Field(value, position, label) if position else None))
         if type(value) is functools.partial and _names_each_parameter(value.func):
             # The function's frame will tell what becomes of these.
-            self.learn(value.args, label)
+            self.learn((*value.args, *value.keywords.values()), label)
             self._contents(value.keywords).uses |= Use.READ
             held = [value.func]
         for item in held:

@@ -254,11 +254,7 @@ class Recording:
         site = ran and ran.summary.computed.get(offset)
         if not site:
             return
-        (root, steps), name, use = site
-        values, reach = frame.f_locals, self.reach
-        scope = frame.f_globals if root and root.scope is Scope.GLOBAL else values
-        owner = attributes.peek(scope.get(root.name, MISSING), _with_keys(steps, values)) if root else MISSING
-        name = values.get(name.name) if type(name) is Variable else None
+        reach, owner, name, use = self.reach, _peek(frame, site.owner), _peek(frame, site.name), site.use
         if type(name) is str:
             reach.follow_from(owner, (Step("attribute", name),), use)
         elif owner is MISSING:
@@ -276,3 +272,11 @@ def _with_keys(steps: Steps, values: Mapping[str, Any]) -> Steps:
         return key if key is not MISSING and is_simple_key(key) else ANY
 
     return tuple([Step(kind, resolved(key) if type(key) is Variable else key) for kind, key in steps])
+
+
+def _peek(frame: types.FrameType, path: Path) -> Any:
+    if path.root is None:
+        return MISSING
+    values = frame.f_locals
+    scope = frame.f_globals if path.root.scope is Scope.GLOBAL else values
+    return attributes.peek(scope.get(path.root.name, MISSING), _with_keys(path.steps, values))
