@@ -588,8 +588,8 @@ def is_checking_constraint() -> bool:
     return _has_caller(lambda code: code.co_filename == torch.distributions.constraints.__file__)
 
 
-# The Python code that torch runs only to dispatch an operator.
-DISPATCH_FILES = ("overrides.py", "_ops.py", "_library/simple_registry.py")
+# The Python code that torch runs only to dispatch an operator, or to number a hook.
+MACHINERY_FILES = ("overrides.py", "_ops.py", "_library/simple_registry.py", "utils/hooks.py")
 # Where a module keeps what its `__getattr__` gives.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 

@@ -15,7 +15,6 @@ from functrace.ir.origin import located, user_location
 from functrace.ir.promotion import can_cast
 from functrace.staging import pytrees
 from functrace.staging.attributes import of_same_class
-from functrace.staging.stage import stage
 from functrace.staging.staged import Staged
 from functrace.staging.write_back import Write
 from functrace.state.bodies import stage_stateless
@@ -105,18 +104,12 @@ def stage_body(
     always_runs: bool = False,
 ) -> Body:
     """Trace `function` of a stand-in for each of `types`. These, and its draws, have no single value."""
-    read: list[torch.Tensor] = []
 
-    def stage_once(recorded: Callable[..., Any]) -> Staged:
-        def body(trace: Trace) -> Any:
-            trace.unreadable_draws = reason
-            result = recorded(*[trace.placeholder(type, reason) for type in types])
-            read[:] = [trace.sources[var] for var in trace.reader.values if var in trace.sources]
-            return result
+    def placeholders(trace: Trace) -> list[Any]:
+        trace.unreadable_draws = reason
+        return [trace.placeholder(type, reason) for type in types]
 
-        return stage(name, body)
-
-    return Body(stage_stateless(function, stage_once, always_runs), read)
+    return Body(*stage_stateless(name, function, placeholders, always_runs))
 
 
 class Closure:

@@ -112,7 +112,7 @@ def _stage_branches(if_true: Function, if_false: Function, model: Any = None) ->
         return outputs.match(result, "if_false(...)", "the result of if_true", advice)
 
     try:
-        branches = [stage_body("branch", [], reason, branch) for branch in (first, second)]
+        branches = [stage_body("branch", [], reason, first), stage_body("branch", [], reason, second)]
     except _Refit as refit:
         return _stage_branches(if_true, if_false, refit.args[0])
     return outputs, branches

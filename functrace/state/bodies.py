@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
+
+import torch
 
 from functrace.errors import LeakedTracerError, UnsupportedError
 from functrace.ir import Program
 from functrace.ir.origin import located
 from functrace.ir.program import dependents
 from functrace.staging.objects import holds_tracers
+from functrace.staging.stage import stage
 from functrace.staging.staged import Staged
 from functrace.state.changes import Changes
 from functrace.state.comparison import same_traces
 from functrace.state.places import MISSING, Contents, Place
 from functrace.state.recording import Recording
+from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import untracked
 
-T = TypeVar("T")
 _ADVICE = "Keep it in the carry or the result, or in a tensor that you update in place."
 
 
@@ -65,39 +69,39 @@ def _work_of_a_step(program: Program, count: int) -> list[Any]:
 
 
 def stage_stateless(
-    function: Callable[..., T], stage: Callable[[Callable[..., T]], Staged], always_runs: bool
-) -> Staged:
-    """`stage(function)`, unless the function changes state in a way that one trace cannot stand for.
+    name: str, function: Callable[..., Any], arguments: Callable[[Trace], list[Any]], always_runs: bool
+) -> tuple[Staged, list[torch.Tensor]]:
+    """Trace `function`, unless it changes state in a way that one trace cannot stand for.
 
     One that changes what it reads may only be filling a cache. A second trace then finds nothing left to change.
+    Also returns the captured tensors whose values it read.
     """
     outcomes: list[_Outcome] = []
+    read: list[torch.Tensor] = []
 
-    def recorded(*args: Any) -> T:
-        recording = Recording([function])
-        try:
+    def recorded(trace: Trace) -> Any:
+        with contextlib.closing(Recording([function])) as recording:
             with recording.running():
-                result = function(*args)
+                result = function(*arguments(trace))
             changes = Changes(recording)
             outcomes.append(_outcome(changes))
             for store in () if always_runs else changes.rebindings:
                 store.apply(_unusable(store.value))
-        finally:
-            recording.close()
+        read[:] = [trace.sources[var] for var in trace.reader.values if var in trace.sources]
         return result
 
     def refusal(label: str) -> UnsupportedError:
         message = f"A loop's body or a branch is traced once, so it cannot assign to {label}."
         return UnsupportedError(located(message, advice=_ADVICE))
 
-    first = stage(recorded)
+    first = stage(name, recorded)
     changed = outcomes[0]
     if changed.lasting and not always_runs:
         raise refusal(changed.lasting[0])
     if not changed.read:
-        return first
+        return first, read
     try:
-        second = stage(recorded)
+        second = stage(name, recorded)
     except LeakedTracerError:
         raise refusal(changed.read[0]) from None
     count = len(first.program.inputs) - len(first.captured)
@@ -107,4 +111,4 @@ def stage_stateless(
         or (is_cache and _work_of_a_step(first.program, count) == _work_of_a_step(second.program, count))
     ):
         raise refusal((outcomes[1].unsettled or changed.read)[0])
-    return second
+    return second, read

@@ -41,7 +41,7 @@ ANY: Any = object()
 
 
 class Step(NamedTuple):
-    """`kind` is "attribute", "all" of those, "item", "get" or "len". A key may be a local `Variable`, or ANY."""
+    """`kind` is "attribute", "all" of those, "item", "get", "len" or "next". A key may be a local `Variable`."""
 
     kind: str
     key: Any = None
@@ -91,6 +91,7 @@ class _Sum(NamedTuple):
 
 
 _UNKNOWN, _NULL = Path(), _Constant(None)
+_NEXT = Step("next")
 _LOGGING_METHODS = frozenset({"add", "append", "appendleft", "extend", "update"})
 _BY_NAME = {"getattr": Use.READ, "hasattr": Use.READ, "setattr": Use.STORE, "delattr": Use.STORE}
 # These hand over all of an object's attributes, or one by a computed name, without any event to tell of it.
@@ -219,6 +220,8 @@ class _Interpreter:
         elif name == "IMPORT_FROM":
             module = self._path(*self._pop(1))
             stack += [module, module.then("attribute", value)]
+        elif name == "POP_TOP" and stack and type(stack[-1]) is Path and stack[-1].steps[-1:] == (_NEXT,):
+            self._emit(stack.pop(), Use.COUNT)
         elif name == "POP_TOP":
             self._read(*[x for x in self._pop(1) if type(x) is not Path or x.steps])
         elif name.startswith(_ONE_RESULT) or name in _ONE_RESULT_EXACTLY:
@@ -281,6 +284,9 @@ class _Interpreter:
             return self._call_by_name(builtin, positional, offset)
         if builtin == "vars" and len(positional) == 1:
             return self._path(positional[0]).then("attribute", "__dict__")
+        if builtin == "next" and len(positional) == 1:
+            self._read(callee)
+            return self._path(positional[0]).then("next")
         self._emit(callee, Use.CALL | (Use.LOG * (method in _LOGGING_METHODS)))
         self._read(
             *([self._path(positional[0]).then("len")] if builtin == "len" and positional else arguments)

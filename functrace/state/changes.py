@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from functrace.ir.strides import is_dense
 from functrace.staging import pytrees
 from functrace.staging.objects import holds_tracers
 from functrace.state import hidden
@@ -26,6 +27,7 @@ from functrace.state.places import (
 )
 from functrace.state.recording import Recording
 from functrace.tracing.modes.patches import is_patch
+from functrace.tracing.tracer import Tracer
 
 _RETURN_IT = "Return the new value, or update a tensor in place."
 _DRAW_OUTSIDE = "Draw outside it, or with torch."
@@ -80,6 +82,7 @@ class Changes:
                 place.uses |= Use.READ
         places = [place for place in places if place.uses & ~Use.CALL]
         changed = {place for place in places if place.has_changed()}
+        self._note_late_reads(changed)
         self._pin_holders(places, changed)
         for place in places:
             (self._sort_changed if place in changed else self._sort_unchanged)(place)
@@ -110,6 +113,17 @@ class Changes:
                     for steps, use in tails:
                         place.uses |= use if len(steps) == 1 else Use.READ
                     yield place
+
+    def _note_late_reads(self, changed: set[Place]) -> None:
+        """Parts of a container overlap, and one that was first seen after a write to another shows no change."""
+        for parts in self._reach.parts_of_containers():
+            is_read = are_values_read = False
+            for place in reversed(parts):
+                if place in changed and (are_values_read if type(place) is Entry else is_read):
+                    place.uses |= Use.READ
+                elif place.uses & Use.READ:
+                    is_read = True
+                    are_values_read |= type(place) is Contents and len(place.views) == 2
 
     def _pin_holders(self, places: list[Place], changed: set[Place]) -> None:
         """A log may be swapped for another between calls, if one place leads to it and nothing depends on it."""
@@ -160,10 +174,7 @@ class Changes:
         if any(id(node) in known for node in pytrees.nodes(value) if type(node) is not tuple):
             return False
         made = [x for x in leaves if not (id(x) in known or hidden.is_immutable(x))]
-        # A new Parameter is a leaf of autograd, which the run must know of.
-        return all(
-            isinstance(x, torch.Tensor | float) and not isinstance(x, torch.nn.Parameter) for x in made
-        )
+        return all(isinstance(x, float) or _can_be_a_result(x) for x in made)
 
     def _target(self, container: Any) -> Callable[[], Any]:
         holders = self._reach.holders.get(id(container), ())
@@ -258,3 +269,10 @@ def _draws(recording: Recording) -> Iterator[Cause]:
             has_moved = position is None or position.has_changed()
         if has_moved:
             yield Cause(f"{reach.label_of(iterator)}, which it draws from", "Pass in the next item.")
+
+
+def _can_be_a_result(value: Any) -> bool:
+    """A new Parameter is a leaf of autograd, which the run must know of. Results lie in memory with no gaps."""
+    if not issubclass(type(value), Tracer):
+        return isinstance(value, torch.Tensor)
+    return not isinstance(value, torch.nn.Parameter) and is_dense(*value._alias.storage.layout[:2])

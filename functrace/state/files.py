@@ -21,7 +21,7 @@ _MACHINERY = frozenset(
     | {"warnings", "zipimport", "_py_warnings"}
 )
 _TORCH_MACHINERY = tuple(
-    os.path.join(_FOLDERS[0], *path.split("/")) for path in torch_internals.DISPATCH_FILES
+    os.path.join(_FOLDERS[0], *path.split("/")) for path in torch_internals.MACHINERY_FILES
 )
 
 

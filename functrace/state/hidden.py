@@ -41,7 +41,8 @@ def held_by(value: Any) -> list[Any]:
         return [weakref.ref.__call__(value)]
     if issubclass(kind, _HOLDERS):
         # A function of a module in C holds that module, and its state is in none of the module's attributes.
-        return [x for x in gc.get_referents(value) if type(x) is not types.ModuleType and x is not kind]
+        skipped = types.ModuleType if issubclass(kind, types.BuiltinFunctionType) else None
+        return [x for x in gc.get_referents(value) if type(x) is not skipped and x is not kind]
     if issubclass(kind, np.ndarray) and np.ndarray.dtype.__get__(value).kind == "O":  # type: ignore[attr-defined]
         return list(np.asarray(value).flat)
     if kind is MEMOIZED:

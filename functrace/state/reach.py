@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import functools
 import inspect
+import itertools
 import operator
 import sys
 import types
@@ -46,7 +47,7 @@ _CALLED_BY_US = ("forward", "backward", "setup_context", "vjp", "_jitted")
 
 class Reach:
     def __init__(self) -> None:
-        self.places: dict[Hashable, Place] = {}
+        self.places: dict[tuple[Any, ...], Place] = {}  # each key starts with the id of the owner
         self.known: dict[int, tuple[Any, str]] = {}  # each with a name for messages
         self.references: collections.Counter[int] = collections.Counter()  # from places and tuples
         self.escaped: set[int] = set()
@@ -75,7 +76,7 @@ class Reach:
 
     # Places
 
-    def _place(self, key: Hashable, make: Callable[[], Place]) -> Place:
+    def _place(self, key: tuple[Any, ...], make: Callable[[], Place]) -> Place:
         place = self.places.get(key)
         if place is None:
             place = self.places[key] = make()
@@ -120,6 +121,14 @@ class Reach:
                 self.known[id(value)] = value, label
                 for item in items_of(value) if issubclass(type(value), tuple | frozenset) else ():
                     self.learn(item, label)
+
+    def parts_of_containers(self) -> Iterable[list[Place]]:
+        """For each built-in container, the places in it, in the order in which they were first seen."""
+        parts: dict[int, list[Place]] = collections.defaultdict(list)
+        for (number, *_), place in self.places.items():
+            if type(self.known.get(number, (None,))[0]) in (*_DICTS, *CONTAINERS):
+                parts[number].append(place)
+        return parts.values()
 
     def label_of(self, value: Any) -> str:
         return self.known.get(id(value), (None, "an object"))[1]
@@ -176,6 +185,8 @@ class Reach:
             self._follow_attribute(value, key, rest, use)
         elif kind == "all":
             self.touch_all(value, use)
+        elif kind == "next" and use == Use.COUNT and not rest and type(value) is itertools.count:
+            pass  # a counter whose number is thrown away
         elif kind == "len" and type(value) in (*_DICTS, *CONTAINERS):
             self.field(value, len, len, f"the length of {self.label_of(value)}").uses |= Use.READ
         else:
@@ -196,11 +207,13 @@ class Reach:
 
     def _follow_item(self, container: Any, kind: str, key: Any, rest: Steps, use: int) -> None:
         cls = type(container)
-        if key is not ANY and kind != "len" and cls in _DICTS:
+        if key is not ANY and kind in ("item", "get") and cls in _DICTS:
             self.follow(self._item(container, key), rest, use)
             if cls is collections.defaultdict:
                 self.add(container.default_factory, self.label_of(container))
         elif kind == "item" and type(key) is int and cls is list:
+            if key < 0:  # which item that is depends on the length
+                self.follow_from(container, (Step("len"),), Use.READ)
             label = f"the item {key} of {self.label_of(container)}"
             setter = lambda items, value: operator.setitem(items, key, value)  # noqa: E731
             self.follow(self.field(container, key, operator.itemgetter(key), label, setter), rest, use)
@@ -443,6 +456,8 @@ def _only_writes(container: Any, steps: Steps, use: int) -> bool:
     if len(steps) != 1 or not (type(container) in (*_DICTS, *CONTAINERS) or container is MISSING):
         return False
     kind, key = steps[0]
+    if type(container) is list and type(key) is int:  # the item is a place of this very list
+        return False
     if use == Use.COUNT and kind == "item" and key is ANY and container is not MISSING:
         counts = container.values() if isinstance(container, dict) else container
         return all(type(x) in _COUNTS for x in counts)

@@ -12,6 +12,7 @@ from benchmarks import workloads
 from functrace.backends.cpu import arena
 from functrace.errors import BudgetError
 from functrace.functions.remat import budget_in_bytes
+from functrace.staging import pytrees
 from tests.support.budgets import assert_fits, loops_in, minimum_budget, unlimited_peak
 from tests.support.eager import assert_same, seeded
 
@@ -198,7 +199,7 @@ def test_the_model_bounds_what_torch_allocates(monkeypatch):
 def in_float64(workload):
     loss, params, data = workload
     widen = lambda x: x.double() if x.is_floating_point() else x
-    leaves, tree = ft.api.pytrees.flatten((params, *data))
+    leaves, tree = pytrees.flatten((params, *data))
     return loss, *tree.unflatten(list(map(widen, leaves)))
 
 

@@ -96,8 +96,9 @@ def test_a_value_from_the_arguments_is_stored(how):
 @pytest.mark.parametrize("how", BODIES)
 def test_a_value_for_each_example_or_step_is_refused(how):
     kept = []
-    BODIES[how](lambda x: kept.append(x * 2) or x.sum())
-    with pytest.raises(ft.errors.LeakedTracerError, match="each example or step"):
+    error = ft.errors.UnsupportedError if how == "while" else ft.errors.LeakedTracerError  # it may never run
+    with pytest.raises(error, match=r"each example or step|traced once"):
+        BODIES[how](lambda x: kept.append(x * 2) or x.sum())
         kept[0] + 1
 
 
@@ -219,7 +220,8 @@ def test_a_call_that_raises_leaves_real_tensors_and_computes_no_others(transform
 
     with pytest.raises(KeyError, match="mine") as caught:
         transform(f)(X)
-    assert_close(kept, [torch.ones(2), X * 2])
+    is_jitted = isinstance(transform(f), type(jit(f)))  # which stores only after a run
+    assert_close(kept, [] if is_jitted else [torch.ones(2), X * 2])
     assert "Tracer" in repr(caught.traceback[-1].locals["local"])
 
 

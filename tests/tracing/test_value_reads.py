@@ -6,6 +6,7 @@ import torch
 import functrace as ft
 from tests.support.eager import assert_same, fresh, seeded
 from tests.support.programs import normal
+from tests.support.traces import counting_traces
 
 INPUTS = [normal(6), -normal(6), normal(6, seed=1).abs(), normal(6) * 2]
 
@@ -93,11 +94,10 @@ def test_reads_on_every_backend(f, backend):
 
 @pytest.mark.parametrize(("f", "traces"), [(branch, 2), (mask, 3), (item, 4)])
 def test_only_a_new_reading_retraces(f, traces):
-    calls = itertools.count()
-    jitted = ft.jit(lambda x: (next(calls), f(x)))
+    jitted, calls = counting_traces(f)
     for x in INPUTS * 2:
         jitted(x)
-    assert next(calls) == traces
+    assert len(calls) == traces
 
 
 def test_a_mask_with_the_same_count_reuses_the_trace():
