@@ -103,12 +103,18 @@ class CacheEntry:
         return self._failure or Cause(self.guards.failure(), advice)
 
     def run(self, operands: list[torch.Tensor], backend: str) -> Any:
-        result = self.staged.results(operands, self.staged.apply(operands, backend, self.donated))
+        staged, returned = self.staged, []
         if not self.stores:
-            return result
-        for store, value in zip(self.stores, result[1], strict=True):
-            store.apply(value)
-        return result[0]
+            return staged.results(operands, staged.apply(operands, backend, self.donated))
+
+        def store_all(outputs: list[torch.Tensor]) -> None:
+            result, values = staged.results(operands, outputs)
+            returned.append(result)
+            for store, value in zip(self.stores, values, strict=True):
+                store.apply(value)
+
+        staged.apply(operands, backend, self.donated, store_all)
+        return returned.pop()
 
 
 class _Group:

@@ -108,16 +108,26 @@ class Staged:
         )
 
     def apply(
-        self, operands: Sequence[torch.Tensor], backend: str = "auto", donated: Sequence[int] = ()
+        self,
+        operands: Sequence[torch.Tensor],
+        backend: str = "auto",
+        donated: Sequence[int] = (),
+        also_write: Callable[[list[torch.Tensor]], None] | None = None,
     ) -> list[torch.Tensor]:
-        """The program's outputs, once the function's writes are carried out."""
-        if self._read_back and state.trace is None and (self.enables_grad or needs_grad_fn(operands)):
-            with Uninterrupted():  # the run makes some of the writes
-                outputs = self.run(operands, backend, donated)
-                self.commit(operands, outputs)
-        else:
+        """The program's outputs, once the function's writes are carried out. No Ctrl-C parts those from `also_write`."""
+        run_writes = (
+            self._read_back and state.trace is None and (self.enables_grad or needs_grad_fn(operands))
+        )
+        if not (run_writes or also_write):
             outputs = self.run(operands, backend, donated)
             self.commit(operands, outputs)
+            return outputs
+        outputs = [] if run_writes else self.run(operands, backend, donated)
+        with Uninterrupted():
+            outputs = self.run(operands, backend, donated) if run_writes else outputs
+            self.commit(operands, outputs)
+            if also_write:
+                also_write(outputs)
         return outputs
 
     def run(
