@@ -167,8 +167,6 @@ def can_share(trace: Trace, alias: Alias, requires_grad: bool) -> bool:
         return False  # its history is not its base's
     if steps and alias.value in trace.hooks.registered:
         return False
-    if _has(Select, steps) and not _is_strided(steps):
-        return False
     source = storage.source
     if source is None:
         return is_dense(*storage.layout[:2])
@@ -224,7 +222,7 @@ def _takes(
     parent: Layout, steps: Sequence[Step], layout: Layout, output: Callable[[Atom, Layout], int]
 ) -> tuple[_Take, ...]:
     # One call is quicker than several, but where a parent repeats elements, its gradient would be spread over them.
-    if _has(Select, steps) or (_is_strided(steps) and _is_distinct(parent)):
+    if _is_strided(steps) and _is_distinct(parent):
         detaches = [step for step in steps if isinstance(step, Detach)]
         window = functools.partial(_window, layout.shape, layout.strides, layout.offset - parent.offset)
         is_moved = len(detaches) < len(steps) or not steps

@@ -39,7 +39,7 @@ from functrace.ir.strides import Strides, contiguous_strides
 from functrace.ir.types import require
 from functrace.tracing import limits
 from functrace.tracing.aliasing.overlap import Overlaps
-from functrace.tracing.aliasing.steps import Detach, Step, steps_for_writing
+from functrace.tracing.aliasing.steps import Detach, Select, Step, steps_for_writing
 from functrace.tracing.interrupts import Interrupts
 from functrace.tracing.monitoring import unobserved
 from functrace.tracing.opaque.protocol import Formulas
@@ -328,6 +328,8 @@ class Trace:
     def view(self, tensor: torch.Tensor, layout: Layout, *steps: Step, value: Atom | None = None) -> Tracer:
         """A tensor that shares `tensor`'s storage. `value` is the result of `steps`, if it is at hand."""
         alias = self.alias(tensor)
+        if len(steps) == 1 and isinstance(steps[0], Select):
+            steps = (steps[0]._replace(window=(*layout[:2], layout.offset - alias.layout.offset)),)
         if value is None:
             value = alias.current()
             for step in steps:

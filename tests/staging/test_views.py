@@ -19,6 +19,8 @@ VIEWS = {
     "windows": lambda x: x.unfold(1, 2, 2),
     "detached": lambda x: x.detach()[0],
     "by a tensor": lambda x: x[ROW][1::2],
+    "windows by a tensor": lambda x: x[:, 1:][ROW].unfold(0, 2, 2),
+    "diagonal of bits": lambda x: x.diagonal(1).view(torch.int64)[None].expand(1, 3),
     "bits": lambda x: x[1].view(torch.int64),
     "complex": lambda x: torch.view_as_complex(x.view(3, 2, 2)).conj().imag,
 }

@@ -106,6 +106,7 @@ class Select(NamedTuple):
 
     view: Callable[[Atom], Atom]
     repeats: bool = True  # whether it may pick an element more than once
+    window: tuple[Shape, Shape, int] | None = None  # its shape, its strides, and its offset from its parent
 
     def apply(self, parent: Atom) -> Atom:
         return self.view(parent)
@@ -114,6 +115,11 @@ class Select(NamedTuple):
         flat = (parent.type.numel,)
         positions = self.view(p.reshape(p.iota(flat, 0, parent.device), parent.shape))
         return p.reshape(p.scatter(p.reshape(parent, flat), new, positions), parent.shape)
+
+    def of_tensor(self, parent: torch.Tensor) -> torch.Tensor:
+        assert self.window is not None, "Trace.view places each Select"
+        shape, strides, offset = self.window
+        return parent.as_strided(shape, strides, parent.storage_offset() + offset)
 
 
 class Reinterpret(NamedTuple):
