@@ -49,7 +49,7 @@ def missed_change(name: str, cached: Staged, fresh: Staged, suspects: list[str])
         " or ".join(list(dict.fromkeys(suspects))[:_MOST_NAMES])
         or "something outside Python, such as a clock, a file or an extension module"
     )
-    texts = [repr(staged.program).splitlines() for staged in (cached, fresh)]
-    lines = [line for line in difflib.unified_diff(*texts, n=0) if line[:2] in ("- ", "+ ")]
+    before, after = [repr(staged.program).splitlines() for staged in (cached, fresh)]
+    lines = [line for line in difflib.unified_diff(before, after, n=0) if line[:2] in ("- ", "+ ")]
     message = f"jit would have reused a stale trace of `{name}`. Its guards missed a change to {found}."
     return FunctraceError(located(message, advice="\n".join(lines[:_MOST_NAMES])))

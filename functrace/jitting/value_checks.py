@@ -136,7 +136,7 @@ def _holder_of(check: Check) -> Any:
         is_listed = check.getter is type or type(descriptor) is types.GetSetDescriptorType
         return check.owner if is_listed and type(check.owner) is weakref.ref else None
     if isinstance(check, Entry | Absent):
-        holder = check.namespace
+        holder: Any = check.namespace
     else:
         holder = check.container if isinstance(check, Contents) and check.value else None
     if isinstance(holder, dict):

@@ -114,7 +114,7 @@ class Staged:
         donated: Sequence[int] = (),
         also_write: Callable[[list[torch.Tensor]], None] | None = None,
     ) -> list[torch.Tensor]:
-        """The program's outputs, once the function's writes are carried out. No Ctrl-C parts those from `also_write`."""
+        """The program's outputs, once the function's writes are carried out. With them goes `also_write`."""
         run_writes = (
             self._read_back and state.trace is None and (self.enables_grad or needs_grad_fn(operands))
         )

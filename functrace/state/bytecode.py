@@ -186,7 +186,8 @@ class _Interpreter:
         elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argrepr == "[]"):
             stack.append(self._item(*self._pop(2)))
         elif name == "CONTAINS_OP":
-            self._read(self._item(*reversed(self._pop(2)), "get"))
+            key, container = self._pop(2)
+            self._read(self._item(container, key, "get"))
             stack.append(_UNKNOWN)
         elif name == "BINARY_OP":
             left, right = self._pop(2)

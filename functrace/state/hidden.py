@@ -24,7 +24,7 @@ from functrace.state.places import ATOMS
 MAX_BYTES = 1 << 25
 MEMOIZED = type(functools.cache(len))
 # What they refer to is all that they are.
-_HOLDERS = (
+_HOLDERS: tuple[type, ...] = (
     *(types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType, types.MappingProxyType),
     *(types.CellType, functools.partial, staticmethod, classmethod, property, slice, super),
     *(type({}.keys()), type({}.values()), type({}.items())),
@@ -43,7 +43,7 @@ def held_by(value: Any) -> list[Any]:
         # A function of a module in C holds that module, and its state is in none of the module's attributes.
         skipped = types.ModuleType if issubclass(kind, types.BuiltinFunctionType) else None
         return [x for x in gc.get_referents(value) if type(x) is not skipped and x is not kind]
-    if issubclass(kind, np.ndarray) and np.ndarray.dtype.__get__(value).kind == "O":  # type: ignore[attr-defined]
+    if issubclass(kind, np.ndarray) and np.ndarray.dtype.__get__(value).kind == "O":
         return list(np.asarray(value).flat)
     if kind is MEMOIZED:
         return cached_results(value)

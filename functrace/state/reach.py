@@ -254,7 +254,13 @@ class Reach:
         if type(member) is types.MemberDescriptorType:
             return self.follow(self._slot(owner, name, member), rest, use, name)
         if not attributes.is_data_descriptor(member):
-            namespace = attributes.class_namespace(owner) if attributes.is_class(owner) else own and own.value
+            namespace = (
+                attributes.class_namespace(owner)
+                if attributes.is_class(owner)
+                else own.value
+                if own
+                else None
+            )
             if namespace is not None and cls not in weakref.ProxyTypes:
                 place = self._attribute(namespace, name, is_writable=not attributes.is_class(owner))
                 self.follow(place, rest, use, name)

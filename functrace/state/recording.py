@@ -187,8 +187,9 @@ class Recording:
             if getattr(function, name):
                 label = f"the {name.strip('_').removeprefix('kw')} of `{function.__name__}`"
                 reach.field(function, name, vars(types.FunctionType)[name].__get__, label).uses |= Use.READ
-        for name in function.__kwdefaults__ or ():
-            reach.entry(function.__kwdefaults__, name, f"the default of `{name}`").uses |= Use.READ
+        defaults = function.__kwdefaults__ or {}
+        for name in defaults:
+            reach.entry(defaults, name, f"the default of `{name}`").uses |= Use.READ
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             place = reach.field(
                 cell, "contents", _CELL.__get__, f"the closure variable `{name}`", _CELL.__set__
