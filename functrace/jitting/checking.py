@@ -10,6 +10,7 @@ from typing import Any
 from functrace.errors import FunctraceError
 from functrace.ir.origin import located
 from functrace.staging.staged import Staged
+from functrace.state.opening import open_escaped
 from functrace.state.places import ATOMS, Contents, Place
 from functrace.state.reach import Reach
 
@@ -33,7 +34,7 @@ class Snapshot:
         reach.read_everything()
         for value, label in list(near.known.values()):
             reach.add(value, label)
-        reach.settle()
+        open_escaped(reach)
         places = {**reach.places, **{key: copy.copy(x) for key, x in near.places.items()}}
         self._places = [(place, _fingerprint(place, place.read())) for place in places.values()]
         for place in places.values():

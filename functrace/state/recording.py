@@ -32,6 +32,7 @@ from functrace.state.bytecode import (
     summary_of,
 )
 from functrace.state.files import Kind, kind_of, standard_module
+from functrace.state.opening import open_escaped
 from functrace.state.places import MISSING, Place, is_simple_key
 from functrace.state.reach import Reach
 from functrace.tracing import monitoring
@@ -66,7 +67,7 @@ class Recording:
         self._imports: list[tuple[str, Steps, int]] = []
         for root in roots:
             self.reach.add(root, "an object that it was given")
-        self.reach.settle()
+        open_escaped(self.reach)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -74,7 +75,7 @@ class Recording:
         with collector_paused(), monitoring.listening(self):
             yield
         self._follow_imports()
-        self.reach.settle()
+        open_escaped(self.reach)
 
     def close(self) -> None:
         self.reach.close()
@@ -104,7 +105,7 @@ class Recording:
         if ran.variables:
             self._follow_locals(ran, frame)
         self._follow_imports()
-        self.reach.settle()
+        open_escaped(self.reach)
         return bool(ran.summary.computed)
 
     def _is_part_of_function(self, frame: types.FrameType) -> bool:
@@ -137,7 +138,7 @@ class Recording:
             self.reach.follow_from(module, (own, Step("item", name)), Use.STORE)
             for table in torch_internals.MODULE_TABLES:
                 self.reach.follow_from(module, (own, Step("item", table), Step("item", name)), Use.STORE)
-            self.reach.settle()
+            open_escaped(self.reach)
         return False
 
     def _note_standard_call(self, frame: types.FrameType) -> None:
@@ -264,7 +265,7 @@ class Recording:
             reach.touch_all(owner, use)
         elif id(type(owner)) in reach.known:
             reach.touch_all(type(owner), use)
-        reach.settle()
+        open_escaped(reach)
 
 
 def _with_keys(steps: Steps, values: Mapping[str, Any]) -> Steps:

@@ -1,0 +1,88 @@
+"""The objects that existed before a trace, and the places in them, as far as they have been come to."""
+
+from __future__ import annotations
+
+import collections
+import types
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+from functrace.state import attributes
+from functrace.state.bytecode import Use
+from functrace.state.places import (
+    ATOMS,
+    CONTAINERS,
+    Contents,
+    Entry,
+    Field,
+    Place,
+    items_of,
+)
+
+
+class Inventory:
+    def __init__(self) -> None:
+        self.places: dict[tuple[Any, ...], Place] = {}  # each key starts with the id of the owner
+        self.known: dict[int, tuple[Any, str]] = {}  # each with a name for messages
+        self.references: collections.Counter[int] = collections.Counter()  # from places and tuples
+
+    def close(self) -> None:
+        """Let go of the objects now: left in reference cycles, they would wait for the collector."""
+        vars(self).clear()
+
+    def _place(self, key: tuple[Any, ...], make: Callable[[], Place]) -> Place:
+        place = self.places.get(key)
+        if place is None:
+            place = self.places[key] = make()
+            if type(place) is not Contents:
+                self.learn(place.value, place.label)
+        return place
+
+    def entry(self, namespace: dict[Any, Any], key: Any, label: str, is_writable: bool = True) -> Place:
+        return self._place((id(namespace), type(key), key), lambda: Entry(namespace, key, label, is_writable))
+
+    def field(self, owner: Any, name: Hashable, getter: Any, label: str, setter: Any = None) -> Place:
+        return self._place((id(owner), name), lambda: Field(owner, getter, label, setter))
+
+    def contents(self, container: Any, keys_only: bool = False) -> Place:
+        label = f"the contents of {self.label_of(container)}"
+        return self._place(
+            (id(container), Contents, keys_only), lambda: Contents(container, label, keys_only)
+        )
+
+    def item(self, container: dict[Any, Any], key: Any) -> Place:
+        shown = repr(key) if type(key) in ATOMS else f"for a {type(key).__name__}"
+        return self.entry(container, key, f"the item {shown} of {self.label_of(container)}")
+
+    def attribute(self, namespace: dict[str, Any], name: str, is_writable: bool = True) -> Place:
+        return self.entry(namespace, name, f"the attribute `{name}`", is_writable)
+
+    def slot(self, owner: Any, name: str, member: Any) -> Place:
+        return self.field(owner, name, member.__get__, f"the attribute `{name}`", member.__set__)
+
+    def namespace(self, owner: Any) -> Place | None:
+        getter = attributes.namespace_getter(type(owner))
+        if getter is None:
+            return None
+        place = self.field(owner, "__dict__", getter, f"the attributes of {self.label_of(owner)}")
+        place.uses |= Use.READ * (not issubclass(type(owner), types.ModuleType | types.FunctionType))
+        return place
+
+    def learn(self, value: Any, label: str) -> None:
+        if type(value) not in ATOMS:
+            self.references[id(value)] += 1
+            if id(value) not in self.known:
+                self.known[id(value)] = value, label
+                for item in items_of(value) if issubclass(type(value), tuple | frozenset) else ():
+                    self.learn(item, label)
+
+    def parts_of_containers(self) -> Iterable[list[Place]]:
+        """For each built-in container, the places in it, in the order in which they were first seen."""
+        parts: dict[int, list[Place]] = collections.defaultdict(list)
+        for (number, *_), place in self.places.items():
+            if type(self.known.get(number, (None,))[0]) in (*DICTS, *CONTAINERS):
+                parts[number].append(place)
+        return parts.values()
+
+    def label_of(self, value: Any) -> str:
+        return self.known.get(id(value), (None, "an object"))[1]
