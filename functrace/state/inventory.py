@@ -12,6 +12,7 @@ from functrace.state.bytecode import Use
 from functrace.state.places import (
     ATOMS,
     CONTAINERS,
+    DICTS,
     Contents,
     Entry,
     Field,

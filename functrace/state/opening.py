@@ -16,12 +16,13 @@ from functrace.state.bytecode import Step, Use
 from functrace.state.files import Kind, is_installed, kind_of
 from functrace.state.places import (
     CONTAINERS,
+    DICTS,
     Contents,
     Field,
     is_simple_key,
     items_of,
 )
-from functrace.state.reach import CALLED_BY_US, DICTS, MAX_ITEMS, Reach
+from functrace.state.reach import CALLED_BY_US, MAX_ITEMS, Reach
 
 
 def open_escaped(reach: Reach) -> None:

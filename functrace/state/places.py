@@ -24,8 +24,9 @@ ATOMS = _NUMBERS | {
     *(str, bytes, range, type(None), type(...), types.CodeType, _Missing),
     *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format),
 }
+DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 CONTAINERS = (dict, list, set, collections.deque)
-_PLAIN = frozenset({*CONTAINERS, collections.OrderedDict, collections.defaultdict, tuple, frozenset})
+_PLAIN = frozenset({*CONTAINERS, *DICTS, tuple, frozenset})
 
 
 def is_simple_key(key: Any) -> bool:

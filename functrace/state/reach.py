@@ -25,6 +25,7 @@ from functrace.state.inventory import Inventory
 from functrace.state.places import (
     ATOMS,
     CONTAINERS,
+    DICTS,
     MISSING,
     Field,
     Place,
@@ -32,7 +33,6 @@ from functrace.state.places import (
 
 # Comparing more than this on each call would take longer than tracing again.
 MAX_ITEMS = 1 << 17
-DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _COUNTS = (bool, int, float, str)
 _WRITES = Use.STORE | Use.COUNT | Use.LOG
 # What functrace's own code reads of a custom rule, an autograd.Function or a jitted module, in order to call it.
