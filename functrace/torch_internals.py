@@ -38,6 +38,7 @@ REQUIRED = (
     "_C._dispatch_tls_is_dispatch_key_excluded",
     "_C._get_dispatch_mode",
     "_C._is_tracing",
+    "_library.custom_ops.OPDEFS",
     "_is_all_true",
     "Tensor._is_zerotensor",
     "Tensor._base",
@@ -276,6 +277,12 @@ def signature_of(op: Op) -> Signature:
         any(result.alias_info and not result.alias_info.is_write for result in schema.returns),
         composite and "sobol" not in name,  # those kernels work on raw memory
     )
+
+
+def python_derivative_of(op: Op) -> Callable[[], Any] | None:
+    """For an operator from `torch.library.custom_op`: gives what `register_autograd` last gave it."""
+    definition = torch._library.custom_ops.OPDEFS.get(op.name())
+    return definition and (lambda: (definition._backward_fn, definition._setup_context_fn))
 
 
 def run_composite(op: Op, args: Any, kwargs: Any) -> Any:

@@ -257,3 +257,24 @@ def test_a_backward_that_repeats_the_forwards_draws_is_refused(passes_parameters
     module = Twice(passes_parameters, nn.Dropout)
     with pytest.raises(UnsupportedError, match="generator"):
         gradients(module, jit(module), x)
+
+
+def test_a_traced_backward_follows_the_settings_that_it_reads():
+    settings = {"scale": 1.0}
+
+    def backward(ctx, g):
+        return g * settings["scale"]
+
+    op = torch.library.custom_op(
+        "backward_tests::scaled", lambda x: x * 1, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    op.register_fake(torch.empty_like)
+    op.register_autograd(backward)
+    losses = [lambda x, f=f: f(x).sum() for f in (function(lambda ctx, x: x * 1, backward), op)]
+    ways = [way for loss in losses for way in (eager_grad(jit(loss)), jit(ft.grad(loss)))]
+    for settings["scale"] in (1.0, 2.0, 1.0, 3.0):
+        for gradient in ways:
+            assert_same(gradient(w), torch.full_like(w, settings["scale"]))
+    op.register_autograd(lambda ctx, g: -g)
+    for gradient in ways[2:]:
+        assert_same(gradient(w), torch.full_like(w, -1))

@@ -18,7 +18,6 @@ from torch.utils.checkpoint import CheckpointFunction
 from functrace import torch_internals
 from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
-from functrace.tracing.modes.encoder import patch_encoder
 from functrace.tracing.modes.functions import Interceptor
 from functrace.tracing.trace import current_trace, state
 
@@ -91,7 +90,6 @@ class Patches:
                 self._undo.callback(torch_internals.patch_checkpoint(_is_traced, _checkpoint))
                 self._undo.callback(torch_internals.patch_functional_call(_is_traced))
                 self._undo.callback(_patch_is_compiling())
-                self._undo.callback(patch_encoder(_is_traced))
                 self._undo.callback(torch_internals.patch_data_parallel(_refuse_data_parallel))
                 self._undo.callback(torch_internals.patch_operator_lookup())
             self._users += 1

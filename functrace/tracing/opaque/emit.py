@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from functrace import primitives as p
+from functrace import torch_internals
 from functrace.errors import UnsupportedError
 from functrace.ir import CPU, Atom, Effect
 from functrace.ir.origin import located
@@ -46,12 +47,20 @@ def emit_opaque(
     if call.is_custom and (trace.heeds_no_grad or trace.has_tangents):
         needs = tuple(needs_gradient(tensor, trace) for tensor in tensors)
         if any(needs):
+            _guard_registration(trace, op)
             operator = replace(operator, revision=Revision(needs, trace.formulas.revision(operator, needs)))
     if Effect.RANDOM in operator.effects:
         values: Sequence[Atom] = _draw(trace, operator, operands)
     else:
         values = opaque.many(*operands, op=operator)
     return deliver(trace, operator, tensors, values, any(active))
+
+
+def _guard_registration(trace: Trace, op: Op) -> None:
+    """Only the dispatcher holds the backward function, so no Python state shows that it was replaced."""
+    if current := torch_internals.python_derivative_of(op):
+        traced = current()
+        trace.reader.require(f"the backward function of {op}", lambda: current() == traced)
 
 
 def _draw(trace: Trace, operator: TorchOperator, operands: Sequence[Atom]) -> Sequence[Atom]:
