@@ -139,12 +139,9 @@ class Views:
                     leaves[position], is_base_free = Shared(base), False
                     continue
                 path = tuple(map(id, alias.steps))
-                depth = next(
-                    n
-                    for n in range(len(path), -1, -1)
-                    if path[:n] in known
-                    and (not n or _is_distinct(known[path[:n]][1]) or not _has(Select, alias.steps[n:]))
-                )
+                # A write makes each view that exists then a view of the base itself.
+                longest = len(path) if alias.first_version == storage.version else 0
+                depth = next(n for n in range(longest, -1, -1) if path[:n] in known)
                 parent, layout = known[path[:depth]]
                 view = _View(parent, _takes(layout, alias.steps[depth:], alias.layout, output))
                 number = len(self._tensors)
@@ -154,7 +151,7 @@ class Views:
                 if alias in tracked and not alias.leaf and is_settled and alias.value in differentiated:
                     index = output(alias.value, alias.layout)
                     view, self.stand_ins[index] = view._replace(output=index), number
-                if not storage.written and not alias.leaf:
+                if not alias.leaf and (storage.source is None or not storage.written):
                     known.setdefault(path, (number, alias.layout))
                 self._tensors.append(view)
                 leaves[position] = Shared(number)

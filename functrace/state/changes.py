@@ -221,11 +221,11 @@ class Changes:
                     or (id(container), type(key), key) in self._reach.places
                 ):
                     continue
-                if holds_tracers(value) and self._is_repeatable(value):
+                if _holds_tensors(value) and self._is_repeatable(value):
                     self._note_item(container, key, earlier, value, place.label)
         elif type(container) in (list, collections.deque) and len(now) > len(before):
             added, is_appended = now[len(before) :], all(map(is_same, now, before))
-            if is_appended and holds_tracers(added) and self._is_repeatable(added):
+            if is_appended and _holds_tensors(added) and self._is_repeatable(added):
                 target = self._target(container)
 
                 def undo() -> None:
@@ -241,6 +241,11 @@ class Changes:
             store.undo()
         self.stores = [store._replace(value=None, undo=lambda: None) for store in stores]
         return [store.value for store in stores]
+
+
+def _holds_tensors(value: Any) -> bool:
+    """Also those from outside the trace, as the operands of a branch are."""
+    return holds_tracers(value) or any(issubclass(type(x), torch.Tensor) for x in pytrees.flatten(value)[0])
 
 
 def _as_dict(items: list[Any]) -> dict[int, tuple[Any, Any]]:

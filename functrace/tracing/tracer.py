@@ -65,14 +65,14 @@ class Storage:
 class Alias:
     """One tensor's window on a storage. `value` is current while `version` is the storage's."""
 
-    __slots__ = ("earlier", "layout", "leaf", "steps", "storage", "value", "version")
+    __slots__ = ("earlier", "first_version", "layout", "leaf", "steps", "storage", "value", "version")
 
     def __init__(self, storage: Storage, steps: tuple[Step, ...], layout: Layout, value: Atom) -> None:
         self.storage = storage
         self.steps = steps
         self.layout = layout
         self.value = value
-        self.version = storage.version
+        self.version = self.first_version = storage.version
         self.earlier: list[Atom] | None = None
         self.leaf: Atom | None = None  # its value when the function made it a leaf of autograd
 

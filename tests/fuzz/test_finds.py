@@ -107,3 +107,47 @@ def test_the_gradient_of_an_expanded_result_includes_that_of_a_view_of_it(backen
         return torch.autograd.grad(total, spread)
 
     assert_same(gradient(ft.jit(f)), gradient(f))
+
+
+@pytest.mark.parametrize(
+    ("parent", "child"),
+    [
+        (lambda x: (x + 1).mul_(x)[1:], lambda v: v.t()),
+        (lambda x: x.expand(2, 3, 3), lambda v: v.diagonal(0, 0, 1)),
+        (lambda x: x.expand(2, 3, 3), lambda v: v.unfold(0, 1, 2)),
+    ],
+    ids=["of a written tensor", "a diagonal of repeats", "windows on repeats"],
+)
+def test_a_returned_view_descends_from_the_returned_view_that_it_was_taken_of(parent, child):
+    def f(x):
+        view = parent(x)
+        return child(view), view
+
+    def gradient(f):
+        inner, outer = f(torch.arange(9.0).view(3, 3).requires_grad_())
+        return torch.autograd.grad(inner.sin().sum(), outer)
+
+    assert_same(gradient(ft.jit(f)), gradient(f))
+
+
+def test_a_branch_that_is_not_taken_leaves_no_tensor_behind():
+    log, module, x = [], torch.nn.Module(), torch.ones(2)
+    module.register_buffer("last", torch.zeros(2))
+
+    def store(y):
+        module.last = y * 2
+        return y
+
+    with pytest.raises(ft.errors.UnsupportedError, match="traced once"):
+        ft.cond(x[0] < 0, lambda y: log.append(y) or y, torch.neg, x)
+    with pytest.raises(ft.errors.FunctraceError):
+        ft.cond(x[0] < 0, store, torch.neg, x)
+        module.last + 1
+
+
+def test_a_captured_tensor_is_logged_on_every_call():
+    log, weight = [], torch.ones(2)
+    f = ft.jit(lambda x: log.append(weight) or x * weight)
+    for _ in range(3):
+        f(torch.ones(2))
+    assert len(log) == 3 and all(x is weight for x in log)

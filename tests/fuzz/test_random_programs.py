@@ -34,6 +34,12 @@ def test_random_programs_agree_with_eager(name, cuda_kernels):
     assert name != "torch" or all(checked[each] for each in SHARES)
 
 
+@pytest.mark.parametrize(("name", "count"), [("torch", 60), ("cpu", 4)])
+def test_random_python_state_agrees_with_eager(name, count):
+    verdicts = [outcome.verdict for _, outcome in passing(range(count), {"state": 1}, name)]
+    assert verdicts.count("exact") >= 0.7 * count
+
+
 @pytest.mark.parametrize(("name", "count"), [("torch", 60), ("cpu", 8)])
 def test_random_uses_of_results_agree_with_eager(name, count):
     outcomes = [outcome for _, outcome in passing(range(count), {"results": 1}, name)]

@@ -106,6 +106,8 @@ class Select(NamedTuple):
 
     view: Callable[[Atom], Atom]
     repeats: bool = True  # whether it may pick an element more than once
+    # Its own operator, where that is not `as_strided`: the two differ in the gradient of a parent that repeats.
+    operator: Callable[[torch.Tensor], torch.Tensor] | None = None
     window: tuple[Shape, Shape, int] | None = None  # its shape, its strides, and its offset from its parent
 
     def apply(self, parent: Atom) -> Atom:
@@ -117,6 +119,8 @@ class Select(NamedTuple):
         return p.reshape(p.scatter(p.reshape(parent, flat), new, positions), parent.shape)
 
     def of_tensor(self, parent: torch.Tensor) -> torch.Tensor:
+        if self.operator:
+            return self.operator(parent)
         assert self.window is not None, "Trace.view places each Select"
         shape, strides, offset = self.window
         return parent.as_strided(shape, strides, parent.storage_offset() + offset)

@@ -118,8 +118,8 @@ def _expand(trace: Trace, x: Tensor, size: Sequence[int], implicit: bool = False
         elif shape[axis] == 1 and old:
             strides[axis] = shape[axis + 1] * strides[axis + 1]
     repeats = shape != (1,) * extra + old
-    step = Select(lambda value: p.broadcast_to(value, shape)) if repeats else Reshape(shape)
-    return trace.view(x, Layout(shape, tuple(strides), offset), step)
+    expand = Select(lambda value: p.broadcast_to(value, shape), operator=lambda parent: parent.expand(shape))
+    return trace.view(x, Layout(shape, tuple(strides), offset), expand if repeats else Reshape(shape))
 
 
 def _sliced(layout: Layout, cut: Slice) -> Layout:

@@ -45,7 +45,7 @@ def _diagonal_of(layout: Layout, offset: int, dim1: int, dim2: int) -> tuple[Lay
         (*(strides[axis] for axis in others), strides[rows] + strides[columns]),
         start + (first_row * strides[rows] + first_column * strides[columns] if length else 0),
     )
-    return diagonal, Select(view, repeats=False)
+    return diagonal, Select(view, repeats=False, operator=lambda parent: parent.diagonal(offset, dim1, dim2))
 
 
 @view_op("diagonal.default")
@@ -82,9 +82,8 @@ def _unfold(trace: Trace, x: Tensor, dim: int, size: int, step: int) -> Tensor:
         return p.move_axis(p.move_axis(gathered, 1, -1), 0, axis)
 
     new_strides = (*resized(strides, axis, strides[axis] * step), strides[axis])
-    return trace.view(
-        x, Layout((*resized(shape, axis, windows[0]), size), new_strides, offset), Select(view, size > step)
-    )
+    unfold = Select(view, size > step, lambda parent: parent.unfold(axis, size, step))
+    return trace.view(x, Layout((*resized(shape, axis, windows[0]), size), new_strides, offset), unfold)
 
 
 def _strided_positions(trace: Trace, own: Layout, wanted: Layout, device: torch.device) -> Atom | None:
