@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import collections
 import functools
 import inspect
@@ -29,6 +30,9 @@ def open_escaped(reach: Reach) -> None:
     """This is a loop, since they may be nested to any depth."""
     while reach.unopened:
         value = reach.unopened.pop()
+        if len(reach.places) > MAX_ITEMS:
+            reach.too_large.append("the state that it can reach")
+            return reach.unopened.clear()
         if hidden.reads_any_attribute(value):
             reach.read_everything()
         if attributes.is_class(value):
@@ -99,6 +103,8 @@ def _open_builtin_state(reach: Reach, value: Any) -> None:
 
 
 def _open_container(reach: Reach, container: Any, label: str) -> None:
+    if container is vars(builtins):  # which is among any module's globals
+        return
     if container is sys.modules:
         for module in list(container.values()):
             if type(module) is types.ModuleType and not is_installed(vars(module)):
