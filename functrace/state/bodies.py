@@ -20,7 +20,7 @@ from functrace.state.comparison import same_traces
 from functrace.state.places import MISSING, Contents, Place
 from functrace.state.recording import Recording
 from functrace.tracing.trace import Trace
-from functrace.tracing.tracer import Tracer, untracked
+from functrace.tracing.tracer import untracked
 
 _ADVICE = "Keep it in the carry or the result, or in a tensor that you update in place."
 
@@ -87,8 +87,9 @@ def stage_stateless(
             outcomes.append(_outcome(changes))
             for store in () if always_runs else changes.rebindings:
                 store.apply(_unusable(store.value))
-            for place in () if always_runs else changes.overwritten:  # in the second trace, those same places
-                if issubclass(type(place.value), Tracer) and (write := place.writer()):
+            # What the second trace assigns again is no cache.
+            for place in () if always_runs or len(outcomes) == 1 else changes.overwritten:
+                if holds_tracers(place.read()) and (write := place.writer()):
                     write(_unusable(place.read()))
         read[:] = [trace.sources[var] for var in trace.reader.values if var in trace.sources]
         return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -269,7 +270,8 @@ def _draws(recording: Recording) -> Iterator[Cause]:
         yield Cause("Python's or NumPy's random state, which it draws from", _DRAW_OUTSIDE)
     for iterator, position in reach.iterators:
         if type(iterator) is types.GeneratorType:
-            has_moved = recording.has_run(iterator.gi_code)
+            has_started = inspect.getgeneratorstate(iterator) != inspect.GEN_CREATED
+            has_moved = has_started and recording.has_run(iterator.gi_code)
         else:
             has_moved = position is None or position.has_changed()
         if has_moved:

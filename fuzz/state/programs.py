@@ -50,9 +50,9 @@ class _Variable(NamedTuple):
         return next((i for i in reversed(range(depth)) if self.holders[i].put), None)
 
     def is_observed(self):
-        """A number that is never read, and is stored by adding to a container, is a log of plain values too."""
+        """A number that is never read, and is added to a container or stored by a computed key, is a log too."""
         at = self.owner_depth(len(self.holders))
-        is_added = at is not None and re.match(r"\$o\.(add|append|update)\(", self.holders[at].put)
+        is_added = at is not None and re.search(r"\.(add|append|update)\(|str\(", self.holders[at].setter())
         is_log = is_added and self.use.value == NUMBER and "READ" not in self.use.lines
         return bool(self.use.observed) and not is_log
 
@@ -61,9 +61,7 @@ class _Variable(NamedTuple):
         at = self.owner_depth(depth)
         if at is None:
             return f"{self.root} = {self.held(value, 0, depth)}"
-        holder = self.holders[at]
-        put = _filled(holder.put, get=holder.get)
-        return _filled(put, o=owner or self.link(at), v=self.held(value, at + 1, depth))
+        return _filled(self.holders[at].setter(), o=owner or self.link(at), v=self.held(value, at + 1, depth))
 
 
 class _World:
@@ -73,7 +71,7 @@ class _World:
         self.has_bodies = self.may_refuse = False
         self._counter = itertools.count()
         self._tape = Tape(b"")
-        self._caches = True  # not in a branch: tracing the one that is not taken would fill them
+        self._caches = True  # whether reads may go through one
 
     def _numbered(self, template):
         """A holder or a route with names of its own."""
@@ -186,7 +184,12 @@ class _World:
         call = tape.choice(
             tape.choice(([None], [None], [None], templates.CALLS, templates.CALLS, templates.BODIES))
         )
-        variable, lines, self._caches = self._variable(use), [], call != templates.COND
+        variable, lines = self._variable(use), []
+        # Tracing a branch fills the caches that it uses, also if it is not taken. A new entry passes for one.
+        adds_entry = "PLACE" in use.lines and use.value != TENSOR and any(x.edit for x in variable.holders)
+        if call == templates.COND and (use.fills or adds_entry):
+            call = templates.BODIES[0]
+        self._caches = call != templates.COND
         for line in map(self._in_frame, use.lines.splitlines()):
             lines += self._with_target(line, variable) if "PLACE" in line else [line]
         lines = [self._with_reads(line, variable) for line in lines]

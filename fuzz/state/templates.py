@@ -13,7 +13,10 @@ class Holder(NamedTuple):
     get: str
     put: str | None = "$get = $v"  # None if the object has to be made again
     definition: str = ""
-    edit: str = ""  # another change to it between calls
+    edit: str = ""  # another change between calls. Only one that `put` may add a new entry to has this.
+
+    def setter(self):
+        return self.put.replace("$get", self.get)
 
 
 def _class(*lines, head="class H$n:", init="self.a$n = v"):
@@ -64,7 +67,12 @@ HOLDERS = [
     Holder(_WITH_CLASS_ATTRIBUTE, "$o.a$n"),
     Holder(f"{_WITH_CLASS_ATTRIBUTE}()", "$o.a$n", edit="vars($o).clear()"),
     Holder(f"{_WITH_CLASS_ATTRIBUTE}()", "$o.a$n", "type($o).a$n = staticmethod($v)"),
-    Holder(f"type('Sub', ({_WITH_CLASS_ATTRIBUTE},), {{}})()", "$o.a$n", "type($o).a$n = staticmethod($v)"),
+    Holder(
+        f"type('Sub', ({_WITH_CLASS_ATTRIBUTE},), {{}})()",
+        "$o.a$n",
+        "type($o).a$n = staticmethod($v)",
+        edit="with contextlib.suppress(AttributeError): del type($o).a$n",
+    ),
     # Items
     *[Holder("{'k': $v}", "$o['k']"), Holder("[0, $v]", "$o[1]")] * 2,
     Holder("{'k$n': $v}", "$o['k' + str($n)]"),
@@ -98,7 +106,7 @@ NUMBER_HOLDERS = [
     Holder("{}", "$o.get('k', 1)", "$o['k'] = $v", edit="$o.clear()"),
     Holder("collections.defaultdict(lambda: 1)", "$o['k']", edit="$o.clear()"),
     Holder("collections.Counter(k=$v)", "$o['k']"),
-    Holder("{$v}", "max($o)", "$o.add($v)"),
+    Holder("{$v}", "max($o)", "$o.add($v)", edit="$o.add(1)"),
     Holder("np.array([0, $v])", "$o[1].item()", "$o[1] = $v"),
     Holder("np.full(5000, $v)", "int($o[-1])", "$o[-1] = $v"),
     Holder("array.array('d', [$v])", "$o[0]"),
@@ -197,6 +205,7 @@ class Use(NamedTuple):
         "$o"  # empty for a pure counter or a log of plain values, which jit updates only in a trace
     )
     changes: bool = True  # whether the lines change Python state
+    fills: bool = False  # whether they do so only while something is missing, as a cache does
 
 
 NUMBER, TENSOR = "$k", "torch.full((2,), $k.0)"
@@ -265,7 +274,7 @@ WRITES = [
     Use("{'a': $k}", "READ[len(READ)] = 1\ny = y * len(READ)", ("$o.clear()",)),
     Use("{'a': $k}", "READ.update(a=OTHER)\ny = y * READ['a']"),
     Use("[1, $k]", "READ[1] += 1\ny = y * READ[-1]", ("$o.reverse()",)),
-    Use("{$k}", "READ.add(OTHER)\ny = y * len(READ)", ("$o.clear()",)),
+    Use("{$k}", "READ.add(OTHER)\ny = y * len(READ)", ("$o.clear()",), fills=True),
     Use("[$k]", "READ.append(y)", ("$o.clear()",)),
     Use(f"[{TENSOR}]", "READ.append(y * 2)\ny = y + READ[-2]", ("del $o[1:]",)),
     Use("{$k: 0}", "READ['y'] = y + 1", ("$o.clear()",)),
@@ -274,7 +283,7 @@ WRITES = [
     Use(TENSOR, "PLACE = READ * 0.5 + y\ny = y + READ", ("$o.zero_()",)),
     Use(TENSOR, "old, PLACE = READ, y + 1\ny = y - old"),
     Use(TENSOR, "READ.add_(y)\ny = y + READ", ("$o.zero_()",)),
-    Use("None", "if READ is None:\n    PLACE = torch.ones(2) * OTHER\ny = y + READ"),
+    Use("None", "if READ is None:\n    PLACE = torch.ones(2) * OTHER\ny = y + READ", fills=True),
     # Iterators and generators
     _stream("itertools.count($k)", "next($o)", "next($o)"),
     _stream("itertools.cycle([$k, 7])", "next($o)", "next($o)"),

@@ -145,6 +145,33 @@ def test_a_branch_that_is_not_taken_leaves_no_tensor_behind():
         module.last + 1
 
 
+def test_a_new_attribute_that_a_branch_assigns_on_every_run_is_no_cache():
+    class Cell:
+        last = None
+
+    cell, x = Cell(), torch.ones(2)
+
+    def store(y):
+        cell.last = y * 2
+        return y * (cell.last is not None)
+
+    with pytest.raises(ft.errors.FunctraceError):
+        ft.cond(x[0] < 0, store, torch.neg, x)
+        cell.last + 1
+
+
+def test_a_generator_that_has_not_started_is_not_drawn_from():
+    def twos():
+        yield 2
+
+    spare = twos()
+
+    def step(carry, _):
+        return carry * next(twos()) * (spare is not None), None
+
+    assert ft.scan(step, torch.ones(()), length=3)[0] == 8
+
+
 def test_a_captured_tensor_is_logged_on_every_call():
     log, weight = [], torch.ones(2)
     f = ft.jit(lambda x: log.append(weight) or x * weight)
