@@ -219,6 +219,8 @@ class Reach(Inventory):
 
     def _follow_loose(self, make: Callable[[], Place], steps: Steps, use: int) -> None:
         place = make()
+        if len(steps) > 1 and attributes.is_descriptor(place.value):  # the rest starts from what it gives
+            self.follow(place, (), Use.READ)
         # `x.log()` is not about an object whose `log` is a list.
         if (
             len(steps) > 1

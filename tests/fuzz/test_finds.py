@@ -160,6 +160,21 @@ def test_a_new_attribute_that_a_branch_assigns_on_every_run_is_no_cache():
         cell.last + 1
 
 
+def test_a_store_to_an_object_behind_a_staticmethod_is_seen():
+    class Cell:
+        pass
+
+    class Holder:
+        cell = staticmethod(Cell())
+
+    def store(y):
+        next(iter([Holder])).cell.last = y * 2
+        return y
+
+    with pytest.raises(ft.errors.UnsupportedError, match="traced once"):
+        ft.cond(torch.tensor(False), store, torch.neg, torch.ones(2))
+
+
 def test_a_generator_that_has_not_started_is_not_drawn_from():
     def twos():
         yield 2
