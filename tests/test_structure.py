@@ -105,7 +105,7 @@ def test_only_one_module_uses_private_names_of_torch():
         own = {node.attr for node in nodes if isinstance(node.ctx, ast.Store)}
         own |= {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
         used = {node.attr for node in nodes if re.fullmatch("_[a-zA-Z].*", node.attr)}
-        assert name == "functrace.torch_internals" or not (used - own) & private, name
+        assert layer_of(name) == "torch_internals" or not (used - own) & private, name
 
 
 def test_torch_has_every_private_name_that_we_use():

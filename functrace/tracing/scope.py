@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -38,13 +38,13 @@ def _without_autocast_cache() -> Iterator[None]:
 
 @contextmanager
 def _recording(trace: Trace) -> Iterator[Trace]:
-    with ExitStack() as stack:
-        stack.enter_context(building(trace.builder))
-        stack.callback(setattr, state, "trace", trace.parent)
+    try:
         state.trace = trace
-        stack.enter_context(_without_autocast_cache())
-        yield trace
-        trace.reader.seeding.verify()
+        with building(trace.builder), _without_autocast_cache():
+            yield trace
+            trace.reader.seeding.verify()
+    finally:
+        state.trace = trace.parent
 
 
 def nested_trace() -> AbstractContextManager[Trace]:
@@ -69,14 +69,20 @@ class Frontend:
     def _outermost_trace(self) -> Iterator[Trace]:
         torch_internals.ensure_supported()
         patch_as_subclass()
-        with Interrupts() as interrupts, ExitStack() as stack:
+        with Interrupts() as interrupts:
             trace = Trace(None, interrupts, self._formulas)
-            stack.callback(trace.reader.seeding.release)
-            stack.enter_context(torch_internals.without_autograd())
-            stack.enter_context(torch_internals.dispatching_to(MODE))
-            stack.enter_context(FunctionMode(self._interceptors))
-            stack.enter_context(self._patches)
-            yield stack.enter_context(_recording(trace))
+            seeding = trace.reader.seeding
+            try:
+                with (
+                    torch_internals.without_autograd(),
+                    torch_internals.dispatching_to(MODE),
+                    FunctionMode(self._interceptors),
+                    self._patches,
+                    _recording(trace),
+                ):
+                    yield trace
+            finally:
+                seeding.release()
 
     def clear_caches(self) -> None:
         from_types.cache_clear()

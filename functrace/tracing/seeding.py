@@ -39,19 +39,21 @@ class _Watch:
         self.has_drawn = False
         self._rewinds = REWINDS.on_other_threads()
         self._plain = self.expected = _state_of(generator)
-        self._seen = {self._plain}
+        self._seen = [self._plain]  # a set would hash each of these long states
         self._seed = generator.initial_seed()
         # A stamp would undo the draws that another thread makes meanwhile.
         if torch_internals.is_newly_seeded(self._plain) or threading.active_count() == 1:
-            self.stamp()
+            self._stamp(self._plain)
 
     def stamp(self) -> None:
         self._rewinds = REWINDS.on_other_threads()
-        now = _state_of(self.generator)
+        self._stamp(_state_of(self.generator))
+
+    def _stamp(self, now: bytes) -> None:
         if now != self.expected:
             self._plain, self._seed = now, self.generator.initial_seed()
         self.expected = torch_internals.stamped_state(self._plain, next(_STAMPS))
-        self._seen.update((now, self.expected))
+        self._seen += now, self.expected
         _set_state(self.generator, self.expected)
 
     def unstamp(self) -> None:

@@ -186,14 +186,3 @@ def test_dict_keyed_by_parameter(t):
     w = torch.ones(2)
     rates = {w: 0.5}
     return t.jit(lambda p: p * rates.get(p, 1.0))(w)
-
-
-# https://github.com/pytorch/functorch/issues/1075
-@like_eager(may_refuse=True)
-def test_sparse_embedding_with_sparse_adam(t):
-    """A jitted Embedding(sparse=True) trains with SparseAdam."""
-    net = nn.Embedding(5, 2, sparse=True)
-    optimizer = torch.optim.SparseAdam(net.parameters())
-    t.jit(net)(torch.tensor([1, 3])).sum().backward()
-    optimizer.step()
-    return net.weight

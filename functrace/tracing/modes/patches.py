@@ -18,6 +18,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from functrace import torch_internals
 from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
+from functrace.torch_internals import patches as private
 from functrace.tracing.modes.functions import Interceptor
 from functrace.tracing.trace import current_trace, state
 
@@ -86,12 +87,12 @@ class Patches:
         with self._lock:
             if not self._users:
                 self._undo.enter_context(_without_dynamo())
-                self._undo.callback(torch_internals.patch_function_apply(_is_traced, self._apply))
-                self._undo.callback(torch_internals.patch_checkpoint(_is_traced, _checkpoint))
-                self._undo.callback(torch_internals.patch_functional_call(_is_traced))
+                self._undo.callback(private.patch_function_apply(_is_traced, self._apply))
+                self._undo.callback(private.patch_checkpoint(_is_traced, _checkpoint))
+                self._undo.callback(private.patch_functional_call(_is_traced))
                 self._undo.callback(_patch_is_compiling())
-                self._undo.callback(torch_internals.patch_data_parallel(_refuse_data_parallel))
-                self._undo.callback(torch_internals.patch_operator_lookup())
+                self._undo.callback(private.patch_data_parallel(_refuse_data_parallel))
+                self._undo.callback(private.patch_operator_lookup())
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
@@ -105,5 +106,5 @@ def is_patch(value: Any) -> bool:
     """Whether `value` stands in for something of torch's, and only while some thread is tracing."""
     function = value.__func__ if type(value) is classmethod else value
     is_closure = type(function) is types.FunctionType and function.__closure__ is not None
-    is_ours = is_closure and function.__code__.co_filename in (__file__, torch_internals.__file__)
+    is_ours = is_closure and function.__code__.co_filename in (__file__, private.__file__)
     return is_ours or torch_internals.is_dynamo_stance(value)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import operator
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import CodeType, FrameType
@@ -411,135 +409,6 @@ def stamped_state(state: bytes, stamp: int) -> bytes:
         return state
     word = int.from_bytes(state[_FIRST_WORD], "little") ^ (stamp % 0xFFFFFF + 1)
     return state[: _FIRST_WORD.start] + word.to_bytes(3, "little") + state[_FIRST_WORD.stop :]
-
-
-def patch_function_apply(applies: Callable[[], bool], handler: Callable[..., Any]) -> Callable[[], None]:
-    """Where `applies()`, send an autograd.Function's `apply` to `handler(cls, *arguments)`. Returns the undo."""
-    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
-        return _patch_native_apply(applies, handler)
-    base: Any = torch.autograd.function._SingleLevelFunction
-
-    def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        return handler(cls, *args, **kwargs) if applies() else super(base, cls).apply(*args, **kwargs)
-
-    base.apply = classmethod(apply)
-    return lambda: delattr(base, "apply")
-
-
-def _patch_native_apply(applies: Callable[[], bool], handler: Callable[..., Any]) -> Callable[[], None]:
-    """From torch 2.14 `apply` is written in C++, so one bound earlier, as by `f = F.apply`, cannot be replaced.
-
-    It does ask the class for `_backward_cls`, and then for `forward`. There it is handed the handler.
-    """
-    function: Any = torch.autograd.Function
-    metaclass: Any = type(function)
-    native, pending = vars(function)["apply"], threading.local()
-
-    def takes_context(cls: Any) -> bool:
-        return cls.setup_context is function.setup_context
-
-    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not applies():
-            return native.__get__(None, cls)(*args, **kwargs)
-        if not takes_context(cls):
-            bound = inspect.signature(cls.forward).bind(*args, **kwargs)
-            bound.apply_defaults()
-            args, kwargs = bound.args, bound.kwargs
-        return handler(cls, *args, **kwargs)
-
-    def attribute(cls: Any, name: str) -> Any:
-        if name == "_backward_cls" and applies():
-            pending.call = cls, torch.is_grad_enabled()
-        elif name == "forward" and getattr(pending, "call", [None])[0] is cls:
-            grad_mode = vars(pending).pop("call")[1]
-
-            def forward(*args: Any, **kwargs: Any) -> Any:
-                with torch.set_grad_enabled(grad_mode):
-                    return handler(cls, *args[takes_context(cls) :], **kwargs)
-
-            return forward
-        return type.__getattribute__(cls, name)
-
-    def undo() -> None:
-        function.apply = native
-        del metaclass.__getattribute__
-
-    function.apply, metaclass.__getattribute__ = classmethod(apply), attribute
-    return undo
-
-
-def patch_checkpoint(applies: Callable[[], bool], handler: Callable[..., Any]) -> Callable[[], None]:
-    """Where `applies()`, make `handler(context_fn)` the generator behind a non-reentrant checkpoint."""
-    module, name = torch.utils.checkpoint, "_checkpoint_without_reentrant_generator"
-    name += "_impl" * hasattr(module, f"{name}_impl")
-    original = getattr(module, name)
-
-    def generator(*args: Any, **kwargs: Any) -> Any:
-        if not applies():
-            return original(*args, **kwargs)
-        return handler(kwargs["context_fn"] if name.endswith("_impl") else args[2])
-
-    setattr(module, name, generator)
-    return lambda: setattr(module, name, original)
-
-
-def patch_functional_call(applies: Callable[[], bool]) -> Callable[[], None]:
-    """Where `applies()`, have `functional_call` also restore the list in which an RNN caches its weights.
-
-    torch leaves the given tensors there until the next forward, and a trace that stores tensors is not reused.
-    """
-    module: Any = torch.nn.utils.stateless
-    original = module._functional_call
-
-    def functional_call(root: Any, *args: Any, **kwargs: Any) -> Any:
-        layers = [x for x in root.modules() if isinstance(x, torch.nn.RNNBase)] if applies() else []
-        caches = [{name: vars(x)[name] for name in ("_flat_weights", "_flat_weight_refs")} for x in layers]
-        try:
-            return original(root, *args, **kwargs)
-        finally:
-            for layer, cache in zip(layers, caches, strict=True):
-                vars(layer).update(cache)
-
-    module._functional_call = functional_call
-    return lambda: setattr(module, "_functional_call", original)
-
-
-def patch_data_parallel(before: Callable[[], None]) -> Callable[[], None]:
-    """Call `before` as a DistributedDataParallel's forward starts, even one that was bound earlier."""
-    owner: Any = torch.nn.parallel.DistributedDataParallel
-    original = owner._pre_forward
-
-    def pre_forward(*args: Any, **kwargs: Any) -> Any:
-        before()
-        return original(*args, **kwargs)
-
-    owner._pre_forward = pre_forward
-    return lambda: setattr(owner, "_pre_forward", original)
-
-
-def patch_operator_lookup() -> Callable[[], None]:
-    """Make the first look-up of an operator in `torch.ops` atomic.
-
-    Two threads can each create its object, and the second replaces and frees the first. The dispatcher may
-    have cached a borrowed pointer to that one, and then crashes on the way to a dispatch mode.
-    """
-    owners: Any = torch._ops._OpNamespace, torch._ops.OpOverloadPacket
-    originals, lock = {owner: owner.__getattr__ for owner in owners}, threading.RLock()
-
-    def locked(original: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
-        def look_up(self: Any, name: str) -> Any:
-            with lock:
-                return vars(self)[name] if name in vars(self) else original(self, name)
-
-        return look_up
-
-    def undo() -> None:
-        for owner, original in originals.items():
-            owner.__getattr__ = original
-
-    for owner, original in originals.items():
-        owner.__getattr__ = locked(original)
-    return undo
 
 
 def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
