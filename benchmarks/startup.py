@@ -76,6 +76,28 @@ def call_overheads():
         print(f"{label}: {seconds['ours'] * 1e6:.1f} us, {ratio:.2f}x the time of {peer}.")
 
 
+def guards():
+    import peft
+    import transformers
+
+    import functrace as ft
+
+    sizes = {"n_layer": 2, "n_head": 2, "n_embd": 64, "vocab_size": 100, "bos_token_id": 0, "eos_token_id": 0}
+    adapters = peft.LoraConfig(r=4, target_modules="all-linear", fan_in_fan_out=True)
+    model = peft.get_peft_model(transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)), adapters)
+    ids = torch.randint(100, (4, 32))
+    loss = ft.jit(lambda ids: model(ids, labels=ids).loss, backend="torch")
+    loss(ids)
+    (group,) = loss._cache._groups.values()
+    check = group.entries[0].guards.hold
+    assert check()
+    seconds = interleaved({"guards": check, "eager": lambda: model(ids, labels=ids).loss.backward()})
+    share = seconds["guards"] / seconds["eager"]
+    print(
+        f"The guards of a tiny GPT-2 with LoRA: {seconds['guards'] * 1e6:.0f} us, {share:.1%} of eager's step."
+    )
+
+
 def planning():
     import functrace as ft
     from functrace import backends
@@ -118,6 +140,7 @@ def main():
         f"import functrace, after torch: {min(seconds_in_new_process('-c', IMPORT) for _ in range(3)):.2f} s."
     )
     call_overheads()
+    guards()
     planning()
     print()
     first_results(options.workloads or NAMES, options.compilers)

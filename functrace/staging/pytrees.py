@@ -23,7 +23,9 @@ from functrace.tracing.tracer import type_of
 # An optree.PyTreeSpec, whose own annotations make every rebuilt tree unusable to a type checker.
 Tree = Any
 _NAMESPACE = "functrace"
-_PLAIN_LEAVES = frozenset({torch.Tensor, torch.nn.Parameter, float, int, bool, str})
+_NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+_PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+_PLAIN_LEAVES = _PLAIN_TENSORS | {float, int, bool, str}
 
 # Functions can see a dict's order, so it is part of the structure. This holds in our namespace only.
 _dict_order = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
@@ -105,6 +107,8 @@ def _is_numeric_array(leaf: Any) -> bool:
 
 def as_tensor(leaf: Any, dtype: torch.dtype | None = None) -> Any:
     """A number as a 0-dim tensor, of `dtype` or else of torch's choice. Other leaves as they are."""
+    if type(leaf) in _PLAIN_TENSORS:
+        return leaf
     if type(leaf) is FloatTracer:
         return leaf.tensor.to(dtype or torch.get_default_dtype())
     if is_number(leaf):
@@ -163,7 +167,7 @@ def broadcast_prefix(prefix: Any, tree: Any, name: str, of: str) -> list[Any]:
 
 
 def is_number(leaf: Any) -> bool:
-    return isinstance(leaf, bool | int | float | complex | np.number | np.bool_)
+    return isinstance(leaf, _NUMBERS)
 
 
 def is_traced_float(leaf: Any) -> bool:

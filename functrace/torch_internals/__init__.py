@@ -95,7 +95,7 @@ def make_wrapper(
 ) -> Any:
     """A tensor of class `cls` with metadata and no memory."""
     wrap: Any = torch.Tensor._make_wrapper_subclass
-    return wrap(cls, shape, strides, offset, dtype=dtype, device=device, requires_grad=requires_grad)
+    return wrap(cls, shape, strides, offset, None, dtype, torch.strided, device, False, requires_grad)
 
 
 def without_autograd() -> Any:

@@ -6,6 +6,7 @@ draw is therefore right as long as the function runs on every call, and any late
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import threading
 from collections.abc import Callable, Iterator
@@ -22,12 +23,13 @@ _STAMPS = itertools.count(1)
 
 
 def _state_of(generator: torch.Generator) -> bytes:
-    with torch_internals.untraced():
-        return generator.get_state().numpy().tobytes()
+    with torch_internals.without_torch_function():
+        state = generator.get_state()
+        return ctypes.string_at(state.data_ptr(), state.numel())
 
 
 def _set_state(generator: torch.Generator, state: bytes) -> None:
-    with torch_internals.untraced():
+    with torch_internals.without_torch_function():
         REWINDS.set_state(generator, torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 

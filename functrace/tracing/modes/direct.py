@@ -41,6 +41,9 @@ class _Recipe(NamedTuple):
 
     def emit(self, operands: Sequence[Atom]) -> Atom:
         """Unlike `inline`, at the builder's own origin."""
+        first = self.program.equations[0] if self.program.equations else None
+        if first and first.operands == self.program.inputs and first.outputs == self.program.outputs:
+            return replay(first, operands)[0]
         values: dict[Atom, Atom] = dict(zip(self.program.inputs, operands, strict=True))
         for step in self.program.equations:
             (values[step.outputs[0]],) = replay(step, [values.get(x, x) for x in step.operands])
