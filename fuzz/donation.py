@@ -1,6 +1,7 @@
 """The `donation` property: an update step whose arguments are donated, at a size that takes two threads."""
 
 import contextlib
+import functools
 import math
 from unittest import mock
 
@@ -38,13 +39,17 @@ def shapes(tape):
     return small + [shape] * (1 + tape.below(2))
 
 
+def _can_update(x, operand):
+    return operand.is_floating_point() and broadcasts_to(operand.shape, x.shape)
+
+
 def write_program(tape, arguments, steps):
     scope = Scope(_RULES, {f"a{number}": x for number, x in enumerate(arguments)})
     parameters, results = list(scope.names), []
     for x in parameters:
         if tape.chance(0.3):
             write_statements(scope, [steps.pop() for _ in steps[:1]])
-        y, z = (scope.pick(tape, lambda y, x=x: broadcasts_to(y.shape, scope[x].shape)) for _ in "yz")
+        y, z = (scope.pick(tape, functools.partial(_can_update, scope[x])) for _ in "yz")
         results.append(scope.let(tape.choice(_UPDATES).format(x=x, y=y, z=z)))
     results = tape.shuffled(results + [scope.pick(tape)] * tape.chance(0.2))
     return "\n    ".join([f"def f({', '.join(parameters)}):", *scope.lines, f"return [{', '.join(results)}]"])

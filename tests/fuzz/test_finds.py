@@ -193,3 +193,11 @@ def test_a_captured_tensor_is_logged_on_every_call():
     for _ in range(3):
         f(torch.ones(2))
     assert len(log) == 3 and all(x is weight for x in log)
+
+
+def test_a_short_tile_of_halves_on_the_stack_is_aligned(backend):
+    def f(rows, a, b, c):
+        return (rows + rows).sum(1) + -(a + b + c)
+
+    rows, *columns = (torch.randint(9, shape).half() for shape in [(1650, 5), *[(1650,)] * 3])
+    assert_matches_eager(f, rows, *columns, grad=False)

@@ -69,7 +69,8 @@ class LoopNest:
         """A thread's own array. A short one is a local, which the compiler may hold in registers."""
         element = self.library.type(type)
         if count <= 8:
-            self.preamble.append(f"{element} {name}[{count}];")
+            # Vector types are declared unaligned, yet GCC 12 may use aligned stores on a local array of them.
+            self.preamble.append(f"_Alignas(64) {element} {name}[{count}];")
         else:
             self.preamble.append(
                 f"{element} *restrict {name} = ({element} *)(work + {self.reserve(count * type.nbytes)});"

@@ -22,7 +22,7 @@ static void NAMED(NAME, _pack)(S *panels, const S *b, i64 row_step, i64 column_s
       for (; p < depth; p++) *(V *)(out + p * WIDTH) = *(const V *)(in + p * row_step);
     } else if (j + W <= columns && row_step == 1) {
       for (; p + W <= depth; p += W) {  // log2(W) perfect shuffles transpose a square
-        V x[W], y[W];
+        _Alignas(64) V x[W], y[W];
         UNROLLED for (int l = 0; l < W; l++) x[l] = *(const V *)(in + l * column_step + p);
 #pragma GCC unroll 1
         for (int round = 1; round < W; round *= 2) {
@@ -46,7 +46,7 @@ static void NAMED(NAME, _pack)(S *panels, const S *b, i64 row_step, i64 column_s
 static inline __attribute__((always_inline)) void NAMED(NAME, _tile)(
     int vectors, S *c, i64 c_step, const S *a, i64 row_step, i64 depth_step, const S *panel, i64 depth, i64 rows,
     i64 columns, int adds) {
-  V sums[ROWS][VECTORS];
+  _Alignas(64) V sums[ROWS][VECTORS];
   i64 starts[ROWS];
   UNROLLED for (int i = 0; i < ROWS; i++) {
     starts[i] = LESSER(i, rows - 1) * row_step;
