@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -30,7 +31,9 @@ def write_back(
     copies: tuple[list[tuple[torch.Tensor, torch.Tensor]], ...] = [], []
     for (index, tracked), value in zip(writes, values, strict=True):
         copies[tracked and records].append((operands[index], value))
-    with Uninterrupted():
+    # Holding Ctrl-C back takes two system calls, and it cannot cut one copy short.
+    is_one_step = len(writes) == 1 and operands[writes[0].operand].shape == values[0].shape
+    with nullcontext() if is_one_step else Uninterrupted():
         if copies[False]:
             with torch.set_grad_enabled(False):
                 _copy(copies[False])

@@ -288,9 +288,8 @@ def run_composite(op: Op, args: Any, kwargs: Any) -> Any:
     return op._op_dk(_composite_key(op), *args, **kwargs)
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """The count of writes that autograd checks."""
-    return tensor._version
+# The count of writes that autograd checks.
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -331,11 +330,19 @@ def _empty_on(device: torch.device) -> torch.Tensor:
         return torch.empty(0, device=device)
 
 
-def apply_directly(function: Any, *args: Any) -> Any:
-    """`function.apply(*args)`, without the Python in front of it that only torch.func needs."""
+def with_history_of(model: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """The memory of `value`, with the present history of `model`."""
+    with torch.inference_mode(False), torch.enable_grad():
+        tensor = unchecked_alias(model)
+    tensor.data = value
+    return tensor
+
+
+def direct_apply(function: Any) -> Any:
+    """`function.apply`, without the Python in front of it that only torch.func needs."""
     if _C._are_functorch_transforms_active():
-        return function.apply(*args)
-    return super(torch.autograd.Function, function).apply(*args)
+        return function.apply
+    return super(torch.autograd.Function, function).apply
 
 
 def backward_pass_id() -> int:
@@ -370,11 +377,11 @@ def requested_nodes() -> Callable[[Any], bool]:
 
 
 def told_of_hooks(function: Any) -> Any:
-    """Has an autograd.Function's `before_hook(ctx)` called when a hook is put on its node or on an output."""
+    """Has an autograd.Function's `before_hook(ctx, output)` called for a hook on an output, or on its node."""
 
     def notifying(register: Callable[..., Any]) -> Callable[..., Any]:
         def method(node: Any, argument: Any) -> Any:
-            function.before_hook(node)
+            function.before_hook(node, argument if isinstance(argument, torch.Tensor) else None)
             return register(node, argument)
 
         return method

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
+import operator
+import re
 
 from functrace import backends
+from functrace import primitives as p
 from functrace.backends import ResultStrides
-from functrace.ir import Program
+from functrace.ir import Atom, Program
 from functrace.ir.builder import collector_paused
 from functrace.ir.random_state import generators_of
 from functrace.ir.strides import Strides
-from functrace.runtime.autograd.pullbacks import Pullback, Restarted, Tangents
-from functrace.runtime.autograd.stages import partition
+from functrace.runtime.autograd.callbacks import require_no_callbacks, with_presence
+from functrace.runtime.autograd.pullbacks import Pullback, Restarted, Tangents, without_unread
+from functrace.runtime.autograd.stages import Partition, partition
 from functrace.runtime.residuals import for_two_passes, split_program
 from functrace.transforms.restart import require_no_collectives, restartable
 
@@ -38,7 +42,7 @@ class AutogradPlan:
         strides: ResultStrides,
         operand_strides: tuple[Strides, ...] | None,  # if it has a budget
     ) -> None:
-        self._active, self.has_residuals = active, not is_derivative
+        self._active, self.operand_count, self.has_residuals = active, len(active), not is_derivative
         self.generators = generators_of(program.equations)
         # One backend for both passes, so that a value computed in each has the same bits in each.
         self.backend = backends.choose(program, backend)
@@ -55,18 +59,23 @@ class AutogradPlan:
         self.saved: list[list[int]] = [[] for _ in self.stages]
         if self.stages and not is_derivative:
             needed = self._split(operand_strides, set(range(len(active))).difference(steady))
-        read = {*needed.outputs, *(x for equation in needed.equations for x in equation.operands)}
-        restart = [position for position, var in enumerate(needed.inputs[: len(active)]) if var in read]
-        working = [saved for saved, stage in zip(self.saved, self.stages, strict=True) if stage.slots]
-        for saved in working:
-            saved += [*(restart if is_derivative else ()), *records]
-        common = set.intersection(*map(set, working)) if working else set(restart)
-        # The operands that only a backward pass with create_graph=True needs.
-        self.spare = [position for position in restart if position not in common]
+        # For each stage, the operands that only a backward pass with create_graph=True needs.
+        self.spare_of: list[list[int]] = [[] for _ in self.stages]
+        for number, restart in _restart_operands(self._again, needed, self.partition, len(active)).items():
+            self.saved[number] += [*(restart if is_derivative else ()), *records]
+            if saved := set(self.saved[number]):
+                self.spare_of[number] = [position for position in restart if position not in saved]
+        self.spare = sorted(set().union(*self.spare_of))
+        self.returned = [[len(active) + index for index in stage.results] for stage in self.stages]
+        self.readers: dict[int, list[int]] = {}  # the stages that read each result
+        for number, stage in enumerate(self.stages):
+            for index in stage.reads:
+                self.readers.setdefault(index, []).append(number)
         self._restarted = functools.lru_cache(maxsize=8)(
             functools.partial(Restarted, self._again, self.partition, active)
         )
         self._pullbacks: dict[object, Pullback] = {}
+        self._recomputed = functools.lru_cache(maxsize=8)(functools.partial(_for_outputs, self._again))
 
     def _split(self, operand_strides: tuple[Strides, ...] | None, writable: set[int]) -> Program:
         """Have `forward` give the residuals. Returns what computes them."""
@@ -97,10 +106,42 @@ class AutogradPlan:
                     pullback, sources = self._tangents.pullback(set(stages), slots), self._sources
                 else:
                     require_no_collectives(self._again)
+                    require_no_callbacks(self._again)
                     pullback = self._restarted(known or ()).pullback(set(stages), slots)
                     sources = self._restart_sources
             if len(self._pullbacks) >= _MAX_PULLBACKS:
                 self._pullbacks.clear()
-            pullback = pullback._replace(values=tuple(sources[value] for value in pullback.values))
-            self._pullbacks[key] = pullback
+            values = tuple(sources[value] for value in pullback.values)
+            program, optional = with_presence(pullback.program, pullback.program.inputs[len(values) :])
+            self._pullbacks[key] = pullback = pullback._replace(
+                program=program, values=values, optional=optional
+            )
         return pullback
+
+    def recomputation(self, outputs: tuple[int, ...]) -> tuple[Program, list[int]]:
+        """The program for just `outputs`, and the positions of its operands among the tensors."""
+        program, used = self._recomputed(outputs)
+        return program, [self._restart_sources[position] for position in used]
+
+
+def _for_outputs(program: Program, outputs: tuple[int, ...]) -> tuple[Program, list[int]]:
+    program = p.without_prints(program).pruned([program.outputs[index] for index in outputs])
+    return without_unread(program, len(program.inputs))
+
+
+def _restart_operands(again: Program, needed: Program, found: Partition, count: int) -> dict[int, list[int]]:
+    """For each stage that does work, the operands that its restart may read, among those that `needed` reads."""
+    read = set(without_unread(needed, count)[1])
+    bits: dict[Atom, int] = {again.inputs[position]: 1 << position for position in read}
+    common = 0  # every restart repeats the draws and the checks, and a rule may add some
+    for equation in again.equations:
+        mask = functools.reduce(operator.or_, [bits.get(x, 0) for x in equation.operands], 0)
+        bits.update(dict.fromkeys(equation.outputs, mask))
+        if equation.effects or equation.primitive.multiple:
+            common |= mask
+    slots, operands = [*again.outputs[: found.output_count], *found.hidden], {}
+    for number, stage in enumerate(found.stages):
+        if stage.slots:
+            mask = functools.reduce(operator.or_, [bits.get(slots[slot], 0) for slot in stage.slots], common)
+            operands[number] = [digit.start() for digit in re.finditer("1", f"{mask:b}"[::-1])]
+    return operands

@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+import torch
+
 from functrace import primitives as p
 from functrace.ir import Atom, Equation, Program, Var, build_program, inline
 from functrace.ir.checker import checked
@@ -25,6 +27,14 @@ class Pullback(NamedTuple):
     values: tuple[int, ...]
     given: tuple[int, ...]
     found: tuple[int, ...]
+    optional: tuple[int, ...] = ()  # the gradients that may be None. A flag for each follows them all.
+
+    def gradients(self, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor | None]:
+        if not self.optional:
+            return results
+        gradients, flags = parts(results, len(self.found))
+        absent = {position for position, flag in zip(self.optional, flags, strict=True) if not flag}
+        return [None if position in absent else x for position, x in enumerate(gradients)]
 
 
 class Tangents:
@@ -107,6 +117,8 @@ class Restarted:
 
     def pullback(self, stages: Collection[int], slots: Sequence[int]) -> Pullback:
         inner, primal = self._tangents.pullback(stages, slots), self._primal
+        if not inner.values:  # so it need not repeat the draws and checks either
+            return inner
         residuals = primal.outputs[len(self._tangents.linearized.nonzero) :]
         forward = Linearized(primal.pruned([residuals[number] for number in inner.values]), inner.program, ())
         known = [primal.outputs[index] for index in self._known]
@@ -122,11 +134,16 @@ class Restarted:
             *(x.type for x in known),
             *inner.program.input_types[len(inner.values) :],
         ]
-        program = build_program(types, body, inner.program.name)
-        read = {*program.outputs, *(x for equation in program.equations for x in equation.operands)}
-        flags = [var in read or position >= len(values) for position, var in enumerate(program.inputs)]
-        program = checked(program.replace(inputs=select(program.inputs, flags)))
-        return inner._replace(program=program, values=tuple(select(values, flags)))
+        program, used = without_unread(build_program(types, body, inner.program.name), len(values))
+        return inner._replace(program=program, values=tuple(values[position] for position in used))
+
+
+def without_unread(program: Program, count: int) -> tuple[Program, list[int]]:
+    """`program` with only those of its first `count` inputs that it reads, and their positions."""
+    read = {*program.outputs, *(x for equation in program.equations for x in equation.operands)}
+    used = [position for position, var in enumerate(program.inputs[:count]) if var in read]
+    inputs = [*(program.inputs[position] for position in used), *program.inputs[count:]]
+    return checked(program.replace(inputs=inputs)), used
 
 
 def _not_recomputed(equation: Equation) -> Equation:

@@ -17,7 +17,7 @@ from functrace import torch_internals
 from functrace.errors import ConcretizationError, StructureError, UnsupportedError
 from functrace.ir import Atom, Effect, Literal, TensorType
 from functrace.ir.origin import located
-from functrace.staging.autograd.callbacks import call_back
+from functrace.staging.autograd.callbacks import FLAG, call_back, zeros_of
 from functrace.staging.autograd.closures import Closure
 from functrace.staging.rules import StagedBackward, attempt, joined, stage_backward
 from functrace.tracing.trace import Trace
@@ -28,7 +28,6 @@ from functrace.transforms.nested import build_body
 
 # Up to this many results, `backward` is traced for each choice of those whose gradient is None.
 _MAX_TRACED_RESULTS = 3
-_FLAG = TensorType((), torch.bool)
 
 
 class Context(torch.autograd.function.FunctionCtx):
@@ -67,7 +66,7 @@ class Signature(NamedTuple):
     ) -> list[torch.Tensor | None]:
         """The gradients of the arguments that need one, from the cotangents of the differentiable results."""
         grads = [
-            _zeros(type) if given is None and type and context.materialize_grads else given
+            zeros_of(type) if given is None and type and context.materialize_grads else given
             for given, type in zip(place(cotangents, self.differentiable), self.results, strict=True)
         ]
         given = rule(context, *grads)
@@ -91,10 +90,6 @@ class Signature(NamedTuple):
         found = type_of(gradient) if isinstance(gradient, torch.Tensor) else gradient.__class__.__name__
         message = f"{self.name}.backward returned {found} for argument {position}, which is {type}."
         raise StructureError(located(message, advice="Give each gradient the shape of its argument."))
-
-
-def _zeros(type: TensorType) -> torch.Tensor:
-    return torch.zeros(type.shape, dtype=type.dtype, device=type.device)
 
 
 def _with_own_containers(value: Any) -> Any:
@@ -151,7 +146,7 @@ def _called(
     outside = [not _is_own(x, trace) for x in tensors]
     count, gradients, name = len(signature.cotangents), signature.gradients, signature.name
 
-    def run(*operands: torch.Tensor) -> list[torch.Tensor]:
+    def run(*operands: torch.Tensor) -> list[torch.Tensor | None]:
         if not works:
             raise copy.copy(failure.error)
         values, flags, cotangents = parts(operands, len(active), count)
@@ -168,12 +163,12 @@ def _called(
                 f"{name}.backward accumulates into the .grad of a traced tensor, where it would be lost."
             )
             raise UnsupportedError(f"{message}\nPass that tensor to apply, and return its gradient.")
-        return [_zeros(type) if x is None else x for x, type in zip(found, gradients, strict=True)]
+        return found
 
     def emit(operands: list[Atom]) -> Sequence[Atom]:
         return call_back(f"{name}.backward", run, operands, gradients)
 
-    tensors += [trace.wrap(Literal(True, _FLAG)) for _ in range(count)]
+    tensors += [trace.wrap(Literal(True, FLAG)) for _ in range(count)]
     program = build_body([[*map(type_of, tensors), *signature.cotangents]], emit, name)
     return StagedBackward(Variant(program, (True,) * len(gradients), None), tensors), works
 

@@ -17,16 +17,22 @@ from functrace import torch_internals
 from functrace.errors import DifferentiationError
 from functrace.ir import Atom, Effect, TensorType, build_program
 from functrace.ir.strides import contiguous_strides
+from functrace.runtime.autograd.callbacks import Callback
 from functrace.tracing.opaque.operators import Helper
 from functrace.transforms.flags import Flags
 from functrace.transforms.nested import types_of
 from functrace.transforms.opaque import Formula, StridedType, opaque
 
 Types = tuple[StridedType, ...]
+FLAG = TensorType((), torch.bool)
+
+
+def zeros_of(type: TensorType) -> torch.Tensor:
+    return torch.zeros(type.shape, dtype=type.dtype, device=type.device)
 
 
 @dataclass(frozen=True, eq=False)
-class _Call(Helper):
+class _Call(Helper, Callback):
     """Its effect keeps it from being dropped, merged or repeated."""
 
     name: str
@@ -34,6 +40,7 @@ class _Call(Helper):
     operands: Types = ()
     results: Types = ()
     effects: frozenset[Effect] = frozenset({Effect.IO})
+    gives_none: bool = False
 
     def run(self, *operands: torch.Tensor) -> list[torch.Tensor]:
         # The function may keep or overwrite what it gets, and keep what it returns.
@@ -55,7 +62,7 @@ class _NoDerivative:
     effects = frozenset[Effect]()
 
     def run(self, *_: torch.Tensor) -> list[torch.Tensor]:
-        return [torch.zeros(shape, dtype=dtype, device=device) for (shape, dtype, device), _ in self.results]
+        return [zeros_of(type) for type, _ in self.results]
 
     def differentiable(self, active: Flags) -> Flags:
         raise DifferentiationError("it runs in Python during the backward pass, and is not differentiated.")
@@ -92,9 +99,13 @@ def _contiguous(types: Iterable[TensorType]) -> Types:
 
 
 def _call(
-    name: str, function: Callable[..., Any], operands: Sequence[Atom], results: Sequence[TensorType]
+    name: str,
+    function: Callable[..., Any],
+    operands: Sequence[Atom],
+    results: Sequence[TensorType],
+    gives_none: bool = False,
 ) -> Sequence[Atom]:
-    op = _Call(name, function, _contiguous(types_of(operands)), _contiguous(results))
+    op = _Call(name, function, _contiguous(types_of(operands)), _contiguous(results), gives_none=gives_none)
     return opaque.many(*map(p.stop_gradient, operands), op=op)
 
 
@@ -107,12 +118,19 @@ def _with_derivative(
 
 def call_back(
     name: str,
-    function: Callable[..., Sequence[torch.Tensor]],
+    function: Callable[..., Sequence[torch.Tensor | None]],
     operands: Sequence[Atom],
     results: Sequence[TensorType],
 ) -> Sequence[Atom]:
-    """Emit a call of `function`, which cannot be differentiated."""
-    return _with_derivative(_NoDerivative, name, operands, _call(name, function, operands, results))
+    """Emit a call of `function`, which cannot be differentiated. Where it gives None, the result is zeros."""
+
+    def run(*values: torch.Tensor) -> list[torch.Tensor]:
+        found = function(*values)
+        dense = [zeros_of(type) if x is None else x for x, type in zip(found, results, strict=True)]
+        return dense + [torch.tensor(x is not None, device="cpu") for x in found]
+
+    given = _call(name, run, operands, [*results, *[FLAG] * len(results)], gives_none=True)
+    return _with_derivative(_NoDerivative, name, operands, given[: len(results)])
 
 
 def call_hook(function: Callable[..., torch.Tensor], gradient: Atom, residuals: Sequence[Atom]) -> Atom:
