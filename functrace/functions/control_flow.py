@@ -14,19 +14,21 @@ from functrace.ir import Atom, TensorType
 from functrace.ir.origin import located
 from functrace.ir.types import INTEGER
 from functrace.staging import pytrees
+from functrace.staging.attributes import agreed, given_attributes, static_attributes
 from functrace.staging.wrappers import Function, name_of
 from functrace.tracing.trace import current_trace
 from functrace.tracing.tracer import type_of, untracked
 from functrace.transforms import cond as conds
 from functrace.transforms import scan as scans
 from functrace.transforms import while_loop as whiles
-from functrace.transforms.flags import parts
+from functrace.transforms.flags import parts, select
 from functrace.transforms.nested import build_body, types_of
 
 _EACH_STEP = "inside a loop it has one for each step"
 _CARRY_ADVICE = "A carry keeps its structure, shapes and dtypes: start it with those that the body returns."
 # A Python number in the first carry takes the dtype that the body gives it, which takes another trace.
 _MAX_REFITS = 3
+_Attributes = list[dict[str, Any]]  # of each tensor of a result
 
 
 class _Refit(Exception):
@@ -39,21 +41,33 @@ def _stage_step(
     rows: list[TensorType],
     step: Callable[[Any, list[Any]], tuple[Any, list[Any]]],
     always_runs: bool = False,
-) -> tuple[Leaves, Body]:
-    """Trace `step(carry, rows) -> (carry, rows)`. Returns the first carry, and the body on flat tensors."""
+) -> tuple[Leaves, Body, _Attributes]:
+    """Trace `step(carry, rows) -> (carry, rows)`.
+
+    Returns the first carry, the body on flat tensors, and the attributes that the last carry is sure to have.
+    """
     carry, refits = Leaves.of(init), 0
+    attributes: _Attributes = []
 
     def flat(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        nonlocal attributes
         state, given = parts(inputs, len(carry.tensors))
         current_trace().carries.update(map(current_trace().read, state))
         result, ys = step(carry.build(state), given)
         if refits < _MAX_REFITS and Leaves.of(fitted(init, result)).types != carry.types:
             raise _Refit(result)
-        return carry.match(result, "carry", "the initial carry", _CARRY_ADVICE) + ys
+        tensors = carry.match(result, "carry", "the initial carry", _CARRY_ADVICE)
+        initial = list(map(static_attributes, carry.tensors))
+        attributes = [
+            (first if new is old else {}) | static_attributes(new)
+            for first, old, new in zip(initial, state, tensors, strict=True)
+        ]
+        attributes = attributes if always_runs else list(map(agreed, attributes, initial))
+        return tensors + ys
 
     while True:
         try:
-            return carry, stage_body(name, carry.types + rows, _EACH_STEP, flat, always_runs)
+            return carry, stage_body(name, carry.types + rows, _EACH_STEP, flat, always_runs), attributes
         except _Refit as refit:
             carry, refits = Leaves.of(fitted(init, refit.args[0])), refits + 1
 
@@ -92,30 +106,38 @@ def _bound(value: Any, name: str) -> torch.Tensor:
     return tensor.to(torch.int64, copy=True)
 
 
-def _stage_branches(if_true: Function, if_false: Function, model: Any = None) -> tuple[Leaves, list[Body]]:
+def _stage_branches(
+    if_true: Function, if_false: Function, model: Any = None
+) -> tuple[Leaves, list[Body], _Attributes]:
     """A number from `if_true` takes the type of its place in `model`, once `if_false` has returned that."""
     reason = "inside a branch of cond it may never be computed"
     advice = "Make both branches return the same structure, shapes and dtypes."
     returned, outputs = None, Leaves.of(None)
+    attributes: _Attributes = []
 
     def first() -> list[torch.Tensor]:
-        nonlocal returned, outputs
+        nonlocal returned, outputs, attributes
         leaves, tree = pytrees.flatten(if_true())
         returned = tree.unflatten(map(untracked, leaves))
         outputs = Leaves.of(fitted(returned, model)).untracked()
+        own = (static_attributes(x) if isinstance(x, torch.Tensor) else {} for x in leaves)
+        attributes = select(own, [isinstance(x, torch.Tensor) for x in outputs.leaves])
         return outputs.tensors
 
     def second() -> list[torch.Tensor]:
+        nonlocal attributes
         result = if_false()
         if model is None and Leaves.of(fitted(returned, result)).types != outputs.types:
             raise _Refit(result)
-        return outputs.match(result, "if_false(...)", "the result of if_true", advice)
+        tensors = outputs.match(result, "if_false(...)", "the result of if_true", advice)
+        attributes = list(map(agreed, attributes, map(static_attributes, tensors)))
+        return tensors
 
     try:
         branches = [stage_body("branch", [], reason, first), stage_body("branch", [], reason, second)]
     except _Refit as refit:
         return _stage_branches(if_true, if_false, refit.args[0])
-    return outputs, branches
+    return outputs, branches, attributes
 
 
 def call_scan(f: Function, init: Any, xs: Any, length: int | None, reverse: bool) -> tuple[Any, Any]:
@@ -132,7 +154,7 @@ def call_scan(f: Function, init: Any, xs: Any, length: int | None, reverse: bool
         outputs = Leaves.of(result[1]).untracked()
         return result[0], outputs.tensors
 
-    carry, body = _stage_step(
+    carry, body, attributes = _stage_step(
         name_of(f), init, [x.with_shape(x.shape[1:]) for x in inputs.types], step, steps > 0
     )
     closure = Closure(body)
@@ -148,11 +170,11 @@ def call_scan(f: Function, init: Any, xs: Any, length: int | None, reverse: bool
         return results[len(written) :] + results[: len(written)]
 
     state, ys = parts(closure.call("scan", [carry.tensors, inputs.tensors], emit), len(carry.tensors))
-    return carry.build(state), outputs.build(ys)
+    return carry.build(given_attributes(state, attributes)), outputs.build(ys)
 
 
 def call_while_loop(cond_fn: Function, body_fn: Function, init: Any) -> Any:
-    carry, body = _stage_step(name_of(body_fn), init, [], lambda carry, _: (body_fn(carry), []))
+    carry, body, attributes = _stage_step(name_of(body_fn), init, [], lambda carry, _: (body_fn(carry), []))
     test = stage_body(
         name_of(cond_fn),
         carry.types,
@@ -176,7 +198,7 @@ def call_while_loop(cond_fn: Function, body_fn: Function, init: Any) -> Any:
         results = whiles.while_loop(more, build_body(types, step), fixed + written + state, names)
         return results[len(written) :] + results[: len(written)]
 
-    return carry.build(closure.call("while_loop", [carry.tensors], emit))
+    return carry.build(given_attributes(closure.call("while_loop", [carry.tensors], emit), attributes))
 
 
 def call_fori_loop(lower: Any, upper: Any, body_fn: Function, init: Any) -> Any:
@@ -195,7 +217,7 @@ def call_fori_loop(lower: Any, upper: Any, body_fn: Function, init: Any) -> Any:
 def call_cond(pred: Any, if_true: Function, if_false: Function, *operands: Any) -> Any:
     predicate = _predicate(pred, "The predicate of cond")
     leaves, tree = pytrees.flatten_arguments(operands)
-    outputs, branches = _stage_branches(
+    outputs, branches, attributes = _stage_branches(
         lambda: if_true(*tree.unflatten(leaves)), lambda: if_false(*tree.unflatten(leaves))
     )
     closure = Closure(*branches)
@@ -208,4 +230,4 @@ def call_cond(pred: Any, if_true: Function, if_false: Function, *operands: Any) 
     def emit(fixed: list[Atom], written: list[Atom], predicates: list[Atom]) -> list[Atom]:
         return conds.emit_cond(predicates[0], branch, fixed + written)
 
-    return outputs.build(closure.call("cond", [[predicate]], emit))
+    return outputs.build(given_attributes(closure.call("cond", [[predicate]], emit), attributes))

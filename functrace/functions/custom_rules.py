@@ -20,6 +20,7 @@ from functrace.ir.types import INEXACT
 from functrace.runtime.apply import apply
 from functrace.runtime.operands import needs_grad_fn
 from functrace.staging import pytrees
+from functrace.staging.attributes import given_attributes, static_attributes
 from functrace.staging.rules import UNREADABLE, attempt, joined, require_pure, stage_backward
 from functrace.staging.stage import stage
 from functrace.staging.staged import Staged
@@ -133,14 +134,18 @@ class _CustomFunction(Wrapper):
         if state.trace is None and not needs_grad_fn(inputs.tensors):
             return self._function(*traced.arguments(inputs.build(inputs.tensors)))
 
+        attributes: list[dict[str, Any]] = []
+
         def body(trace: Trace) -> list[torch.Tensor]:
             arguments = traced.arguments(inputs.build(map(trace.argument, inputs.tensors)))
-            traced.outputs = Leaves.of(self._function(*arguments)).untracked()
+            outputs = Leaves.of(self._function(*arguments))
+            attributes.extend(map(static_attributes, outputs.tensors))
+            traced.outputs = outputs.untracked()
             return traced.outputs.tensors
 
         traced.primal = stage(self.name, body)
         require_pure(traced.primal, self.name)
-        return traced.outputs.build(self._apply(traced))
+        return traced.outputs.build(given_attributes(self._apply(traced), attributes))
 
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Rules take every argument by position, defaults included."""

@@ -55,6 +55,7 @@ class FastPath:
             or staged.guards
             or staged.writes
             or staged.flags
+            or staged.hooks
             or staged.enables_grad
             or needs_grad_fn(operands)
             or torch_internals.autocast_enabled()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -112,6 +112,38 @@ class Appearance(NamedTuple):
             output = output.detach().requires_grad_()
         Attributes(output).update(self.attributes)
         return set_class(output, self.cls)
+
+
+def static_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those that hold no traced value, and so mean the same outside the body that has set them."""
+
+    def is_traced(leaf: Any) -> bool:
+        return isinstance(leaf, Tracer) or pytrees.is_traced_float(leaf)
+
+    items = Attributes(tensor).items() if _may_be_more(tensor) else ()
+    return {name: value for name, value in items if not any(map(is_traced, pytrees.flatten(value)[0]))}
+
+
+def agreed(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    """The attributes of a tensor that may have come from either of two places."""
+
+    def is_same(a: Any, b: Any) -> bool:
+        (left, tree), (right, other) = pytrees.flatten(a), pytrees.flatten(b)
+        return tree == other and all(
+            x is y or (type(x) is type(y) and type(x) in (int, float, str) and x == y)
+            for x, y in zip(left, right, strict=True)
+        )
+
+    return {name: value for name, value in ours.items() if name in theirs and is_same(value, theirs[name])}
+
+
+def given_attributes(
+    tensors: Sequence[torch.Tensor], attributes: Iterable[dict[str, Any]]
+) -> Sequence[torch.Tensor]:
+    """Sets those of the first `tensors`."""
+    for tensor, own in zip(tensors, attributes, strict=False):
+        Attributes(tensor).update(own)
+    return tensors
 
 
 def of_same_class(tensor: Any, model: torch.Tensor) -> Any:

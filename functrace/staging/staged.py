@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,13 @@ from functrace.runtime.apply import apply
 from functrace.runtime.autograd.nodes import History
 from functrace.runtime.operands import needs_grad_fn
 from functrace.staging.attributes import Appearance, result_with_attributes
-from functrace.staging.autograd.hooks import bind_hooks, close_with_hooks, noting_copies
+from functrace.staging.autograd.hooks import (
+    ResultHooks,
+    bind_hooks,
+    close_with_hooks,
+    noting_copies,
+    take_result_hooks,
+)
 from functrace.staging.escapes import Escaped, Escapes
 from functrace.staging.new_leaves import give_leaves_a_source
 from functrace.staging.objects import flatten_result
@@ -65,6 +71,7 @@ class Staged:
     views: Views | None = None  # its outputs follow the `Computed` leaves
     repeats: Sequence[tuple[int, int]] = ()  # a leaf that is the same tensor as an earlier one, and that one
     enables_grad: bool = False  # the caller is under no_grad, and the function records history all the same
+    hooks: Sequence[ResultHooks] = ()
 
     @property
     def result_count(self) -> int:
@@ -148,7 +155,10 @@ class Staged:
             donated = [index for index in donated if index not in views.operands]
             stand_ins.update({i: partial(views.stand_in, n, operands) for i, n in views.stand_ins.items()})
         history = history._replace(stand_ins=stand_ins) if stand_ins else history
-        return apply(self.program, inputs, backend, self.has_derivatives, self.strides, donated, history)
+        outputs = apply(self.program, inputs, backend, self.has_derivatives, self.strides, donated, history)
+        for hooks in self.hooks:
+            hooks.register(outputs)
+        return outputs
 
     def _write_early(
         self, index: int, operands: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
@@ -225,8 +235,8 @@ def _as_float(value: Any) -> Any:
 
 
 def stage_nested(name: str, body: Callable[[Trace], Any], runs: bool = False) -> Staged:
-    """`stage.stage`, for code that runs only inside a trace."""
-    return stage_in(nested_trace(), name, body, runs=runs)
+    """`stage.stage`, for code that runs only inside a trace. A Function's history is its rule's alone."""
+    return replace(stage_in(nested_trace(), name, body, runs=runs), enables_grad=False)
 
 
 def stage_in(
@@ -268,6 +278,7 @@ def stage_in(
         written = {var: storage for var, storage in trace.externals.items() if storage.written}
         last = escaped.outputs + [storage.value for storage in written.values()]
         views.describe(trace, leaves, shared, tracked, outputs + last, output)
+        on_results = take_result_hooks(trace, hooks, outputs, last, output) if pass_operands else ()
         if trace.made_leaves and pass_operands:
             give_leaves_a_source(trace, [alias.value for alias in tracked if not alias.leaf])
         program = close_with_hooks(trace, hooks, outputs + last, name, [*returned.values(), *views.inputs])
@@ -299,13 +310,14 @@ def stage_in(
         views or None,
         repeats,
         enables_grad,
+        on_results,
     )
     trace.discard()
     return staged
 
 
 def _enables_grad(trace: Trace, tracked: set[Alias]) -> bool:
-    if trace.heeds_no_grad or trace.parent is not None or torch.is_inference_mode_enabled():
+    if trace.heeds_no_grad or torch.is_inference_mode_enabled():
         return False
     is_made = (alias.steps or alias.storage.source is None for alias in tracked)
     return any(is_made) or any(storage.tracked for storage in trace.externals.values())

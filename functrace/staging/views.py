@@ -39,6 +39,13 @@ class _Operand(NamedTuple):
 
 class _Output(NamedTuple):
     position: int
+    with_gaps: Layout | None = None  # eager's, where that is not dense as a program's outputs are
+
+    def of(self, outputs: Tensors) -> torch.Tensor:
+        tensor, layout = outputs[self.position], self.with_gaps
+        if layout is None or tensor.stride() == layout.strides:
+            return tensor
+        return tensor.new_empty_strided(layout.shape, layout.strides).copy_(tensor)
 
 
 class _View(NamedTuple):
@@ -69,7 +76,7 @@ class Views:
         taken: list[torch.Tensor] = []
         for tensor in self._tensors:
             if not isinstance(tensor, _View):
-                taken.append((operands if type(tensor) is _Operand else outputs)[tensor.position])
+                taken.append(tensor.of(outputs) if isinstance(tensor, _Output) else operands[tensor.position])
             elif tensor.output is not None and outputs[tensor.output].requires_grad:
                 taken.append(outputs[tensor.output])
             else:
@@ -80,7 +87,7 @@ class Views:
         """One tensor, once autograd has the outputs that it comes from."""
         tensor = self._tensors[number]
         if not isinstance(tensor, _View):
-            return (operands if type(tensor) is _Operand else outputs)[tensor.position]
+            return tensor.of(outputs) if isinstance(tensor, _Output) else operands[tensor.position]
         parent = self._tensors[tensor.parent]
         if isinstance(parent, _View) and parent.output is not None:
             return _view_of(outputs[parent.output], tensor, outputs)
@@ -129,7 +136,11 @@ class Views:
             else:
                 is_detached = all(_has(Detach, alias.steps) for alias in group.values())
                 value = p.stop_gradient(storage.value) if is_detached else storage.value
-                self._tensors.append(_Output(output(value, storage.layout)))
+                with_gaps = None if is_dense(*storage.layout[:2]) else storage.layout
+                index = output(value, storage.layout)
+                if with_gaps:  # the views that stand in for outputs must all be of one copy
+                    self.stand_ins[index] = len(self._tensors)
+                self._tensors.append(_Output(index, with_gaps))
             base = len(self._tensors) - 1
             # By the identities of their steps, which a view inherits from the tensor that it was taken of.
             known: dict[tuple[int, ...], tuple[int, Layout]] = {(): (base, storage.layout)}
@@ -166,7 +177,7 @@ def can_share(trace: Trace, alias: Alias, requires_grad: bool) -> bool:
         return False
     source = storage.source
     if source is None:
-        return is_dense(*storage.layout[:2])
+        return _is_distinct(storage.layout)
     if source.shape != storage.layout.shape:
         return not steps  # it has been resized
     if storage.written or trace.is_argument(storage) or isinstance(source, torch.nn.Parameter):
@@ -205,7 +216,8 @@ def _overlap(whole: Layout, aliases: Sequence[Alias]) -> bool:
     """Whether a write to one could show in another. The pieces of a `chunk` are better off apart."""
     if not all(alias.steps and _is_strided(alias.steps) for alias in aliases):
         return True
-    is_taken = np.zeros(int(np.prod(whole.shape)), dtype=bool)
+    extent = 1 + sum(stride * (size - 1) for size, stride in zip(*whole[:2], strict=True) if size)
+    is_taken = np.zeros(extent, dtype=bool)
     for alias in aliases:
         shape, strides, offset = alias.layout
         window = np.lib.stride_tricks.as_strided(is_taken[offset - whole.offset :], shape, strides)

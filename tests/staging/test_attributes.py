@@ -256,3 +256,25 @@ def test_libraries_take_a_tracer_for_a_tensor():
     assert_as_eager(f, KINDS[0], lambda: (X + 1,), traces=1)
     assert_close(ft.grad(lambda a: f(a).sum())(X), torch.func.grad(lambda a: f(a).sum())(X))
     assert_as_eager(lambda x: (type(x).__module__, type(x).__name__, x.__class__ is torch.Tensor), *KINDS[:2])
+
+
+def marked(x, **attributes):
+    vars(x).update(attributes)
+    return x
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ft.jit])
+def test_results_of_branches_loops_and_rules_keep_the_attributes_that_are_certain(wrap):
+    rule = ft.custom_jvp(lambda x: marked(x * 2, unit="m"))
+    rule.defjvp(lambda primals, tangents: (primals[0] * 2, tangents[0] * 2))
+
+    def f(x):
+        first = marked(x + 1, unit="m")
+        return (
+            rule(x),
+            ft.cond(x[0] > 0, lambda: marked(x + 1, unit="m", sign=1), lambda: marked(-x, unit="m", sign=-1)),
+            *ft.scan(lambda c, y: ((marked(c[0] + y, unit="m"), c[1]), None), (x, first), x)[0],
+            ft.while_loop(lambda c: c[0] < 9, lambda c: marked(c + 1, unit="m", moved=True), first),
+        )
+
+    assert [vars(y) for y in wrap(f)(X.clone().requires_grad_())] == [{"unit": "m"}] * 5

@@ -278,3 +278,18 @@ def test_a_traced_backward_follows_the_settings_that_it_reads():
     op.register_autograd(lambda ctx, g: -g)
     for gradient in ways[2:]:
         assert_same(gradient(w), torch.full_like(w, -1))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_gradient_of_none_from_a_backward_that_is_called_leaves_grad_as_none(create_graph, backend):
+    gate = function(lambda _, a, b: a + b, lambda _, g: (g if g.sum() > 0 else None, None))
+
+    def run(wrap):
+        fast, seen = wrap(lambda a, b, c: gate(a.sin() * c, b) + gate(a, b * 2) + c), []
+        for sign in (1, -1):
+            inputs = [w.clone().requires_grad_() for _ in range(3)]
+            y = (sign * fast(*inputs)).sum()
+            seen.append(torch.autograd.grad(y, inputs, allow_unused=True, create_graph=create_graph))
+        return seen
+
+    assert_same(run(ft.jit), run(lambda f: f))

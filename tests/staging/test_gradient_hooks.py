@@ -314,3 +314,38 @@ def test_pyro_validates_its_loss_and_the_gradients(way):
             assert_same(outcomes[0][0], outcomes[1][0])
             assert sorted(outcomes[0][1]) == sorted(outcomes[1][1])
             assert bool(outcomes[0][1]) == (scale is torch.nan)
+
+
+@pytest.mark.parametrize("stores", [False, True])
+def test_a_hook_on_a_result_runs_before_the_callers(stores):
+    def run(wrap):
+        seen, kept = [], {}
+
+        def f(x):
+            y, scale = x.exp(), x.sum()
+            y.register_hook(lambda g: g * scale.detach())
+            kept.update({"y": y} if stores else {})
+            return y.sin().sum(), None if stores else y
+
+        fast = wrap(f)
+        for a in (x.clone().requires_grad_(), (x * 2).requires_grad_()):
+            loss, y = fast(a)
+            y = kept.get("y", y)
+            y.register_hook(lambda g: seen.append(g) or g.clamp(-1, 1))
+            y.retain_grad()
+            (loss + y.sum()).backward()
+            seen.extend([y.grad, a.grad])
+        return seen
+
+    assert_same(run(jit), run(lambda f: f))
+
+
+def test_a_hook_in_a_loop_is_not_called_again_for_a_second_derivative():
+    def step(h, x):
+        h = h * x
+        h.register_hook(lambda g: None)
+        return h.sin(), None
+
+    gradient = ft.grad(lambda h: ft.scan(step, h, x)[0].sum())(x[0].clone().requires_grad_())
+    with pytest.raises(UnsupportedError, match="repeat the gradient hooks"):
+        gradient.sum().backward()

@@ -125,3 +125,20 @@ def test_any_result_can_be_written(f, records, backend):
         return grad(y.relu_().sum(), [x, w], allow_unused=True)
 
     assert_use_matches_eager(run)
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+def test_views_of_a_tensor_that_has_gaps(tracked, backend):
+    def f(x):
+        y = torch.empty_strided((3, 4), (10, 2), dtype=x.dtype).copy_(x)
+        row = y[1]
+        return y[1:], row, y[2].expand(2, 4), row.sum()
+
+    def run(wrap):
+        x = torch.randn(3, 4, dtype=torch.float64, requires_grad=tracked)
+        rows, row, wide, total = wrap(f)(x)
+        gradients = grad(total, [row, x]) if tracked else None
+        rows.mul_(2)
+        return rows, row, wide, wide.stride(), gradients
+
+    assert_use_matches_eager(run)

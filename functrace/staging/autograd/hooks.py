@@ -7,22 +7,26 @@ tensor, also from those before it was registered, so it enters the program only 
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from functrace import primitives as p
 from functrace import torch_internals
-from functrace.errors import UnsupportedError
+from functrace.errors import DifferentiationError, UnsupportedError
 from functrace.ir import Atom, Builder, Effect, Origin, Program, Var, building, replay
 from functrace.ir.origin import located
+from functrace.ir.strides import contiguous_strides
 from functrace.ir.types import INEXACT, TensorType
 from functrace.staging import pytrees
 from functrace.staging.autograd.callbacks import call_hook
 from functrace.staging.autograd.closures import Closure
 from functrace.tracing.gradient_flow import needs_gradient
 from functrace.tracing.trace import Trace, current_trace
+from functrace.tracing.tracer import Layout
 from functrace.transforms.custom_rules import Backward, CustomRule, HookDerivative, Variant, custom
 from functrace.transforms.flags import place, present
 from functrace.transforms.nested import build_body
@@ -77,31 +81,45 @@ def _checked(old: torch.Tensor, new: Any) -> torch.Tensor:
     return new
 
 
+def _call_hooks(
+    functions: Collection[int],
+    ids: Sequence[int],
+    closure: Closure,
+    gradient: torch.Tensor,
+    residuals: Sequence[torch.Tensor | None],
+) -> torch.Tensor:
+    """Those whose `ids` are still among `functions` have not been removed."""
+    values = [x for x in residuals if x is not None]
+    versions = list(map(torch_internals.version_of, values))
+    with closure.bound(residuals) as hooks:
+        for id, hook in zip(ids, hooks, strict=True):
+            if id in functions:
+                gradient = _checked(gradient, hook(gradient))
+    if versions != list(map(torch_internals.version_of, values)):
+        message = "A gradient hook writes to a tensor that the traced function took or computed."
+        raise UnsupportedError(f"{message}\nWrite to one that only the hook uses.")
+    return gradient
+
+
 class BoundHooks:
     """The hooks of one value as they are now. `residuals` are the values that they refer to."""
 
     def __init__(self, trace: Trace, registered: _Registered) -> None:
-        self._functions, self.origin = registered
-        self._ids = tuple(self._functions)
-        self._closure = Closure(tuple(self._functions.values()), trace)
-        self.residuals = list(map(trace.read, self._closure.take_tensors()))
-        trace.hooks.closures.append(self._closure)
+        functions, self.origin = registered
+        closure = Closure(tuple(functions.values()), trace)
+        tensors = closure.take_tensors()
+        self.residuals = list(map(trace.read, tensors))
+        self.refers_to_tracked = any(x.requires_grad for x in tensors)
+        self.call = functools.partial(_call_hooks, functions, tuple(functions), closure)
+        trace.hooks.closures.append(closure)
 
     def emit(self, value: Atom, residuals: Sequence[Atom | None], stays: bool = True) -> Atom:
         """`value`, with its gradient sent through the hooks. A residual is None if it cannot be had here."""
         available, given = present(residuals), [x for x in residuals if x is not None]
-        functions, ids, closure = self._functions, self._ids, self._closure
+        call = self.call
 
         def run(gradient: torch.Tensor, *values: torch.Tensor) -> torch.Tensor:
-            versions = list(map(torch_internals.version_of, values))
-            with closure.bound(place(values, available)) as hooks:
-                for id, hook in zip(ids, hooks, strict=True):
-                    if id in functions:
-                        gradient = _checked(gradient, hook(gradient))
-            if versions != list(map(torch_internals.version_of, values)):
-                message = "A gradient hook writes to a tensor that the traced function took or computed."
-                raise UnsupportedError(f"{message}\nWrite to one that only the hook uses.")
-            return gradient
+            return call(gradient, place(values, available))
 
         program = build_body(
             [[x.type for x in given], [value.type]], lambda xs, ct: [call_hook(run, ct[0], xs)]
@@ -182,6 +200,50 @@ def bind_hooks(trace: Trace) -> dict[Atom, BoundHooks]:
         trace.reader.require("a gradient hook that was removed", lambda: sum(map(len, kept)) == count)
     trace.hooks.copies.clear()
     return hooks
+
+
+class ResultHooks(NamedTuple):
+    """Hooks that go on a real output, so that they run before those that the caller adds, as in eager."""
+
+    output: int
+    residuals: list[int]  # further outputs, which have no history
+    refers_to_tracked: bool
+    call: Callable[[torch.Tensor, Sequence[torch.Tensor]], torch.Tensor]
+
+    def register(self, outputs: Sequence[torch.Tensor]) -> None:
+        if outputs[self.output].requires_grad:
+            residuals = [outputs[index] for index in self.residuals]
+            outputs[self.output].register_hook(functools.partial(self._run, residuals))
+
+    def _run(self, residuals: list[torch.Tensor], gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None:
+            return None
+        new = self.call(gradient, residuals)
+        if new is not gradient and self.refers_to_tracked and torch.is_grad_enabled():
+            message = "functrace cannot differentiate a gradient that a hook changed by a traced tensor."
+            raise DifferentiationError(f"{message}\nRegister that hook on the result, after the call.")
+        return new
+
+
+def take_result_hooks(
+    trace: Trace,
+    hooks: dict[Atom, BoundHooks],
+    outputs: list[Atom],
+    last: Sequence[Atom],
+    output: Callable[[Atom, Layout], int],
+) -> list[ResultHooks]:
+    """Take out of `hooks` those on one of `outputs`, which `output` adds to, or of the `last`, which follow them."""
+    counts, results = collections.Counter([*outputs, *last]), list(outputs)
+    taken = {x: hooks.pop(x) for x in list(hooks) if counts[x] == 1 and x not in trace.leaves}
+    residuals = {
+        x: [output(p.stop_gradient(y), Layout(y.shape, contiguous_strides(y.shape))) for y in bound.residuals]
+        for x, bound in taken.items()
+    }
+    return [
+        ResultHooks(index, residuals[x], taken[x].refers_to_tracked, taken[x].call)
+        for index, x in (*enumerate(results), *enumerate(last, len(outputs)))
+        if x in taken
+    ]
 
 
 def close_with_hooks(

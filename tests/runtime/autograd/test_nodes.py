@@ -144,3 +144,63 @@ def test_a_write_under_enable_grad_inside_no_grad():
         return grad(total.sum(), x)
 
     assert_use_matches_eager(run)
+
+
+def test_enable_grad_in_a_batch_under_no_grad():
+    (x,) = leaves((2, 3))
+    with torch.no_grad():
+        y, _, constant = ft.jit(ft.vmap(enables_grad))(x)
+    assert_same(grad(y.sum(), x)[0], x.detach().cos())
+    assert not constant.requires_grad
+
+
+@pytest.mark.parametrize("fate", ["written", "dropped", "dropped view"])
+def test_a_second_derivative_passes_the_hook_on_a_result_that_is_gone(fate):
+    def f(x):
+        base = x.sin() * torch.rand_like(x)
+        h = base[1:] if fate == "dropped view" else base
+        return (h + 1).exp().sum(), h, base
+
+    def run(wrap):
+        (x,) = leaves((3,))
+        y, h, _ = wrap(f)(x)
+        h.register_hook(torch.tanh)
+        h = h.mul_(2) if fate == "written" else None
+        del _
+        return grad(grad(y, x, create_graph=True)[0].square().sum(), x)
+
+    assert_use_matches_eager(run)
+
+
+def test_a_second_derivative_that_cannot_reach_a_hook_says_so():
+    (x,) = leaves((3,))
+    y = ft.jit(torch.exp)(x)
+    y.register_hook(torch.neg)
+    total = y.sum()
+    del y
+    (slope,) = grad(total, x, create_graph=True)
+    assert_same(slope, -x.exp())
+    with pytest.raises(ft.errors.DifferentiationError, match="Keep that result"):
+        grad(slope.sum(), x)
+
+
+def test_a_hook_keeps_no_result_alive():
+    y, h = ft.jit(lambda x: ((h := x * 2).sum(), h))(*leaves((3,)))
+    h.register_hook(torch.neg)
+    memory = weakref.ref(h.untyped_storage())
+    del h
+    assert memory() is None and y.requires_grad
+
+
+def test_independent_results_save_only_their_own_inputs():
+    xs, saved = [x * 1 for x in leaves(*[(3,)] * 10)], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        ys = ft.jit(lambda xs: [(x + 1).exp() for x in xs])(xs)
+    assert len(saved) <= 2 * len(xs)
+    assert_same(grad(grad(ys[3].sum(), xs[3], create_graph=True)[0].sum(), xs[3])[0], ys[3].detach())
+
+
+def test_create_graph_through_a_linear_result_beside_a_checked_index():
+    x, table = leaves((3,), (4,))
+    y, _ = ft.jit(lambda x, i: (x + 1, table[i]))(x, torch.tensor([1, 2]))
+    assert_same(grad(y.sum(), x, create_graph=True)[0], torch.ones_like(x))
