@@ -148,7 +148,8 @@ class Jitted(Wrapper):
             if i not in static and (isinstance(x, torch.Tensor) or is_float(x))
         ]
         tensors = dict(zip(given, arguments, strict=True))
-        call = RecordedCall(self.__wrapped__, [x for i, x in enumerate(leaves) if i not in tensors])
+        others = [x for i, x in enumerate(leaves) if i not in tensors]
+        call = RecordedCall(self.__wrapped__, others + pytrees.static_parts(tree))
 
         def stand_in(trace: Trace, position: int, leaf: Any) -> Any:
             if position in static:

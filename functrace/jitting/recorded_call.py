@@ -14,9 +14,9 @@ from functrace.state.recording import Recording
 class RecordedCall:
     changes: Changes
 
-    def __init__(self, f: Function, static_leaves: Sequence[Any]) -> None:
+    def __init__(self, f: Function, static: Sequence[Any]) -> None:
         self._function = f
-        self.recording = Recording([f, *static_leaves])
+        self.recording = Recording([f, *static])
 
     def run(self, args: Any, kwargs: Any) -> Any:
         """The result, or if there are `changes.stores`, a pair of that and their values."""

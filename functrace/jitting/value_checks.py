@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import gc
 import itertools
 import operator
@@ -13,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator, KeysView, Sequence
 from typing import Any, NamedTuple
 
-from functrace.state.files import is_installed
+from functrace import torch_internals
 from functrace.state.hidden import is_immutable
 from functrace.state.places import MISSING, Contents, Entry, Field, Place, is_equivalent
 
@@ -22,6 +21,7 @@ _KEYS: Any = type({}.keys())
 _BATCH = 128
 _MANY = 64  # fewer checks than this are quicker one by one
 _SEPARATOR = (MISSING,)
+_REFERENTS = ("__dict__", "__code__", "__defaults__", "__kwdefaults__")  # the collector is told of these
 
 
 class Absent(NamedTuple):
@@ -133,54 +133,61 @@ def _holder_of(check: Check) -> Any:
     """The object, or a weak reference to it, whose referents decide the check. None if it is better done alone."""
     if isinstance(check, Field):
         descriptor = getattr(check.getter, "__self__", None)
-        is_listed = check.getter is type or type(descriptor) is types.GetSetDescriptorType
-        return check.owner if is_listed and type(check.owner) is weakref.ref else None
+        is_listed = check.getter is type or (
+            type(descriptor) is types.GetSetDescriptorType and descriptor.__name__ in _REFERENTS
+        )
+        return (check.owner if type(check.owner) is weakref.ref else check.owner()) if is_listed else None
     if isinstance(check, Entry | Absent):
         holder: Any = check.namespace
     else:
         holder = check.container if isinstance(check, Contents) and check.value else None
     if isinstance(holder, dict):
-        # Few of a module's or a class's names matter, and globals change all the time.
-        is_code = holder is sys.modules or any(
-            dict.__contains__(holder, x) for x in ("__spec__", "__module__")
-        )
-        return None if is_code or len(gc.get_referents(holder)) < dict.__len__(holder) else holder
+        return None if len(gc.get_referents(holder)) < dict.__len__(holder) else holder
     return holder if type(holder) is list else None
 
 
-class _Libraries:
-    """Checks that names are missing from the modules and classes of libraries, which seldom gain any."""
+def _is_code(namespace: dict[Any, Any]) -> bool:
+    """Whether it is a module's or a class's. Few of its names matter, and most such never change."""
+    return namespace is sys.modules or (
+        type(namespace) is dict and ("__spec__" in namespace or "__module__" in namespace)
+    )
 
-    def __init__(self, checks: Sequence[Entry | Absent]) -> None:
-        self._checks = _OneByOne(checks, set())
-        self._namespaces = list({id(check.namespace): check.namespace for check in checks}.values())
-        self._seen: list[Any] = []
+
+class _Versioned:
+    """The checks on modules and classes. Those on one hold for as long as it has the version that it had then."""
+
+    def __init__(self, groups: Sequence[list[Entry | Absent]], exact: set[int]) -> None:
+        self._namespaces = [checks[0].namespace for checks in groups]
+        self._checks = [_OneByOne(checks, exact) for checks in groups]
+        self._seen: list[Any] = [None] * len(groups)
 
     def hold(self) -> bool:
-        # A dict has its newest key last.
-        now = [*map(len, self._namespaces), *map(next, map(reversed, self._namespaces))]
-        if now != self._seen and self._checks.hold():
-            self._seen = now
-        return now == self._seen
+        versions, seen = torch_internals.dict_versions(self._namespaces), self._seen
+        if versions == seen:
+            return True
+        for index in itertools.compress(itertools.count(), map(operator.ne, versions, seen)):
+            checks = self._checks[index]
+            now = checks.matching()
+            if now is None:
+                return False
+            if now is not checks.values:  # what stands for a value may change by itself
+                versions[index] = None
+        self._seen = versions
+        return True
 
 
 def value_checks(checks: Sequence[Check], exact: set[int]) -> list[Callable[[], bool]]:
     """Functions that together say whether all of `checks` hold."""
     if len(checks) <= _MANY:
         return [_OneByOne(checks, exact).hold]
-    namespaces = {id(x.namespace): x.namespace for x in checks if isinstance(x, Entry | Absent)}
-    libraries = {key for key, x in namespaces.items() if type(x) is dict and is_installed(x)}
-    missing: list[Entry | Absent] = []
+    code: dict[int, list[Entry | Absent]] = {}
     holders: dict[int, tuple[Any, list[Check]]] = {}
     for check in checks:
-        if isinstance(check, Entry | Absent) and id(check.namespace) in libraries:
-            if isinstance(check, Absent) or check.value is MISSING:
-                missing.append(check)
-                continue
-            if check.key in functools.WRAPPER_ASSIGNMENTS:  # a library's own docstrings and the like
-                continue
-        holder = _holder_of(check)
-        holders.setdefault(id(holder), (holder, []))[1].append(check)
+        if isinstance(check, Entry | Absent) and _is_code(check.namespace):
+            code.setdefault(id(check.namespace), []).append(check)
+        else:
+            holder = _holder_of(check)
+            holders.setdefault(id(holder), (holder, []))[1].append(check)
     others, groups = holders.pop(id(None), (None, []))[1], list(holders.values())
     batches = [_Batch(groups[start : start + _BATCH], exact).hold for start in range(0, len(groups), _BATCH)]
-    return [_OneByOne(others, exact).hold, _Libraries(missing).hold, *batches]
+    return [_OneByOne(others, exact).hold, _Versioned(list(code.values()), exact).hold, *batches]

@@ -93,6 +93,17 @@ def nodes(tree: Any) -> list[Any]:
     return [node for node in seen if id(node) not in leaves]
 
 
+def static_parts(structure: Tree) -> list[Any]:
+    """The classes of a tree's containers, and what those keep besides their leaves, such as a dict's keys."""
+    parts: list[Any] = []
+
+    def note(cls: type, data: Any, _: Any) -> None:
+        parts.extend([cls, *data] if type(data) is list else [cls, data])  # such a list is a copy
+
+    structure.walk(range(structure.num_leaves), note)
+    return parts
+
+
 def flatten_arguments(tree: Any) -> tuple[list[Any], Tree]:
     """Like `flatten`, with NumPy arrays as tensors."""
     leaves, structure = flatten(tree)

@@ -18,6 +18,7 @@ from functrace.state.places import MISSING, is_simple_key
 
 _IMMUTABLE_TYPE = 1 << 8
 mro_of: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
+bases_of: Callable[[type], tuple[type, ...]] = vars(type)["__bases__"].__get__
 _proxy_of = vars(type)["__dict__"].__get__
 _flags_of = vars(type)["__flags__"].__get__
 

@@ -9,7 +9,9 @@ from __future__ import annotations
 import dis
 import enum
 import functools
-from collections.abc import Iterator
+import inspect
+import re
+from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -41,7 +43,10 @@ ANY: Any = object()
 
 
 class Step(NamedTuple):
-    """`kind` is "attribute", "all" of those, "item", "get", "len" or "next". A key may be a local `Variable`."""
+    """`kind` is "attribute", "all" of those, "item", "get", "len" or "next". A key may be a local `Variable`.
+
+    It is "whole" for a value that is compared or turned into text.
+    """
 
     kind: str
     key: Any = None
@@ -98,7 +103,14 @@ _BY_NAME = {"getattr": Use.READ, "hasattr": Use.READ, "setattr": Use.STORE, "del
 _ALL_ATTRIBUTES = frozenset({"__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"})
 _ONE_RESULT = ("BUILD_", "FORMAT_", "UNARY_", "BINARY_", "COMPARE_OP", "IS_OP", "CONVERT_VALUE", "TO_BOOL")
 _ONE_RESULT_EXACTLY = frozenset({"GET_ITER", "MAKE_FUNCTION", "LIST_EXTEND", "LOAD_SMALL_INT"})
+_ON_THE_WHOLE = ("FORMAT_", "CONVERT_VALUE", "COMPARE_OP")
 _NO_EFFECT = frozenset({"NOP", "RESUME", "PRECALL", "EXTENDED_ARG", "MAKE_CELL", "COPY_FREE_VARS"})
+_FORMAT_FIELD = re.compile(r"\{\w*([.[][^{}]*)")
+
+
+def attributes_in(template: str) -> list[str]:
+    """Those that `template.format` would read, as `rate` in "{0.rate}"."""
+    return [name for field in _FORMAT_FIELD.findall(template) for name in re.findall(r"\.(\w+)", field)]
 
 
 def nested_codes(code: CodeType) -> Iterator[CodeType]:
@@ -114,6 +126,10 @@ def _as_key(value: Any) -> Any:
         return value.value
     is_local = type(value) is Path and value.root and value.root.scope is Scope.LOCAL and not value.steps
     return value.root if is_local else ANY
+
+
+def _whole(value: Any) -> Any:
+    return value.then("whole") if type(value) is Path and value != _UNKNOWN else value
 
 
 def _place_of(path: Path) -> Path:
@@ -149,6 +165,9 @@ class _Interpreter:
             if type(value) is not _Constant:
                 self._emit(value.path if type(value) is _Sum else value, Use.READ)
 
+    def _read_anywhere(self, names: Iterable[str]) -> None:
+        self._read(*[_UNKNOWN.then("attribute", name) for name in names])
+
     def _path(self, value: Any) -> Path:
         if type(value) is Path:
             return value
@@ -176,9 +195,17 @@ class _Interpreter:
             self._run_on_locals(instruction)
         elif name == "LOAD_CONST":
             stack.append(_Constant(value))
+            self._read_anywhere(attributes_in(value) if type(value) is str else ())
+            if type(value) is CodeType and not value.co_flags & inspect.CO_OPTIMIZED:
+                # The frame of a class's body does not show its closure.
+                self._read(*[Path(Variable(x, Scope.LOCAL)) for x in value.co_freevars])
+        elif name == "MATCH_CLASS":
+            keywords = getattr(self._pop(1)[0], "value", ())
+            self._read_anywhere([*keywords, *["__match_args__"] * bool(count)])
+            self._flush()
         elif name == "PUSH_NULL":
             stack.append(_NULL)
-        elif name in ("LOAD_GLOBAL", "LOAD_NAME"):
+        elif name == "LOAD_GLOBAL":
             stack += [Path(Variable(value, Scope.GLOBAL)), _NULL][: _effect(instruction)]
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
             self._load_attribute(self._path(*self._pop(1)), value)
@@ -226,7 +253,8 @@ class _Interpreter:
         elif name == "POP_TOP":
             self._read(*[x for x in self._pop(1) if type(x) is not Path or x.steps])
         elif name.startswith(_ONE_RESULT) or name in _ONE_RESULT_EXACTLY:
-            self._read(*self._pop(1 - _effect(instruction)))
+            operands = self._pop(1 - _effect(instruction))
+            self._read(*(map(_whole, operands) if name.startswith(_ON_THE_WHOLE) else operands))
             stack.append(_UNKNOWN)
         else:
             self._run_unknown(instruction)
@@ -289,9 +317,11 @@ class _Interpreter:
             self._read(callee)
             return self._path(positional[0]).then("next")
         self._emit(callee, Use.CALL | (Use.LOG * (method in _LOGGING_METHODS)))
-        self._read(
-            *([self._path(positional[0]).then("len")] if builtin == "len" and positional else arguments)
-        )
+        if builtin == "len" and positional:
+            self._read(self._path(positional[0]).then("len"))
+        else:
+            is_text = builtin in ("repr", "str", "format") or method == "format"
+            self._read(*(map(_whole, arguments) if is_text else arguments))
         return _UNKNOWN
 
     def _call_by_name(self, builtin: str, arguments: list[Any], offset: int) -> Path:

@@ -25,6 +25,7 @@ from functrace.state.places import (
     is_same,
     is_simple_key,
     set_item,
+    views_of,
 )
 from functrace.state.recording import Recording
 from functrace.tracing.modes.patches import is_patch
@@ -84,6 +85,10 @@ class Changes:
         places = [place for place in places if place.uses & ~Use.CALL]
         changed = {place for place in places if place.has_changed()}
         self._note_late_reads(changed)
+        if (
+            recording.may_seed
+        ):  # it may have led a generator back to where it was, and would do so from anywhere
+            self.unchanged += reach.generators
         self._pin_holders(places, changed)
         for place in places:
             (self._sort_changed if place in changed else self._sort_unchanged)(place)
@@ -118,6 +123,7 @@ class Changes:
     def _note_late_reads(self, changed: set[Place]) -> None:
         """Parts of a container overlap, and one that was first seen after a write to another shows no change."""
         for parts in self._reach.parts_of_containers():
+            self._forget_passing_states(parts, changed)
             is_read = are_values_read = False
             for place in reversed(parts):
                 if place in changed and (are_values_read if type(place) is Entry else is_read):
@@ -125,6 +131,18 @@ class Changes:
                 elif place.uses & Use.READ:
                     is_read = True
                     are_values_read |= type(place) is Contents and len(place.views) == 2
+
+    def _forget_passing_states(self, parts: list[Place], changed: set[Place]) -> None:
+        """In a container that ends as it began, such as a stack, a part that was first seen later has not changed."""
+        whole = None
+        for place in parts:
+            if whole and place in changed:
+                changed.remove(place)
+                place.value = place.read()
+                whole.uses |= Use.READ
+            elif type(place) is Contents and place not in changed:
+                is_all = len(place.views) == len(views_of(place.container))
+                whole = place if is_all else whole
 
     def _pin_holders(self, places: list[Place], changed: set[Place]) -> None:
         """A log may be swapped for another between calls, if one place leads to it and nothing depends on it."""
@@ -209,7 +227,7 @@ class Changes:
         )
 
     def _note_log(self, place: Contents, now: list[Any]) -> None:
-        """Only tensors are added on every call. Where that cannot be done, they escape from the trace."""
+        """Assignments are repeated on every call, and additions of tensors. Where that cannot be done, those escape."""
         container, before = place.container, place.value
         if isinstance(container, dict):
             old = _as_dict(before)
@@ -222,7 +240,7 @@ class Changes:
                     or (id(container), type(key), key) in self._reach.places
                 ):
                     continue
-                if _holds_tensors(value) and self._is_repeatable(value):
+                if (_holds_tensors(value) or not place.uses & Use.COUNT) and self._is_repeatable(value):
                     self._note_item(container, key, earlier, value, place.label)
         elif type(container) in (list, collections.deque) and len(now) > len(before):
             added, is_appended = now[len(before) :], all(map(is_same, now, before))

@@ -17,7 +17,7 @@ _STANDARD = os.path.dirname(os.__file__) + os.sep
 _FOLDERS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, np, optree))
 # These keep caches, locks and registries of their own, and compute nothing from the user's state.
 _MACHINERY = frozenset(
-    {"abc", "enum", "importlib", "inspect", "linecache", "logging", "re", "threading", "traceback", "typing"}
+    {"abc", "importlib", "inspect", "linecache", "logging", "re", "threading", "traceback", "typing"}
     | {"warnings", "zipimport", "_py_warnings"}
 )
 _TORCH_MACHINERY = tuple(

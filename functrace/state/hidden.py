@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+import abc
 import array
 import contextvars
 import functools
 import gc
+import inspect
 import io
 import itertools
 import operator
 import pickle
+import queue
 import random
+import threading
 import types
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
-from functrace.state.places import ATOMS
+from functrace import torch_internals
+from functrace.state import attributes
+from functrace.state.files import is_installed
+from functrace.state.places import ATOMS, is_equivalent
 
 # Comparing more than this on each call would take longer than tracing again.
 MAX_BYTES = 1 << 25
@@ -27,9 +35,20 @@ MEMOIZED = type(functools.cache(len))
 _HOLDERS: tuple[type, ...] = (
     *(types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType, types.MappingProxyType),
     *(types.CellType, functools.partial, staticmethod, classmethod, property, slice, super),
-    *(type({}.keys()), type({}.values()), type({}.items())),
+    *(type({}.keys()), type({}.values()), type({}.items()), itertools.repeat),
 )
-_BY_ANY_NAME = (getattr, hasattr, vars, operator.attrgetter, operator.methodcaller, pickle.dumps, pickle.dump)
+_BY_ANY_NAME = (
+    *(getattr, hasattr, vars, dir, operator.attrgetter, operator.methodcaller, pickle.dumps, pickle.dump),
+    *(inspect.getmembers, inspect.getattr_static),
+)
+# Methods that only tell of their object's state.
+_ACCESSORS = {
+    "initial_seed": torch.Generator,
+    "qsize": queue.SimpleQueue,
+    "is_set": threading.Event,
+    "locked": type(threading.Lock()),
+    "getvalue": io.StringIO,
+}
 
 
 def held_by(value: Any) -> list[Any]:
@@ -77,6 +96,10 @@ def state_getter(value: Any) -> Callable[[Any], Any] | None:
     kind = type(value)
     if issubclass(kind, np.ndarray):
         return None if issubclass(kind, np.memmap) else _array_state  # a file
+    if kind is np.void:  # a record, which is a view of its array
+        return _array_state
+    if id(value) in torch_internals.SETTING_GETTERS:
+        return operator.call
     if kind in (bytearray, array.array, memoryview):
         return bytes
     if kind is contextvars.ContextVar:
@@ -84,6 +107,42 @@ def state_getter(value: Any) -> Callable[[Any], Any] | None:
     if issubclass(kind, weakref.ref):
         return _is_alive
     return None
+
+
+def accessors_of(cls: type) -> list[str]:
+    """The attributes that only C code can read, and whose getters may tell of an instance's state."""
+    names = [name for name, kind in _ACCESSORS.items() if issubclass(cls, kind)]
+    # torch's and Python's own have dozens, which other guards cover.
+    if not issubclass(cls, torch.Tensor | types.FunctionType | types.BuiltinFunctionType | type):
+        members = (
+            item for base in attributes.mro_of(cls) for item in attributes.class_namespace(base).items()
+        )
+        names += [name for name, x in members if type(x) is types.GetSetDescriptorType and name[:2] != "__"]
+    return names
+
+
+def accessor(value: Any, name: str) -> Callable[[Any], Any] | None:
+    """What reads such an attribute, unless it fails or makes a new object each time."""
+    kind = type(value)
+    if name in _ACCESSORS and issubclass(kind, _ACCESSORS[name]):
+        return getattr(_ACCESSORS[name], name)
+    member = attributes.member_of(kind, name)
+    if type(member) is not types.GetSetDescriptorType or issubclass(kind, torch.Tensor):
+        return None
+    try:
+        return member.__get__ if is_equivalent(member.__get__(value), member.__get__(value)) else None
+    except Exception:
+        return None
+
+
+def class_state_getter(cls: type) -> Callable[[Any], Any] | None:
+    """What reads the bases of a class of the user's, and whether it may have gained virtual subclasses."""
+    if is_installed(attributes.class_namespace(cls)):
+        return None
+    is_interface = abc.ABC in attributes.bases_of(cls)
+    return (
+        (lambda x: (attributes.bases_of(x), abc.get_cache_token())) if is_interface else attributes.bases_of
+    )
 
 
 def _is_alive(reference: Any) -> bool:
@@ -118,6 +177,8 @@ def position_getter(iterator: Any) -> Callable[[Any], Any] | None:
 
 def reads_any_attribute(value: Any) -> bool:
     """Whether calling it may read an attribute whose name is nowhere in the code."""
+    if type(value) is types.MethodWrapperType:
+        return value.__name__ == "__getattribute__"
     return any(value is x or type(value) is x for x in _BY_ANY_NAME)
 
 

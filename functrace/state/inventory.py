@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
+from functrace import torch_internals
 from functrace.state import attributes
 from functrace.state.bytecode import Use
 from functrace.state.places import (
@@ -35,7 +36,8 @@ class Inventory:
         place = self.places.get(key)
         if place is None:
             place = self.places[key] = make()
-            if type(place) is not Contents:
+            # torch.compile's stance is another object in each trace.
+            if type(place) is not Contents and not torch_internals.is_dynamo_stance(place.value):
                 self.learn(place.value, place.label)
         return place
 

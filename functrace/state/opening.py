@@ -59,8 +59,13 @@ def _open_class(reach: Reach, cls: type) -> None:
     if attributes.is_mutable_class(cls) and not attributes.is_ours(cls):
         namespace = attributes.class_namespace(cls)
         _offer_namespace(reach, namespace, is_writable=False)
+        if getter := hidden.class_state_getter(cls):
+            reach.field(cls, "bases", getter, f"the bases of {reach.label_of(cls)}").uses |= Use.READ
+        if namespace.get("_is_runtime_protocol"):  # `isinstance` looks for its members
+            reach.read_anywhere([*namespace, *inspect.get_annotations(cls)])
         for name, member in list(namespace.items()):  # Python calls these without any code naming them
-            if name[:2] == "__" and (callable(member) or type(member) in (classmethod, property)):
+            is_special = name[:2] == "__" or name == "keys"
+            if is_special and (callable(member) or type(member) in (classmethod, property)):
                 reach.follow(reach.attribute(namespace, name, is_writable=False), (), Use.CALL)
 
 
@@ -73,6 +78,8 @@ def _open_attributes(reach: Reach, value: Any) -> None:
         reach.escape(cls)
     for name, member in attributes.slots_of(cls):
         reach.offer(name, functools.partial(reach.slot, value, name, member))
+    for name in hidden.accessors_of(cls):
+        reach.offer(name, functools.partial(reach.accessed, value, name))
     own = reach.namespace(value)
     if own and (own.value or cls is not types.FunctionType):
         _offer_namespace(reach, own.value, is_writable=True)
@@ -87,6 +94,8 @@ def _open_builtin_state(reach: Reach, value: Any) -> None:
         if kind_of(value.__code__.co_filename) is Kind.UNRECORDED:
             for cell in value.__closure__ or ():
                 reach.add(cell, label)
+    elif value is builtins.__import__:
+        reach.add(sys.modules, "the imported modules")
     elif issubclass(cls, torch.Tensor):
         reach.tensors.append(value)
     elif issubclass(cls, tuple | frozenset):

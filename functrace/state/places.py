@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterator
@@ -137,7 +138,9 @@ class Field(Place):
         self, owner: Any, getter: Callable[[Any], Any], label: str, setter: Callable[..., None] | None = None
     ) -> None:
         self.getter, self.setter = getter, setter
-        self.owner: Callable[[], Any] = weakref.ref(owner) if type(owner).__weakrefoffset__ else lambda: owner
+        # `torch.utils.swap_tensors` refuses a tensor that has a weak reference.
+        is_weak = type(owner).__weakrefoffset__ and not issubclass(type(owner), torch.Tensor)
+        self.owner: Callable[[], Any] = weakref.ref(owner) if is_weak else itertools.repeat(owner).__next__
         super().__init__(label)
 
     def read(self) -> Any:

@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
-from functrace.state import attributes
-from functrace.state.bytecode import ANY, Step, Steps, Use
+from functrace.state import attributes, hidden
+from functrace.state.bytecode import ANY, Step, Steps, Use, attributes_in
 from functrace.state.files import is_installed
 from functrace.state.inventory import Inventory
 from functrace.state.places import (
@@ -38,6 +38,8 @@ _WRITES = Use.STORE | Use.COUNT | Use.LOG
 # What functrace's own code reads of a custom rule, an autograd.Function or a jitted module, in order to call it.
 CALLED_BY_US = ("forward", "backward", "setup_context", "vjp", "_jitted")
 
+_MakePlace = Callable[[], Place | None]
+
 
 class Reach(Inventory):
     def __init__(self) -> None:
@@ -53,14 +55,13 @@ class Reach(Inventory):
         self.memoized: list[tuple[Any, list[Any]]] = []
         self.iterators: list[tuple[Any, Field | None]] = []  # with their positions, where those can be seen
         self.too_large: list[str] = []
-        self._owners: dict[str, list[Callable[[], Place]]] = collections.defaultdict(list)  # by attribute
+        self._owners: dict[str, list[_MakePlace]] = collections.defaultdict(list)  # by attribute
         self._stored: set[str] = set()
         self._after: dict[str, list[tuple[Steps, int]]] = collections.defaultdict(list)
         self._followed: set[Hashable] = set()
         self.unopened: list[Any] = []
         self._reads_everything = False
-        for name in CALLED_BY_US:
-            self.loosen((Step("attribute", name),), Use.READ)
+        self.read_anywhere(CALLED_BY_US)
 
     def follow(self, place: Place, steps: Steps, use: int, name: str | None = None) -> None:
         """From what `place` holds. If code assigns to `name`, the steps may start from something else."""
@@ -95,6 +96,7 @@ class Reach(Inventory):
 
     def follow_from(self, value: Any, steps: Steps, use: int) -> None:
         if id(value) not in self.known:
+            self.escape(value)  # it may be a template
             return self._follow_from_new(value, steps, use)
         if not steps:
             return self.escape(value) if use != Use.STORE else None
@@ -107,11 +109,16 @@ class Reach(Inventory):
             and (key is ANY or kind == "attribute")
             and len(value) <= MAX_ITEMS
         ):
-            self.contents(value).uses |= Use.LOG
+            is_assignment = use == Use.STORE or (kind == "attribute" and key == "update")
+            self.contents(value).uses |= Use.LOG | use & Use.COUNT | Use.STORE * is_assignment
         elif kind == "attribute":
             self._follow_attribute(value, key, rest, use)
         elif kind == "all":
             self.touch_all(value, use)
+        elif kind == "whole" and type(value) is types.SimpleNamespace:  # its methods are in C
+            self.touch_all(value, use)
+            for item in vars(value).values():
+                self.follow_from(item, steps, use)
         elif kind == "next" and use == Use.COUNT and not rest and type(value) is itertools.count:
             pass  # a counter whose number is thrown away
         elif kind == "len" and type(value) in (*DICTS, *CONTAINERS):
@@ -180,6 +187,8 @@ class Reach(Inventory):
             self.loosen(rest, use)
         if type(member) is types.MemberDescriptorType:
             return self.follow(self.slot(owner, name, member), rest, use, name)
+        if place := self.accessed(owner, name):
+            self.follow(place, rest, Use.READ | use)
         if not attributes.is_data_descriptor(member):
             namespace = (
                 attributes.class_namespace(owner)
@@ -203,6 +212,14 @@ class Reach(Inventory):
         is_forwarded = member is MISSING and own is None  # as by a proxy
         return self.loosen((Step("attribute", name),) * is_forwarded + rest, use)
 
+    def accessed(self, owner: Any, name: str) -> Place | None:
+        """The place for an attribute that C code computes, if it has one."""
+        getter = hidden.accessor(owner, name)
+        place = self.field(owner, name, getter, f"the attribute `{name}`") if getter else None
+        if place:
+            place.uses |= Use.READ
+        return place
+
     def watch_class(self, value: Any) -> None:
         if attributes.is_mutable_class(type(value)):
             self.field(value, type, type, f"the class of {self.label_of(value)}").uses |= Use.READ
@@ -217,8 +234,16 @@ class Reach(Inventory):
                 for make in self._owners[name][:]:
                     self._follow_loose(make, *tail)
 
-    def _follow_loose(self, make: Callable[[], Place], steps: Steps, use: int) -> None:
+    def read_anywhere(self, names: Iterable[Any]) -> None:
+        for name in names:
+            self.loosen((Step("attribute", name),), Use.READ)
+
+    def _follow_loose(self, make: _MakePlace, steps: Steps, use: int) -> None:
         place = make()
+        if place is None:
+            return
+        if steps[0].key == "__match_args__" and type(place.value) is tuple:
+            self.read_anywhere(place.value)
         if len(steps) > 1 and attributes.is_descriptor(place.value):  # the rest starts from what it gives
             self.follow(place, (), Use.READ)
         # `x.log()` is not about an object whose `log` is a list.
@@ -269,8 +294,10 @@ class Reach(Inventory):
         if id(value) in self.known and id(value) not in self.escaped:
             self.escaped.add(id(value))
             self.unopened.append(value)
+        elif type(value) is str and "{" in value:
+            self.read_anywhere(attributes_in(value))
 
-    def offer(self, name: str, make: Callable[[], Place]) -> None:
+    def offer(self, name: str, make: _MakePlace) -> None:
         """An object that has escaped has an attribute `name`, whose place `make` gives."""
         self._owners[name].append(make)
         for tail in list(self.loose.get(name, ())):

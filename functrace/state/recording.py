@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import inspect
 import logging
 import random
 import sys
@@ -11,7 +12,7 @@ import types
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ class Recording:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.reach = Reach()
         self.is_complete = True
-        self.uses_threads = self.draws_entropy = False
+        self.uses_threads = self.draws_entropy = self.may_seed = False
         self._codes: dict[tuple[int, int], _Code] = {}
         self._ran: set[int] = set()
         self._nested: set[int] = set()
@@ -147,11 +148,25 @@ class Recording:
         self.draws_entropy |= code.co_qualname.startswith("SystemRandom.") or (
             code is random.Random.seed.__code__ and frame.f_locals["a"] is None
         )
-        if code is logging.Logger.isEnabledFor.__code__ or code is logging.Logger.getEffectiveLevel.__code__:
+        if code is importlib.import_module.__code__:
+            name, package = frame.f_locals["name"], frame.f_locals["package"]
+            with suppress(ImportError, AttributeError):  # the call raises its own
+                self._imports.append((importlib.util.resolve_name(name, package), (), Use.READ))
+        elif code is logging.getLogger.__code__:
+            self.reach.add(
+                logging.root.manager.loggerDict.get(frame.f_locals["name"], logging.root), "a logger"
+            )
+        elif code is inspect.signature.__code__:
+            for name in ("__defaults__", "__kwdefaults__"):
+                self.reach.follow_from(frame.f_locals["obj"], (Step("attribute", name),), Use.READ)
+        elif (
+            code is logging.Logger.isEnabledFor.__code__ or code is logging.Logger.getEffectiveLevel.__code__
+        ):
             level = self.reach.field(
                 frame.f_locals["self"], code, logging.Logger.getEffectiveLevel, "a logger's level"
             )
             level.uses |= Use.READ
+        open_escaped(self.reach)
 
     def _first_run(self, frame: types.FrameType) -> _Code:
         code, reach = frame.f_code, self.reach
@@ -164,6 +179,7 @@ class Recording:
         constant, variables = ran.summary.constant_locals, set()
         for access in ran.summary.accesses:
             (root, steps), use = access
+            self.may_seed |= steps[-1:] == (Step("attribute", "seed"),) and bool(use & Use.CALL)
             needed = {
                 x.name
                 for x in (root, *(key for _, key in steps))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -429,6 +430,22 @@ def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
         ).check
     except (AttributeError, TypeError):
         return lambda *_: False
+
+
+def dict_versions(dicts: Iterable[dict[str, Any]]) -> list[Any]:
+    """For each dict that is not empty, a value that any change alters. Where torch lacks it, it always differs."""
+    try:
+        return list(map(_C._dynamo.guards.dict_version, dicts))
+    except AttributeError:
+        return [object() for _ in dicts]
+
+
+_SETTING = re.compile(
+    r"_get_(cudnn|mkldnn|onednn|cublas|deterministic|float32|\w+_sdp)_\w+|_get_warnAlways"
+    r"|get_num_(interop_)?threads|is_anomaly_\w+"
+)
+# The ids of the functions without arguments that read torch's global settings, such as those of `torch.backends`.
+SETTING_GETTERS = frozenset(id(value) for name, value in vars(_C).items() if _SETTING.fullmatch(name))
 
 
 def pytree_rules(cls: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
