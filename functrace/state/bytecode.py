@@ -206,7 +206,7 @@ class _Interpreter:
         elif name == "PUSH_NULL":
             stack.append(_NULL)
         elif name == "LOAD_GLOBAL":
-            stack += [Path(Variable(value, Scope.GLOBAL)), _NULL][: _effect(instruction)]
+            stack += [_NULL, Path(Variable(value, Scope.GLOBAL))][-_effect(instruction) :]
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
             self._load_attribute(self._path(*self._pop(1)), value)
             stack += [_NULL] * _effect(instruction)

@@ -25,6 +25,11 @@ from functrace.state.places import (
 )
 from functrace.state.reach import CALLED_BY_US, MAX_ITEMS, Reach
 
+_WITHOUT_ATTRIBUTES = (
+    *(*DICTS, *CONTAINERS, tuple, frozenset, classmethod, staticmethod, property),
+    *(types.CellType, types.BuiltinFunctionType, types.MethodType),
+)
+
 
 def open_escaped(reach: Reach) -> None:
     """This is a loop, since they may be nested to any depth."""
@@ -46,24 +51,18 @@ def open_escaped(reach: Reach) -> None:
             reach.read_all_if_wanted(value)
 
 
-def _offer_namespace(reach: Reach, namespace: dict[str, Any], is_writable: bool) -> None:
-    if id(namespace) not in reach.namespaces:
-        reach.namespaces[id(namespace)] = namespace, set(namespace)
-        for name in list(namespace):
-            reach.offer(name, functools.partial(reach.attribute, namespace, name, is_writable))
-
-
 def _open_class(reach: Reach, cls: type) -> None:
     for other in (*attributes.mro_of(cls)[1:], type(cls)):
         reach.add(other, "a class")
     if attributes.is_mutable_class(cls) and not attributes.is_ours(cls):
         namespace = attributes.class_namespace(cls)
-        _offer_namespace(reach, namespace, is_writable=False)
+        reach.offer_namespace(namespace, is_writable=False)
         if getter := hidden.class_state_getter(cls):
             reach.field(cls, "bases", getter, f"the bases of {reach.label_of(cls)}").uses |= Use.READ
         if namespace.get("_is_runtime_protocol"):  # `isinstance` looks for its members
             reach.read_anywhere([*namespace, *inspect.get_annotations(cls)])
-        for name, member in list(namespace.items()):  # Python calls these without any code naming them
+        # Python calls these without any code naming them. Those of a tensor are operators, which hold no state.
+        for name, member in () if cls is torch.Tensor else list(namespace.items()):
             is_special = name[:2] == "__" or name == "keys"
             if is_special and (callable(member) or type(member) in (classmethod, property)):
                 reach.follow(reach.attribute(namespace, name, is_writable=False), (), Use.CALL)
@@ -71,7 +70,7 @@ def _open_class(reach: Reach, cls: type) -> None:
 
 def _open_attributes(reach: Reach, value: Any) -> None:
     cls = type(value)
-    if cls in (*DICTS, classmethod, staticmethod):
+    if cls in _WITHOUT_ATTRIBUTES or (cls is types.FunctionType and not value.__dict__):
         return
     if attributes.is_mutable_class(cls):
         reach.watch_class(value)
@@ -81,8 +80,8 @@ def _open_attributes(reach: Reach, value: Any) -> None:
     for name in hidden.accessors_of(cls):
         reach.offer(name, functools.partial(reach.accessed, value, name))
     own = reach.namespace(value)
-    if own and (own.value or cls is not types.FunctionType):
-        _offer_namespace(reach, own.value, is_writable=True)
+    if own:
+        reach.offer_namespace(own.value, is_writable=True)
         if cls is not types.FunctionType and not issubclass(cls, types.ModuleType):
             reach.offer("__dict__", lambda: own)
 

@@ -9,6 +9,7 @@ starts, so each place is seen before anything writes to it.
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import operator
 import types
@@ -33,6 +34,8 @@ from functrace.state.places import (
 
 # Comparing more than this on each call would take longer than tracing again.
 MAX_ITEMS = 1 << 17
+# A few namespaces with more names than this, such as torch's, are quicker to search than to index.
+_WIDE = 32
 _COUNTS = (bool, int, float, str)
 _WRITES = Use.STORE | Use.COUNT | Use.LOG
 # What functrace's own code reads of a custom rule, an autograd.Function or a jitted module, in order to call it.
@@ -56,6 +59,7 @@ class Reach(Inventory):
         self.iterators: list[tuple[Any, Field | None]] = []  # with their positions, where those can be seen
         self.too_large: list[str] = []
         self._owners: dict[str, list[_MakePlace]] = collections.defaultdict(list)  # by attribute
+        self._wide: list[tuple[dict[str, Any], set[str], bool]] = []  # namespaces that are not in `_owners`
         self._stored: set[str] = set()
         self._after: dict[str, list[tuple[Steps, int]]] = collections.defaultdict(list)
         self._followed: set[Hashable] = set()
@@ -231,7 +235,10 @@ class Reach(Inventory):
             if kind == "attribute" and tail not in self.loose.setdefault(name, {}):
                 self.loose[name][tail] = None
                 self.note_assignment(name, tail[0][1:], use)
-                for make in self._owners[name][:]:
+                wide = [
+                    self._maker(x, name, is_writable) for x, names, is_writable in self._wide if name in names
+                ]
+                for make in self._owners[name] + wide:
                     self._follow_loose(make, *tail)
 
     def read_anywhere(self, names: Iterable[Any]) -> None:
@@ -296,6 +303,24 @@ class Reach(Inventory):
             self.unopened.append(value)
         elif type(value) is str and "{" in value:
             self.read_anywhere(attributes_in(value))
+
+    def _maker(self, namespace: dict[str, Any], name: str, is_writable: bool) -> _MakePlace:
+        return functools.partial(self.attribute, namespace, name, is_writable)
+
+    def offer_namespace(self, namespace: dict[str, Any], is_writable: bool) -> None:
+        """The attributes of an object or class that has escaped."""
+        if id(namespace) in self.namespaces:
+            return
+        names = set(namespace)
+        self.namespaces[id(namespace)] = namespace, names
+        if len(names) > _WIDE and len(self._wide) < _WIDE:
+            self._wide.append((namespace, names, is_writable))
+            for name in sorted(names.intersection(self.loose)):
+                for tail in list(self.loose[name]):
+                    self._follow_loose(self._maker(namespace, name, is_writable), *tail)
+        else:
+            for name in list(namespace):
+                self.offer(name, self._maker(namespace, name, is_writable))
 
     def offer(self, name: str, make: _MakePlace) -> None:
         """An object that has escaped has an attribute `name`, whose place `make` gives."""
