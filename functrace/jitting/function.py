@@ -148,7 +148,7 @@ class Jitted(Wrapper):
             if i not in static and (isinstance(x, torch.Tensor) or is_float(x))
         ]
         tensors = dict(zip(given, arguments, strict=True))
-        others = [x for i, x in enumerate(leaves) if i not in tensors]
+        others = [type(x) if i in tensors else x for i, x in enumerate(leaves)]
         call = RecordedCall(self.__wrapped__, others + pytrees.static_parts(tree))
 
         def stand_in(trace: Trace, position: int, leaf: Any) -> Any:

@@ -37,14 +37,16 @@ _HOLDERS: tuple[type, ...] = (
     *(types.CellType, functools.partial, staticmethod, classmethod, property, slice, super),
     *(type({}.keys()), type({}.values()), type({}.items()), itertools.repeat),
 )
-_BY_ANY_NAME = (
-    *(getattr, hasattr, vars, dir, operator.attrgetter, operator.methodcaller, pickle.dumps, pickle.dump),
-    *(inspect.getmembers, inspect.getattr_static),
-)
+_BY_ANY_NAME = {
+    id(x)
+    for x in (
+        *(getattr, hasattr, vars, dir, operator.attrgetter, operator.methodcaller, pickle.dumps, pickle.dump),
+        *(inspect.getmembers, inspect.getattr_static),
+    )
+}
 # Methods that only tell of their object's state.
 _ACCESSORS = {
     "initial_seed": torch.Generator,
-    "qsize": queue.SimpleQueue,
     "is_set": threading.Event,
     "locked": type(threading.Lock()),
     "getvalue": io.StringIO,
@@ -102,6 +104,8 @@ def state_getter(value: Any) -> Callable[[Any], Any] | None:
         return operator.call
     if kind in (bytearray, array.array, memoryview):
         return bytes
+    if kind is queue.SimpleQueue:
+        return queue.SimpleQueue.qsize
     if kind is contextvars.ContextVar:
         return contextvars.ContextVar.get
     if issubclass(kind, weakref.ref):
@@ -179,7 +183,7 @@ def reads_any_attribute(value: Any) -> bool:
     """Whether calling it may read an attribute whose name is nowhere in the code."""
     if type(value) is types.MethodWrapperType:
         return value.__name__ == "__getattribute__"
-    return any(value is x or type(value) is x for x in _BY_ANY_NAME)
+    return id(value) in _BY_ANY_NAME or id(type(value)) in _BY_ANY_NAME
 
 
 def is_immutable(value: Any) -> bool:

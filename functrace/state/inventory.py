@@ -25,6 +25,7 @@ from functrace.state.places import (
 class Inventory:
     def __init__(self) -> None:
         self.places: dict[tuple[Any, ...], Place] = {}  # each key starts with the id of the owner
+        self._ignored: dict[tuple[Any, ...], Place] = {}
         self.known: dict[int, tuple[Any, str]] = {}  # each with a name for messages
         self.references: collections.Counter[int] = collections.Counter()  # from places and tuples
 
@@ -33,11 +34,14 @@ class Inventory:
         vars(self).clear()
 
     def _place(self, key: tuple[Any, ...], make: Callable[[], Place]) -> Place:
-        place = self.places.get(key)
+        place = self.places.get(key) or self._ignored.get(key)
         if place is None:
-            place = self.places[key] = make()
-            # torch.compile's stance is another object in each trace.
-            if type(place) is not Contents and not torch_internals.is_dynamo_stance(place.value):
+            place = make()
+            if torch_internals.is_scratch(place.value):
+                place.value, self._ignored[key] = None, place
+                return place
+            self.places[key] = place
+            if type(place) is not Contents:
                 self.learn(place.value, place.label)
         return place
 

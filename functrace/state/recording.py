@@ -241,6 +241,9 @@ class Recording:
             package = frame.f_globals.get("__package__")
             if package or not root.name.startswith("."):
                 self._imports.append((importlib.util.resolve_name(root.name, package), steps, use))
+        elif root.scope is Scope.GLOBAL and self._has_new_globals(frame):
+            reach.loosen(steps, use)
+            reach.add(frame.f_builtins.get(root.name), f"the builtin `{root.name}`")
         elif root.scope is Scope.GLOBAL:
             place = reach.entry(frame.f_globals, root.name, f"the global `{root.name}`")
             reach.follow(place, steps, use, root.name)
@@ -259,6 +262,11 @@ class Recording:
                 reach.follow_from(value, steps, use)
                 if root.name in frame.f_code.co_freevars:  # a function that this one calls may assign to it
                     reach.note_assignment(root.name, steps, use)
+
+    def _has_new_globals(self, frame: types.FrameType) -> bool:
+        """Whether `exec` or `eval` runs it, in a dict that was made during the trace."""
+        is_unknown = "__name__" not in frame.f_globals and id(frame.f_globals) not in self.reach.known
+        return is_unknown and frame.f_code.co_name == "<module>"
 
     def _follow_imports(self) -> None:
         """A module that is not loaded yet waits until it is."""

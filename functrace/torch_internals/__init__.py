@@ -55,6 +55,8 @@ REQUIRED = (
     "autograd._profiler_enabled",
     "utils._pytree.SUPPORTED_NODES",
     "nn.Module._apply",
+    "nn.utils.parametrize._cache",
+    "nn.utils.parametrize._cache_enabled",
     "nn.utils.stateless._functional_call",
     "nn.parallel.DistributedDataParallel._pre_forward",
     "Tensor._make_wrapper_subclass",
@@ -494,8 +496,12 @@ MACHINERY_FILES = ("overrides.py", "_ops.py", "_library/simple_registry.py", "ut
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
-def is_dynamo_stance(value: object) -> bool:
-    return type(value).__name__ == "DynamoStance"
+def is_scratch(value: object) -> bool:
+    """Whether it is state that torch replaces after each use, and that tells nothing of earlier ones."""
+    parametrize = torch.nn.utils.parametrize
+    return type(value).__name__ == "DynamoStance" or (
+        value is parametrize._cache and not parametrize._cache_enabled
+    )
 
 
 # How torch.distributions validates its arguments.

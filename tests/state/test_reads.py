@@ -1,11 +1,13 @@
 """Each way to read a setting. A case returns a function that reads it, and one that changes it."""
 
+import abc
 import argparse
 import array
 import collections
 import contextlib
 import contextvars
 import copy
+import ctypes
 import dataclasses
 import enum
 import functools
@@ -14,6 +16,7 @@ import logging
 import operator
 import os
 import sys
+import threading
 import types
 import weakref
 
@@ -356,6 +359,101 @@ def a_custom_rule():
     return lambda: ft.grad(lambda x: scaled(x))(torch.ones(())), setter(box)
 
 
+@case
+def a_format_field():
+    first, second, template = Box(), types.SimpleNamespace(size=1), "{box.size}"
+    read = lambda: int("{0.rate}".format(first) + template.format(box=second))  # noqa: UP030, UP032
+    return read, lambda k: setattr(first, "rate", k) if k % 2 else setattr(second, "size", k)
+
+
+@case
+def a_namespace_as_text():
+    inner = types.SimpleNamespace(rate=1)
+    outer = types.SimpleNamespace(inner=inner)
+    return lambda: sum(f"{outer}".encode()), setter(inner)
+
+
+@case
+def a_class_pattern():
+    kind = dataclasses.make_dataclass("Pair", ["first", "second"])
+    pair = kind(1, 1)
+
+    def read():
+        match pair:
+            case kind(a, second=b):
+                return a + b
+
+    return read, lambda k: setattr(pair, "first" if k % 2 else "second", k)
+
+
+@case
+def a_class_body():
+    box = Box()
+
+    def read():
+        class Local:
+            kept = box
+            value = kept.rate
+
+        return Local.value
+
+    return read, setter(box)
+
+
+@case
+def executed_source():
+    box = Box()
+
+    def read():
+        exec("found = given.rate", scope := {"given": box})
+        return scope["found"]
+
+    return read, setter(box)
+
+
+@case
+def the_value_of_an_enum_member():
+    size = enum.Enum("Size", {"SMALL": {"rate": 1}})
+    return lambda: size["SMALL"].value["rate"], lambda k: size.SMALL.value.update(rate=k)
+
+
+@case
+def attributes_that_c_computes():
+    error, number = ValueError(1), ctypes.c_double(1)
+    change = lambda k: setattr(error, "args", (k,)) if k % 2 else setattr(number, "value", k)
+    return lambda: error.args[0] + sum(x.value for x in [number]), change
+
+
+@case
+def an_event():
+    event = threading.Event()
+    return lambda: 1 + event.is_set(), lambda k: event.clear() if k % 2 else event.set()
+
+
+@case
+def a_record_of_an_array():
+    table = np.ones(2, [("rate", "f4")])
+    record = table[0]
+    return lambda: float(record["rate"]), table["rate"].fill
+
+
+@case
+def a_virtual_subclass():
+    interface = type("Interface", (abc.ABC,), {})
+    return lambda: 1 + issubclass(Box, interface), lambda k: interface.register(Box)
+
+
+@case
+def a_module_that_is_imported_by_name():
+    return lambda: importlib.import_module(__name__).RATE, functools.partial(globals().__setitem__, "RATE")
+
+
+@case
+def a_flag_of_torch():
+    flags = torch.backends.cudnn
+    return lambda: 1 + flags.benchmark, lambda k: setattr(flags, "benchmark", k == 3)
+
+
 @pytest.fixture(autouse=True)
 def _nothing_left_behind():
     yield
@@ -393,6 +491,42 @@ def test_a_relative_import(tmp_path, monkeypatch):
     settings.RATE = 3
     assert_same(f(X), X * 3)
     del sys.modules["a_package.settings"]
+
+
+def test_inference_mode():
+    f = ft.jit(lambda x: x * torch.is_inference_mode_enabled())
+    for mode, factor in [(torch.no_grad, 0), (torch.inference_mode, 1)]:
+        with mode():
+            assert_same(f(X), X * factor)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: dataclasses.make_dataclass("Batch", ["x"])(X),
+        lambda: collections.namedtuple("Batch", "x")(X),
+        lambda: X.as_subclass(type("Tagged", (torch.Tensor,), {})),
+    ],
+)
+def test_the_class_of_an_argument(make):
+    f, argument = ft.jit(lambda x, argument: x * argument.rate), make()
+    for k in (2, 3):
+        type(argument).rate = k
+        assert_same(f(X, argument), X * k)
+
+
+def test_a_key_of_an_argument():
+    f, key = ft.jit(lambda parts: [box.rate * x for box, x in parts.items()]), Box()
+    for key.rate in (2, 3):
+        assert_same(f({key: X}), [X * key.rate])
+
+
+def test_a_captured_parameter_can_be_swapped():
+    layer = nn.Linear(3, 3)
+    f = ft.jit(layer)
+    f(X)
+    torch.utils.swap_tensors(layer.bias, nn.Parameter(X.clone()))
+    assert_same(f(X), layer(X))
 
 
 def test_a_batch_that_is_a_userdict():

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 import functrace as ft
 from tests.support.eager import assert_same, seeded
@@ -224,6 +225,57 @@ def test_a_plain_assignment_happens_on_every_call():
         box.seen = False
         f(x)
         assert (box.seen, box.size) == (True, [len(x)])
+
+
+@pytest.mark.parametrize(
+    "assign",
+    [
+        lambda box, name: setattr(box, name.lower(), 5),
+        lambda box, name: vars(box).update(rate=5),
+        lambda box, name: exec("table[name.lower()] = 5", {"table": vars(box), "name": name}),
+    ],
+)
+def test_an_assignment_to_a_computed_name_happens_on_every_call(assign):
+    box = types.SimpleNamespace()
+    f = ft.jit(lambda x: assign(box, "RATE") or x)
+    for box.rate in range(3):
+        f(X)
+        assert box.rate == 5
+
+
+def test_a_generator_that_it_seeds_is_seeded_on_every_call():
+    generator = random.Random()
+    f = ft.jit(lambda x: generator.seed(0) or x * generator.random())
+    assert len({(f(X), f(X), generator.random())[-1] for _ in range(3)}) == 1
+
+
+def on_a_stack():
+    stack = []
+    depth = lambda: len(stack)
+
+    def f(x):
+        stack.append(x)
+        return depth() * stack.pop()
+
+    return f
+
+
+def with_cached_parametrization():
+    layer = parametrize.register_parametrization(nn.Linear(3, 3), "weight", nn.Tanh())
+    return parametrize.cached()(lambda x: layer(layer(x)))
+
+
+def checkpointed():
+    return lambda x: torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False)
+
+
+@pytest.mark.counts_traces
+@pytest.mark.parametrize("build", [on_a_stack, with_cached_parametrization, checkpointed])
+def test_state_that_ends_as_it_began_costs_no_trace(build):
+    eager = build()
+    expected, (f, traces) = eager(X), counting_traces(eager)
+    assert_same([f(X) for _ in range(3)], [expected] * 3)
+    assert len(traces) == 1
 
 
 def test_a_store_into_a_thread_s_own_attribute():

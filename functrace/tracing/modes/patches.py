@@ -106,5 +106,4 @@ def is_patch(value: Any) -> bool:
     """Whether `value` stands in for something of torch's, and only while some thread is tracing."""
     function = value.__func__ if type(value) is classmethod else value
     is_closure = type(function) is types.FunctionType and function.__closure__ is not None
-    is_ours = is_closure and function.__code__.co_filename in (__file__, private.__file__)
-    return is_ours or torch_internals.is_dynamo_stance(value)
+    return is_closure and function.__code__.co_filename in (__file__, private.__file__)
