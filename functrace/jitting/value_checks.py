@@ -111,7 +111,7 @@ class _Batch:
         self._weak = [holder for holder, _ in holders if type(holder) is weakref.ref]
         strong = [holder for holder, _ in holders if type(holder) is not weakref.ref]
         self._strong = [x for holder in strong for x in (holder, _SEPARATOR)]
-        self._keys = [dict.keys(x) for x in strong if isinstance(x, dict) and dict.__len__(x)]
+        self._keys = [dict.keys(x) for x in strong if issubclass(type(x), dict) and dict.__len__(x)]
         self._seen = _Seen(b"", [], [])
 
     def hold(self) -> bool:
@@ -141,7 +141,7 @@ def _holder_of(check: Check) -> Any:
         holder: Any = check.namespace
     else:
         holder = check.container if isinstance(check, Contents) and check.value else None
-    if isinstance(holder, dict):
+    if issubclass(type(holder), dict):
         return None if len(gc.get_referents(holder)) < dict.__len__(holder) else holder
     return holder if type(holder) is list else None
 

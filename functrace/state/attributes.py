@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import gc
 import operator
 import threading
@@ -68,7 +67,7 @@ def namespace_getter(cls: type) -> Callable[[Any], Any] | None:
     """What gives the `__dict__` of an instance, if it has one."""
     if issubclass(cls, threading.local):
         return _this_threads_namespace
-    for base in () if issubclass(cls, type) or cls is collections.OrderedDict else mro_of(cls):
+    for base in () if issubclass(cls, type) else mro_of(cls):
         member = _proxy_of(base).get("__dict__")
         if type(member) in (types.GetSetDescriptorType, types.MemberDescriptorType):
             return member.__get__

@@ -99,6 +99,7 @@ _UNKNOWN, _NULL = Path(), _Constant(None)
 _NEXT = Step("next")
 _LOGGING_METHODS = frozenset({"add", "append", "appendleft", "extend", "update"})
 _BY_NAME = {"getattr": Use.READ, "hasattr": Use.READ, "setattr": Use.STORE, "delattr": Use.STORE}
+_UNBOUND: dict[Any, tuple[int, int]] = {"__getattribute__": (2, Use.READ), "__setattr__": (3, Use.STORE)}
 # These hand over all of an object's attributes, or one by a computed name, without any event to tell of it.
 _ALL_ATTRIBUTES = frozenset({"__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"})
 _ONE_RESULT = ("BUILD_", "FORMAT_", "UNARY_", "BINARY_", "COMPARE_OP", "IS_OP", "CONVERT_VALUE", "TO_BOOL")
@@ -311,6 +312,12 @@ class _Interpreter:
             return self._item(Path(callee.root, callee.steps[:-1]), positional[0], "get")
         if builtin in _BY_NAME and len(positional) >= 2:
             return self._call_by_name(builtin, positional, offset)
+        if (
+            method in _UNBOUND and len(positional) == _UNBOUND[method][0]
+        ):  # as in `object.__setattr__(x, name, y)`
+            name = _as_key(positional[1])
+            step = ("attribute", name) if type(name) is str else ("all", None)
+            self._emit(self._path(positional[0]).then(*step), _UNBOUND[method][1])
         if builtin == "vars" and len(positional) == 1:
             return self._path(positional[0]).then("attribute", "__dict__")
         if builtin == "next" and len(positional) == 1:

@@ -242,6 +242,8 @@ class Changes:
                     continue
                 if (_holds_tensors(value) or not place.uses & Use.COUNT) and self._is_repeatable(value):
                     self._note_item(container, key, earlier, value, place.label)
+        elif place.uses & Use.STORE:
+            self.overwritten.append(place)
         elif type(container) in (list, collections.deque) and len(now) > len(before):
             added, is_appended = now[len(before) :], all(map(is_same, now, before))
             if is_appended and _holds_tensors(added) and self._is_repeatable(added):

@@ -25,7 +25,6 @@ import torch
 
 from functrace import torch_internals
 from functrace.state import attributes
-from functrace.state.files import is_installed
 from functrace.state.places import ATOMS, is_equivalent
 
 # Comparing more than this on each call would take longer than tracing again.
@@ -100,8 +99,8 @@ def state_getter(value: Any) -> Callable[[Any], Any] | None:
         return None if issubclass(kind, np.memmap) else _array_state  # a file
     if kind is np.void:  # a record, which is a view of its array
         return _array_state
-    if id(value) in torch_internals.SETTING_GETTERS:
-        return operator.call
+    if setting := torch_internals.SETTING_GETTERS.get(id(value)):
+        return lambda _: setting()
     if kind in (bytearray, array.array, memoryview):
         return bytes
     if kind is queue.SimpleQueue:
@@ -139,14 +138,11 @@ def accessor(value: Any, name: str) -> Callable[[Any], Any] | None:
         return None
 
 
-def class_state_getter(cls: type) -> Callable[[Any], Any] | None:
-    """What reads the bases of a class of the user's, and whether it may have gained virtual subclasses."""
-    if is_installed(attributes.class_namespace(cls)):
-        return None
-    is_interface = abc.ABC in attributes.bases_of(cls)
-    return (
-        (lambda x: (attributes.bases_of(x), abc.get_cache_token())) if is_interface else attributes.bases_of
-    )
+def lineage_getter(cls: type) -> Callable[[Any], Any]:
+    """What reads the bases of a class, and for an interface, whether any class has been registered since."""
+    if abc.ABC in attributes.bases_of(cls):
+        return lambda x: (attributes.bases_of(x), abc.get_cache_token())
+    return attributes.bases_of
 
 
 def _is_alive(reference: Any) -> bool:

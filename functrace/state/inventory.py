@@ -57,6 +57,11 @@ class Inventory:
             (id(container), Contents, keys_only), lambda: Contents(container, label, keys_only)
         )
 
+    def was_resized(self, items: list[Any]) -> bool:
+        """If it was, the item at some index may be one that the trace has made."""
+        place = self.places.get((id(items), Contents, False))
+        return place is not None and len(place.value) != len(items)
+
     def item(self, container: dict[Any, Any], key: Any) -> Place:
         shown = repr(key) if type(key) in ATOMS else f"for a {type(key).__name__}"
         return self.entry(container, key, f"the item {shown} of {self.label_of(container)}")

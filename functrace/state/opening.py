@@ -17,7 +17,6 @@ from functrace.state.bytecode import Step, Use
 from functrace.state.files import Kind, is_installed, kind_of
 from functrace.state.places import (
     CONTAINERS,
-    DICTS,
     Contents,
     Field,
     is_simple_key,
@@ -26,7 +25,7 @@ from functrace.state.places import (
 from functrace.state.reach import CALLED_BY_US, MAX_ITEMS, Reach
 
 _WITHOUT_ATTRIBUTES = (
-    *(*DICTS, *CONTAINERS, tuple, frozenset, classmethod, staticmethod, property),
+    *(*CONTAINERS, collections.defaultdict, tuple, frozenset, classmethod, staticmethod, property),
     *(types.CellType, types.BuiltinFunctionType, types.MethodType),
 )
 
@@ -57,8 +56,10 @@ def _open_class(reach: Reach, cls: type) -> None:
     if attributes.is_mutable_class(cls) and not attributes.is_ours(cls):
         namespace = attributes.class_namespace(cls)
         reach.offer_namespace(namespace, is_writable=False)
-        if getter := hidden.class_state_getter(cls):
-            reach.field(cls, "bases", getter, f"the bases of {reach.label_of(cls)}").uses |= Use.READ
+        if not is_installed(namespace):
+            label = f"the bases of {reach.label_of(cls)}"
+            reach.field(cls, "bases", hidden.lineage_getter(cls), label).uses |= Use.READ
+            reach.offer("__dict__", lambda: reach.touch_all(cls, Use.READ))
         if namespace.get("_is_runtime_protocol"):  # `isinstance` looks for its members
             reach.read_anywhere([*namespace, *inspect.get_annotations(cls)])
         # Python calls these without any code naming them. Those of a tensor are operators, which hold no state.
@@ -68,9 +69,16 @@ def _open_class(reach: Reach, cls: type) -> None:
                 reach.follow(reach.attribute(namespace, name, is_writable=False), (), Use.CALL)
 
 
+def _has_no_attributes(value: Any) -> bool:
+    """Nor is likely to gain any."""
+    if type(value) is types.FunctionType:
+        return not value.__dict__ and kind_of(value.__code__.co_filename) is not Kind.USERS
+    return not vars(value) if type(value) is collections.OrderedDict else type(value) in _WITHOUT_ATTRIBUTES
+
+
 def _open_attributes(reach: Reach, value: Any) -> None:
     cls = type(value)
-    if cls in _WITHOUT_ATTRIBUTES or (cls is types.FunctionType and not value.__dict__):
+    if _has_no_attributes(value):
         return
     if attributes.is_mutable_class(cls):
         reach.watch_class(value)
@@ -82,7 +90,9 @@ def _open_attributes(reach: Reach, value: Any) -> None:
     own = reach.namespace(value)
     if own:
         reach.offer_namespace(own.value, is_writable=True)
-        if cls is not types.FunctionType and not issubclass(cls, types.ModuleType):
+        if cls is not types.FunctionType and not (
+            issubclass(cls, types.ModuleType) and is_installed(own.value)
+        ):
             reach.offer("__dict__", lambda: own)
 
 

@@ -121,8 +121,8 @@ class Reach(Inventory):
             self.touch_all(value, use)
         elif kind == "whole" and type(value) is types.SimpleNamespace:  # its methods are in C
             self.touch_all(value, use)
-            for item in vars(value).values():
-                self.follow_from(item, steps, use)
+            for name in vars(value):
+                self.follow(self.attribute(vars(value), name), steps, use)
         elif kind == "next" and use == Use.COUNT and not rest and type(value) is itertools.count:
             pass  # a counter whose number is thrown away
         elif kind == "len" and type(value) in (*DICTS, *CONTAINERS):
@@ -149,7 +149,7 @@ class Reach(Inventory):
             self.follow(self.item(container, key), rest, use)
             if cls is collections.defaultdict:
                 self.add(container.default_factory, self.label_of(container))
-        elif kind == "item" and type(key) is int and cls is list:
+        elif kind == "item" and type(key) is int and cls is list and not self.was_resized(container):
             if key < 0:  # which item that is depends on the length
                 self.follow_from(container, (Step("len"),), Use.READ)
             label = f"the item {key} of {self.label_of(container)}"
@@ -178,7 +178,8 @@ class Reach(Inventory):
         self.watch_class(owner)
         if name == "__class__":
             return self.follow_from(cls, rest, use)
-        own = self.namespace(owner)
+        # Modules have many of these, and only call their methods.
+        own = None if cls is collections.OrderedDict and hasattr(dict, name) else self.namespace(owner)
         if name == "__dict__":
             return self.follow(own, rest, use) if own else self.touch_all(owner, use)
         is_called = not rest and bool(use & Use.CALL)
@@ -267,7 +268,7 @@ class Reach(Inventory):
         own = self.namespace(owner)
         self.escape(owner)
         if own and use == Use.STORE:
-            self.contents(own.value).uses |= Use.LOG
+            self.contents(own.value).uses |= Use.LOG | Use.STORE
         elif own:
             self.follow(own, (), Use.READ)
         for name, member in attributes.slots_of(type(owner)):

@@ -237,6 +237,8 @@ class Recording:
         reach = self.reach
         if root is None or (root.scope is Scope.LOCAL and root.name not in values):
             reach.loosen(steps, use)
+            if root and steps[:1] == (Step("all"),) and use == Use.READ:
+                reach.read_everything()
         elif root.scope is Scope.IMPORT:
             package = frame.f_globals.get("__package__")
             if package or not root.name.startswith("."):

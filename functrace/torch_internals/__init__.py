@@ -446,8 +446,13 @@ _SETTING = re.compile(
     r"_get_(cudnn|mkldnn|onednn|cublas|deterministic|float32|\w+_sdp)_\w+|_get_warnAlways"
     r"|get_num_(interop_)?threads|is_anomaly_\w+"
 )
-# The ids of the functions without arguments that read torch's global settings, such as those of `torch.backends`.
-SETTING_GETTERS = frozenset(id(value) for name, value in vars(_C).items() if _SETTING.fullmatch(name))
+# What reads each global setting, such as those of `torch.backends`, by the id of a function that gets or sets it.
+SETTING_GETTERS: dict[int, Callable[[], Any]] = {
+    id(vars(_C).get(either, getter)): getter
+    for name, getter in vars(_C).items()
+    if _SETTING.fullmatch(name)
+    for either in (name, name.replace("get_", "set_"))
+}
 
 
 def pytree_rules(cls: type) -> tuple[Callable[..., Any], Callable[..., Any]] | None:

@@ -425,6 +425,25 @@ def attributes_that_c_computes():
 
 
 @case
+def an_attribute_of_an_ordered_dict():
+    table = collections.OrderedDict()
+    table.rate = 1
+    return lambda: table.rate, setter(table)
+
+
+@case
+def the_variables_of_a_class():
+    kinds = [type("Kind", (), {"rate": 1})]
+    return lambda: sum(vars(kind)["rate"] for kind in kinds), setter(kinds[0])
+
+
+@case
+def a_lookup_that_skips_the_class():
+    boxes, name = [Box()], "rate"
+    return lambda: sum(object.__getattribute__(box, name) for box in boxes), setter(boxes[0])
+
+
+@case
 def an_event():
     event = threading.Event()
     return lambda: 1 + event.is_set(), lambda k: event.clear() if k % 2 else event.set()
@@ -439,7 +458,7 @@ def a_record_of_an_array():
 
 @case
 def a_virtual_subclass():
-    interface = type("Interface", (abc.ABC,), {})
+    interface = type("Interface", (abc.ABC,), {"__module__": __name__})
     return lambda: 1 + issubclass(Box, interface), lambda k: interface.register(Box)
 
 

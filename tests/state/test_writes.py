@@ -232,15 +232,29 @@ def test_a_plain_assignment_happens_on_every_call():
     [
         lambda box, name: setattr(box, name.lower(), 5),
         lambda box, name: vars(box).update(rate=5),
+        lambda box, name: object.__setattr__(box, name.lower(), 5),
         lambda box, name: exec("table[name.lower()] = 5", {"table": vars(box), "name": name}),
     ],
 )
 def test_an_assignment_to_a_computed_name_happens_on_every_call(assign):
     box = types.SimpleNamespace()
     f = ft.jit(lambda x: assign(box, "RATE") or x)
-    for box.rate in range(3):
+    for box.rate in (5, 1, 2):
         f(X)
         assert box.rate == 5
+
+
+def test_an_assignment_to_a_slice_happens_on_every_call():
+    sizes = []
+
+    @ft.jit
+    def f(x):
+        sizes[:] = x.shape
+
+    for k in range(3):
+        sizes.append(k)
+        f(X)
+        assert sizes == [3]
 
 
 def test_a_generator_that_it_seeds_is_seeded_on_every_call():
@@ -251,11 +265,14 @@ def test_a_generator_that_it_seeds_is_seeded_on_every_call():
 
 def on_a_stack():
     stack = []
-    depth = lambda: len(stack)
+
+    def note_depth():
+        stack[-1]["depth"] = len(stack)
 
     def f(x):
-        stack.append(x)
-        return depth() * stack.pop()
+        stack.append({})
+        note_depth()
+        return x * stack.pop()["depth"]
 
     return f
 
