@@ -34,7 +34,7 @@ from functrace.state.bytecode import (
 )
 from functrace.state.files import Kind, kind_of, standard_module
 from functrace.state.opening import open_escaped
-from functrace.state.places import MISSING, Place, is_simple_key
+from functrace.state.places import ATOMS, MISSING, Place, is_simple_key
 from functrace.state.reach import Reach
 from functrace.tracing import monitoring
 
@@ -228,8 +228,10 @@ class Recording:
             return
         ran.frames.add(key)
         constant = {name: x for name, x in values.items() if name in ran.summary.constant_locals}
+        # A key that the trace has made is in no place yet, and a path would keep it alive.
+        keys = {name: x for name, x in constant.items() if type(x) in ATOMS or id(x) in known}
         for (root, steps), use in ran.accesses:
-            self._follow(frame, root, _with_keys(steps, constant), use, constant if steps else values)
+            self._follow(frame, root, _with_keys(steps, keys), use, constant if steps else values)
 
     def _follow(
         self, frame: types.FrameType, root: Variable | None, steps: Steps, use: int, values: Mapping[str, Any]

@@ -282,12 +282,27 @@ def with_cached_parametrization():
     return parametrize.cached()(lambda x: layer(layer(x)))
 
 
+def with_a_new_key():
+    active = {}
+
+    class Scope:
+        def doubled(self):
+            return 2 * self.x if self not in active else None
+
+    def f(x):
+        scope = Scope()
+        scope.x = x + 1
+        return scope.doubled()
+
+    return f
+
+
 def checkpointed():
     return lambda x: torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False)
 
 
 @pytest.mark.counts_traces
-@pytest.mark.parametrize("build", [on_a_stack, with_cached_parametrization, checkpointed])
+@pytest.mark.parametrize("build", [on_a_stack, with_a_new_key, with_cached_parametrization, checkpointed])
 def test_state_that_ends_as_it_began_costs_no_trace(build):
     eager = build()
     expected, (f, traces) = eager(X), counting_traces(eager)
