@@ -17,7 +17,7 @@ from functrace.staging import pytrees
 from functrace.staging.attributes import of_same_class
 from functrace.staging.staged import Staged
 from functrace.staging.write_back import Write
-from functrace.state.bodies import stage_stateless
+from functrace.state.bodies import Runs, stage_stateless
 from functrace.tracing.aliasing.overlap import footprint
 from functrace.tracing.trace import Trace, is_scalar_operand
 from functrace.tracing.tracer import type_of, untracked
@@ -101,7 +101,7 @@ def stage_body(
     types: Sequence[TensorType],
     reason: str,
     function: Callable[..., Any],
-    always_runs: bool = False,
+    runs: Runs,
 ) -> Body:
     """Trace `function` of a stand-in for each of `types`. These, and its draws, have no single value."""
 
@@ -109,7 +109,7 @@ def stage_body(
         trace.unreadable_draws = reason
         return [trace.placeholder(type, reason) for type in types]
 
-    return Body(*stage_stateless(name, function, placeholders, always_runs))
+    return Body(*stage_stateless(name, function, placeholders, runs))
 
 
 class Closure:

@@ -16,6 +16,7 @@ from functrace.ir.types import INTEGER
 from functrace.staging import pytrees
 from functrace.staging.attributes import agreed, given_attributes, static_attributes
 from functrace.staging.wrappers import Function, name_of
+from functrace.state.bodies import Runs
 from functrace.tracing.trace import current_trace
 from functrace.tracing.tracer import type_of, untracked
 from functrace.transforms import cond as conds
@@ -40,7 +41,7 @@ def _stage_step(
     init: Any,
     rows: list[TensorType],
     step: Callable[[Any, list[Any]], tuple[Any, list[Any]]],
-    always_runs: bool = False,
+    runs: Runs,
 ) -> tuple[Leaves, Body, _Attributes]:
     """Trace `step(carry, rows) -> (carry, rows)`.
 
@@ -62,12 +63,12 @@ def _stage_step(
             (first if new is old else {}) | static_attributes(new)
             for first, old, new in zip(initial, state, tensors, strict=True)
         ]
-        attributes = attributes if always_runs else list(map(agreed, attributes, initial))
+        attributes = attributes if runs is True else list(map(agreed, attributes, initial))
         return tensors + ys
 
     while True:
         try:
-            return carry, stage_body(name, carry.types + rows, _EACH_STEP, flat, always_runs), attributes
+            return carry, stage_body(name, carry.types + rows, _EACH_STEP, flat, runs), attributes
         except _Refit as refit:
             carry, refits = Leaves.of(fitted(init, refit.args[0])), refits + 1
 
@@ -107,7 +108,7 @@ def _bound(value: Any, name: str) -> torch.Tensor:
 
 
 def _stage_branches(
-    if_true: Function, if_false: Function, model: Any = None
+    predicate: torch.Tensor, if_true: Function, if_false: Function, model: Any = None
 ) -> tuple[Leaves, list[Body], _Attributes]:
     """A number from `if_true` takes the type of its place in `model`, once `if_false` has returned that."""
     reason = "inside a branch of cond it may never be computed"
@@ -134,9 +135,12 @@ def _stage_branches(
         return tensors
 
     try:
-        branches = [stage_body("branch", [], reason, first), stage_body("branch", [], reason, second)]
+        branches = [
+            stage_body("branch", [], reason, first, lambda: bool(predicate)),
+            stage_body("branch", [], reason, second, lambda: not predicate),
+        ]
     except _Refit as refit:
-        return _stage_branches(if_true, if_false, refit.args[0])
+        return _stage_branches(predicate, if_true, if_false, refit.args[0])
     return outputs, branches, attributes
 
 
@@ -155,7 +159,11 @@ def call_scan(f: Function, init: Any, xs: Any, length: int | None, reverse: bool
         return result[0], outputs.tensors
 
     carry, body, attributes = _stage_step(
-        name_of(f), init, [x.with_shape(x.shape[1:]) for x in inputs.types], step, steps > 0
+        name_of(f),
+        init,
+        [x.with_shape(x.shape[1:]) for x in inputs.types],
+        step,
+        steps > 0 or (lambda: False),
     )
     closure = Closure(body)
     closure.require_loopable(carry.tensors + inputs.tensors)
@@ -174,12 +182,18 @@ def call_scan(f: Function, init: Any, xs: Any, length: int | None, reverse: bool
 
 
 def call_while_loop(cond_fn: Function, body_fn: Function, init: Any) -> Any:
-    carry, body, attributes = _stage_step(name_of(body_fn), init, [], lambda carry, _: (body_fn(carry), []))
+    def goes_on(carry: Any) -> torch.Tensor:
+        return _predicate(cond_fn(carry), "The result of cond_fn")
+
+    carry, body, attributes = _stage_step(
+        name_of(body_fn), init, [], lambda carry, _: (body_fn(carry), []), lambda: bool(goes_on(init))
+    )
     test = stage_body(
         name_of(cond_fn),
         carry.types,
         _EACH_STEP,
-        lambda *state: _predicate(cond_fn(carry.build(state)), "The result of cond_fn"),
+        lambda *state: goes_on(carry.build(state)),
+        lambda: True,
     )
     if test.staged.writes:
         message = "cond_fn cannot write to a captured tensor."
@@ -218,7 +232,7 @@ def call_cond(pred: Any, if_true: Function, if_false: Function, *operands: Any) 
     predicate = _predicate(pred, "The predicate of cond")
     leaves, tree = pytrees.flatten_arguments(operands)
     outputs, branches, attributes = _stage_branches(
-        lambda: if_true(*tree.unflatten(leaves)), lambda: if_false(*tree.unflatten(leaves))
+        predicate, lambda: if_true(*tree.unflatten(leaves)), lambda: if_false(*tree.unflatten(leaves))
     )
     closure = Closure(*branches)
     closure.require_separate([])

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from functrace.errors import LeakedTracerError, UnsupportedError
+from functrace.errors import ConcretizationError, LeakedTracerError, UnsupportedError
 from functrace.ir import Program
 from functrace.ir.origin import located
 from functrace.ir.program import dependents
@@ -23,6 +23,8 @@ from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import untracked
 
 _ADVICE = "Keep it in the carry or the result, or in a tensor that you update in place."
+# True for a body that is sure to run. For another, a function that reads the values which decide that.
+Runs = Literal[True] | Callable[[], bool]
 
 
 class _Outcome(NamedTuple):
@@ -32,6 +34,7 @@ class _Outcome(NamedTuple):
     unsettled: list[str]  # those of them that are not just another tensor in the place of one
     lasting: list[str]  # all but the caches that it filled, and the tensors that it replaced
     stores_tensors: bool
+    fills: list[Place]
 
 
 def _is_fill(place: Place) -> bool:
@@ -53,7 +56,31 @@ def _outcome(changes: Changes) -> _Outcome:
         [place.label for place in changes.overwritten if not _is_fill(place)]
         + [store.label for store in changes.stores if not any(store is x for x in changes.rebindings)],
         bool(traced or changes.filled),
+        list(filter(_is_fill, places)),
     )
+
+
+def _refusal(label: str, outcome: _Outcome) -> UnsupportedError:
+    for place in outcome.fills:
+        place.remove_additions()
+    message = f"A loop's body or a branch is traced once, so it cannot assign to {label}."
+    return UnsupportedError(located(message, advice=_ADVICE))
+
+
+def _keep_fills_if(runs: Callable[[], bool], outcome: _Outcome) -> None:
+    """A body that does not run fills no cache. What it would have put there may differ from a later value."""
+    try:
+        if runs():
+            return
+    except ConcretizationError:
+        # It runs for some examples or steps. Libraries memoize plain values all the time, as `logging` does.
+        if not outcome.stores_tensors:
+            return
+        raise _refusal(outcome.fills[0].label, outcome) from None
+    for place in outcome.fills:
+        place.remove_additions()
+    if kept := [place for place in outcome.fills if place.has_changed()]:
+        raise _refusal(kept[0].label, outcome)
 
 
 def _unusable(value: Any) -> Any:
@@ -69,7 +96,7 @@ def _work_of_a_step(program: Program, count: int) -> list[Any]:
 
 
 def stage_stateless(
-    name: str, function: Callable[..., Any], arguments: Callable[[Trace], list[Any]], always_runs: bool
+    name: str, function: Callable[..., Any], arguments: Callable[[Trace], list[Any]], runs: Runs
 ) -> tuple[Staged, list[torch.Tensor]]:
     """Trace `function`, unless it changes state in a way that one trace cannot stand for.
 
@@ -78,6 +105,7 @@ def stage_stateless(
     """
     outcomes: list[_Outcome] = []
     read: list[torch.Tensor] = []
+    always_runs = runs is True
 
     def recorded(trace: Trace) -> Any:
         with contextlib.closing(Recording([function])) as recording:
@@ -94,25 +122,23 @@ def stage_stateless(
         read[:] = [trace.sources[var] for var in trace.reader.values if var in trace.sources]
         return result
 
-    def refusal(label: str) -> UnsupportedError:
-        message = f"A loop's body or a branch is traced once, so it cannot assign to {label}."
-        return UnsupportedError(located(message, advice=_ADVICE))
-
     first = stage(name, recorded)
     changed = outcomes[0]
     if changed.lasting and not always_runs:
-        raise refusal(changed.lasting[0])
+        raise _refusal(changed.lasting[0], changed)
     if not changed.read:
         return first, read
     try:
         second = stage(name, recorded)
     except LeakedTracerError:
-        raise refusal(changed.read[0]) from None
+        raise _refusal(changed.read[0], changed) from None
     count = len(first.program.inputs) - len(first.captured)
     is_cache = changed.stores_tensors and not outcomes[1].read
     if outcomes[1].unsettled or not (
         same_traces(first, second)
         or (is_cache and _work_of_a_step(first.program, count) == _work_of_a_step(second.program, count))
     ):
-        raise refusal((outcomes[1].unsettled or changed.read)[0])
+        raise _refusal((outcomes[1].unsettled or changed.read)[0], changed)
+    if changed.fills and runs is not True:
+        _keep_fills_if(runs, changed)
     return second, read

@@ -100,6 +100,11 @@ class Place:
         """What puts a value there, or with MISSING empties it. None if that cannot be done."""
         return None
 
+    def remove_additions(self) -> None:
+        """Empty it again if that can be done, given that it has only been filled."""
+        if (self.value is None or type(self) is Entry) and (write := self.writer()):
+            write(self.value)
+
 
 class Entry(Place):
     """A key of a dict, which may hold the globals of a module or the attributes of an object."""
@@ -175,3 +180,15 @@ class Contents(Place):
     def has_changed(self) -> bool:
         now = self.read()
         return len(now) != len(self.value) or not all(map(is_same, now, self.value))
+
+    def remove_additions(self) -> None:
+        container = self.container
+        base: Any = next(x for x in CONTAINERS if issubclass(type(container), x))
+        before = self.value[: len(self.value) // len(self.views)]
+        if base is dict or base is set:
+            old = set(map(id, before))
+            for key in [key for key in self.views[0] if id(key) not in old]:
+                set_item(container, key, MISSING) if base is dict else base.remove(container, key)
+        else:
+            base.clear(container)
+            base.extend(container, before)

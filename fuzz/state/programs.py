@@ -185,10 +185,7 @@ class _World:
             tape.choice(([None], [None], [None], templates.CALLS, templates.CALLS, templates.BODIES))
         )
         variable, lines = self._variable(use), []
-        # Tracing a branch fills the caches that it uses, also if it is not taken. A new entry passes for one.
-        adds_entry = "PLACE" in use.lines and use.value != TENSOR and any(x.edit for x in variable.holders)
-        if call == templates.COND and (use.fills or adds_entry):
-            call = templates.BODIES[0]
+        # Tracing a branch fills an `lru_cache` that it uses, also if it is not taken.
         self._caches = call != templates.COND
         for line in map(self._in_frame, use.lines.splitlines()):
             lines += self._with_target(line, variable) if "PLACE" in line else [line]

@@ -205,7 +205,6 @@ class Use(NamedTuple):
         "$o"  # empty for a pure counter or a log of plain values, which jit updates only in a trace
     )
     changes: bool = True  # whether the lines change Python state
-    fills: bool = False  # whether they do so only while something is missing, as a cache does
 
 
 NUMBER, TENSOR = "$k", "torch.full((2,), $k.0)"
@@ -274,7 +273,7 @@ WRITES = [
     Use("{'a': $k}", "READ[len(READ)] = 1\ny = y * len(READ)", ("$o.clear()",)),
     Use("{'a': $k}", "READ.update(a=OTHER)\ny = y * READ['a']"),
     Use("[1, $k]", "READ[1] += 1\ny = y * READ[-1]", ("$o.reverse()",)),
-    Use("{$k}", "READ.add(OTHER)\ny = y * len(READ)", ("$o.clear()",), fills=True),
+    Use("{$k}", "READ.add(OTHER)\ny = y * len(READ)", ("$o.clear()",)),
     Use("[$k]", "READ.append(y)", ("$o.clear()",)),
     Use(f"[{TENSOR}]", "READ.append(y * 2)\ny = y + READ[-2]", ("del $o[1:]",)),
     Use("{$k: 0}", "READ['y'] = y + 1", ("$o.clear()",)),
@@ -283,7 +282,7 @@ WRITES = [
     Use(TENSOR, "PLACE = READ * 0.5 + y\ny = y + READ", ("$o.zero_()",)),
     Use(TENSOR, "old, PLACE = READ, y + 1\ny = y - old"),
     Use(TENSOR, "READ.add_(y)\ny = y + READ", ("$o.zero_()",)),
-    Use("None", "if READ is None:\n    PLACE = torch.ones(2) * OTHER\ny = y + READ", fills=True),
+    Use("None", "if READ is None:\n    PLACE = torch.ones(2) * OTHER\ny = y + READ"),
     # Iterators and generators
     _stream("itertools.count($k)", "next($o)", "next($o)"),
     _stream("itertools.cycle([$k, 7])", "next($o)", "next($o)"),

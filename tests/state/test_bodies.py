@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import random
 import types
 
@@ -134,3 +135,88 @@ def test_a_weight_that_a_hook_computes(construct):
     layer = nn.utils.weight_norm(nn.Linear(1, 1))
     step = lambda x: layer(x[None])[0]
     assert_same(CONSTRUCTS[construct](step), XS[1] if construct == "cond" else sum(map(step, XS)))
+
+
+def first_in_attribute():
+    box = types.SimpleNamespace(first=None)
+
+    def first(x):
+        if box.first is None:
+            box.first = x.mean()
+        return box.first
+
+    return first
+
+
+def first_in_dict():
+    seen = {"other": 1}
+
+    def first(x):
+        if "first" not in seen:
+            seen["first"] = x.mean()
+        return seen["first"]
+
+    return first
+
+
+def first_in_list():
+    seen = []
+
+    def first(x):
+        if not seen:
+            seen.append(x.mean())
+        return seen[0]
+
+    return first
+
+
+def python_cond(pred, if_true, if_false, x):
+    return if_true(x) if pred else if_false(x)
+
+
+def python_while_loop(cond_fn, body_fn, carry):
+    while cond_fn(carry):
+        carry = body_fn(carry)
+    return carry
+
+
+GUARDED = {
+    "if_true": (ft.cond, python_cond, lambda cond, n, x, step: cond(n > 0, step, torch.neg, x)),
+    "if_false": (ft.cond, python_cond, lambda cond, n, x, step: cond(n == 0, torch.neg, step, x)),
+    "while_loop": (
+        ft.while_loop,
+        python_while_loop,
+        lambda loop, n, x, step: loop(lambda c: c[0] > 0, lambda c: (c[0] - 1, c[1] + step(x)), (n, x))[1],
+    ),
+}
+
+
+@with_and_without_jit
+@pytest.mark.parametrize("construct", GUARDED)
+@pytest.mark.parametrize("build", [first_in_attribute, first_in_dict, first_in_list])
+def test_a_body_that_does_not_run_fills_no_cache(build, construct, transform):
+    ours, pythons, call = GUARDED[construct]
+
+    def results(control, transform):
+        first = build()
+        f = transform(lambda n, x: call(control, n, x, lambda x: x - first(x)))
+        return [f(torch.tensor(n), XS * scale) for scale, n in enumerate([0, 0, 1, 2, 0, 1])]
+
+    assert_same(results(ours, transform), results(pythons, lambda f: f))
+
+
+def test_a_branch_that_some_examples_take_caches_no_tensor():
+    first = first_in_attribute()
+    with pytest.raises(ft.errors.UnsupportedError, match="the attribute `first`"):
+        ft.vmap(lambda x: ft.cond(x > 1, lambda: x - first(XS), lambda: x))(XS)
+    assert first(ZERO) == 0
+
+
+def test_a_branch_that_some_examples_take_may_log():
+    logger = logging.Logger("quiet", logging.ERROR)
+
+    def step(x):
+        logger.debug("a step")
+        return -x
+
+    assert_same(ft.vmap(lambda x: ft.cond(x > 1, step, torch.clone, x))(XS), torch.where(XS > 1, -XS, XS))
