@@ -341,6 +341,14 @@ def with_history_of(model: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def with_weak_history_of(model: torch.Tensor, value: torch.Tensor) -> Callable[[], torch.Tensor | None]:
+    """Gives `with_history_of(model, value)` while that history lives, or None before torch 2.12."""
+    if not hasattr(_C._autograd, "_make_saved_tensor"):
+        return lambda: None
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: value):
+        return _C._autograd._make_saved_tensor(model, is_output=True, is_inplace_on_view=True).unpack
+
+
 def direct_apply(function: Any) -> Any:
     """`function.apply`, without the Python in front of it that only torch.func needs."""
     if _C._are_functorch_transforms_active():

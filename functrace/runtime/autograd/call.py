@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ class Call:
         self.results: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}  # with their versions
         self.nodes: list[weakref.ref[Any]] = []
         self.hooked: set[int] = set()  # the results that may have a hook
-        self.anchors: dict[int, weakref.ref[torch.Tensor]] = {}
+        self.anchors: dict[int, Callable[[], torch.Tensor | None]] = {}
         self.passes: dict[int, weakref.ref[Any]] = {}
 
     def keep_spare(self, operands: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
@@ -62,15 +62,21 @@ class Call:
     def note_hook(self, index: int, tensor: torch.Tensor) -> None:
         """A second derivative must pass the hook, even once the caller has dropped or written the result.
 
-        So the nodes that read it keep an anchor: a tensor with its history and no memory.
+        So the call can get at an anchor: a tensor with the result's history and no memory. The nodes that read
+        the result keep it. Its own node cannot, since that would be a cycle.
         """
         self.hooked.add(index)
+        if not tensor.requires_grad:
+            return
+        blank = torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
         readers = [node for number in self.plan.readers.get(index, ()) if (node := self.nodes[number]())]
-        if readers and tensor.requires_grad:
-            anchor = torch_internals.with_history_of(tensor, tensor.new_empty(()).expand(tensor.shape))
-            self.anchors[index] = weakref.ref(anchor)
-            for node in readers:
-                vars(node).setdefault("anchors", {})[index] = anchor
+        if not readers:
+            self.anchors[index] = torch_internals.with_weak_history_of(tensor, blank)
+            return
+        anchor = torch_internals.with_history_of(tensor, blank)
+        self.anchors[index] = weakref.ref(anchor)
+        for node in readers:
+            vars(node).setdefault("anchors", {})[index] = anchor
 
     def anchor(self, index: int) -> torch.Tensor | None:
         return self.anchors[index]() if index in self.anchors else None

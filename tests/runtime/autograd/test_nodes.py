@@ -172,24 +172,34 @@ def test_a_second_derivative_passes_the_hook_on_a_result_that_is_gone(fate):
     assert_use_matches_eager(run)
 
 
-def test_a_second_derivative_that_cannot_reach_a_hook_says_so():
+def second_derivative_past_a_dropped_result(wrap):
     (x,) = leaves((3,))
-    y = ft.jit(torch.exp)(x)
-    y.register_hook(torch.neg)
+    y = wrap(torch.exp)(x)
+    y.register_hook(torch.tanh)
     total = y.sum()
     del y
-    (slope,) = grad(total, x, create_graph=True)
-    assert_same(slope, -x.exp())
+    return grad(grad(total, x, create_graph=True)[0].sum() + total, x)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch has no weak reference to a node's output")
+def test_a_second_derivative_passes_the_hook_on_a_last_result_that_is_gone():
+    assert_use_matches_eager(second_derivative_past_a_dropped_result)
+
+
+def test_a_second_derivative_that_cannot_reach_a_hook_says_so(monkeypatch):
+    monkeypatch.delattr(torch._C._autograd, "_make_saved_tensor", raising=False)
     with pytest.raises(ft.errors.DifferentiationError, match="Keep that result"):
-        grad(slope.sum(), x)
+        second_derivative_past_a_dropped_result(ft.jit)
 
 
 def test_a_hook_keeps_no_result_alive():
     y, h = ft.jit(lambda x: ((h := x * 2).sum(), h))(*leaves((3,)))
-    h.register_hook(torch.neg)
-    memory = weakref.ref(h.untyped_storage())
+    h.register_hook(torch.neg), y.register_hook(torch.neg)
+    memory, node = weakref.ref(h.untyped_storage()), weakref.ref(y.grad_fn)
     del h
-    assert memory() is None and y.requires_grad
+    assert memory() is None
+    del y
+    assert node() is None
 
 
 def test_independent_results_save_only_their_own_inputs():
