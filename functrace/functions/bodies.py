@@ -182,4 +182,9 @@ class Closure:
             Write(index, tracked) for index, tracked in enumerate(self._tracked.values(), len(self.fixed))
         ]
         derives = any(body.staged.has_derivatives for body in self._bodies)
-        return Staged(program, [], None, [], writes, [], derives).apply([*itertools.chain(*groups)])
+        # A stand-in for a carry has no `requires_grad`, so a loop's body does not show what no_grad would stop.
+        enables_grad = any(
+            x.enables_grad and len(x.captured) == len(x.program.inputs) for x, _ in self._bodies
+        )
+        staged = Staged(program, [], None, [], writes, [], derives, enables_grad=enables_grad)
+        return staged.apply([*itertools.chain(*groups)])

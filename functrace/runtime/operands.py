@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import operator
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -16,6 +17,7 @@ from functrace.tracing.supported import check_supported
 from functrace.tracing.tracer import Tracer, leak_error
 
 _PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 def resolved(operands: Sequence[torch.Tensor], start: int = 0) -> list[torch.Tensor]:
@@ -44,7 +46,7 @@ def without_subclasses(operands: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def needs_grad_fn(operands: Sequence[torch.Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
+    return torch.is_grad_enabled() and any(map(_requires_grad, operands))
 
 
 def donatable(operands: Sequence[torch.Tensor], offered: Iterable[int]) -> tuple[int, ...]:

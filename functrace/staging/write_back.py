@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -27,13 +26,18 @@ def write_back(
     writes: Sequence[Write], operands: Sequence[torch.Tensor], values: Sequence[torch.Tensor]
 ) -> None:
     check_writes(writes, operands, values)
+    # Holding Ctrl-C back takes two system calls, and it cannot cut one plain copy short.
+    if len(writes) == 1:
+        target, value = operands[writes[0].operand], values[0]
+        is_plain = writes[0].tracked or not (target.requires_grad or value.requires_grad)
+        if is_plain and state.trace is None and target.shape == value.shape:
+            target.copy_(value)
+            return
     records = torch.is_grad_enabled()
     copies: tuple[list[tuple[torch.Tensor, torch.Tensor]], ...] = [], []
     for (index, tracked), value in zip(writes, values, strict=True):
         copies[tracked and records].append((operands[index], value))
-    # Holding Ctrl-C back takes two system calls, and it cannot cut one copy short.
-    is_one_step = len(writes) == 1 and operands[writes[0].operand].shape == values[0].shape
-    with nullcontext() if is_one_step else Uninterrupted():
+    with Uninterrupted():
         if copies[False]:
             with torch.set_grad_enabled(False):
                 _copy(copies[False])

@@ -356,6 +356,12 @@ def direct_apply(function: Any) -> Any:
     return super(torch.autograd.Function, function).apply
 
 
+def with_direct_backward(function: Any) -> Any:
+    """Has autograd call a Function's `backward` without first choosing, each time, between that and `vjp`."""
+    function._backward_cls.apply = function.backward
+    return function
+
+
 def backward_pass_id() -> int:
     return _C._current_graph_task_id()
 

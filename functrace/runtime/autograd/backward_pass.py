@@ -52,19 +52,21 @@ class BackwardPass:
             current = passes.setdefault(task, weakref.ref(new, lambda _: passes.pop(task, None)))() or new
         return current
 
-    def visit(self, node: Any, cotangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        """The gradients of the node's operands, and of the results that it reads."""
-        stage, take = self._call.plan.stages[node.number], self._cotangents.pop
+    def visit(self, node: Any, cotangents: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
+        """What the node's `backward` returns: nothing for its first argument, then the gradients of its inputs."""
+        stage, totals = self._call.plan.stages[node.number], self._cotangents
+        gradients: list[torch.Tensor | None] = [None]
         with self._lock:
             if stage.slots:
                 self._arrive(node, stage.results, cotangents)
             wanted = set(filter(self._is_wanted, stage.reads)) if stage.reads else ()
             if self._waiting and (stage.operands or wanted):
                 self._run_waiting()
-            gradients = [take(~position, None) for position in stage.operands] if stage.operands else []
+            for position in stage.operands:
+                gradients.append(totals.pop(~position, None))
             for index in stage.reads:
-                gradients.append(take(index, None) if index in wanted else None)
-        return gradients
+                gradients.append(totals.pop(index, None) if index in wanted else None)
+        return tuple(gradients) + (None,) * len(stage.after)
 
     def _add(self, slots: Sequence[int], cotangents: Sequence[torch.Tensor | None]) -> None:
         totals = self._cotangents

@@ -58,5 +58,5 @@ def with_presence(pullback: Program, cotangents: Sequence[Atom]) -> tuple[Progra
                     either = p.bitwise_or(either, flag)
                 flags.update(dict.fromkeys(outputs, either))
     optional = tuple(position for position, x in enumerate(pullback.outputs) if x in flags)
-    outputs = (*pullback.outputs, *(flags[pullback.outputs[position]] for position in optional))
-    return pullback.replace(equations=[*pullback.equations, *builder.equations]).pruned(outputs), optional
+    results = [*pullback.outputs, *(flags[pullback.outputs[position]] for position in optional)]
+    return pullback.replace(equations=[*pullback.equations, *builder.equations]).pruned(results), optional

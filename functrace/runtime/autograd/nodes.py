@@ -45,6 +45,7 @@ class _Forward:
 
 
 @torch_internals.told_of_hooks
+@torch_internals.with_direct_backward
 class FunctraceFunction(torch.autograd.Function):
     """The node of one stage. The first runs the forward program for all."""
 
@@ -60,22 +61,22 @@ class FunctraceFunction(torch.autograd.Function):
         ctx.call, ctx.number = call, number
         call.nodes.append(weakref.ref(ctx))
         ctx.set_materialize_grads(False)
-        if saved := plan.saved[number]:
-            spare = (
-                [forward.spare[i] for i in plan.spare_of[number] if i in forward.spare]
-                if forward.spare
-                else ()
-            )
-            ctx.save_for_backward(*map(tensors.__getitem__, saved), *spare)
-        outputs = tuple(map(tensors.__getitem__, plan.returned[number]))
-        device = plan.stages[number].token_device
-        return outputs if device is None else (*outputs, torch.empty(0, device=device))
+        stage = plan.stages[number]
+        if not stage.slots:  # it only hands gradients to operands
+            return (torch.empty(0, device=stage.token_device),)
+        if positions := plan.saved[number]:
+            saved = [tensors[i] for i in positions]
+            if spare := forward.spare:
+                saved += [spare[i] for i in plan.spare_of[number] if i in spare]
+            ctx.save_for_backward(*saved)
+        outputs = [tensors[i] for i in plan.returned[number]]
+        if stage.token_device is not None:
+            outputs.append(torch.empty(0, device=stage.token_device))
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
-        call = ctx.call
-        gradients = BackwardPass.through(call, _run_differentiably).visit(ctx, cotangents)
-        return None, *gradients, *[None] * len(call.plan.stages[ctx.number].after)
+        return BackwardPass.through(ctx.call, _run_differentiably).visit(ctx, cotangents)
 
     @staticmethod
     def before_hook(ctx: Any, hooked: torch.Tensor | None) -> None:
@@ -134,18 +135,25 @@ def apply_with_grad_fn(
     forward, make_node = _Forward(call, savable), torch_internals.direct_apply(FunctraceFunction)
     outputs: list[torch.Tensor] = []
     tokens: list[torch.Tensor] = []
-    operand, token, stood_for = operands.__getitem__, tokens.__getitem__, []
+    stood_for = []
     for stage in plan.stages:
-        reads = map(outputs.__getitem__, stage.reads) if stage.reads else ()
-        made = make_node(forward, *map(operand, stage.operands), *reads, *map(token, stage.after))
+        inputs = []
+        for position in stage.operands:
+            inputs.append(operands[position])
+        for index in stage.reads:
+            inputs.append(outputs[index])
+        for number in stage.after:
+            inputs.append(tokens[number])
+        made = make_node(forward, *inputs)
         outputs = outputs or forward.tensors[plan.operand_count :][: plan.output_count]
         tokens.append(made[-1])
         for number, index in enumerate(stage.results):
             outputs[index] = result = made[number]
             call.results[index] = weakref.ref(result), version_of(result)
-        for index in sorted(stand_ins.keys() & stage.results) if stand_ins else ():
-            outputs[index] = stand_ins[index](outputs)
-            stood_for.append(index)
+        if stand_ins:
+            for index in sorted(stand_ins.keys() & stage.results):
+                outputs[index] = stand_ins[index](outputs)
+                stood_for.append(index)
     for index in stood_for:
         call.note_hook(index, outputs[index])  # its node is torch's, which does not tell of hooks
     return outputs

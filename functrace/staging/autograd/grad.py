@@ -127,8 +127,9 @@ def _emit_gradients(
         return [values.get(output, output) for output in outputs] + copies
 
     program: Program = build_body([types_of(free), types_of(inner), types_of(kept)], body)
-    chosen: list[Atom] = [var for var in (*free, *inner) if var in inputs]
-    linearized = linearize(program, [var in inputs for var in (*free, *inner)] + [False] * len(kept))
+    wanted = set(inputs)
+    chosen: list[Atom] = [var for var in (*free, *inner) if var in wanted]
+    linearized = linearize(program, [var in wanted for var in (*free, *inner)] + [False] * len(kept))
     # The gradients must depend on the user's own tensors, in which they may be differentiated in turn.
     known = dict(zip(linearized.primal.outputs[len(outputs) :], _read_here(trace, originals), strict=False))
     nudges = [Literal(-0.0, x.type) for x in inner]
@@ -179,10 +180,13 @@ def _has_outside_path(trace: Trace, inputs: Sequence[Atom], outputs: Sequence[At
             trace.reader.require("the autograd history of its inputs", is_closed, [*roots, *used])
         return bool(roots) and not is_closed(*[sources[var] for var in (*roots, *used)])
     outer = {var: parent.alias(sources[var]).value for var in (*roots, *used)}
-    for root in roots:
-        reached = dependents(parent.builder.equations, [outer[root]])
-        if any(outer[var] in reached for var in used if var is not root):
-            return True
+    reached, uses = (
+        dependents(parent.builder.equations, map(outer.__getitem__, roots)),
+        Counter(map(outer.get, used)),
+    )
+    computed = {y for e in parent.builder.equations if not reached.isdisjoint(e.operands) for y in e.outputs}
+    if not computed.isdisjoint(uses) or any(uses[outer[root]] > (root in used) for root in roots):
+        return True
     return bool(roots) and _has_outside_path(parent, [outer[x] for x in roots], [outer[x] for x in used])
 
 

@@ -146,10 +146,15 @@ def test_a_write_under_enable_grad_inside_no_grad():
     assert_use_matches_eager(run)
 
 
-def test_enable_grad_in_a_batch_under_no_grad():
+def in_a_branch(x):
+    return ft.cond(x.sum() < 99, enables_grad, lambda x: (x * 2, x[1:] * 2, x * 2), x)
+
+
+@pytest.mark.parametrize("f", [ft.vmap(enables_grad), in_a_branch])
+def test_enable_grad_in_a_batch_or_a_branch_under_no_grad(f):
     (x,) = leaves((2, 3))
     with torch.no_grad():
-        y, _, constant = ft.jit(ft.vmap(enables_grad))(x)
+        y, _, constant = ft.jit(f)(x)
     assert_same(grad(y.sum(), x)[0], x.detach().cos())
     assert not constant.requires_grad
 
