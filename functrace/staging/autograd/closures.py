@@ -89,7 +89,7 @@ def substituted(value: Any, convert: Callable[[Any], Any], copies: bool, within:
         parts = [value.func, *value.args, *value.keywords.values()]
         items, count = each(parts), 1 + len(value.args)
         keywords = dict(zip(value.keywords, items[count:], strict=True))
-        return value if _same(items, parts) else functools.partial(*items[:count], **keywords)
+        return value if _same(items, parts) else functools.partial(items[0], *items[1:count], **keywords)
     if kind is types.BuiltinMethodType and issubclass(type(value.__self__), Tracer):
         return functools.partial(_call_method, convert(value.__self__), value.__name__)
     return _with_variables(value, each) if kind is types.FunctionType else convert(value)
