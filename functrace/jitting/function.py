@@ -148,8 +148,9 @@ class Jitted(Wrapper):
             if i not in static and (isinstance(x, torch.Tensor) or is_float(x))
         ]
         tensors = dict(zip(given, arguments, strict=True))
-        others = [type(x) if i in tensors else x for i, x in enumerate(leaves)]
-        call = RecordedCall(self.__wrapped__, others + pytrees.static_parts(tree))
+        others = [x for i, x in enumerate(leaves) if i not in tensors]
+        subclasses = {type(x) for x in arguments} - {torch.Tensor, torch.nn.Parameter}
+        call = RecordedCall(self.__wrapped__, [*others, *subclasses, *pytrees.static_parts(tree)])
 
         def stand_in(trace: Trace, position: int, leaf: Any) -> Any:
             if position in static:

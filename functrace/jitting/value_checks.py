@@ -6,7 +6,6 @@ import ctypes
 import gc
 import itertools
 import operator
-import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, KeysView, Sequence
@@ -146,23 +145,25 @@ def _holder_of(check: Check) -> Any:
     return holder if type(holder) is list else None
 
 
-def _is_code(namespace: dict[Any, Any]) -> bool:
-    """Whether it is a module's or a class's. Few of its names matter, and most such never change."""
-    return namespace is sys.modules or (
-        type(namespace) is dict and ("__spec__" in namespace or "__module__" in namespace)
-    )
+def _dict_of(check: Check) -> dict[Any, Any] | None:
+    """The dict whose version decides the check. An OrderedDict can be reordered without a new one."""
+    if isinstance(check, Entry | Absent):
+        holder = check.namespace
+    else:
+        holder = check.container if isinstance(check, Contents) else None
+    return holder if type(holder) is dict and holder else None
 
 
 class _Versioned:
-    """The checks on modules and classes. Those on one hold for as long as it has the version that it had then."""
+    """The checks on some dicts. Those on one hold for as long as it has the version that it had when they held."""
 
-    def __init__(self, groups: Sequence[list[Entry | Absent]], exact: set[int]) -> None:
-        self._namespaces = [checks[0].namespace for checks in groups]
-        self._checks = [_OneByOne(checks, exact) for checks in groups]
+    def __init__(self, groups: Sequence[tuple[Any, list[Check]]], exact: set[int]) -> None:
+        self._dicts = [holder for holder, _ in groups]
+        self._checks = [_OneByOne(checks, exact) for _, checks in groups]
         self._seen: list[Any] = [None] * len(groups)
 
     def hold(self) -> bool:
-        versions, seen = torch_internals.dict_versions(self._namespaces), self._seen
+        versions, seen = torch_internals.dict_versions(self._dicts), self._seen
         if versions == seen:
             return True
         for index in itertools.compress(itertools.count(), map(operator.ne, versions, seen)):
@@ -170,7 +171,9 @@ class _Versioned:
             now = checks.matching()
             if now is None:
                 return False
-            if now is not checks.values:  # what stands for a value may change by itself
+            # What stands for a value may change by itself, and an empty dict can be filled without a new version.
+            is_exact = now is checks.values or all(is_immutable(x) for x, _ in checks.others(now))
+            if not (is_exact and self._dicts[index]):
                 versions[index] = None
         self._seen = versions
         return True
@@ -180,14 +183,14 @@ def value_checks(checks: Sequence[Check], exact: set[int]) -> list[Callable[[], 
     """Functions that together say whether all of `checks` hold."""
     if len(checks) <= _MANY:
         return [_OneByOne(checks, exact).hold]
-    code: dict[int, list[Entry | Absent]] = {}
+    dicts: dict[int, tuple[Any, list[Check]]] = {}
     holders: dict[int, tuple[Any, list[Check]]] = {}
     for check in checks:
-        if isinstance(check, Entry | Absent) and _is_code(check.namespace):
-            code.setdefault(id(check.namespace), []).append(check)
+        if (holder := _dict_of(check)) is not None:
+            dicts.setdefault(id(holder), (holder, []))[1].append(check)
         else:
             holder = _holder_of(check)
             holders.setdefault(id(holder), (holder, []))[1].append(check)
     others, groups = holders.pop(id(None), (None, []))[1], list(holders.values())
     batches = [_Batch(groups[start : start + _BATCH], exact).hold for start in range(0, len(groups), _BATCH)]
-    return [_OneByOne(others, exact).hold, _Versioned(list(code.values()), exact).hold, *batches]
+    return [_OneByOne(others, exact).hold, _Versioned(list(dicts.values()), exact).hold, *batches]

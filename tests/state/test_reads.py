@@ -317,6 +317,18 @@ def an_equal_list_that_then_changes():
 
 
 @case
+def an_assignment_that_python_has_specialized():
+    boxes = [Box() for _ in range(100)]
+
+    def assign(box, k):
+        box.rate = k
+
+    for box in boxes * 10:
+        assign(box, 1)
+    return lambda: sum(box.rate for box in boxes), functools.partial(assign, boxes[50])
+
+
+@case
 def a_new_class():
     box = Box()
     kinds = [type("Kind", (Box,), {"power": k}) for k in range(5)]
