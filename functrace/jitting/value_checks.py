@@ -148,7 +148,7 @@ def _holder_of(check: Check) -> Any:
 def _dict_of(check: Check) -> dict[Any, Any] | None:
     """The dict whose version decides the check. An OrderedDict can be reordered without a new one."""
     if isinstance(check, Entry | Absent):
-        holder = check.namespace
+        holder: Any = check.namespace
     else:
         holder = check.container if isinstance(check, Contents) else None
     return holder if type(holder) is dict and holder else None

@@ -61,7 +61,7 @@ def _open_class(reach: Reach, cls: type) -> None:
             reach.field(cls, "bases", hidden.lineage_getter(cls), label).uses |= Use.READ
             reach.offer("__dict__", lambda: reach.touch_all(cls, Use.READ))
         if namespace.get("_is_runtime_protocol"):  # `isinstance` looks for its members
-            reach.read_anywhere([*namespace, *inspect.get_annotations(cls)])
+            reach.read_anywhere(x for x in (*namespace, *inspect.get_annotations(cls)) if x[0] != "_")
         # Python calls these without any code naming them. Those of a tensor are operators, which hold no state.
         for name, member in () if cls is torch.Tensor else list(namespace.items()):
             is_special = name[:2] == "__" or name == "keys"

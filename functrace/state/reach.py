@@ -11,7 +11,6 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
-import logging
 import operator
 import types
 import weakref
@@ -290,7 +289,6 @@ class Reach(Inventory):
 
     def read_all_if_wanted(self, value: Any) -> None:
         is_library = issubclass(type(value), types.ModuleType) and is_installed(vars(value))
-        is_library |= issubclass(type(value), logging.Logger)  # one leads to all the others
         is_code = attributes.is_class(value) or type(value) is types.FunctionType
         if self._reads_everything and not (is_library or is_code or attributes.is_ours(type(value))):
             self.touch_all(value, Use.READ)

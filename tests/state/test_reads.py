@@ -18,6 +18,7 @@ import os
 import sys
 import threading
 import types
+import typing
 import weakref
 
 import numpy as np
@@ -466,6 +467,16 @@ def a_record_of_an_array():
     table = np.ones(2, [("rate", "f4")])
     record = table[0]
     return lambda: float(record["rate"]), table["rate"].fill
+
+
+@case
+def a_member_of_a_protocol():
+    @typing.runtime_checkable
+    class Sized(typing.Protocol):
+        size: int
+
+    box = Box()
+    return lambda: 1 + isinstance(box, Sized), setter(box, "size")
 
 
 @case
