@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import tempfile
 
@@ -13,6 +14,8 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("tests.support")
+# A shell's background job starts with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -33,6 +33,7 @@ from functrace.tracing.tracer import Tracer
 
 _RETURN_IT = "Return the new value, or update a tensor in place."
 _DRAW_OUTSIDE = "Draw outside it, or with torch."
+_SET_RNG_STATE, _GET_RNG_STATE = torch.set_rng_state.__code__, torch.get_rng_state.__code__
 
 
 class Cause(NamedTuple):
@@ -85,9 +86,8 @@ class Changes:
         places = [place for place in places if place.uses & ~Use.CALL]
         changed = {place for place in places if place.has_changed()}
         self._note_late_reads(changed)
-        if (
-            recording.may_seed
-        ):  # it may have led a generator back to where it was, and would do so from anywhere
+        # It may have led a generator back to where it was, and would do so from anywhere.
+        if recording.may_seed:
             self.unchanged += reach.generators
         self._pin_holders(places, changed)
         for place in places:
@@ -99,6 +99,9 @@ class Changes:
         yield from (Cause(f"{label}, whose cache it fills", _RETURN_IT) for label in self.filled)
         for label in self._reach.too_large:
             yield Cause(f"unknown, since {label} is too large to compare", "Pass in the part that it needs.")
+        # Setting the state that it already has leaves no mark. With `get_rng_state`, it may be putting one back.
+        if recording.has_run(_SET_RNG_STATE) and not recording.has_run(_GET_RNG_STATE):
+            yield Cause("torch's random state, which it sets", "Set it before the call.")
         if recording.uses_threads:
             yield Cause("unknown, since it uses other threads", "Do their work outside it.")
         if not recording.is_complete:

@@ -188,7 +188,10 @@ class Contents(Place):
         if base is dict or base is set:
             old = set(map(id, before))
             for key in [key for key in self.views[0] if id(key) not in old]:
-                set_item(container, key, MISSING) if base is dict else set.remove(container, key)
+                if base is dict:
+                    set_item(container, key, MISSING)
+                else:
+                    set.remove(container, key)
         else:
             base.clear(container)
             base.extend(container, before)

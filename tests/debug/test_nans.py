@@ -166,7 +166,7 @@ def test_a_clean_call_gives_what_it_gives_unwatched(backend):
         found = f(*args)
     torch.testing.assert_close(found, expected, check_stride=True)
     assert torch.equal(torch.get_rng_state(), state)
-    assert found[2].data_ptr() != args[0].data_ptr()
+    assert found[2].data_ptr() == args[0].data_ptr()
 
 
 @pytest.mark.parametrize("f", [lambda x: torch.linalg.cholesky(x.diag()), lambda x: x[x.long() + 9]])

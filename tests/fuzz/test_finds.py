@@ -155,8 +155,10 @@ def test_a_new_attribute_that_a_branch_assigns_on_every_run_is_no_cache():
         cell.last = y * 2
         return y * (cell.last is not None)
 
+    ft.cond(x[0] < 0, store, torch.neg, x)
+    assert cell.last is None
     with pytest.raises(ft.errors.FunctraceError):
-        ft.cond(x[0] < 0, store, torch.neg, x)
+        ft.cond(x[0] > 0, store, torch.neg, x)
         cell.last + 1
 
 

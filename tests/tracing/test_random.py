@@ -250,7 +250,9 @@ def test_seeding_under_vmap_is_refused():
 
 @pytest.mark.parametrize("wrap", [lambda f: f, ft.vmap, lambda f: ft.grad(lambda x: f(x).sum())])
 @pytest.mark.parametrize("by_state", [False, True])
-def test_a_function_that_only_seeds_does_so_on_every_call(wrap, by_state):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_function_that_only_seeds_does_so_on_every_call(wrap, by_state, threads, monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: threads)
     torch.manual_seed(5)
     if by_state:
         torch.rand(3)
