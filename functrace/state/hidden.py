@@ -43,12 +43,22 @@ _BY_ANY_NAME = {
         *(inspect.getmembers, inspect.getattr_static),
     )
 }
-# Methods that only tell of their object's state.
-_ACCESSORS = {
-    "initial_seed": torch.Generator,
-    "is_set": threading.Event,
-    "locked": type(threading.Lock()),
-    "getvalue": io.StringIO,
+
+
+def _count_of_writes(tensor: torch.Tensor) -> int | None:
+    with torch_internals.without_torch_function():
+        return None if tensor.is_inference() else torch_internals.version_of(tensor)
+
+
+_LOCK: Any = type(threading.Lock())
+# Members that only tell of their object's state, each with its class and what reads that state.
+_ACCESSORS: dict[str, tuple[type, Callable[[Any], Any]]] = {
+    "initial_seed": (torch.Generator, torch.Generator.initial_seed),
+    "is_set": (threading.Event, threading.Event.is_set),
+    "locked": (_LOCK, _LOCK.locked),
+    "getvalue": (io.StringIO, io.StringIO.getvalue),
+    "__subclasses__": (type, lambda cls: tuple(map(id, type.__subclasses__(cls)))),
+    torch_internals.VERSION_ATTRIBUTE: (torch.Tensor, _count_of_writes),
 }
 
 
@@ -114,7 +124,7 @@ def state_getter(value: Any) -> Callable[[Any], Any] | None:
 
 def accessors_of(cls: type) -> list[str]:
     """The attributes that only C code can read, and whose getters may tell of an instance's state."""
-    names = [name for name, kind in _ACCESSORS.items() if issubclass(cls, kind)]
+    names = [name for name, (kind, _) in _ACCESSORS.items() if issubclass(cls, kind)]
     # torch's and Python's own have dozens, which other guards cover.
     if not issubclass(cls, torch.Tensor | types.FunctionType | types.BuiltinFunctionType | type):
         members = (
@@ -127,8 +137,8 @@ def accessors_of(cls: type) -> list[str]:
 def accessor(value: Any, name: str) -> Callable[[Any], Any] | None:
     """What reads such an attribute, unless it fails or makes a new object each time."""
     kind = type(value)
-    if name in _ACCESSORS and issubclass(kind, _ACCESSORS[name]):
-        return getattr(_ACCESSORS[name], name)
+    if name in _ACCESSORS and issubclass(kind, _ACCESSORS[name][0]):
+        return _ACCESSORS[name][1]
     member = attributes.member_of(kind, name)
     if type(member) is not types.GetSetDescriptorType or issubclass(kind, torch.Tensor):
         return None

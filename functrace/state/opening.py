@@ -56,6 +56,7 @@ def _open_class(reach: Reach, cls: type) -> None:
     if attributes.is_mutable_class(cls) and not attributes.is_ours(cls):
         namespace = attributes.class_namespace(cls)
         reach.offer_namespace(namespace, is_writable=False)
+        reach.offer("__subclasses__", lambda: reach.accessed(cls, "__subclasses__"))
         if not is_installed(namespace):
             label = f"the bases of {reach.label_of(cls)}"
             reach.field(cls, "bases", hidden.lineage_getter(cls), label).uses |= Use.READ

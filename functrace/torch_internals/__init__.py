@@ -292,7 +292,8 @@ def run_composite(op: Op, args: Any, kwargs: Any) -> Any:
 
 
 # The count of writes that autograd checks.
-version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+VERSION_ATTRIBUTE = "_version"
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter(VERSION_ATTRIBUTE)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

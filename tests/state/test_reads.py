@@ -491,6 +491,25 @@ def a_module_that_is_imported_by_name():
 
 
 @case
+def the_subclasses_of_a_class():
+    base, plugins = type("Base", (), {}), []
+    return lambda: len(base.__subclasses__()), lambda k: plugins.append(type("Plugin", (base,), {}))
+
+
+@case
+def the_subclasses_of_a_class_in_a_list():
+    bases, plugins = [type("Base", (), {})], []
+    count = lambda: sum(len(base.__subclasses__()) for base in bases)
+    return count, lambda k: plugins.append(type("Plugin", (bases[0],), {}))
+
+
+@case
+def the_version_of_a_tensor():
+    weight = torch.ones(1)
+    return lambda: weight._version, weight.fill_
+
+
+@case
 def a_flag_of_torch():
     flags = torch.backends.cudnn
     return lambda: 1 + flags.benchmark, lambda k: setattr(flags, "benchmark", k == 3)
