@@ -5,16 +5,20 @@ from __future__ import annotations
 import copy
 import difflib
 import os
+import types
 from typing import Any
 
 from functrace.errors import FunctraceError
 from functrace.ir.origin import located
 from functrace.staging.staged import Staged
+from functrace.state import attributes
+from functrace.state.files import is_installed
 from functrace.state.opening import open_escaped
 from functrace.state.places import ATOMS, Contents, Place
 from functrace.state.reach import Reach
 
 _MOST_NAMES = 5
+_MOST_PLACES = 5_000
 
 
 def is_checking_guards() -> bool:
@@ -26,11 +30,27 @@ def _fingerprint(place: Place, value: Any) -> list[Any]:
     return [repr(item) if type(item) in ATOMS else id(item) for item in items]
 
 
+def _is_library(value: Any) -> bool:
+    """A module, its globals, or a class."""
+    if attributes.is_class(value):
+        return is_installed(attributes.class_namespace(value))
+    namespace = vars(value) if issubclass(type(value), types.ModuleType) else value
+    return type(namespace) is dict and "__spec__" in namespace and is_installed(namespace)
+
+
+class _Neighbourhood(Reach):
+    """It only supplies names for a message. So it stops short of the libraries, through which all is connected."""
+
+    def escape(self, value: Any) -> None:
+        if len(self.places) < _MOST_PLACES and not _is_library(value):
+            super().escape(value)
+
+
 class Snapshot:
-    """All the state near a function, whether or not its code names it. It keeps none of the values alive."""
+    """The state near a function, whether or not its code names it. It keeps none of the values alive."""
 
     def __init__(self, near: Reach) -> None:
-        reach = Reach()
+        reach = _Neighbourhood()
         reach.read_everything()
         for value, label in list(near.known.values()):
             reach.add(value, label)
