@@ -21,6 +21,8 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 @each_page
 def test_python_blocks_run(page, tmp_path, monkeypatch):
+    if page.name == "sharp-edges.md":  # it prints once for each trace
+        monkeypatch.delenv("FUNCTRACE_CHECK_GUARDS", raising=False)
     if page.name in IN_OWN_PROCESS:
         command = [sys.executable, "-m", pages.__name__, page]
         result = subprocess.run(

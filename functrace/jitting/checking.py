@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import difflib
 import os
+import threading
 import types
 from typing import Any
 
+import torch
+
 from functrace.errors import FunctraceError
+from functrace.ir import Effect
 from functrace.ir.origin import located
 from functrace.staging.staged import Staged
 from functrace.state import attributes
@@ -63,6 +68,17 @@ class Snapshot:
 
     def changed(self) -> list[str]:
         return [place.label for place, then in self._places if _fingerprint(place, place.read()) != then]
+
+
+def comparable(staged: Staged, captured: list[torch.Tensor], drop_stores: bool) -> Staged:
+    count = staged.result_tree.child(0).num_leaves if drop_stores else None
+    return dataclasses.replace(staged, captured=captured, result_leaves=staged.result_leaves[:count])
+
+
+def may_have_read_other_draws(fresh: Staged) -> bool:
+    """Than the guards did just before, since threads share the generator."""
+    equations = (equation for guard in fresh.guards for equation in guard.equations)
+    return threading.active_count() > 1 and any(Effect.RANDOM in x.effects for x in equations)
 
 
 def missed_change(name: str, cached: Staged, fresh: Staged, suspects: list[str]) -> FunctraceError:

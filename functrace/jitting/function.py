@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
@@ -12,7 +11,13 @@ import torch
 from functrace import backends, torch_internals
 from functrace.backends import progress
 from functrace.jitting.cache import Cache, CacheEntry
-from functrace.jitting.checking import Snapshot, is_checking_guards, missed_change
+from functrace.jitting.checking import (
+    Snapshot,
+    comparable,
+    is_checking_guards,
+    may_have_read_other_draws,
+    missed_change,
+)
 from functrace.jitting.fast_path import FastPath
 from functrace.jitting.keys import Key, ambient_state, float_operand, is_float, metadata, static_key
 from functrace.jitting.parameters import Parameters
@@ -132,9 +137,13 @@ class Jitted(Wrapper):
         cached.undo_reads()
         suspects = cached.snapshot.changed()
         fresh, fresh_operands, _ = self._new_entry(key[0], leaves, static, arguments)
-        pairs = (cached, operands), (fresh, fresh_operands)
-        traces = [dataclasses.replace(x.staged, captured=given[len(arguments) :]) for x, given in pairs]
-        if not same_traces(*traces):
+        # To assign the value that a place already holds is no store, so only one of them may have that.
+        with_stores = len(cached.stores) == len(fresh.stores)
+        traces = [
+            comparable(x.staged, given[len(arguments) :], drop_stores=bool(x.stores) and not with_stores)
+            for x, given in ((cached, operands), (fresh, fresh_operands))
+        ]
+        if not (same_traces(*traces) or may_have_read_other_draws(fresh.staged)):
             raise missed_change(self.__name__, traces[0], traces[1], suspects)
         return fresh, fresh_operands
 

@@ -83,6 +83,7 @@ def test_a_replaced_capture_dies_with_the_next_call_of_any_kind():
     assert_dead(references)
 
 
+@pytest.mark.counts_traces
 def test_ten_thousand_calls_allocate_nothing_that_stays():
     f = ft.jit(ft.grad(lambda x, rate: (x * rate).sin().sum()), backend="cpu")
     counts = []

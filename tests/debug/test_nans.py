@@ -60,6 +60,7 @@ def test_a_nan_from_the_backward_pass_names_its_forward_line(gradient, backend):
     assert line.endswith("z = y.sqrt() * y")
 
 
+@pytest.mark.counts_traces
 def test_a_compiled_function_is_watched_only_inside_and_not_traced_again(backend):
     traces = []
     f = ft.jit(lambda x: traces.append(1) or bad_forward(x))

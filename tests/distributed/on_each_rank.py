@@ -489,6 +489,7 @@ def test_distributed_data_parallel_inside_jit_is_refused():
     assert_same(parallel.module.weight.grad, torch.full((1, 2), 0.5))
 
 
+@pytest.mark.counts_traces
 def test_a_trace_for_another_number_of_ranks_is_refused():
     """It comes last, since it replaces the group."""
     mean, x = ft.jit(pmean), torch.ones(2)

@@ -22,6 +22,7 @@ def counted(f, **options):
     return ft.jit(lambda *args, **kwargs: traces.append(1) or f(*args, **kwargs), **options), traces
 
 
+@pytest.mark.counts_traces
 def test_one_trace_for_each_kind_of_call():
     f, traces = counted(lambda x, rate=1.0: x * rate)
     calls = [
@@ -66,6 +67,7 @@ def test_globals_of_called_functions_are_guarded(monkeypatch):
     assert_same(f(X), X * 5 + 1)
 
 
+@pytest.mark.counts_traces
 def test_cells_containers_attributes_and_captured_tensors_are_guarded():
     shift, table, config = 1, {"w": torch.ones(3)}, types.SimpleNamespace(power=2)
     g = lambda x: (x * table["w"] + shift) ** config.power

@@ -160,6 +160,7 @@ def test_redefining_things_in_a_notebook():
             assert_same(book.names["step"](X), torch.full((3,), float(slope)))
 
 
+@pytest.mark.counts_traces
 def test_a_global_named_like_an_attribute_or_a_key_costs_no_trace():
     book = Notebook()
     book.run("log = []\n@ft.jit\ndef step(batch):\n log.append(1)\n return batch['x'].mean()")
@@ -245,6 +246,7 @@ def test_a_function_that_changes_state_that_it_computes_with(name):
     assert_same(list(map(ft.jit(STATEFUL[name]()), inputs)), expected)
 
 
+@pytest.mark.counts_traces
 def test_counters_and_logs_cost_no_trace():
     count, log, totals, stats = 0, [], [0], {"calls": 0, "rate": 2}
     owner = types.SimpleNamespace(runs=0)

@@ -31,6 +31,7 @@ def test_it_trains_and_follows_modes_and_conversions(backend):
     assert_trains_alike(ours.train().double(), theirs.train().double(), (x.double(),))
 
 
+@pytest.mark.counts_traces
 def test_training_traces_once_and_runs_as_one_node():
     module, traces = network(), []
     module[0].register_forward_hook(lambda *_: traces.append(None))

@@ -106,6 +106,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.counts_traces
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_to_a_captured_module_is_seen(name):
     model, traces = nn.Sequential(nn.Linear(3, 3), Noisy(0.2)), []

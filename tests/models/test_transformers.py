@@ -45,6 +45,7 @@ def test_a_jitted_model_trains(name, torch_backend):
     assert_trains_alike(ft.jit(copy.deepcopy(model)), model, kwargs=batch, loss=loss_of)
 
 
+@pytest.mark.counts_traces
 def test_a_trace_serves_every_padding_and_notices_a_batch_without_any(torch_backend):
     model, traces = build("bert")[0].eval(), []
     model.cls.register_forward_hook(lambda *_: traces.append(None))

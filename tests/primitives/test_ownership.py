@@ -22,6 +22,7 @@ PEEPHOLES = {
     "compiler/budget/tiles.py": {"matmul"},
     "functions/inspection.py": {"broadcast"},
     "reports/build.py": {"opaque"},
+    "runtime/autograd/callbacks.py": {"reroute"},
     "runtime/residuals.py": {"copy"},
     "transforms/masked_prints.py": {"print"},
     "transforms/opaque.py": {"check"},

@@ -80,6 +80,7 @@ KINDS = [
 ]
 
 
+@pytest.mark.counts_traces
 def test_the_class_of_an_argument_is_seen_and_reaches_results():
     def f(x):
         seen = [isinstance(x, cls) for cls in (Image, Photo, nn.Parameter, Scaled)]
@@ -98,6 +99,7 @@ def test_the_class_of_an_argument_is_seen_and_reaches_results():
     assert_as_eager(f, *KINDS, traces=len(KINDS))
 
 
+@pytest.mark.counts_traces
 def test_methods_and_properties_of_a_subclass():
     image = KINDS[1]()[0]
     f = lambda x: (x.brightness, x.corrected(), x.norm(), x + image)
@@ -129,6 +131,7 @@ def test_subclasses_under_other_transforms():
     assert described(carry) == described(image.corrected() + image[0])
 
 
+@pytest.mark.counts_traces
 def test_attributes_of_an_argument_are_never_stale():
     def f(x):
         return x * getattr(x, "scale", 1) * getattr(x, "mask", 1) + sum(getattr(x, "sizes", ()))
@@ -145,6 +148,7 @@ def test_attributes_of_an_argument_are_never_stale():
     assert_as_eager(f, *[lambda case=case: (tagged(X, **case),) for case in cases], lambda: (X,), traces=5)
 
 
+@pytest.mark.counts_traces
 def test_attributes_are_set_on_results_and_arguments():
     def f(x):
         y = x * 2
@@ -176,6 +180,7 @@ def test_donation_spares_attributes():
     assert_close(x.mask, torch.ones(3))
 
 
+@pytest.mark.counts_traces
 def test_the_same_tensor_twice():
     same, distinct = lambda: (X.clone(),) * 2, lambda: (X.clone(), X.clone())
     assert_as_eager(lambda a, b: a + 1 if a is b else a - b, same, distinct, same, traces=2)
@@ -183,6 +188,7 @@ def test_the_same_tensor_twice():
     assert ft.grad(lambda w, a, b: w * (a is b))(1.0, X, X) == 1
 
 
+@pytest.mark.counts_traces
 def test_is_leaf():
     w = X.clone().requires_grad_()
     f = lambda x: (x.is_leaf, (x * 2).is_leaf, x.detach().requires_grad_().is_leaf)
@@ -206,6 +212,7 @@ def test_an_argument_is_stored_as_a_key():
     assert [key is w for key in state] == [True]
 
 
+@pytest.mark.counts_traces
 def test_listing_parameters_costs_no_trace():
     class Net(nn.Linear):
         def forward(self, x):
@@ -215,6 +222,7 @@ def test_listing_parameters_costs_no_trace():
     assert_as_eager(lambda w: functional_call(net, {"weight": w}, X), lambda: (X[None].clone(),), traces=1)
 
 
+@pytest.mark.counts_traces
 def test_new_leaves_are_returned_as_such():
     def f(x):
         return (
@@ -239,6 +247,7 @@ def test_a_returned_leaf_gets_its_gradient():
         assert_close(z.grad, 4 * x)
 
 
+@pytest.mark.counts_traces
 def test_requires_grad_is_set_on_an_argument():
     assert_as_eager(lambda x: x.requires_grad_() * 2, KINDS[0], traces=1)
     assert_as_eager(lambda x: x.requires_grad_(False) * 2, KINDS[4], traces=1)
@@ -251,6 +260,7 @@ def test_a_deep_copy_keeps_class_and_attributes():
     assert_as_eager(copy.deepcopy, KINDS[4], lambda: (tagged(X, unit="m"),))
 
 
+@pytest.mark.counts_traces
 def test_libraries_take_a_tracer_for_a_tensor():
     f = lambda a: opt_einsum.contract("i,j,j->i", a, a, a)
     assert_as_eager(f, KINDS[0], lambda: (X + 1,), traces=1)

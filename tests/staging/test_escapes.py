@@ -177,6 +177,7 @@ def test_stored_views_that_reinterpret():
     assert_close(kept, views(z))
 
 
+@pytest.mark.counts_traces
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
 def test_the_weights_that_an_rnn_caches_cost_no_trace(layer):
     net, traces = layer(3, 2), []

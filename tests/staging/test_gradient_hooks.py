@@ -147,6 +147,7 @@ def test_a_hook_runs_once_under_a_budget():
     assert_same(seen[:-1], seen[-1:])
 
 
+@pytest.mark.counts_traces
 def test_a_hook_that_refers_to_traced_values_costs_no_trace(capsys):
     def f(x, scale):
         print("traced")

@@ -122,6 +122,7 @@ def test_refuses_what_eager_refuses(f):
     assert_raises_like_eager(f, image)
 
 
+@pytest.mark.counts_traces
 def test_a_float_fill_value_needs_no_retrace():
     calls = []
 

@@ -43,6 +43,7 @@ OPERANDS = {
 }
 
 
+@pytest.mark.counts_traces
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("name", OPERANDS)
 def test_a_new_value_needs_no_new_trace(name, dtype, backend):
@@ -72,6 +73,7 @@ def test_code_that_needs_the_number_never_sees_a_stale_one(name, backend):
         assert_same(jitted(x, rate), f(x, rate))
 
 
+@pytest.mark.counts_traces
 def test_a_float_promotes_as_a_python_scalar_and_keeps_its_precision(backend):
     def f(tensors, rate):
         return [x * rate for x in tensors], tensors[-1] * ((1 + rate * 1e-12) - 1) * 1e12
@@ -80,6 +82,7 @@ def test_a_float_promotes_as_a_python_scalar_and_keeps_its_precision(backend):
     assert traces_needed(f, tensors) == 1
 
 
+@pytest.mark.counts_traces
 def test_special_values_pass_through(backend):
     assert traces_needed(lambda x, r: 1 / (x * r), torch.ones(2), (1.0, 0.0, -0.0, math.inf, math.nan)) == 1
 

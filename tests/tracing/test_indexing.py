@@ -211,6 +211,7 @@ def test_a_cached_program_still_checks_its_indices(f, backend):
     assert_same(jitted(block, rows), f(block, rows))
 
 
+@pytest.mark.counts_traces
 def test_zero_dim_indices_and_masked_assignments_read_no_value():
     calls = []
 

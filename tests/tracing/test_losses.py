@@ -113,6 +113,7 @@ def test_mixed_dtypes(backend):
     )
 
 
+@pytest.mark.counts_traces
 def test_a_scheduled_delta_is_fresh_and_costs_no_trace(backend):
     def f(x, rate):
         return F.huber_loss(x * rate, x.flip(0), delta=rate / 2, reduction="none")

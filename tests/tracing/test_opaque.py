@@ -216,6 +216,7 @@ def test_a_custom_operator_runs_once_for_each_call(backend):
     assert_matches_eager(lambda x: (noisy(x), torch.rand(2), noisy(x)), normal(3), grad=False)
 
 
+@pytest.mark.counts_traces
 @pytest.mark.parametrize("f", [positives, lambda x: torch.unique(x.sign()[:, None], dim=0)])
 def test_only_the_shapes_of_a_data_dependent_result_are_guarded(f, backend):
     traces = []

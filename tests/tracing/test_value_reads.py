@@ -92,6 +92,7 @@ def test_reads_on_every_backend(f, backend):
         assert_same(jitted(x), autograd(f)(x))
 
 
+@pytest.mark.counts_traces
 @pytest.mark.parametrize(("f", "traces"), [(branch, 2), (mask, 3), (item, 4)])
 def test_only_a_new_reading_retraces(f, traces):
     jitted, calls = counting_traces(f)
@@ -100,6 +101,7 @@ def test_only_a_new_reading_retraces(f, traces):
     assert len(calls) == traces
 
 
+@pytest.mark.counts_traces
 def test_a_mask_with_the_same_count_reuses_the_trace():
     calls = []
     jitted = ft.jit(lambda x: calls.append(None) or x[x > 0])
@@ -140,6 +142,7 @@ def test_a_bad_index_met_by_a_guard_raises_eager_s_error():
         jitted(INPUTS[0], torch.tensor([6]))
 
 
+@pytest.mark.counts_traces
 def test_an_asynchronous_assertion_is_checked_on_every_call_without_a_read(backend):
     calls = itertools.count()
 

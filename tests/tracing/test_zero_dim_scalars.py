@@ -54,6 +54,7 @@ def test_a_scalar_made_inside_is_not_baked_in(backend):
     assert ft.jit(scaled(0.5))(x).device == META
 
 
+@pytest.mark.counts_traces
 def test_a_new_value_needs_no_new_trace(backend):
     traces = []
 
