@@ -152,6 +152,10 @@ class Changes:
         kept = {
             id(x.namespace) for x in places if type(x) is Entry and x not in changed
         } | self._reach.escaped
+        # Nor if it already held what the function assigns, for then there is no store to repeat.
+        kept.update(
+            key[0] for key, x in self._reach.places.items() if x.uses & Use.STORE and x not in changed
+        )
         for container, holders in self._reach.holders.items():
             for holder in (
                 holders if container != id(MISSING) and (len(holders) > 1 or container in kept) else ()

@@ -36,6 +36,8 @@ def _outline(value: Any) -> Any:
 
 def _same_tensors(a: torch.Tensor, b: torch.Tensor) -> bool:
     """A constant that the function makes is another object in each trace."""
+    if isinstance(a, Tracer) and isinstance(b, Tracer):
+        return a._alias is b._alias
     if a is b or isinstance(a, Tracer) or isinstance(b, Tracer):
         return a is b
     with torch_internals.untraced(), torch.no_grad():

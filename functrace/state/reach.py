@@ -67,6 +67,13 @@ class Reach(Inventory):
         self._reads_everything = False
         self.read_anywhere(CALLED_BY_US)
 
+    def attribute(self, namespace: dict[str, Any], name: str, is_writable: bool = True) -> Place:
+        place = super().attribute(namespace, name, is_writable)
+        # A loose path finds no place for an attribute that is missing, and may have assigned it since.
+        if id(namespace) in self.namespaces and name not in self.namespaces[id(namespace)][1]:
+            place.value = MISSING
+        return place
+
     def follow(self, place: Place, steps: Steps, use: int, name: str | None = None) -> None:
         """From what `place` holds. If code assigns to `name`, the steps may start from something else."""
         value = place.value

@@ -63,6 +63,14 @@ def backward_pass_id() -> int:
     return _C._current_graph_task_id()
 
 
+def is_dead_end(node: Any) -> bool:
+    """Whether the backward pass that is running wants none of the gradients that `node` gives."""
+    try:
+        return not any(x and _C._will_engine_execute_node(x) for x, _ in node.next_functions)
+    except RuntimeError:  # one goes to a leaf among the inputs of `autograd.grad`
+        return False
+
+
 def keep_for_backward_pass(value: object) -> None:
     """Keep `value` alive until the backward pass that is running ends, even by an error."""
     engine: Any = torch.autograd.Variable._execution_engine

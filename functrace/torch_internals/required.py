@@ -37,6 +37,7 @@ REQUIRED = (
     "Tensor._base",
     "Tensor._version",
     "_C._current_graph_task_id",
+    "_C._will_engine_execute_node",
     "_C._FunctionBase._register_hook_dict",
     "autograd._is_checkpoint_valid",
     "autograd.graph._engine_run_backward",

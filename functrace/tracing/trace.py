@@ -365,7 +365,9 @@ class Trace:
             whole = step.update(parent, whole)
         detached = any(isinstance(step, Detach) for step in alias.steps)
         self._store(storage, whole, tracked=torch.is_grad_enabled() and not detached)
-        alias.advance(value)
+        # For autograd, a view that has been written is taken of its base again, as it is at its next read.
+        if not alias.steps or detached or not (requires_grad or tensor.requires_grad):
+            alias.advance(value)
         if (
             requires_grad
             and torch.is_grad_enabled()

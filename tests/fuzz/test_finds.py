@@ -1,5 +1,7 @@
 """What the fuzzer has found, each cut down to its cause."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -203,3 +205,64 @@ def test_a_short_tile_of_halves_on_the_stack_is_aligned(backend):
 
     rows, *columns = (torch.randint(9, shape).half() for shape in [(1650, 5), *[(1650,)] * 3])
     assert_matches_eager(f, rows, *columns, grad=False)
+
+
+def test_a_view_that_was_written_descends_from_its_base():
+    def f(x):
+        base = x * 2
+        view = base.t().relu_()
+        return base, view, view.t(), view.sin()
+
+    def gradients(f):
+        x = torch.tensor([[1.0, -2, 3], [4, 5, -6]], requires_grad=True)
+        results = f(x)
+        return torch.autograd.grad(sum(y.sum() * 10**i for i, y in enumerate(results)), (x, *results))
+
+    assert_same(gradients(ft.jit(f)), gradients(f))
+
+
+@pytest.mark.parametrize("index", [0, slice(None)])
+def test_a_list_that_held_what_is_assigned_is_swapped_for_one_that_does_not(index):
+    items, value = [2], 2 if index == 0 else [2]
+
+    @ft.jit
+    def f(x):
+        items[index] = value
+        return x + 1
+
+    f(torch.ones(2))
+    items = [3]
+    f(torch.ones(2))
+    assert items == [2]
+
+
+def test_a_counter_that_starts_on_the_class_and_is_read_by_another_name():
+    class Counter:
+        count = 0
+
+    first = second = Counter()
+
+    def read():
+        return second.count
+
+    @ft.jit
+    def f(x):
+        owner = first
+        owner.count += 1
+        return x * read()
+
+    assert [f(torch.ones(())).item() for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_pass_that_ends_at_a_result_needs_nothing_that_was_saved():
+    x, y = torch.ones(2, requires_grad=True) * 1, torch.ones(2, requires_grad=True)
+    total = ft.jit(lambda x, y: (x * y).sum())(x, y)
+    x.add_(total)
+    x.sum().backward(inputs=[total])
+    assert total.grad == 2
+
+
+def test_a_branch_that_fills_a_cache_and_returns_its_operand():
+    rate = functools.singledispatch(lambda _: 2)
+    f = ft.jit(lambda x: ft.cond(x[0] > 0, lambda y: y if rate(1) else -y, torch.neg, x))
+    assert_same(f(torch.ones(2)), torch.ones(2))

@@ -78,7 +78,13 @@ class BackwardPass:
         call, number = self._call, node.number
         # As in eager, a node that has saved nothing can be passed again after the graph is freed.
         if positions := call.plan.saved[number]:
-            saved = node.saved_tensors
+            try:
+                saved = node.saved_tensors
+            except RuntimeError:
+                # `backward(inputs=[result])` runs that result's node, where eager's is one operator.
+                if torch_internals.is_dead_end(node):
+                    return
+                raise
             self._saved.update(zip(positions, saved, strict=False))
             if len(saved) > len(positions) and torch.is_grad_enabled():
                 watched = (position for position in call.plan.spare_of[number] if position in call.watches)
