@@ -231,7 +231,8 @@ def _takes(
     parent: Layout, steps: Sequence[Step], layout: Layout, output: Callable[[Atom, Layout], int]
 ) -> tuple[_Take, ...]:
     # One call is quicker than several, but where a parent repeats elements, its gradient would be spread over them.
-    if _is_strided(steps) and _is_distinct(parent):
+    # And the gradient of an empty window has no history.
+    if _is_strided(steps) and _is_distinct(parent) and (all(layout.shape) or not steps):
         detaches = [step for step in steps if isinstance(step, Detach)]
         window = functools.partial(_window, layout.shape, layout.strides, layout.offset - parent.offset)
         is_moved = len(detaches) < len(steps) or not steps

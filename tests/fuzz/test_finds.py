@@ -266,3 +266,9 @@ def test_a_branch_that_fills_a_cache_and_returns_its_operand():
     rate = functools.singledispatch(lambda _: 2)
     f = ft.jit(lambda x: ft.cond(x[0] > 0, lambda y: y if rate(1) else -y, torch.neg, x))
     assert_same(f(torch.ones(2)), torch.ones(2))
+
+
+def test_the_gradient_through_an_empty_view_can_be_differentiated():
+    x = torch.ones(3, requires_grad=True)
+    (gradient,) = torch.autograd.grad(ft.jit(lambda x: x[1:1])(x).sin().sum(), x, create_graph=True)
+    assert_same(torch.autograd.grad(gradient.sum(), x)[0], torch.zeros(3))
