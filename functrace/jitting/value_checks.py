@@ -19,6 +19,7 @@ _KEYS: Any = type({}.keys())
 # An unrelated change to one object costs a closer look at the others of its batch.
 _BATCH = 128
 _MANY = 64  # fewer checks than this are quicker one by one
+_FEW = 8  # and so few are quicker in a loop in Python
 _SEPARATOR = (MISSING,)
 _REFERENTS = ("__dict__", "__code__", "__defaults__", "__kwdefaults__")  # the collector is told of these
 
@@ -58,6 +59,9 @@ class _OneByOne:
         self.values = [x.value for x in (*entries, *fields)] + [item for x in contents for item in x.value]
         self._addresses = _addresses(self.values)
         self._exact = exact  # containers that an equal one cannot stand for, since they are written to
+        places = [x for x in checks if isinstance(x, Place)]
+        is_few = len(places) <= _FEW and not any(type(x) is Contents for x in places)
+        self._few = [(x.read, x.value) for x in places] if is_few else None
 
     def matching(self) -> list[Any] | None:
         """What the places hold now, or None unless that is equivalent to `values`."""
@@ -72,14 +76,8 @@ class _OneByOne:
             now += map(operator.call, self._getters, map(operator.call, self._owners))
             if self._views:
                 now += itertools.chain.from_iterable(self._views)
-        except (
-            AttributeError,
-            LookupError,
-            TypeError,
-            ValueError,
-            RuntimeError,
-        ):  # emptied, dead or changing
-            return None
+        except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
+            return None  # it is emptied, dead or changing
         if _addresses(now) == self._addresses if len(now) > _MANY else all(map(operator.is_, now, then)):
             return then
         return (
@@ -93,7 +91,12 @@ class _OneByOne:
         return itertools.compress(zip(now, self.values, strict=False), map(operator.is_not, now, self.values))
 
     def hold(self) -> bool:
-        return self.matching() is not None
+        if self._few is None:
+            return self.matching() is not None
+        for read, value in self._few:
+            if read() is not value:
+                return self.matching() is not None
+        return all(itertools.starmap(_KEYS.isdisjoint, self._absent))
 
 
 class _Seen(NamedTuple):
