@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import functrace as ft
+from tests.support import loops
 from tests.support.eager import assert_same
 
 XS = torch.arange(1.0, 4.0)
@@ -170,22 +171,12 @@ def first_in_list():
     return first
 
 
-def python_cond(pred, if_true, if_false, x):
-    return if_true(x) if pred else if_false(x)
-
-
-def python_while_loop(cond_fn, body_fn, carry):
-    while cond_fn(carry):
-        carry = body_fn(carry)
-    return carry
-
-
 GUARDED = {
-    "if_true": (ft.cond, python_cond, lambda cond, n, x, step: cond(n > 0, step, torch.neg, x)),
-    "if_false": (ft.cond, python_cond, lambda cond, n, x, step: cond(n == 0, torch.neg, step, x)),
+    "if_true": (ft.cond, loops.cond, lambda cond, n, x, step: cond(n > 0, step, torch.neg, x)),
+    "if_false": (ft.cond, loops.cond, lambda cond, n, x, step: cond(n == 0, torch.neg, step, x)),
     "while_loop": (
         ft.while_loop,
-        python_while_loop,
+        loops.while_loop,
         lambda loop, n, x, step: loop(lambda c: c[0] > 0, lambda c: (c[0] - 1, c[1] + step(x)), (n, x))[1],
     ),
 }

@@ -12,6 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
 import functrace as ft
+from tests.support import loops
 from tests.support.eager import assert_same
 from tests.support.uses import WRAPPERS, assert_use_matches_eager, leaves
 
@@ -350,13 +351,6 @@ def test_the_results_of_a_loop(backend):
         last, ys = scan(lambda c, x: ((c * x).tanh(), c * c), h, xs)
         return last.sum() * ys.sum(), last, h
 
-    def loop(step, carry, xs):
-        ys = []
-        for x in xs:
-            carry, y = step(carry, x)
-            ys.append(y)
-        return carry, torch.stack(ys)
-
     start, xs = leaves((3,), (4, 3))
-    ours, theirs = ft.jit(lambda *args: f(ft.scan, *args))(start, xs), f(loop, start, xs)
+    ours, theirs = ft.jit(lambda *args: f(ft.scan, *args))(start, xs), f(loops.scan, start, xs)
     assert_same(*[grad(y, [last, h, start, xs]) for y, last, h in (ours, theirs)])
