@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from functrace.staging.staged import Passed, Staged
 from functrace.staging.wrappers import Function
 from functrace.state.changes import Cause, Changes
 from functrace.state.reach import Reach
-from functrace.tracing.aliasing.overlap import footprint
+from functrace.tracing.aliasing.overlap import clusters, footprint
 
 # The cache of each jitted function, by id.
 _CACHES: weakref.WeakValueDictionary[int, Cache] = weakref.WeakValueDictionary()
@@ -31,18 +31,15 @@ _MAX_KEYS = 64
 _MAX_ENTRIES = 8
 
 
-def _sharing(staged: Staged, operands: Sequence[torch.Tensor]) -> list[tuple[int, int, int]]:
-    """Which operands share memory with a written one, and at what distance."""
-    places = [footprint(operand) for operand in operands]
-    spaces: dict[Hashable, list[int]] = {}
-    for index, place in enumerate(places):
-        spaces.setdefault(place.space, []).append(index)
-    return [
-        (written, other, places[other].start - places[written].start)
-        for written, _ in staged.writes
-        for other in spaces[places[written].space]
-        if other != written and places[written].meets(places[other])
-    ]
+def _sharing(staged: Staged, operands: Sequence[torch.Tensor]) -> dict[int, tuple[int, int]]:
+    """For each operand in a cluster with a written one: the cluster's first operand, and the distance from it."""
+    places, written = list(map(footprint, operands)), {write.operand for write in staged.writes}
+    return {
+        index: (cluster[0], places[index].start - places[cluster[0]].start)
+        for cluster in clusters(places)
+        if not written.isdisjoint(cluster)
+        for index in cluster
+    }
 
 
 class CacheEntry:

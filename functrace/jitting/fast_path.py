@@ -38,7 +38,7 @@ class FastPath:
         others = {
             i: leaf for i, leaf in enumerate(leaves) if i in static or not isinstance(leaf, torch.Tensor)
         }
-        self._floats = [i for i, leaf in others.items() if i not in static and is_float(leaf)]
+        self._floats = {i for i, leaf in others.items() if i not in static and is_float(leaf)}
         self._statics = [(i, static_key(leaf)) for i, leaf in others.items() if i not in self._floats]
         self._operands = [i for i in range(len(leaves)) if i not in others or i in self._floats]
         self._tensors_match = torch_internals.tensor_guard(operands[: len(self._operands)])

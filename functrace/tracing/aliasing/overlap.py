@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import collections
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,11 @@ from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Shape
 from functrace.ir.origin import located
 from functrace.ir.strides import Strides, span
+from functrace.tracing.aliasing.neighbours import Band, Neighbours
 from functrace.tracing.aliasing.steps import Lookup
 from functrace.tracing.tracer import Storage, Tracer
+
+_ANYWHERE = Band(0, 0, 1 << 64)
 
 
 class Footprint(NamedTuple):
@@ -36,6 +40,14 @@ class Footprint(NamedTuple):
         if 0 in self.shape:
             return self.start
         return self.start + span(self.shape, self.strides) * self.dtype.itemsize
+
+    @property
+    def band(self) -> Band:
+        if self.has_dynamic_offset:
+            return _ANYWHERE
+        if 0 in self.shape:
+            return Band(0, self.start, 0)
+        return Band.around(self.start, self.shape, self.strides, self.dtype.itemsize)
 
     def meets(self, other: Footprint) -> bool:
         if self.space != other.space:
@@ -81,11 +93,36 @@ def footprint(tensor: torch.Tensor) -> Footprint:
     )
 
 
+def clusters(places: Sequence[Footprint]) -> Iterator[list[int]]:
+    """The positions of each two or more footprints of real tensors that overlapping ranges join."""
+    spaces: dict[Hashable, list[int]] = {}
+    for position, place in enumerate(places):
+        if 0 not in place.shape:
+            spaces.setdefault(place.space, []).append(position)
+    for members in (members for members in spaces.values() if len(members) > 1):
+        groups: list[list[int]] = []
+        end = -1
+        for position in sorted(members, key=lambda x: places[x].start):
+            if places[position].start >= end:
+                groups.append([])
+            groups[-1].append(position)
+            end = max(end, places[position].end)
+        yield from (group for group in groups if len(group) > 1)
+
+
 def find_addresses(held: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each of `wanted`: whether it is among `held`, and if so at which position."""
     order = np.argsort(held)
     found = order[np.searchsorted(held, wanted, sorter=order).clip(max=len(held) - 1)]
     return held[found] == wanted, found
+
+
+class _Space:
+    """The external storages in one block of memory."""
+
+    def __init__(self) -> None:
+        self.places: dict[Storage, Footprint] = {}
+        self.neighbours = Neighbours[Storage]()
 
 
 class Overlaps:
@@ -94,7 +131,7 @@ class Overlaps:
     def __init__(self, constant: Callable[[torch.Tensor], Atom]) -> None:
         self._constant = constant  # makes a tensor an input of the trace
         self._unsorted: list[Storage] = []
-        self._spaces: dict[Hashable, dict[Storage, Footprint]] = {}
+        self._spaces: dict[Hashable, _Space] = collections.defaultdict(_Space)
 
     def add(self, storage: Storage) -> None:
         self._unsorted.append(storage)
@@ -110,22 +147,22 @@ class Overlaps:
     def is_alone(self, storage: Storage) -> bool:
         """Whether no other input lies in the same block of memory, into which it could grow."""
         self._sort()
-        return len(self._spaces[_footprint_of(storage).space]) == 1
+        return len(self._spaces[_footprint_of(storage).space].places) == 1
 
     def _sort(self) -> None:
         for pending in self._unsorted:
             place = _footprint_of(pending)
-            self._spaces.setdefault(place.space, {})[pending] = place
+            space = self._spaces[place.space]
+            space.places[pending] = place
+            space.neighbours.add(pending, place.band)
         self._unsorted.clear()
 
     def _neighbours(self, storage: Storage) -> list[Storage]:
         self._sort()
         own = _footprint_of(storage)
-        return [
-            other
-            for other, place in self._spaces[own.space].items()
-            if other is not storage and own.meets(place)
-        ]
+        space = self._spaces[own.space]
+        near = space.neighbours.near(own.band) if len(space.places) > 1 else ()
+        return [other for other in near if other is not storage and own.meets(space.places[other])]
 
     def _copy(self, source: Storage, target: Storage) -> None:
         written, seen = _footprint_of(source), _footprint_of(target)
