@@ -9,6 +9,7 @@ import functools
 import warnings
 
 import pytest
+import torch
 
 from functrace import backends, cuda
 from functrace.backends.cpu import driver, native, toolchain
@@ -52,9 +53,12 @@ class _Kernels:
 
 @contextlib.contextmanager
 def _deferred_kernels(backend, cuda_kernels):
-    with pytest.MonkeyPatch.context() as patch:
+    with contextlib.ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         if backend == "cuda":
-            gpu = emulator.emulate(patch, cuda_kernels)
+            gpu = stack.enter_context(emulator.emulated(cuda_kernels))
+            stack.enter_context(torch.device("cuda"))
+            patch.setenv("FUNCTRACE_BACKEND", "cuda")
+            patch.setenv("FUNCTRACE_CUDA_DEBUG", "1")
             load = gpu.load
             kernels = _Kernels(lambda wanted: load(wanted) or {kernel.name: gpu for kernel in wanted})
             patch.setattr(gpu, "load", kernels.load)

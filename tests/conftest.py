@@ -47,13 +47,24 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture
-def emulated_gpu(monkeypatch, cuda_kernels):
-    """Runs the cuda backend's kernels on the CPU."""
+def gpu(monkeypatch, cuda_kernels):
+    """`device="cuda"` works, as for a user with a GPU, except that a failed check raises at once."""
     if sys.platform != "linux":
         pytest.skip("the emulator needs GCC and glibc")
-    from tests.cuda.emulator import emulate
+    from tests.cuda.emulator import emulated
 
-    return emulate(monkeypatch, cuda_kernels)
+    monkeypatch.setenv("FUNCTRACE_CUDA_DEBUG", "1")
+    with emulated(cuda_kernels) as gpu:
+        yield gpu
+
+
+@pytest.fixture
+def emulated_gpu(gpu, monkeypatch):
+    """`gpu`, which is also the default device and has the default backend."""
+    monkeypatch.setenv("FUNCTRACE_BACKEND", "cuda")
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        yield gpu
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from tests.support.eager import assert_raises_like_eager, assert_same, eager_vjp
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.emulated]
 REDUCTIONS = ("sum", "mean", "none")
-LABELS = torch.tensor([3, 0, -100, 10, 3, 7])
+LABELS = [3, 0, -100, 10, 3, 7]
 
 
 def plain_loss(logits, labels, reduction):
@@ -27,34 +27,40 @@ def next_token_loss(logits, labels, reduction):
 )
 def test_cross_entropy_through_grad_and_through_backward(loss, shape, dtype, reduction):
     logits = torch.randn(shape).to(dtype)
-    (value,), (cotangent,), (expected,) = eager_vjp(lambda x: loss(x, LABELS, reduction), (logits,))
-    assert_same(ft.grad(lambda x: (loss(x, LABELS, reduction) * cotangent).sum())(logits), expected)
+    (value,), (cotangent,), (expected,) = eager_vjp(
+        lambda x: loss(x, torch.tensor(LABELS), reduction), (logits,)
+    )
+    assert_same(
+        ft.grad(lambda x: (loss(x, torch.tensor(LABELS), reduction) * cotangent).sum())(logits), expected
+    )
 
-    result = ft.jit(lambda x, y: loss(x, y, reduction))(logits.requires_grad_(), LABELS)
+    result = ft.jit(lambda x, y: loss(x, y, reduction))(logits.requires_grad_(), torch.tensor(LABELS))
     result.backward(cotangent)
     assert_same((result, logits.grad), (value, expected))
 
 
 def reads_its_argument_again(remat, logits):
-    return remat(lambda x: F.cross_entropy(x, LABELS) * x.tanh().mean())(logits)
+    return remat(lambda x: F.cross_entropy(x, torch.tensor(LABELS)) * x.tanh().mean())(logits)
 
 
 def reads_one_value_twice(remat, logits):
     def region(x):
         hidden = x.tanh()
-        return F.cross_entropy(hidden * hidden, LABELS) + F.cross_entropy(hidden, LABELS, reduction="sum")
+        return F.cross_entropy(hidden * hidden, torch.tensor(LABELS)) + F.cross_entropy(
+            hidden, torch.tensor(LABELS), reduction="sum"
+        )
 
     return remat(region)(logits)
 
 
 def gets_one_value_twice(remat, logits):
     hidden = logits.sin()
-    return remat(lambda x, y, labels: F.cross_entropy(x * y, labels))(hidden, hidden, LABELS)
+    return remat(lambda x, y, labels: F.cross_entropy(x * y, labels))(hidden, hidden, torch.tensor(LABELS))
 
 
 def reads_an_earlier_region(remat, logits):
     scores = remat(lambda x: x.log_softmax(1))(logits)
-    return remat(lambda scores, x: F.cross_entropy(scores * x, LABELS))(scores, logits)
+    return remat(lambda scores, x: F.cross_entropy(scores * x, torch.tensor(LABELS)))(scores, logits)
 
 
 @pytest.mark.parametrize(

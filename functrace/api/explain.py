@@ -18,7 +18,8 @@ def explain(f: Function, *args: Any, backend: str = "auto", **kwargs: Any) -> Ex
     """A report on how `jit(f)(*args, **kwargs)` would run. It compiles nothing and runs nothing.
 
     The report prints as text, and a notebook shows it as a page. If `f` uses `remat`, it is traced a second
-    time without, for comparison.
+    time without, for comparison. A `TensorType` will do for a tensor. With `backend="cuda"`, tensors on the CPU or
+    on "meta" stand for ones on a GPU, and none is needed.
     """
     jitted = jitted_function(f)
     name = jitted.backend if backend == "auto" and isinstance(jitted, Jitted) else backends.validated(backend)

@@ -9,7 +9,7 @@ import torch
 
 from functrace.functions.inspection import common_dtype_of, with_numbers_inline
 from functrace.ir import Program
-from functrace.staging.stage import stage_call
+from functrace.staging.stage import stage_types
 from functrace.staging.tracebacks import user_facing
 from functrace.staging.wrappers import Function, wraps
 
@@ -18,13 +18,14 @@ def make_ir(f: Function) -> Callable[..., Program]:
     """A function that takes `f`'s arguments and returns the `Program` that they trace to.
 
     Its inputs are the tensor arguments, then the captured tensors. Its outputs are the tensor results, then
-    the new contents of any input that `f` writes to.
+    the new contents of any input that `f` writes to. A `TensorType` will do for a tensor, on any device, even
+    one that this machine lacks.
     """
 
     @wraps(f)
     @user_facing
     def traced(*args: Any, **kwargs: Any) -> Program:
-        staged, operands = stage_call(f, args, kwargs)
+        staged, operands = stage_types(f, args, kwargs)
         return with_numbers_inline(staged.program, operands)
 
     return traced
@@ -32,8 +33,11 @@ def make_ir(f: Function) -> Callable[..., Program]:
 
 @user_facing
 def eval_shape(f: Function, *args: Any, **kwargs: Any) -> Any:
-    """`f`'s result with a `TensorType` (shape, dtype, device) for each tensor, found without running it."""
-    staged, operands = stage_call(f, args, kwargs)
+    """`f`'s result with a `TensorType` (shape, dtype, device) for each tensor, found without running it.
+
+    The arguments may be `TensorType`s too.
+    """
+    staged, operands = stage_types(f, args, kwargs)
     return staged.results(operands, staged.program.output_types)
 
 

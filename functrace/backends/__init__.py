@@ -21,7 +21,7 @@ __all__ = [
     "KERNELS",
     "Executable",
     "ResultStrides",
-    "as_explained",
+    "accelerator_of",
     "choose",
     "compile_program",
     "kernel_source",
@@ -44,8 +44,10 @@ def planner_of(backend: str) -> Planner:
     return BACKENDS[backend].planner
 
 
-def as_explained(program: Program, backend: str) -> Program:
-    return BACKENDS[backend].as_explained(program)
+def accelerator_of(backend: str) -> torch.device | None:
+    """The first device that its kernels run on, unless that is the CPU."""
+    target = BACKENDS[backend].target if backend in BACKENDS else None
+    return torch.device(target.device_type, 0) if target and target.device_type != "cpu" else None
 
 
 def kernel_source(launch: Launch, backend: str) -> tuple[str, str]:

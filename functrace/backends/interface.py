@@ -51,10 +51,6 @@ class Backend(abc.ABC):
         with progress.compiling(program.name), planning, collector_paused():
             return plan_within_budgets(program, tuple(strides), results, self.target)
 
-    def as_explained(self, program: Program) -> Program:
-        """The program that `explain` should plan, given the one traced from its example arguments."""
-        return program
-
     def kernel_source(self, launch: Launch) -> tuple[str, str]:
         """The name and the complete source of a launch's kernel."""
         raise NotImplementedError

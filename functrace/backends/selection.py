@@ -6,6 +6,8 @@ import functools
 import os
 import warnings
 
+import torch
+
 from functrace.backends.cpu.backend import CpuBackend
 from functrace.backends.cuda.backend import CudaBackend
 from functrace.backends.interface import Backend
@@ -58,8 +60,11 @@ def _for_devices(program: Program) -> str | None:
     return next((name for name, x in BACKENDS.items() if x.target and types == {x.target.device_type}), None)
 
 
-def choose(program: Program, name: str) -> str:
-    """The backend that runs `program`. It depends on nothing but the program and the machine."""
+def choose(program: Program, name: str, may_be_absent: bool = False) -> str:
+    """The backend that runs `program`. It depends on nothing but the program and the machine.
+
+    With `may_be_absent`, a machine that lacks the program's device is taken to have all that its backend needs.
+    """
     if name not in ("auto", KERNELS):
         return name
     candidate = _for_devices(program)
@@ -68,6 +73,12 @@ def choose(program: Program, name: str) -> str:
     backend = BACKENDS[candidate]
     if name == "auto" and not backend.is_needed(program) and _work(program) < _WORTH_COMPILING:
         return "torch"
+    if (
+        may_be_absent
+        and backend.target
+        and not torch.get_device_module(backend.target.device_type).is_available()
+    ):
+        return candidate
     try:
         backend.require()
     except BackendError as error:

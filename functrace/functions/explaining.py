@@ -12,7 +12,7 @@ from functrace import backends
 from functrace.ir import Program
 from functrace.reports.build import explain_program
 from functrace.reports.explanation import Explanation
-from functrace.staging.stage import stage_call
+from functrace.staging.stage import stage_types
 from functrace.staging.staged import Staged
 from functrace.staging.wrappers import Function, wraps
 from functrace.tracing.trace import current_trace
@@ -38,9 +38,13 @@ def _explainer(staged: Staged, operands: Sequence[torch.Tensor], backend: str) -
 
 
 def explain_call(f: Function, args: Sequence[Any], kwargs: dict[str, Any], backend: str) -> Explanation:
-    staged, operands = stage_call(f, args, kwargs, pass_operands=True)
-    backend = backends.choose(staged.program, backends.requested(backend, backends.KERNELS))
+    requested = backends.requested(backend, backends.KERNELS)
+    stage = functools.partial(
+        stage_types, args=args, kwargs=kwargs, pass_operands=True, target=backends.accelerator_of(requested)
+    )
+    staged, operands = stage(f)
+    backend = backends.choose(staged.program, requested, may_be_absent=True)
     plain = None
     if _has_remat(staged.program):
-        plain = _explainer(*stage_call(_without_remat(f), args, kwargs, pass_operands=True), backend)
+        plain = _explainer(*stage(_without_remat(f)), backend)
     return _explainer(staged, operands, backend)(plain)

@@ -144,7 +144,7 @@ def explain_program(
     backend: str,
     without_remat: Callable[[], Report] | None = None,
 ) -> Explanation:
-    plan = backends.plan_for(backends.as_explained(program, backend), strides, backend, results)
+    plan = backends.plan_for(program, strides, backend, results)
     planner = backends.planner_of(backend)
     plans, footprint = list(_plans(plan, planner)), planner.footprint(plan)
     return Explanation(

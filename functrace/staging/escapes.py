@@ -21,6 +21,7 @@ from functrace.ir.program import dependents
 from functrace.ir.strides import preserved_strides
 from functrace.runtime.apply import apply
 from functrace.staging.sharing import Memory, memories_of, put_back
+from functrace.tracing.devices import program_on_host
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.survivors import survivors, survivors_of_error
 from functrace.tracing.trace import Trace
@@ -125,6 +126,8 @@ class Escapes:
         # Its error would hide the function's own, or come from a branch that is not taken.
         with contextlib.suppress(Exception):
             operands = list(map(trace.operand, program.inputs))
+            if trace.parent is None and trace.stand_ins and trace.stand_ins.reads_on_host:
+                program = program_on_host(program)
             strides = tuple(preserved_strides(*memory.layout[:2]) for memory in early)
             values = apply(program, operands, "torch", trace.has_derivatives, strides)
             for memory, value in zip(early, values, strict=True):

@@ -112,6 +112,12 @@ def flatten_arguments(tree: Any) -> tuple[list[Any], Tree]:
     return [from_numpy(leaf) if _is_numeric_array(leaf) else leaf for leaf in leaves], structure
 
 
+def flatten_to_types(tree: Any) -> tuple[list[Any], Tree]:
+    """Like `flatten`, with each `TensorType`, which is a tuple, as a leaf."""
+    flatten(tree)  # registers its dataclasses
+    return optree.tree_flatten(tree, lambda node: type(node) is TensorType, namespace=_NAMESPACE)
+
+
 def _is_numeric_array(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
+from functrace.ir import TensorType
 from functrace.staging import pytrees
 from functrace.staging.attributes import with_attributes
 from functrace.staging.autograd.function import apply_function
@@ -15,6 +17,8 @@ from functrace.staging.autograd.grad import autograd_grad
 from functrace.staging.autograd.hooks import register_hook
 from functrace.staging.staged import Staged, stage_in
 from functrace.staging.wrappers import Function, name_of
+from functrace.tracing.devices import StandIns
+from functrace.tracing.modes.moving import MovingMode
 from functrace.tracing.scope import Frontend
 from functrace.tracing.trace import Trace
 
@@ -45,6 +49,7 @@ def stage_call(
     kwargs: dict[str, Any],
     pass_operands: bool = False,
     runs: bool = False,
+    stand_ins: StandIns | None = None,
 ) -> tuple[Staged, list[torch.Tensor]]:
     """Trace `function(*args, **kwargs)`. Also returns the program's operands."""
     leaves, tree = pytrees.flatten_arguments((args, kwargs))
@@ -52,8 +57,36 @@ def stage_call(
         leaves, tree = with_attributes(leaves, tree)
 
     def body(trace: Trace) -> Any:
+        trace.stand_ins = stand_ins or trace.stand_ins
         args, kwargs = tree.unflatten([lift(trace, leaf) for leaf in leaves])
-        return function(*args, **kwargs)
+        with MovingMode(stand_ins) if stand_ins and stand_ins.target else nullcontext():
+            return function(*args, **kwargs)
 
     staged = stage(name_of(function), body, pass_operands, runs)
     return staged, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)] + staged.captured
+
+
+def stage_types(
+    function: Function,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    pass_operands: bool = False,
+    target: torch.device | None = None,
+) -> tuple[Staged, list[torch.Tensor]]:
+    """`stage_call` for a program that will not run, so a `TensorType` will do for a tensor.
+
+    If no argument is on an accelerator, the call is traced as if it were on `target`.
+    """
+    leaves, tree = pytrees.flatten_to_types((args, kwargs))
+    types = [leaf for leaf in leaves if isinstance(leaf, TensorType)]
+    devices = {
+        torch.device(leaf.device).type for leaf in leaves if isinstance(leaf, TensorType | torch.Tensor)
+    }
+    stand_ins = StandIns(target if devices <= {"cpu", "meta"} else None)
+    if not types and not stand_ins.target:
+        return stage_call(function, args, kwargs, pass_operands)
+    args, kwargs = tree.unflatten(
+        [stand_ins.tensor_for(x) if isinstance(x, TensorType) else x for x in leaves]
+    )
+    with stand_ins.devices_present():
+        return stage_call(function, args, kwargs, pass_operands, stand_ins=stand_ins)

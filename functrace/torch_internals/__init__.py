@@ -20,6 +20,7 @@ from functrace.torch_internals.callers import (
     lists_module_tensors,
     parameter_being_made,
 )
+from functrace.torch_internals.devices import as_if_initialized, as_if_present
 from functrace.torch_internals.dispatch import (
     autocast_enabled,
     bypasses_autograd,
@@ -88,6 +89,8 @@ __all__ = [
     "Op",
     "Signature",
     "as_base",
+    "as_if_initialized",
+    "as_if_present",
     "autocast_enabled",
     "backward_pass_id",
     "base_of",

@@ -12,10 +12,11 @@ import torch
 from functrace import primitives as p
 from functrace import torch_internals
 from functrace.errors import ConcretizationError
-from functrace.ir import Atom, Builder, Effect, Equation, Literal, Origin, Var, building, replay
+from functrace.ir import CPU, Atom, Builder, Effect, Equation, Literal, Origin, Var, building, replay
 from functrace.ir.evaluate import literal_tensor, run_equations
 from functrace.ir.origin import located, user_location
 from functrace.ir.types import INEXACT
+from functrace.tracing.devices import StandIns, equations_on_host
 from functrace.tracing.seeding import Seeding
 
 _ADVICE = "Use torch.where(condition, a, b), or functrace.cond."
@@ -60,6 +61,7 @@ class Readable(Protocol):
     sources: dict[Atom, torch.Tensor]
     unreadable: dict[Atom, str]
     unreadable_draws: str | None
+    stand_ins: StandIns | None
 
     @property
     def parent(self) -> Readable | None: ...
@@ -104,7 +106,9 @@ class Reader:
     def read(self, atom: Atom) -> torch.Tensor:
         if isinstance(atom, Literal):
             with torch_internals.untraced():
-                return literal_tensor(atom)
+                return literal_tensor(
+                    Literal(atom.value, atom.type._replace(device=CPU)) if self._on_host else atom
+                )
         parent = self._trace.parent
         equations = self._pending(atom)
         if parent is not None:
@@ -121,7 +125,7 @@ class Reader:
             self._forbid_reuse(_COMMUNICATED)
         draws = any(Effect.RANDOM in equation.effects for equation in equations)
         with self.seeding.drawing() if draws else nullcontext(), torch_internals.untraced(), torch.no_grad():
-            run_equations(equations, self.values)
+            run_equations(equations_on_host(equations) if self._on_host else equations, self.values)
             self._pin(equations)
             seen, subject = _bytes(self.values[atom]), f"the value that it reads at {user_location()}"
             self.guards.append(Guard(subject, lambda now: torch.equal(_bytes(now[atom]), seen), equations))
@@ -141,7 +145,20 @@ class Reader:
         for var in (atom, *(operand for equation in equations for operand in equation.operands)):
             if var in trace.sources and var not in self.values:
                 source = trace.sources[var]
-                self.values[var] = source if trace.parent is None else trace.parent.read(source)
+                self.values[var] = trace.parent.read(source) if trace.parent else self._real(source)
+
+    @property
+    def _on_host(self) -> bool:
+        return self._trace.stand_ins is not None and self._trace.stand_ins.reads_on_host
+
+    def _real(self, source: torch.Tensor) -> torch.Tensor:
+        if self._trace.stand_ins is None:
+            return source
+        with torch_internals.untraced():
+            if source.is_meta:
+                message = "This needs a value while tracing, but it depends on a tensor that has only a type."
+                raise ConcretizationError(located(message, advice="Give a real tensor for that one."))
+            return source.cpu() if self._on_host else source
 
     def _pending(self, atom: Atom) -> list[Equation]:
         """The equations still to run for `atom`, in order. A draw or a collective brings every earlier one."""

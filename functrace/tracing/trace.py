@@ -40,6 +40,7 @@ from functrace.ir.types import require
 from functrace.tracing import limits
 from functrace.tracing.aliasing.overlap import Overlaps
 from functrace.tracing.aliasing.steps import Detach, Select, Step, steps_for_writing
+from functrace.tracing.devices import StandIns
 from functrace.tracing.interrupts import Interrupts
 from functrace.tracing.monitoring import unobserved
 from functrace.tracing.opaque.protocol import Formulas
@@ -109,6 +110,7 @@ class Trace:
         self.ignores_regions: bool = parent is not None and parent.ignores_regions
         # Whether torch.no_grad() inside the function has a derivative to stop.
         self.heeds_no_grad = torch.is_grad_enabled()
+        self.stand_ins: StandIns | None = parent.stand_ins if parent else None
         self.is_formula = False
         self.is_backward = False  # of a custom rule, whose forward function is the parent
         self.has_floats: bool = parent is not None and parent.has_floats
@@ -227,7 +229,8 @@ class Trace:
 
     def constant(self, tensor: torch.Tensor) -> Var:
         """A new input for a tensor that nothing else can reach."""
-        var = Var(type_of(tensor))
+        stand_ins = None if isinstance(tensor, Tracer) else self.stand_ins
+        var = Var(stand_ins.type_of(tensor) if stand_ins else type_of(tensor))
         self.sources[var] = tensor
         return var
 

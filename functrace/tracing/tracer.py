@@ -101,11 +101,13 @@ class Tracer(torch.Tensor):
     __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
-    def over(alias: Alias, requires_grad: bool = False, tracked: bool = True) -> Tracer:
-        """A `tracked` one is made real if it outlives its trace."""
-        _, dtype, device = alias.value.type
+    def over(
+        alias: Alias, requires_grad: bool = False, tracked: bool = True, device: torch.device | None = None
+    ) -> Tracer:
+        """A `tracked` one is made real if it outlives its trace. `device` is for torch to see in place of its own."""
+        _, dtype, own = alias.value.type
         requires_grad = requires_grad and (dtype.is_floating_point or dtype.is_complex)
-        tracer = torch_internals.make_wrapper(Tracer, *alias.layout, dtype, device, requires_grad)
+        tracer = torch_internals.make_wrapper(Tracer, *alias.layout, dtype, device or own, requires_grad)
         tracer._alias = alias
         if tracked:
             alias.storage.trace.tracers.append(weakref.ref(tracer))

@@ -13,6 +13,7 @@ from functrace.backends.cuda.layout import Properties
 from functrace.backends.cuda.source import joined_source
 from functrace.compiler.kernel_builder import Launch
 from functrace.ir.strides import contiguous_strides
+from tests.cuda.placement import as_if_on_gpu
 
 # Where pyproject.toml installs CuPy and NVRTC. There, their absence is a failure.
 HAS_WHEELS = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
@@ -24,7 +25,7 @@ _SAMPLE = 20
 def kernels_of(program, strides, results=None):
     """By name, the CUDA functions that a program on CPU tensors would have on a GPU."""
     kernels = {}
-    for step in backends.plan_for(backends.as_explained(program, "cuda"), strides, "cuda", results).steps:
+    for step in backends.plan_for(as_if_on_gpu(program), strides, "cuda", results).steps:
         if isinstance(step, Launch):
             kernels.update({kernel.name: kernel for kernel in stages_of(step, Properties()).kernels})
         else:

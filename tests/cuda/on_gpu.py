@@ -11,8 +11,8 @@ import torch.nn.functional as F
 
 import functrace as ft
 from functrace import cuda
-from functrace.backends.cuda.placement import as_if_on_gpu
 from functrace.ir.evaluate import evaluate
+from tests.cuda.placement import as_if_on_gpu
 from tests.cuda.programs import EXAMPLES, assert_close, labels, normal
 from tests.support.programs import program_of, run
 

@@ -20,6 +20,7 @@ from functrace.compiler.kernel_builder import Launch
 from functrace.errors import BackendError
 from functrace.staging.stage import stage_call
 from tests.cuda.compiling import kernels_of, needs_nvrtc
+from tests.cuda.placement import as_if_on_gpu
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +37,7 @@ def program_of(f, *args):
 def planned(f, *args, device=None):
     """The launches of the plan, each with its stages."""
     program, strides, results = program_of(f, *args)
-    plan = backends.plan_for(backends.as_explained(program, "cuda"), strides, "cuda", results)
+    plan = backends.plan_for(as_if_on_gpu(program), strides, "cuda", results)
     return [
         (step, stages_of(step, device or Properties())) for step in plan.steps if isinstance(step, Launch)
     ]

@@ -94,4 +94,4 @@ def test_a_misaligned_vector_load_is_caught(emulated_gpu, monkeypatch):
 def test_an_argument_of_the_wrong_width_is_caught(emulated_gpu, monkeypatch):
     monkeypatch.setitem(_SCALARS, "f32", float)
     with pytest.raises(Fault, match="signature"):
-        ft.jit(torch.mul)(torch.ones(64), torch.tensor(2.0))
+        ft.jit(torch.mul)(torch.ones(64), torch.tensor(2.0, device="cpu"))

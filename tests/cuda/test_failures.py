@@ -8,13 +8,20 @@ import functrace as ft
 from functrace import cuda
 from tests.support.eager import assert_same
 
-GOOD, BAD = torch.tensor([0, 4, 1]), torch.tensor([0, 2**40, 1])
 MESSAGE = rf"Target {2**40} is out of bounds(.|\n)*test_failures.py:\d+"
 
 
 @pytest.fixture(autouse=True)
 def _deferred(emulated_gpu, monkeypatch):
     monkeypatch.delenv("FUNCTRACE_CUDA_DEBUG")
+
+
+def good():
+    return torch.tensor([0, 4, 1])
+
+
+def bad():
+    return torch.tensor([0, 2**40, 1])
 
 
 def loss(x, y):
@@ -27,14 +34,14 @@ def test_results_turn_to_nan_and_the_next_call_raises_once(emulated_gpu):
         return value, gradient.half(), (gradient @ x.t()).double(), x.sin(), x.argmax(1)
 
     jitted, x = ft.jit(f), torch.randn(3, 5)
-    waits, expected = emulated_gpu.synchronizations, jitted(x, GOOD)
-    *dependent, independent, integers = jitted(x, BAD)
+    waits, expected = emulated_gpu.synchronizations, jitted(x, good())
+    *dependent, independent, integers = jitted(x, bad())
     assert emulated_gpu.synchronizations == waits
     assert all(y.isnan().all() for y in dependent)
     assert_same((independent, integers), expected[3:])
     with pytest.raises(IndexError, match=MESSAGE):
         ft.jit(torch.sin)(x)
-    assert_same(jitted(x, GOOD), expected)
+    assert_same(jitted(x, good()), expected)
     cuda.synchronize()
 
 
@@ -48,14 +55,14 @@ def test_writes_are_skipped():
 
     state = torch.randn(3, 5), torch.randn(3, 10)[:, ::2], torch.zeros(1, dtype=torch.int64)
     for _ in range(2):  # so that the failing call takes jit's fastest path
-        step(*state, GOOD)
+        step(*state, good())
     before = [x.clone() for x in state]
-    step(*state, BAD)
+    step(*state, bad())
     assert_same(list(state), before)
     with pytest.raises(IndexError, match=MESSAGE):
         cuda.synchronize()
-    step(*state, GOOD)
-    gradient = torch.func.grad(loss)(before[0], GOOD)
+    step(*state, good())
+    gradient = torch.func.grad(loss)(before[0], good())
     assert_same(state, (before[0] - gradient, before[1] + gradient, before[2] + 1))
 
 
@@ -72,7 +79,7 @@ INDEXING = {
 @pytest.mark.parametrize("name", INDEXING)
 def test_no_operation_gets_the_bad_index(name):
     f, x = INDEXING[name], torch.randn(5, 4)
-    assert ft.jit(f)(x, BAD).isnan().all()
+    assert ft.jit(f)(x, bad()).isnan().all()
     with pytest.raises((IndexError, RuntimeError), match=str(2**40)):
         cuda.synchronize()
 
@@ -81,17 +88,17 @@ def test_debugging_raises_at_once_and_writes_nothing(monkeypatch):
     monkeypatch.setenv("FUNCTRACE_CUDA_DEBUG", "1")
     x = torch.ones(3, 5)
     with pytest.raises(IndexError, match=MESSAGE):
-        ft.jit(lambda x, y: x.mul_(loss(x, y)))(x, BAD)
+        ft.jit(lambda x, y: x.mul_(loss(x, y)))(x, bad())
     assert_same(x, torch.ones(3, 5))
 
 
 def test_nothing_waits_or_raises_during_graph_capture(emulated_gpu, monkeypatch):
     f, x = ft.jit(loss), torch.randn(3, 5)
-    f(x, BAD)
+    f(x, bad())
     monkeypatch.setenv("FUNCTRACE_CUDA_DEBUG", "1")
     emulated_gpu.capturing, waits = True, emulated_gpu.synchronizations
-    f(x, GOOD)
+    f(x, good())
     assert emulated_gpu.synchronizations == waits
     emulated_gpu.capturing = False
     with pytest.raises(IndexError, match=MESSAGE):
-        f(x, GOOD)
+        f(x, good())

@@ -5,8 +5,8 @@ import torch
 
 from benchmarks import gpu_check
 from benchmarks.gpu_check import Timing
-from functrace.ir import CPU
 from tests.cuda import on_gpu
+from tests.cuda.placement import GPU
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -18,10 +18,10 @@ def test_on_a_real_gpu():
 @pytest.mark.parametrize(
     "name", [*on_gpu.PORTABLE, "broadcasts", "indexing primitives", "recomputed_dropout"]
 )
-def test_a_check_passes_on_the_emulator(name, emulated_gpu, monkeypatch):
+def test_a_check_passes_on_the_emulator(name, gpu, monkeypatch):
     monkeypatch.delenv("FUNCTRACE_CUDA_DEBUG")
-    on_gpu.CHECKS[name](CPU)
-    assert emulated_gpu.launched
+    on_gpu.CHECKS[name](GPU)
+    assert gpu.launched
 
 
 def test_with_no_gpu_it_says_so_and_fails(monkeypatch, capsys):
@@ -52,7 +52,7 @@ def test_targets(timings, missed):
 
 
 @pytest.fixture
-def quick(emulated_gpu, monkeypatch):
+def quick(gpu, monkeypatch):
     for name, value in {"COPY_BYTES": 1024, "ROUNDS": 1, "CALLS": 1}.items():
         monkeypatch.setattr(gpu_check, name, value)
     monkeypatch.setattr(torch, "compile", lambda f: f)
@@ -64,7 +64,7 @@ def test_a_run_reports_each_case_and_goes_on_after_a_failure(capsys):
     good, nll = gpu_check.workload_case("norm_gelu", 4, 32), gpu_check.nll_case(50, "mean")
     wrong = nll._replace(name="wrong", eager=lambda x, y: nll.eager(x, y) + 1)
     checks = {"broken": lambda device: 1 / 0, "fine": lambda device: None}
-    assert gpu_check.check(CPU, checks, [wrong, good, nll._replace(compiled=lambda: 1 / 0)]) == 1
+    assert gpu_check.check(GPU, checks, [wrong, good, nll._replace(compiled=lambda: 1 / 0)]) == 1
     output = capsys.readouterr().out
     for text in ("1 of 2 checks pass", "wrong failed", "| norm_gelu |", "nll_loss 50 mean was not compared"):
         assert text in output
@@ -75,4 +75,4 @@ def test_a_run_reports_each_case_and_goes_on_after_a_failure(capsys):
 def test_the_status_is_zero_only_if_all_is_compared_in_time(deadline, status, monkeypatch):
     monkeypatch.setattr(gpu_check, "seconds", lambda function, device: 1.0)
     monkeypatch.setattr(gpu_check, "LAST_COMPILE", deadline)
-    assert gpu_check.check(CPU, {}, [gpu_check.nll_case(50, "mean")]) == status
+    assert gpu_check.check(GPU, {}, [gpu_check.nll_case(50, "mean")]) == status

@@ -9,9 +9,9 @@ import functrace as ft
 from benchmarks import workloads
 from functrace import primitives as p
 from functrace.backends import compile_program
-from functrace.backends.cuda.placement import GPU
 from functrace.ir import TensorType, build_program
 from tests.cuda.emulator.machine import ORDERS, bytes_read
+from tests.cuda.placement import GPU
 from tests.cuda.programs import EXAMPLES, assert_close, labels, normal
 
 pytestmark = pytest.mark.usefixtures("emulated_gpu")
@@ -46,7 +46,9 @@ SMALL_WORKLOADS = {
 
 @pytest.mark.parametrize("name", SMALL_WORKLOADS)
 def test_workload(name):
-    loss, params, data = workloads.WORKLOADS[name](*SMALL_WORKLOADS[name])
+    with torch.device("cpu"):
+        loss, *tensors = workloads.WORKLOADS[name](*SMALL_WORKLOADS[name])
+    params, data = optree.tree_map(torch.Tensor.cuda, tensors)
     gradients, value = torch.func.grad_and_value(loss)(params, *data)
     assert_close(ft.jit(ft.value_and_grad(loss))(params, *data), (value, gradients))
 
@@ -77,7 +79,8 @@ def test_scalars_on_the_host_go_by_value(emulated_gpu):
     f = lambda x, rate, half, count, on: torch.where(on, x * (1 - rate) + half, count)
     jitted, x = ft.jit(f), normal(40)
     for rate, on in ((0.25, True), (1e-3, True), (0.5, False)):
-        args = x, rate, torch.tensor(1.5, dtype=torch.float16), torch.tensor(2**40), torch.tensor(on)
+        with torch.device("cpu"):
+            args = x, rate, torch.tensor(1.5, dtype=torch.float16), torch.tensor(2**40), torch.tensor(on)
         assert_close(jitted(*args), f(*args))
     (kernel,) = {kernel.name: kernel for kernel in emulated_gpu.launched}.values()
     assert sorted(each.kind for each in kernel.parameters) == ["read", *["value"] * 4, "written"]
@@ -139,7 +142,7 @@ def test_elements_of_a_cpu_vector_go_by_value():
         scale, shift = (p.reshape(p.slice(schedule, 0, i, 1), ()) for i in (2, 0))
         return [x * p.broadcast_to(scale, x.shape, GPU) + p.broadcast_to(shift, x.shape, GPU)]
 
-    x, schedule = normal(40), normal(5)
+    x, schedule = normal(40), normal(5).cpu()
     program = build_program([TensorType((40,), x.dtype, GPU), TensorType.of(schedule)], body)
     compiled = compile_program(program, [(1,), (1,)], "cuda")
     assert_close(compiled.run(x, schedule), [x * schedule[2] + schedule[0]])

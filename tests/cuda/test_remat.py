@@ -9,8 +9,8 @@ from functrace import primitives as p
 from functrace.backends import plan_for, planner_of
 from functrace.backends.cuda.codegen import generate
 from functrace.backends.cuda.layout import Properties
-from functrace.backends.cuda.placement import as_if_on_gpu
 from functrace.ir import TensorType
+from tests.cuda.placement import as_if_on_gpu
 
 
 def test_a_draw_is_replayed_from_the_state_of_seed_zero(monkeypatch):

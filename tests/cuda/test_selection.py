@@ -13,10 +13,8 @@ import functrace as ft
 from functrace import backends
 from functrace.backends import selection
 from functrace.backends.cuda import nvrtc
-from functrace.backends.cuda.placement import as_if_on_gpu
 from functrace.errors import BackendError
 from tests.cuda.compiling import needs_nvrtc
-from tests.cuda.emulator import EmulatedBackend, EmulatedGpu
 
 
 def python(*arguments):
@@ -28,11 +26,10 @@ def python(*arguments):
 
 
 def on_gpu(f, *args):
-    return as_if_on_gpu(ft.make_ir(f)(*args))
+    return ft.make_ir(f)(*[ft.TensorType(x.shape, x.dtype, "cuda") for x in args])
 
 
-def test_it_is_the_default_for_cuda_tensors(monkeypatch):
-    monkeypatch.setitem(backends.BACKENDS, "cuda", EmulatedBackend(EmulatedGpu({})))
+def test_it_is_the_default_for_cuda_tensors(gpu):
     small, large = (on_gpu(torch.sin, torch.empty(size)) for size in (4, 1 << 22))
     checked = on_gpu(lambda x, index: x[index], torch.empty(4), torch.tensor([0]))
     assert [backends.choose(program, "auto") for program in (small, large, checked)] == [

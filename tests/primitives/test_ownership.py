@@ -15,7 +15,6 @@ EXEMPT = ("primitives/", "tracing/lowerings/")
 EXEMPT += ("compiler/simplify.py",)
 PEEPHOLES = {
     "backends/cpu/steps.py": {"matmul"},
-    "backends/cuda/placement.py": {"draw", "generator_state", "opaque"},
     "backends/nans.py": {"where"},
     "compiler/budget/revolve.py": {"scan"},
     "compiler/budget/scope.py": {"materialize"},

@@ -17,6 +17,7 @@ from functrace.transforms.jvp import jvp_program
 from functrace.transforms.linearize import linearize
 from functrace.transforms.reverse import emit_primal, emit_pullback
 from functrace.transforms.vmap import emit_batched, is_batched
+from tests.cuda.placement import as_if_on_gpu
 from tests.support.eager import assert_same
 from tests.support.programs import normal, program_of, run
 
@@ -112,7 +113,11 @@ def test_batching_equals_a_loop(case):
 @pytest.mark.emulated
 def test_backends_agree_with_the_reference(case, backend):
     program = program_of(case.body, case.inputs)
-    assert_same(run(program, case.inputs, backend), evaluate(program, case.inputs))
+    with torch.device("cpu"):
+        expected, inputs = evaluate(program, case.inputs), case.inputs
+        if backend == "cuda":
+            program, inputs = as_if_on_gpu(program, host_scalars=False), [x.cuda() for x in inputs]
+        assert_same([y.cpu() for y in run(program, inputs, backend)], expected)
 
 
 def primitives_in(program):

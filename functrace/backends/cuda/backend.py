@@ -10,7 +10,6 @@ import torch
 from functrace.backends.cuda.device import Gpu, properties_of, require_cuda
 from functrace.backends.cuda.driver import CudaDriver, stages_of
 from functrace.backends.cuda.failures import FailuresByDevice
-from functrace.backends.cuda.placement import as_if_on_gpu
 from functrace.backends.driver import Driver, NestedCompiler
 from functrace.backends.interface import Backend
 from functrace.compiler.kernel_builder import Launch
@@ -46,10 +45,6 @@ class CudaBackend(Backend):
     def is_needed(self, program: Program) -> bool:
         """torch's ops can only check an index on a GPU by waiting for it."""
         return Effect.CHECK in program.effects
-
-    def as_explained(self, program: Program) -> Program:
-        """Examples on the CPU stand for tensors on a GPU."""
-        return as_if_on_gpu(program)
 
     def kernel_source(self, launch: Launch) -> tuple[str, str]:
         stages = stages_of(launch, properties_of(launch.device))

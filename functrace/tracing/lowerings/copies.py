@@ -20,6 +20,7 @@ from functrace.ir.strides import (
     preserved_strides,
 )
 from functrace.ir.types import require
+from functrace.tracing.devices import full_device
 from functrace.tracing.lowerings.operands import cast
 from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.trace import Trace, current_trace
@@ -52,14 +53,6 @@ def common_format(shape: Shape, operands: Sequence[Layout]) -> Strides:
     """The layout rule of operators that give channels last when all of their arguments are."""
     is_like = (len(x.shape) == len(shape) and looks_channels_last(x.shape, x.strides) for x in operands)
     return channel_strides(shape, bool(operands) and all(is_like))
-
-
-def full_device(device: torch.device | None) -> torch.device:
-    """`device` as a tensor made on it reports it: "cuda" means the current one."""
-    if device is None or device.type in ("cpu", "meta"):
-        return torch.device(device.type if device else "cpu")
-    index = torch.accelerator.current_device_index() if device.index is None else device.index
-    return torch.device(device.type, index)
 
 
 @lowers("clone", "lift_fresh_copy", takes_tensors=True)

@@ -18,8 +18,9 @@ from functrace.ir.promotion import scalar_dtype
 from functrace.ir.strides import is_dense
 from functrace.ir.types import FLOAT, INTEGER, require
 from functrace.tracing.aliasing.steps import Slice
+from functrace.tracing.devices import full_device
 from functrace.tracing.floats import FloatTracer
-from functrace.tracing.lowerings.copies import format_strides, full_device, like_first, strides_like
+from functrace.tracing.lowerings.copies import format_strides, like_first, strides_like
 from functrace.tracing.lowerings.operands import Value, cast, checked_cast
 from functrace.tracing.lowerings.registry import Strided, lowers
 from functrace.tracing.trace import Trace, current_trace

@@ -20,6 +20,7 @@ from functrace.ir.strides import span
 from functrace.ir.types import require
 from functrace.torch_internals import Op, Signature
 from functrace.tracing.aliasing.overlapping_writes import refuse_overlap
+from functrace.tracing.devices import usable
 from functrace.tracing.floats import concrete
 from functrace.tracing.lowerings import Lowering, Strided, find_lowering
 from functrace.tracing.lowerings.registry import like_operands
@@ -39,6 +40,8 @@ class DispatchMode:
         trace = current_trace()
         trace.mark()
         kwargs = kwargs or {}
+        if trace.stand_ins:
+            kwargs = trace.stand_ins.placed(kwargs)
         if trace.pending_floats:
             args, kwargs = trace.pending_floats.restore(args, kwargs)
         try:
@@ -188,7 +191,7 @@ def _as_eager_would(error: Exception, op: Op, args: Sequence[Any], kwargs: dict[
         if not isinstance(value, torch.Tensor):
             return 1.0 if isinstance(value, float) and type(value) is not float else value
         shape, strides, _ = Layout.of(value)
-        memory = torch.zeros(span(shape, strides), dtype=value.dtype, device=value.device)
+        memory = torch.zeros(span(shape, strides), dtype=value.dtype, device=usable(value.device))
         return memory.as_strided(shape, strides)
 
     line = located("")

@@ -235,9 +235,9 @@ def _set_requires_grad(function: Any, tensor: torch.Tensor, requires_grad: bool 
 
 @intercepts(torch_internals.is_all_true)
 def _validate(function: Any, valid: torch.Tensor) -> torch.Tensor:
-    """In a batch, a loop or a branch that may not be taken, torch's validation becomes a run-time check."""
+    """In a batch, a loop, a branch or a trace without values, torch's validation becomes a run-time check."""
     trace = current_trace()
-    if trace.has_single_values:
+    if trace.has_single_values and trace.stand_ins is None:
         return function(valid)
     trace.mark()
     flags = trace.read(valid)
@@ -258,7 +258,8 @@ def _equal(function: Any, a: Any, b: Any) -> Any:
 @intercepts(torch.Tensor.__bool__)
 def _truth(function: Any, tensor: torch.Tensor) -> bool:
     """The constraints on matrices return early unless a first test passes, which is validation too."""
-    if current_trace().has_single_values or not torch_internals.is_checking_constraint():
+    trace = current_trace()
+    if (trace.has_single_values and trace.stand_ins is None) or not torch_internals.is_checking_constraint():
         return function(tensor)
     return function(_validate(torch_internals.is_all_true, tensor))
 

@@ -20,12 +20,14 @@ from functrace import primitives as p
 from functrace import torch_internals
 from functrace.ir import Atom, Literal, Program, TensorType, build_program, inline
 from functrace.tracing import monitoring
+from functrace.tracing.devices import is_absent
 from functrace.tracing.modes.dispatch import MODE
 from functrace.tracing.opaque.calls import strided_type
 from functrace.tracing.opaque.emit import deliver
+from functrace.tracing.opaque.hidden_device import HidingDevice, shown
 from functrace.tracing.opaque.operators import Helper, TorchOperator
 from functrace.tracing.trace import Trace, is_scalar_operand
-from functrace.tracing.tracer import Layout, Tracer
+from functrace.tracing.tracer import Layout, Tracer, type_of
 from functrace.transforms.flags import Flags
 from functrace.transforms.opaque import Formula, StridedType, opaque
 
@@ -97,7 +99,7 @@ class _Recorded(NamedTuple):
 
 def _placeholder(trace: Trace, tensor: StridedType, requires_grad: bool = False) -> Tracer:
     tracer = trace.placeholder(tensor.type, _NO_VALUES, Layout(tensor.type.shape, tensor.strides))
-    return Tracer.over(tracer._alias, requires_grad)
+    return shown(Tracer.over(tracer._alias, requires_grad), requires_grad)
 
 
 class TracedFormulas:
@@ -117,7 +119,8 @@ class TracedFormulas:
             mode = _UnderAutograd(
                 trace, operator, [trace.read(_placeholder(trace, y)) for y in operator.results]
             )
-            with torch_internals.dispatching_to(mode):
+            absent = [x.type.device for x in operator.operands if is_absent(x.type.device)]
+            with torch_internals.dispatching_to(HidingDevice(mode, absent[0]) if absent else mode):
                 with torch_internals.with_autograd():
                     written = operator.call.written
                     operands = [x.clone() if index in written else x for index, x in enumerate(leaves)]
@@ -135,7 +138,7 @@ class TracedFormulas:
             roots = list(itertools.compress(results, present))
             if any("WarnNotImplemented" in root.grad_fn.name() for root in roots if root.grad_fn):
                 raise NotImplementedError("no autograd kernel is registered for it")
-            cotangents = [trace.placeholder(TensorType.of(root), _NO_VALUES) for root in roots]
+            cotangents = [shown(trace.placeholder(type_of(root), _NO_VALUES)) for root in roots]
             gradients = torch_internals.run_backward(roots, cotangents, leaves)
             program = trace.close([trace.read(x) for x in gradients if x is not None], "formula")
         return Formula(_without_captures(program, trace), tuple(x is not None for x in gradients))

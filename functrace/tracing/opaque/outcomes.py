@@ -16,6 +16,7 @@ from functrace.ir import CPU, Atom, TensorType
 from functrace.ir.origin import located
 from functrace.ir.random_state import RandomState
 from functrace.ir.strides import span
+from functrace.tracing.devices import full_device, is_absent, usable
 from functrace.tracing.opaque.calls import NOTHING, Call, Outcome
 from functrace.tracing.opaque.operators import Helper
 from functrace.tracing.trace import Trace
@@ -35,22 +36,37 @@ def _blank(operand: StridedType, device: torch.device | str) -> Tensor:
     return torch.zeros(span(shape, strides), dtype=dtype, device=device).as_strided(shape, strides)
 
 
-def _from_meta_kernel(call: Call) -> Outcome:
-    blanks = [_blank(operand, "meta") for operand in call.operands]
+def _device_of(call: Call, blanks: Sequence[Tensor]) -> tuple[torch.device, bool]:
+    """Where the results are, and whether the call names that."""
     asked = call.arguments(blanks)[1].get("device")
-    device = asked or next((x.type.device for x in call.operands if x.type.device != CPU), CPU)
-    outcome, _ = call.make(blanks, **{"device": "meta"} if asked else {})
+    found = next((x.type.device for x in call.operands if x.type.device != CPU), CPU)
+    return full_device(asked or found), asked is not None
+
+
+def _moved(outcome: Outcome, source: str, device: torch.device) -> Outcome:
     tensors = [
-        StridedType(type._replace(device=device) if type.device.type == "meta" else type, strides)
+        StridedType(type._replace(device=device) if type.device.type == source else type, strides)
         for type, strides in outcome.tensors
     ]
     return Outcome(outcome.template, tuple(tensors))
 
 
+def _from_meta_kernel(call: Call) -> Outcome:
+    blanks = [_blank(operand, "meta") for operand in call.operands]
+    device, asked = _device_of(call, blanks)
+    return _moved(call.make(blanks, **{"device": "meta"} if asked else {})[0], "meta", device)
+
+
 def _from_zeros(call: Call) -> Outcome:
-    devices = {x.type.device for x in call.operands if x.type.device.type == "cuda"}
-    with RandomState(call.generators).replayed(), torch.random.fork_rng(devices):
-        return call.make([_blank(operand, operand.type.device) for operand in call.operands])[0]
+    blanks = [_blank(operand, usable(operand.type.device)) for operand in call.operands]
+    device, asked = _device_of(call, blanks)
+    with (
+        RandomState(call.generators).replayed(),
+        torch.random.fork_rng({x.device for x in blanks if x.is_cuda}),
+    ):
+        if is_absent(device):
+            return _moved(call.make(blanks, **{"device": CPU} if asked else {})[0], "cpu", device)
+        return call.make(blanks)[0]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -16,7 +16,7 @@ from functrace.backends import cache
 
 ORDERS = ("forward", "reversed", "shuffled")
 _FOLDER = Path(__file__).parent
-_FLAGS = "-std=c++17 -shared -fPIC -pipe -w -ffp-contract=off -fno-strict-aliasing -fno-exceptions"
+_FLAGS = "-std=c++17 -ffp-contract=off -fno-strict-aliasing -fno-exceptions"
 # Every load and store calls a hook in runtime.cpp, and no sanitizer library is linked.
 _INSTRUMENTED = """-O0 -nostdlib -fsanitize=kernel-address,bounds,signed-integer-overflow --param asan-stack=0
 --param asan-globals=0 --param asan-instrumentation-with-call-threshold=0"""
@@ -27,8 +27,9 @@ class Fault(AssertionError):
     """What would be undefined on a GPU, or would kill its context."""
 
 
-def _library(source, flags, mode=ctypes.DEFAULT_MODE):
-    command = [*shlex.split(os.environ.get("CXX", "g++")), *_FLAGS.split(), *flags.split()]
+def built(source, flags):
+    """The path of a shared library."""
+    command = [*shlex.split(os.environ.get("CXX", "g++")), "-shared", "-fPIC", "-pipe", "-w", *flags.split()]
     key = cache.key_of(*command, source)
     if cache.find(key) is None:
         with tempfile.TemporaryDirectory(dir=cache.folder()) as folder:
@@ -38,7 +39,11 @@ def _library(source, flags, mode=ctypes.DEFAULT_MODE):
             )
             assert done.returncode == 0, done.stderr
             cache.add(file, [key])
-    return ctypes.CDLL(str(cache.find(key)), mode)
+    return str(cache.find(key))
+
+
+def _library(source, flags, mode=ctypes.DEFAULT_MODE):
+    return ctypes.CDLL(built(source, f"{_FLAGS} {flags}"), mode)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""A program on CPU tensors as it would be on a GPU, so that it can be planned on a machine with none."""
+"""A program on CPU tensors as it would be on a GPU, for the tests whose programs are built or traced for the CPU."""
 
 from __future__ import annotations
 

@@ -1,0 +1,44 @@
+"""Showing torch a captured tensor on the device that it stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from functrace import torch_internals
+from functrace.ir import TensorType
+from functrace.tracing.devices import StandIns
+from functrace.tracing.trace import current_trace
+from functrace.tracing.tracer import Tracer, set_class
+
+
+class MovingMode(TorchFunctionMode):
+    """Autocast and composite operators look at a tensor's device before any dispatch mode gets the call."""
+
+    def __init__(self, stand_ins: StandIns) -> None:
+        super().__init__()
+        self._stand_ins = stand_ins
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        originals: dict[int, torch.Tensor] = {}
+
+        def moved(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(moved, value))
+            if not isinstance(value, torch.Tensor) or isinstance(value, Tracer):
+                return value
+            with torch_internals.without_torch_function():
+                if self._stand_ins.type_of(value) == TensorType.of(value):
+                    return value
+                tracer = Tracer.over(current_trace().alias(value), value.requires_grad, tracked=False)
+            originals[id(tracer)] = value
+            return set_class(tracer, type(value))
+
+        args, kwargs = moved(tuple(args)), {key: moved(value) for key, value in (kwargs or {}).items()}
+        result = function(*args, **kwargs)
+        return originals.get(id(result), result)

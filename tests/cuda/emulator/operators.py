@@ -1,0 +1,51 @@
+"""Stand-ins for the kernels that only CUDA has, or that take more there than on the CPU."""
+
+import contextlib
+import warnings
+
+import torch
+
+aten = torch.ops.aten
+_KERNELS = {}
+
+
+def implements(*names, key="CUDA"):
+    """The function gets the operator's arguments, on the device. `on_host` gives it the CPU's kernel."""
+
+    def register(kernel):
+        _KERNELS.update({(name, key): kernel for name in names})
+        return kernel
+
+    return register
+
+
+def on_host(op, *args):
+    """`op`, for one that has a single result and writes to nothing."""
+    device = args[0].device
+    return op(*(x.cpu() if isinstance(x, torch.Tensor) else x for x in args)).to(device)
+
+
+for _op in (aten._softmax, aten._log_softmax):
+
+    @implements(_op.__name__)
+    def _softmax(x, dim, half_to_float, op=_op):
+        return on_host(op, x.float() if half_to_float else x, dim, False)
+
+
+for _op in (aten._softmax_backward_data, aten._log_softmax_backward_data):
+
+    @implements(_op.__name__)
+    def _softmax_backward(cotangent, result, dim, dtype, op=_op):
+        return on_host(op, cotangent, result, dim, result.dtype).to(dtype)
+
+
+@contextlib.contextmanager
+def installed():
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # that kernels are overridden
+        for (name, key), kernel in _KERNELS.items():
+            library.impl(name, kernel, key)
+    try:
+        yield
+    finally:
+        library._destroy()
