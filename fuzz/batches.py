@@ -73,17 +73,28 @@ def _deferred_kernels(backend, cuda_kernels):
             backends.release_memory()
 
 
+def _on_gpu(trial):
+    def moved(x):
+        if not isinstance(x, torch.Tensor):
+            return x
+        memory = x.as_strided((x.untyped_storage().nbytes() // x.itemsize,), (1,), 0).cuda()
+        return memory.as_strided(x.shape, x.stride(), x.storage_offset())
+
+    return trial._replace(arguments=list(map(moved, trial.arguments)))
+
+
 def check_trials(trials, backend, cuda_kernels=None, starting=lambda position: None):
     """For each trial, its `Outcome` or its exception. Emulated kernels are added to the dict `cuda_kernels`.
 
     `starting` is told the position of each trial before that runs, in case it crashes.
     """
-    pending = {position: CHECKS[trial.property](trial, backend) for position, trial in enumerate(trials)}
     results = [None] * len(trials)
     with (
         _deferred_kernels(backend, {} if cuda_kernels is None else cuda_kernels) as kernels,
         warnings.catch_warnings(action="ignore"),
     ):
+        trials = list(map(_on_gpu, trials)) if backend == "cuda" else trials
+        pending = {position: CHECKS[trial.property](trial, backend) for position, trial in enumerate(trials)}
         while pending:
             for position, check in list(pending.items()):
                 starting(position)

@@ -48,4 +48,14 @@ _PLAIN |= {"cond": _cond, "remat": lambda f: f}
 def namespace(control=None):
     """The globals of a program. With `control`, which is functrace, loops and branches are that module's."""
     names = {name: getattr(control, name) for name in _PLAIN} if control else _PLAIN
+    if control and torch.get_default_device().type != "cpu":  # the index is on the host, as a Python int is
+        names["fori_loop"] = lambda start, stop, body, *rest, **options: control.fori_loop(
+            start, stop, lambda i, carry: body(i.cuda(), carry), *rest, **options
+        )
     return {"torch": torch, "F": F, "inf": math.inf, "nan": math.nan, **names}
+
+
+def seed():
+    """`torch.manual_seed` would also queue a call for each kind of device that is not there."""
+    on_gpu = torch.get_default_device().type == "cuda"
+    (torch.cuda.default_generators[0] if on_gpu else torch.default_generator).manual_seed(0)

@@ -7,6 +7,7 @@ import torch
 
 import functrace as ft
 from functrace.testing.comparison import copied
+from fuzz import eager
 from fuzz.rounding import MAX_RUNS, Mismatch, Outcome, Spread, compare
 
 
@@ -33,7 +34,7 @@ def _with_floats(values, floats):
 
 def _directions(like, seed):
     generator = torch.Generator().manual_seed(seed)
-    return [torch.randn(x.shape, generator=generator).to(x.dtype) for x in like]
+    return [torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in like]
 
 
 def _autograd(f, arguments, cotangents):
@@ -89,7 +90,7 @@ class Values:
 
     def call(self, f):
         arguments = list(map(copied, self.trial.arguments))
-        torch.default_generator.manual_seed(0)
+        eager.seed()
         results = f(*arguments)
         return [*results, *(x for x in arguments if isinstance(x, torch.Tensor))]
 
@@ -127,6 +128,8 @@ class Values:
                 raise Mismatch(f"results {i} and {j} share memory")
 
     def check_refusal(self, error):
+        if self.backend == "cuda" and str(error) == "ZeroDivisionError":
+            raise Skipped("a GPU divides by zero unchecked")  # the emulated one has the CPU's kernel
         try:
             self.run()
         except type(error):
@@ -157,6 +160,8 @@ class Gradient(Values):
         return super().outcome()
 
     def check_refusal(self, error):
+        if self.backend == "cuda" and str(error) == "ZeroDivisionError":
+            raise Skipped("a GPU divides by zero unchecked")  # the emulated one has the CPU's kernel
         raise Skipped("autograd refuses the program")
 
 
@@ -296,6 +301,8 @@ class VmapDraws(Values):
         return self._mapped(ft.vmap, self.traced, arguments)
 
     def check_refusal(self, error):
+        if self.backend == "cuda" and str(error) == "ZeroDivisionError":
+            raise Skipped("a GPU divides by zero unchecked")  # the emulated one has the CPU's kernel
         raise Skipped("torch.func.vmap refuses the program")
 
 

@@ -67,7 +67,8 @@ class Noise(TorchDispatchMode):
 
     def _errors(self, x):
         """Between 1 and 2 epsilons, of either sign. Half types compute in float32, and so get half of that."""
-        uniform = torch.rand(x.shape, generator=self._generator, dtype=torch.float64).sub_(0.5)
+        uniform = torch.rand(x.shape, generator=self._generator, dtype=torch.float64, device="cpu")
+        uniform = uniform.sub_(0.5).to(x.device)
         return uniform.add_(uniform.sign(), alpha=0.5).mul_(
             torch.finfo(x.dtype).eps * min(x.itemsize // 2, 2)
         )

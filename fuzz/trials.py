@@ -156,7 +156,7 @@ def trials(draw, shares):
         examples.append(example if dim is None else example.select(dim, 0))
     rate = [tape.choice((0.5, 0.1, -2.0, 0.0))] * rules.has_float
     option, may_fail = tape.below(12), name == "values" and tape.chance(0.1)
-    torch.default_generator.manual_seed(0)
+    eager.seed()
     with warnings.catch_warnings(action="ignore"):
         source = _source(rules, examples + rate, draw(_STEPS), tape, may_fail)
     return Trial(name, source, arguments + rate, tuple(in_dims), option)

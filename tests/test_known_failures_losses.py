@@ -74,7 +74,8 @@ def test_remat_over_cross_entropy(loss):
     assert_same(ft.jit(step)(logits), (value, gradient))
 
 
-COUNTS = torch.arange(24, dtype=torch.int32).reshape(2, 3, 4) * 2**26
+def counts():
+    return torch.arange(24, dtype=torch.int32).reshape(2, 3, 4) * 2**26
 
 
 def sum_into(x, out, **options):
@@ -82,31 +83,32 @@ def sum_into(x, out, **options):
 
 
 def test_sum_resizes_out_and_takes_its_dtype():
-    expected = sum_into(COUNTS, torch.empty(0, dtype=torch.int32))
+    expected = sum_into(counts(), torch.empty(0, dtype=torch.int32))
     assert (expected.shape, expected.dtype) == ((2, 1, 1), torch.int32)
-    assert_same(ft.jit(lambda x: sum_into(x, torch.empty(0, dtype=torch.int32)))(COUNTS), expected)
+    assert_same(ft.jit(lambda x: sum_into(x, torch.empty(0, dtype=torch.int32)))(counts()), expected)
     jitted = ft.jit(sum_into)
     for _ in range(2):
         out = torch.empty(0, dtype=torch.int32)
-        assert_same((jitted(COUNTS, out), out), (expected, expected))
+        assert_same((jitted(counts(), out), out), (expected, expected))
 
 
 def test_sum_of_int32_without_out_is_int64():
-    result = ft.jit(sum_into)(COUNTS, None)
+    result = ft.jit(sum_into)(counts(), None)
     assert result.dtype == torch.int64
-    assert_same(result, sum_into(COUNTS, None))
+    assert_same(result, sum_into(counts(), None))
 
 
 def test_sum_refuses_a_dtype_that_differs_from_out():
     out = torch.empty(0, dtype=torch.int32)
-    assert_raises_like_eager(lambda x, out: sum_into(x, out, dtype=torch.int64), COUNTS, out)
+    assert_raises_like_eager(lambda x, out: sum_into(x, out, dtype=torch.int64), counts(), out)
 
 
-WEIGHTS = torch.tensor([0.5, 2.0, 0.0, 1.0, 3.0])
+WEIGHTS = [0.5, 2.0, 0.0, 1.0, 3.0]
 
 
 def every_nll_loss(x, target):
-    options = [{}, {"weight": WEIGHTS}, {"ignore_index": 1}, {"weight": WEIGHTS, "ignore_index": 3}]
+    weights = torch.tensor(WEIGHTS)
+    options = [{}, {"weight": weights}, {"ignore_index": 1}, {"weight": weights, "ignore_index": 3}]
     return [F.nll_loss(x, target, reduction=name, **option) for option in options for name in REDUCTIONS]
 
 
@@ -147,6 +149,7 @@ def test_nll_loss(name):
 )
 def test_mean_over_nothing_is_nan_with_eagers_gradient(loss, labels, weight):
     x, target = torch.randn(len(labels), 5), torch.tensor(labels, dtype=torch.int64)
+    weight = weight and torch.tensor(weight)
     value, gradient = ft.value_and_grad(lambda x: loss(x, target, weight))(x)
     assert value.isnan()
     assert_same([gradient], eager_vjp(lambda x: loss(x, target, weight), (x,), [torch.ones(())])[2])
@@ -169,7 +172,8 @@ BAD_TARGETS = {
 @pytest.mark.parametrize("name", BAD_TARGETS)
 def test_bad_targets_raise(loss, name):
     shape, target = BAD_TARGETS[name]
-    assert_raises_like_eager(lambda x, y: loss(x, y, WEIGHTS), torch.randn(shape), target)
+    x = torch.randn(shape)
+    assert_raises_like_eager(lambda x, y: loss(x, y, torch.tensor(WEIGHTS)), x, target.to(x.device))
 
 
 def test_a_class_out_of_range_raises_from_the_gradient_and_the_next_call_works():

@@ -59,7 +59,7 @@ def stage_call(
     def body(trace: Trace) -> Any:
         trace.stand_ins = stand_ins or trace.stand_ins
         args, kwargs = tree.unflatten([lift(trace, leaf) for leaf in leaves])
-        with MovingMode(stand_ins) if stand_ins and stand_ins.target else nullcontext():
+        with MovingMode(stand_ins) if stand_ins else nullcontext():
             return function(*args, **kwargs)
 
     staged = stage(name_of(function), body, pass_operands, runs)

@@ -20,7 +20,7 @@ from functrace.torch_internals.callers import (
     lists_module_tensors,
     parameter_being_made,
 )
-from functrace.torch_internals.devices import as_if_initialized, as_if_present
+from functrace.torch_internals.devices import as_if_initialized, as_if_present, moving_data_by_operator
 from functrace.torch_internals.dispatch import (
     autocast_enabled,
     bypasses_autograd,
@@ -123,6 +123,7 @@ __all__ = [
     "lists_module_tensors",
     "make_wrapper",
     "missing_names",
+    "moving_data_by_operator",
     "negated_view",
     "no_torch_function",
     "parameter_being_made",

@@ -64,6 +64,17 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextmanager
+def moving_data_by_operator() -> Iterator[None]:
+    """On this thread, `torch.tensor(data, device=...)` shows a dispatch mode its transfer."""
+    original = _C._only_lift_cpu_tensors()
+    _C._set_only_lift_cpu_tensors(True)
+    try:
+        yield
+    finally:
+        _C._set_only_lift_cpu_tensors(original)
+
+
+@contextmanager
 def as_if_present(device_type: str) -> Iterator[None]:
     """For all threads, so it is only for a device that none of them can be using."""
     with ExitStack() as undo:

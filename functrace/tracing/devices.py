@@ -84,17 +84,17 @@ class StandIns:
         return {key: self.place(x) if isinstance(x, torch.device) else x for key, x in options.items()}
 
     @property
-    def _absent(self) -> set[str]:
+    def absent(self) -> set[str]:
         return {device.type for device in (*self._devices.values(), self.target or CPU) if is_absent(device)}
 
     @property
     def reads_on_host(self) -> bool:
-        return bool(self.target or self._absent)
+        return bool(self.target or self.absent)
 
     @contextmanager
     def devices_present(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for device_type in self._absent:
+        with torch_internals.moving_data_by_operator(), ExitStack() as stack:
+            for device_type in self.absent:
                 stack.enter_context(_as_if_present(device_type))
             yield
 

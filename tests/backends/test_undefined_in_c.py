@@ -23,6 +23,9 @@ def test_integer_division_by_zero(backend):
     x = torch.arange(LENGTH)
     for divisor in (x.flip(0), 0):
         for divide in DIVISIONS:
+            if x.is_cuda:  # where torch does not check, and gives any number
+                assert ft.jit(divide)(x, divisor).shape == x.shape
+                continue
             with pytest.raises(RuntimeError, match="ZeroDivisionError"):
                 ft.jit(divide)(x, divisor)
 

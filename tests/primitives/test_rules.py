@@ -112,11 +112,15 @@ def test_batching_equals_a_loop(case):
 @each_case
 @pytest.mark.emulated
 def test_backends_agree_with_the_reference(case, backend):
-    program = program_of(case.body, case.inputs)
     with torch.device("cpu"):
-        expected, inputs = evaluate(program, case.inputs), case.inputs
+        program, inputs = program_of(case.body, case.inputs), case.inputs
+        expected = evaluate(program, inputs)
         if backend == "cuda":
-            program, inputs = as_if_on_gpu(program, host_scalars=False), [x.cuda() for x in inputs]
+            inputs = [x.cuda() for x in inputs]
+            is_traced = case.name.startswith("opaque")
+            program = (
+                program_of(case.body, inputs) if is_traced else as_if_on_gpu(program, host_scalars=False)
+            )
         assert_same([y.cpu() for y in run(program, inputs, backend)], expected)
 
 

@@ -1,4 +1,4 @@
-"""0-dim CPU tensors beside tensors on another device. `meta` stands in for a GPU."""
+"""0-dim CPU tensors beside tensors on another device: the emulated GPU, or else `meta`."""
 
 import pytest
 import torch
@@ -15,7 +15,12 @@ FAMILIES = pytest.mark.parametrize(
     [(FLOAT_OPERATORS, torch.float32), (INTEGER_OPERATORS, torch.int32)],
     ids=["float", "int"],
 )
-META = torch.device("meta")
+
+
+@pytest.fixture
+def other(backend):
+    with torch.device("cpu"):
+        yield torch.device("cuda:0" if backend == "cuda" else "meta")
 
 
 def on_either_side(names):
@@ -23,10 +28,10 @@ def on_either_side(names):
 
 
 @FAMILIES
-def test_results_are_on_the_other_device(names, dtype, backend):
+def test_results_are_on_the_other_device(names, dtype, other):
     f, x, scalar = on_either_side(names), torch.ones(2, 3, dtype=dtype), torch.tensor(2, dtype=dtype)
-    expected = [ft.TensorType((2, 3), y.dtype, META) for y in f(x, scalar)]
-    assert [ft.TensorType.of(y) for y in ft.jit(f)(x.to(META), scalar)] == expected
+    expected = [ft.TensorType((2, 3), y.dtype, other) for y in f(x, scalar)]
+    assert [ft.TensorType.of(y) for y in ft.jit(f)(x.to(other), scalar)] == expected
 
 
 @FAMILIES
@@ -37,21 +42,21 @@ def test_values_on_the_cpu(names, dtype, backend):
 
 @FAMILIES
 def test_the_scalar_stays_an_input_on_the_cpu(names, dtype):
-    f, x = on_either_side(names), torch.ones(2, 3, dtype=dtype, device=META)
+    f, x = on_either_side(names), torch.ones(2, 3, dtype=dtype, device="meta")
     first, second = (ft.make_ir(f)(x, torch.tensor(value, dtype=dtype)) for value in (2, 3))
     assert first == second
     assert first.input_types[1] == ft.TensorType((), dtype, torch.device("cpu"))
     assert "to_device" not in {equation.primitive.name for equation in first.equations}
 
 
-def test_a_scalar_made_inside_is_not_baked_in(backend):
+def test_a_scalar_made_inside_is_not_baked_in(other):
     def scaled(value):
         return lambda x: x * torch.tensor(value)
 
-    x = torch.ones(2, 3, device=META)
+    x = torch.ones(2, 3, device=other)
     first, second = (ft.make_ir(scaled(value))(x) for value in (0.5, 0.25))
     assert first == second
-    assert ft.jit(scaled(0.5))(x).device == META
+    assert ft.jit(scaled(0.5))(x).device == other
 
 
 @pytest.mark.counts_traces
@@ -69,7 +74,7 @@ def test_a_new_value_needs_no_new_trace(backend):
     assert len(traces) == 1
 
 
-def test_the_scalar_may_select_bound_and_fill(backend):
+def test_the_scalar_may_select_bound_and_fill(other):
     def f(x, s):
         return (
             torch.where(x > s, s, x),
@@ -79,21 +84,22 @@ def test_the_scalar_may_select_bound_and_fill(backend):
             x.mul_(s),
         )
 
-    results = ft.jit(f)(torch.ones(2, 3, device=META), torch.tensor(0.5))
-    assert {ft.TensorType.of(y) for y in results} == {ft.TensorType((2, 3), torch.float32, META)}
+    results = ft.jit(f)(torch.ones(2, 3, device=other), torch.tensor(0.5))
+    assert {ft.TensorType.of(y) for y in results} == {ft.TensorType((2, 3), torch.float32, other)}
 
 
-def test_gradients_stay_on_their_operands_devices(backend):
+def test_gradients_stay_on_their_operands_devices(other):
     def loss(x, s):
         return (x * s).sum()
 
-    x, scalar = torch.ones(2, 3, device=META), torch.tensor(0.5, dtype=torch.float64)
+    x, scalar = torch.ones(2, 3, device=other), torch.tensor(0.5, dtype=torch.float64)
     assert ft.TensorType.of(ft.grad(loss)(x, scalar)) == ft.TensorType.of(x)
     assert ft.eval_shape(ft.grad(loss, argnums=1), x, scalar) == ft.TensorType.of(scalar)
 
 
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_a_zero_dim_float16_yields_to_a_matrix_but_not_to_a_number(device, backend):
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_a_zero_dim_float16_yields_to_a_matrix_but_not_to_a_number(on_cpu, other):
+    device = "cpu" if on_cpu else other.type
     scalar, matrix = (
         torch.tensor(1.5, dtype=torch.float16),
         torch.ones(2, 2, dtype=torch.bfloat16, device=device),
@@ -104,8 +110,8 @@ def test_a_zero_dim_float16_yields_to_a_matrix_but_not_to_a_number(device, backe
 
 
 @pytest.mark.parametrize("f", [lambda x, one: x * one, lambda x, one: one - x, lambda x, one: x < one])
-def test_one_element_with_a_dimension_is_a_device_error(f, backend):
-    assert_raises_like_eager(f, torch.ones(2, 3, device=META), torch.ones(1))
+def test_one_element_with_a_dimension_is_a_device_error(f, other):
+    assert_raises_like_eager(f, torch.ones(2, 3, device=other), torch.ones(1))
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int64], ids=str)

@@ -186,6 +186,9 @@ def _tensor_from_data(function: Any, *args: Any, **kwargs: Any) -> Any:
         return _set_requires_grad(torch.Tensor.requires_grad_, made)
     position = int(function is torch.Tensor.new_tensor)
     data = args[position] if len(args) > position else kwargs.get("data", kwargs.get("obj"))
+    device = kwargs.get("device") or (args[0].device if position else None)
+    if str(device) == "meta" and not isinstance(data, torch.Tensor):  # torch would not report that tensor
+        return _tensor_from_data(function, *args, **{**kwargs, "device": "cpu"}).to(device)
     if isinstance(data, torch.Tensor) or not any(
         isinstance(x, torch.Tensor) or type(x) is FloatTracer for x in _flatten(data)
     ):
@@ -198,7 +201,6 @@ def _tensor_from_data(function: Any, *args: Any, **kwargs: Any) -> Any:
         dtype = kinds[0]
         for kind in kinds:
             dtype = join(dtype, kind)
-    device = kwargs.get("device") or (args[0].device if position else None)
 
     def build(item: Any) -> torch.Tensor:
         if isinstance(item, list | tuple):

@@ -1,4 +1,4 @@
-"""Showing torch a captured tensor on the device that it stands for."""
+"""Showing torch a captured tensor on the device that it stands for, and an absent device by its full name."""
 
 from __future__ import annotations
 
@@ -20,7 +20,12 @@ class MovingMode(TorchFunctionMode):
 
     def __init__(self, stand_ins: StandIns) -> None:
         super().__init__()
-        self._stand_ins = stand_ins
+        self._stand_ins, self._absent = stand_ins, stand_ins.absent
+
+    def _indexed(self, value: Any) -> Any:
+        """Otherwise torch would ask the device's driver which one is current."""
+        is_bare = isinstance(value, str | torch.device) and str(value) in self._absent
+        return torch.device(str(value), 0) if is_bare else value
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -40,5 +45,13 @@ class MovingMode(TorchFunctionMode):
             return set_class(tracer, type(value))
 
         args, kwargs = moved(tuple(args)), {key: moved(value) for key, value in (kwargs or {}).items()}
+        if function is torch.Tensor.to:
+            args = tuple(map(self._indexed, args))
+        elif (
+            len(args) == 1 and not kwargs.get("device") and getattr(function, "__name__", "") in self._absent
+        ):
+            kwargs["device"] = torch.device(function.__name__, 0)  # as in `x.cuda()`
+        if "device" in kwargs:
+            kwargs["device"] = self._indexed(kwargs["device"])
         result = function(*args, **kwargs)
         return originals.get(id(result), result)

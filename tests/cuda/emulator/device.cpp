@@ -219,6 +219,10 @@ struct Installation {
   std::vector<c10::RegistrationHandleRAII> kernels;
 
   Installation() {
+    struct : c10::WarningHandler {
+      void process(const c10::Warning&) override {}  // that kernels are overridden
+    } quiet;
+    c10::WarningUtils::WarningHandlerGuard quietly(&quiet);
     auto& dispatcher = c10::Dispatcher::singleton();
     for (const auto& name : dispatcher.getAllOpNames()) {
       auto op = dispatcher.findSchema(name);

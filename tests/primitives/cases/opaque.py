@@ -6,7 +6,7 @@ from tests.support.programs import case, normal
 
 
 def traced(name, f, *inputs):
-    return case(name, lambda *atoms: inline(ft.make_ir(f)(*inputs), atoms), *inputs)
+    return case(name, lambda *atoms: inline(ft.make_ir(f)(*[x.type for x in atoms]), atoms), *inputs)
 
 
 CASES = [
