@@ -1,5 +1,13 @@
 """Every private torch name that functrace relies on. Nothing else in the package may use one."""
 
+from functrace.torch_internals.autocast import (
+    autocast_dtypes,
+    autocast_enabled,
+    caller_autocast_dtype,
+    caller_autocast_dtypes,
+    has_autocast_rule,
+    without_autocast,
+)
 from functrace.torch_internals.autograd import (
     backward_pass_id,
     direct_apply,
@@ -22,9 +30,7 @@ from functrace.torch_internals.callers import (
 )
 from functrace.torch_internals.devices import as_if_initialized, as_if_present, moving_data_by_operator
 from functrace.torch_internals.dispatch import (
-    autocast_enabled,
     bypasses_autograd,
-    caller_autocast_dtype,
     default_device,
     dispatches_plainly,
     dispatching_to,
@@ -40,7 +46,6 @@ from functrace.torch_internals.dispatch import (
     redispatching_to,
     untraced,
     with_autograd,
-    without_autocast,
     without_autograd,
     without_subclass_functions,
     without_torch_function,
@@ -91,11 +96,13 @@ __all__ = [
     "as_base",
     "as_if_initialized",
     "as_if_present",
+    "autocast_dtypes",
     "autocast_enabled",
     "backward_pass_id",
     "base_of",
     "bypasses_autograd",
     "caller_autocast_dtype",
+    "caller_autocast_dtypes",
     "default_device",
     "dict_versions",
     "direct_apply",
@@ -103,6 +110,7 @@ __all__ = [
     "dispatching_to",
     "dynamo_callback",
     "ensure_supported",
+    "has_autocast_rule",
     "has_dynamo",
     "has_gradient_hooks",
     "inside_dual_level",

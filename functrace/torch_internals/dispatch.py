@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from functrace.torch_internals.autocast import autocast_enabled
+
 _C: Any = torch._C
 # Something true while the Python frames that start now would be compiled by `torch.compile`.
 dynamo_callback = getattr(_C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
@@ -51,26 +53,11 @@ def without_subclass_functions() -> Any:
     return _C.DisableTorchFunctionSubclass()
 
 
-def without_autocast() -> Any:
-    return _C._DisableAutocast()
-
-
-def autocast_enabled() -> bool:
-    return _C._is_any_autocast_enabled()
-
-
-def caller_autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """From inside a handler, where autocast is always off, the dtype that the caller was casting to."""
-    with _C._RestorePythonTLSSnapshot():
-        enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-        return torch.get_autocast_dtype(device.type) if enabled else None
-
-
 def dispatches_plainly() -> bool:
     """In the function mode's handler: whether nothing else would see a call before our dispatch mode does."""
     if _C._len_torch_function_stack() or _C._len_torch_dispatch_stack() != 1:
         return False
-    return not _C._is_any_autocast_enabled() and bypasses_autograd()
+    return not autocast_enabled() and bypasses_autograd()
 
 
 def default_device() -> torch.device | None:

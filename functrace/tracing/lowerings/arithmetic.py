@@ -151,7 +151,7 @@ def _pow(x: Value, y: Value) -> Atom | Strided:
     return result if isinstance(x, Atom) else Strided(result, contiguous_strides(result.shape))
 
 
-@elementwise_op("square")
+@lowers("square", layout=like_operands, casts_result=True, calls=("pow.Tensor_Scalar",))
 def _square(x: Atom) -> Atom:
     return _constant_power(x, 2)
 

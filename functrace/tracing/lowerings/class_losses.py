@@ -15,6 +15,7 @@ from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.lowerings.shapes import flattened
 
 _OUT_OF_BOUNDS = "Target {} is out of bounds."
+_LOSSES = ("nll_loss", "nll_loss2d")
 
 
 class _Labels:
@@ -65,7 +66,7 @@ class _Labels:
         return p.convert(result, self.dtype)
 
 
-@lowers("nll_loss_nd")
+@lowers("nll_loss_nd", calls=_LOSSES)
 def _nll_loss(
     x: Atom, target: Atom, weight: Atom | None = None, reduction: int = MEAN, ignore_index: int = -100
 ) -> Atom:
@@ -73,7 +74,19 @@ def _nll_loss(
     return labels.reduce(labels.weigh(-labels.pick(widened(x))), reduction)
 
 
-@lowers("cross_entropy_loss")
+@lowers("nll_loss")
+def _nll_loss_of_rows(x: Atom, *args: Any) -> Atom:
+    require(x.ndim <= 2, "input tensor should be 1D or 2D")
+    return _nll_loss(x, *args)
+
+
+@lowers("nll_loss2d")
+def _nll_loss_of_images(x: Atom, *args: Any) -> Atom:
+    require(x.ndim == 4, "only batches of spatial inputs supported (4D tensors)")
+    return _nll_loss(x, *args)
+
+
+@lowers("cross_entropy_loss", calls=("log_softmax.int", *_LOSSES))
 def _cross_entropy(
     x: Atom,
     target: Atom,

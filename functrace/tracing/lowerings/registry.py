@@ -56,6 +56,8 @@ class Lowering(NamedTuple):
     dtype_from_out: bool = False
     # Any float argument may be a FloatTracer. Using one as a number is still right, at the cost of a guard.
     takes_floats: bool = False
+    # For a composite: the operators inside it that autocast may cast. Where it would, torch's definition runs.
+    calls: tuple[str, ...] = ()
 
 
 _TABLE: dict[str, Lowering] = {}

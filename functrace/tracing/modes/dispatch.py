@@ -24,6 +24,7 @@ from functrace.tracing.devices import usable
 from functrace.tracing.floats import concrete
 from functrace.tracing.lowerings import Lowering, Strided, find_lowering
 from functrace.tracing.lowerings.registry import like_operands
+from functrace.tracing.modes.autocast import autocast_inside, casts_inside, limit_autocast
 from functrace.tracing.modes.definitions import DEFINITIONS
 from functrace.tracing.monitoring import unobserved
 from functrace.tracing.opaque.emit import emit_opaque
@@ -74,6 +75,8 @@ def _handler(op: Op) -> Handler:
     elementwise = lowering.layout is like_operands or name == "copy_"
 
     def handle(trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if lowering.calls and not writes and casts_inside(op, args, lowering.calls):
+            return fallback(trace, args, kwargs)
         if writes:
             for target in [kwargs[out] for out in signature.outs] or args[:1]:
                 if isinstance(target, torch.Tensor):
@@ -167,7 +170,9 @@ def _fall_back(
         return op(*args, **kwargs)
     if not signature.composite:
         return emit_opaque(op, signature, trace, args, kwargs)
+    autocast = autocast_inside(op, args)
     with torch_internals.redispatching_to(MODE):
+        limit_autocast(autocast)
         result = DEFINITIONS[op](*args, **kwargs) if op in DEFINITIONS else NotImplemented
         if result is NotImplemented:
             result = torch_internals.run_composite(op, args, kwargs)

@@ -1,0 +1,45 @@
+"""Autocast: where it is on, and which operators it has a rule for."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+_DEVICE_TYPES = tuple(_C._autocast_supported_devices())
+
+
+def without_autocast() -> Any:
+    return _C._DisableAutocast()
+
+
+def autocast_enabled() -> bool:
+    """For any device. torch's own test leaves out MPS."""
+    return _C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+def autocast_dtypes() -> dict[str, torch.dtype]:
+    """By device type, where it is on."""
+    if not autocast_enabled():
+        return {}
+    return {name: torch.get_autocast_dtype(name) for name in _DEVICE_TYPES if torch.is_autocast_enabled(name)}
+
+
+def caller_autocast_dtypes() -> dict[str, torch.dtype]:
+    """From inside a handler, where autocast is always off, what `autocast_dtypes` was for the caller."""
+    with _C._RestorePythonTLSSnapshot():
+        return autocast_dtypes()
+
+
+def caller_autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return caller_autocast_dtypes().get(device.type)
+
+
+@functools.cache
+def has_autocast_rule(name: str, device_type: str) -> bool:
+    """`name` is an overload's, as in "aten::pow.Tensor_Scalar". Without a rule, a call passes through."""
+    key = _C._dispatch_key_parse(f"Autocast{_C._dispatch_key_for_device(device_type)}")
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key(name, key)
+    return has_kernel and not _C._dispatch_kernel_for_dispatch_key_is_fallthrough(name, key)

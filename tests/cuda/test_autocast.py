@@ -1,0 +1,31 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import functrace as ft
+from tests.cuda import on_gpu_autocast
+
+
+@pytest.mark.parametrize("name", on_gpu_autocast.CALLS)
+def test_calls(gpu, name):
+    on_gpu_autocast.call(name, torch.bfloat16, "cuda")
+
+
+def test_cross_entropy_rounds_its_log_probabilities(gpu):
+    x, y = torch.randn(6, 8, device="cuda").bfloat16(), torch.arange(6, device="cuda")
+    f = torch.autocast("cuda", torch.bfloat16)(lambda x, y: F.cross_entropy(x, y, reduction="none"))
+    expected = -x.float().log_softmax(1).bfloat16().float().diagonal()
+    torch.testing.assert_close(ft.jit(f)(x, y), expected, rtol=0, atol=0)
+
+
+def test_cross_entropy_and_its_gradient_read_the_scores_once():
+    def loss(x, y):
+        with torch.autocast("cuda", torch.bfloat16):
+            return F.cross_entropy(x, y)
+
+    scores, labels = (
+        ft.TensorType((512, 4096), torch.bfloat16, "cuda"),
+        ft.TensorType((512,), torch.int64, "cuda"),
+    )
+    report = ft.explain(ft.value_and_grad(loss), scores, labels, backend="cuda")
+    assert sum("[512,4096]" in line for line in str(report).splitlines()) == 1
