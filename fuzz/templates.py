@@ -80,6 +80,14 @@ ASSEMBLY = [
     "F.pad({x}, (1, {small}), value={small})",
     "{x}.tril({small})",
     "{x}.diff(dim={d})",
+    "torch.cat([-{x}.chunk(2, {d})[-1], {x}.chunk(2, {d})[0]], {d})[{before}:{length}] * {x}",
+    "torch.cat([part * (n + 1) for n, part in enumerate({x}.chunk({parts}, {d}))][::-1], {d}) + {x}",
+    "torch.stack([-{x}[{before}1::2], {x}[{before}:-1:2]], {d} + 1).flatten({d}, {d} + 1)",
+    "{x}.chunk({parts}, {d})[0] * {x}.flip({d}).chunk({parts}, {d})[0]",
+    "torch.mul(*torch.cat([{x} + {y}, {like}], {d}).chunk(2, {d}))",
+    "torch.stack([{x}, {like} + 1, {x} * {x}], {d}).sum({dims})",
+    "F.pad({x}, ({size}, {parts}) * min({x}.ndim, 2), value={small}) + 1",
+    "torch.cat([{x}, {like}.narrow({d}, 0, 1)], {d}).amax({dims})",
 ]
 INDEXING = [
     "{x}[{before}{signed}]",

@@ -22,8 +22,8 @@ _ALL = (*_PRECISE, torch.float16, torch.bfloat16, torch.int16, torch.int8, torch
 # Each program uses the first families and a random half of the others, so that rare mixes are not so rare.
 _ALWAYS = ("arithmetic", "arithmetic", "views", "reductions")
 _OTHERS = (
-    *("functions", "selections", "views", "reductions", "writes", "indexing") * 2,
-    *("conversions", "integers", "assembly", "products", "regions"),
+    *("functions", "selections", "views", "reductions", "writes", "indexing", "assembly") * 2,
+    *("conversions", "integers", "products", "regions"),
 )
 _CONTROL = ("scans", "conds")
 _REVERSE = (*_OTHERS, *_CONTROL, "draws", "branches")

@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from functrace.ir import Equation, Shape
 from functrace.ir.index_maps import ROW_MAJOR, Index, index_map
 from functrace.ir.strides import contiguous_strides
 
+# The most times that unrolling may repeat an equation in a kernel.
+MAX_UNROLLED = 8
+
 
 class Axis:
-    """A loop variable. It can later be split in two or identified with another: `parts` then stand for it."""
+    """A loop variable. It can later be split in two or identified with another: `parts` then stand for it.
 
-    __slots__ = ("parts", "size")
+    An unrolled axis has no loop. The kernel's body has a value for each position on it, so that different
+    positions can be computed in different ways, and from each other.
+    """
 
-    def __init__(self, size: int) -> None:
+    __slots__ = ("is_unrolled", "parts", "size")
+
+    def __init__(self, size: int, is_unrolled: bool = False) -> None:
         self.size = size
+        self.is_unrolled = is_unrolled
         self.parts: Sequence[Axis] = ()
 
     def split(self, inner: int) -> None:
-        self.parts = (Axis(self.size // inner), Axis(inner))
+        self.parts = (Axis(self.size // inner, self.is_unrolled), Axis(inner, self.is_unrolled))
 
 
 def leaves(axes: Iterable[Axis]) -> list[Axis]:
@@ -34,6 +43,20 @@ def leaves(axes: Iterable[Axis]) -> list[Axis]:
         else:
             result.append(axis)
     return result
+
+
+def looped(axes: Iterable[Axis]) -> list[Axis]:
+    return [axis for axis in leaves(axes) if not axis.is_unrolled]
+
+
+def unrolled(axes: Iterable[Axis]) -> list[Axis]:
+    return [axis for axis in leaves(axes) if axis.is_unrolled]
+
+
+def positions_on(axes: Sequence[Axis]) -> Iterator[dict[Axis, Affine]]:
+    """Each way to choose a position on every one of `axes`."""
+    for positions in itertools.product(*[range(axis.size) for axis in axes]):
+        yield {axis: Affine({}, position) for axis, position in zip(axes, positions, strict=True)}
 
 
 def extent(axes: Iterable[Axis]) -> int:
@@ -70,6 +93,10 @@ class Affine(NamedTuple):
         nest = list(axes)
         return Affine(dict(zip(nest, contiguous_strides(tuple(axis.size for axis in nest)), strict=True)))
 
+    @property
+    def axis_terms(self) -> list[tuple[Axis, int]]:
+        return [(term, coefficient) for term, coefficient in self.terms.items() if isinstance(term, Axis)]
+
     def resolved(self) -> Affine:
         """The same function, of axes that have no parts."""
         terms: dict[Hashable, int] = {}
@@ -79,13 +106,35 @@ class Affine(NamedTuple):
                 terms[leaf] = terms.get(leaf, 0) + coefficient * step
         return Affine({term: coefficient for term, coefficient in terms.items() if coefficient}, self.offset)
 
+    def substituted(self, positions: Mapping[Axis, Affine]) -> Affine:
+        """The same function, with a position in place of each of some axes that have no parts."""
+        if not positions:
+            return self
+        terms, offset = self.resolved()
+        steps = [terms.pop(axis, 0) for axis in positions]
+        return combined([Affine(terms, offset), *positions.values()], [1, *steps])
+
     def as_nest(self, count: int) -> list[Axis] | None:
-        """The axes whose row-major position this is, if it visits each of `count` elements once."""
+        """The axes whose row-major position this is among `count` elements, if it visits none twice.
+
+        If it visits only one of a few equal parts, such as a half of each row, a new unrolled axis chooses that.
+        """
         terms = self.resolved().terms
-        nest = sorted((term for term in terms if isinstance(term, Axis)), key=lambda axis: -terms[axis])
-        return (
-            nest if not self.offset and extent(nest) == count and Affine.over(nest).terms == terms else None
-        )
+        axes = sorted((term for term in terms if isinstance(term, Axis)), key=terms.__getitem__)
+        nest: list[Axis] = []
+        covered, unexplained = 1, self.offset
+        for axis in (*axes, None):
+            parts, rest = divmod(terms[axis] if axis else count, covered)
+            if rest or parts < 1:
+                return None
+            if parts > 1:
+                nest.append(Axis(parts, is_unrolled=True))
+                unexplained -= self.offset // covered % parts * covered
+                covered *= parts
+            if axis:
+                nest.append(axis)
+                covered *= axis.size
+        return None if unexplained or count > MAX_UNROLLED * extent(axes) else nest[::-1]
 
 
 # A position in a tensor: one coordinate for each dimension.

@@ -13,11 +13,11 @@ from functrace.ir import Atom, Var
 def _can_overwrite(launch: Launch, source: Var, result: Var) -> bool:
     """Whether each element of `source` is loaded only by the iteration that stores that element of `result`."""
     kernel, buffers = launch.kernel, launch.reads + launch.writes
-    (target,) = (store.address for store in kernel.stores if buffers[store.buffer] is result)
+    targets = {store.address for store in kernel.stores if buffers[store.buffer] is result}
     # Along an axis that the address ignores, other iterations, and so other threads, load the same element.
-    is_private = len(target.axes) == len(kernel.sizes)
+    is_private = all(len(target.axes) == len(kernel.sizes) for target in targets)
     loads = (value for value in kernel.body if isinstance(value, Load) and buffers[value.buffer] is source)
-    in_step = all(load.address == target and not load.args for load in loads)
+    in_step = all(load.address in targets and not load.args for load in loads)
     return kernel.schedule == "pointwise" and not launch.checks and is_private and in_step
 
 

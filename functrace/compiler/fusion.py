@@ -1,7 +1,8 @@
 """Partitioning a program into kernels and torch calls, and putting them in order.
 
 Every equation starts alone. From the last to the first, each joins its readers where one loop nest can run
-both and no other step must run between them, so values are computed as late as they can be.
+both and no other step must run between them, so values are computed as late as they can be. Kernels are joined
+across slices and concatenations only after that, so that unrolling never comes in the way of plainer fusion.
 """
 
 from __future__ import annotations
@@ -10,8 +11,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from functrace.compiler.axes import Axis, extent
-from functrace.compiler.groups import Group, Node, Read
+from functrace.compiler.axes import extent, unrolled
+from functrace.compiler.groups import Group, Link, Node, Read
 from functrace.compiler.kinds import is_computed_by_readers, is_fusible, through_views
 from functrace.compiler.targets import Target
 from functrace.ir import Atom, Effect, Equation, Program
@@ -43,6 +44,7 @@ class _Graph:
         self._reads: dict[Node, list[Read]] = {}
         self._readers: defaultdict[Atom, list[tuple[Node, Read]]] = defaultdict(list)
         self.vertices: set[_Vertex] = set()
+        self.joins_pieces = False
         last_effect: _Vertex | None = None
         checks: list[_Vertex] = []
         for position, equation in enumerate(program.equations):
@@ -74,6 +76,10 @@ class _Graph:
         self._vertex_of.update(dict.fromkeys(equation.outputs, vertex))
         return vertex
 
+    @property
+    def has_pieces(self) -> bool:
+        return any(node.pieces or any(read.unrolls for read in reads) for node, reads in self._reads.items())
+
     def fuse_with_readers(self, totals: bool) -> bool:
         """Without `totals`, reductions to one number stay apart: fusing them gains little, and may block more."""
         changed = False
@@ -95,7 +101,11 @@ class _Graph:
         """Equations that read all of one stored tensor read it once."""
         changed = False
         for source, readers in self._readers.items():
-            whole = [(n, r.nest) for n, r in readers if r.nest and extent(n.domain) == source.type.numel]
+            whole = [
+                (node, read.nest)
+                for node, read in readers
+                if read.nest and not node.pieces and extent(node.domain) == source.type.numel
+            ]
             for pair in itertools.pairwise(whole):
                 (a, a_nest), (b, b_nest) = sorted(
                     pair, key=lambda item: self._vertex_of[item[0].output].position
@@ -104,8 +114,10 @@ class _Graph:
                 changed |= first is not second and self._merge(first, second, [(a_nest, b_nest)])
         return changed
 
-    def _merge(self, first: _Vertex, second: _Vertex, links: list[tuple[list[Axis], list[Axis]]]) -> bool:
+    def _merge(self, first: _Vertex, second: _Vertex, links: list[Link]) -> bool:
         assert isinstance(first.work, Group) and isinstance(second.work, Group)
+        if not self.joins_pieces and (first.work.is_copy or second.work.is_copy):
+            return False
         downstream = _between(first, second, forward=True)
         upstream = _between(second, first, forward=False) if downstream else []
         if downstream is None or upstream is None:
@@ -116,6 +128,8 @@ class _Graph:
                 return False
             links.append((node.output_axes, read.nest))
             used.append(node)
+        if not self.joins_pieces and any(unrolled(nest) for link in links for nest in link):
+            return False
         nodes = first.work.nodes
         if not second.work.absorb(first.work, links, used):
             return False
@@ -173,8 +187,10 @@ def _contract(first: _Vertex, second: _Vertex, upstream: list[_Vertex], downstre
 def fuse(program: Program, target: Target | None) -> list[Group | Equation]:
     """The program's work in an order in which it can run. Views and iotas are left to whoever reads them."""
     graph = _Graph(program, target)
-    for totals in (False, True):
+    for totals, pieces in [(False, False), *[(False, True)] * graph.has_pieces, (True, True)]:
+        graph.joins_pieces = pieces
         for _ in range(_ROUNDS):
             if not (graph.fuse_with_readers(totals) or graph.fuse_siblings()):
                 break
-    return [vertex.work for vertex in sorted(graph.vertices, key=lambda vertex: vertex.position)]
+    work = (vertex.work for vertex in sorted(graph.vertices, key=lambda vertex: vertex.position))
+    return [item.nodes[0].equation if isinstance(item, Group) and item.is_copy else item for item in work]

@@ -2,15 +2,17 @@
 
 A kernel's axes are split into *outer* ones, which run in parallel, and *inner* ones, which make up a row.
 Each equation in it runs over all axes, over the outer ones, or over none. A reduction either reduces a
-row, and may then be used within the kernel, or accumulates across rows, and then may not.
+row, and may then be used within the kernel, or accumulates across rows, and then may not. Unrolled axes have
+no loop, and so take no part in any of that.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from functrace.compiler.axes import (
+    MAX_UNROLLED,
     ZERO,
     Affine,
     Axis,
@@ -19,13 +21,18 @@ from functrace.compiler.axes import (
     extent,
     flattened,
     leaves,
+    looped,
     paired,
+    unrolled,
 )
 from functrace.compiler.kinds import through_views
 from functrace.compiler.occupancy import Occupancy
+from functrace.compiler.pieces import MIN_RUN, SMALL, pieces_of
 from functrace.ir import Atom, Equation, Fusion
 
 Axes = frozenset[Axis]
+# Two nests over the same elements, which are to run in step.
+Link = tuple[list[Axis], list[Axis]]
 
 # Bounds the time to compile one kernel, and the registers that it needs.
 _MAX_EQUATIONS = 200
@@ -48,9 +55,34 @@ class Node:
         self.output_coordinates = [self.coordinates[dim] for dim in kept]
         self.domain = [axis for axis in axes if axis]
         self.output_axes = [axis for dim, axis in enumerate(axes) if axis and dim in kept]
+        self.pieces = pieces = pieces_of(equation) if equation.primitive.fusion is Fusion.PIECES else None
+        # The axis along one of the equal parts, unless each has just one position.
+        self._within_part: list[Axis] = []
+        if pieces and pieces.parts and (whole := axes[pieces.dim]):
+            part = [Axis(pieces.parts, is_unrolled=True)] * (pieces.parts > 1)
+            self._within_part = within = [Axis(whole.size // pieces.parts)] * (whole.size > pieces.parts)
+            whole.parts = within + part if pieces.is_interleaved else part + within
+
+    @property
+    def copies(self) -> int:
+        """How many times a kernel's body has this equation."""
+        return extent(unrolled(self.domain))
+
+    def _piece_coordinates(self, index: int) -> Coordinates | None:
+        assert self.pieces is not None
+        dim, spans, parts = self.pieces
+        if len(spans[index]) == self.output.shape[dim]:
+            return self.coordinates
+        if not parts:
+            return None
+        count = len(spans[index]) // extent(self._within_part)
+        nest = [Axis(count, is_unrolled=True)] * (count > 1) + self._within_part
+        return [*self.coordinates[:dim], Affine.over(nest), *self.coordinates[dim + 1 :]]
 
     def operand_coordinates(self, index: int) -> Coordinates | None:
         """Where operand `index` is read. The table of a gather is read wherever the data says."""
+        if self.pieces:
+            return self._piece_coordinates(index)
         if self.equation.primitive.fusion is not Fusion.GATHER:
             return self.coordinates
         return self.coordinates[: self.equation.operands[index].ndim] if index else None
@@ -75,6 +107,10 @@ class Read(NamedTuple):
 
     source: Atom
     nest: list[Axis] | None
+
+    @property
+    def unrolls(self) -> bool:
+        return bool(self.nest and unrolled(self.nest))
 
 
 class Reduction(NamedTuple):
@@ -130,13 +166,18 @@ class Group:
         self.nodes = [node]
         self._occupancy = occupancy
         self.axes = node.domain
-        # A reduction over dimensions of size 1 is elementwise.
-        self._reductions = {node: False} if len(node.output_axes) < len(node.domain) else {}
+        self._reductions = {node: False} if node.reduces else {}
         self._domains = [node.domain]
+        self._unrolls = bool(node.pieces and node.pieces.parts)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it only assembles pieces, for which the backends have faster ways than a kernel of its own."""
+        return len(self.nodes) == 1 and self.nodes[0].pieces is not None
 
     def loop_nest(self, renamed: Mapping[Axis, Axis] | None = None, used: Iterable[Node] = ()) -> LoopNest:
         def named(axes: list[Axis]) -> list[Axis]:
-            return [renamed.get(axis, axis) for axis in leaves(axes)] if renamed else leaves(axes)
+            return [renamed.get(axis, axis) for axis in looped(axes)] if renamed else looped(axes)
 
         used = set(used)
         reductions = [
@@ -148,22 +189,40 @@ class Group:
             )
             for node, is_used in self._reductions.items()
         ]
+        # A reduction over no loop is elementwise.
+        reductions = [r for r in reductions if len(r.kept) < len(r.domain)]
         return LoopNest(named(self.axes), {frozenset(named(domain)) for domain in self._domains}, reductions)
 
-    def absorb(self, other: Group, links: list[tuple[list[Axis], list[Axis]]], used: list[Node]) -> bool:
+    def absorb(self, other: Group, links: list[Link], used: list[Node]) -> bool:
         """Take in `other`, if one loop nest can run both with each of `links`, (its axes, ours), in step.
 
         `used` are the nodes of either group that the other reads.
         """
         if len(self.nodes) + len(other.nodes) > _MAX_EQUATIONS:
             return False
-        renamed = _matched(links)
+        pairs = _matched(links)
+        if pairs is None:
+            return False
+        fresh = _unroll_partners(pairs)
+        unrolls = self._unrolls or other._unrolls or bool(fresh)
+        if (not unrolls or _unrolling_pays(self, other, fresh)) and self._join(other, links, pairs, used):
+            self._unrolls = unrolls
+            return True
+        for axis in fresh:
+            axis.is_unrolled = False
+        return False
+
+    def _join(
+        self, other: Group, links: list[Link], pairs: list[tuple[Axis, Axis]], used: list[Node]
+    ) -> bool:
+        renamed = _renaming(pairs)
         if renamed is None:
             return False
-        theirs = [axis for axis in leaves(other.axes) if axis not in renamed]
-        ours = [axis for axis in leaves(self.axes) if axis not in renamed.values()]
+        theirs = [axis for axis in looped(other.axes) if axis not in renamed]
+        ours = [axis for axis in looped(self.axes) if axis not in renamed.values()]
         if theirs and ours:  # such as a row that one group reduces and the other broadcasts to
-            renamed = _matched([*links, (theirs, ours)])
+            more = _matched([*links, (theirs, ours)])
+            renamed = None if more is None else _renaming(more)
             if renamed is None:
                 return False
         mine, yours = self.loop_nest(None, used), other.loop_nest(renamed, used)
@@ -182,8 +241,8 @@ class Group:
         return True
 
 
-def _matched(links: list[tuple[list[Axis], list[Axis]]]) -> dict[Axis, Axis] | None:
-    """A one-to-one renaming that turns the left nest of every link into the right one."""
+def _matched(links: list[Link]) -> list[tuple[Axis, Axis]] | None:
+    """The axes of every link's left nest, each with its partner in the right one."""
     while True:
         pairs = []
         for left, right in links:
@@ -193,6 +252,36 @@ def _matched(links: list[tuple[list[Axis], list[Axis]]]) -> dict[Axis, Axis] | N
             pairs += matched
         # A later link may have split what an earlier one matched.
         if not any(a.parts or b.parts for a, b in pairs):
-            break
-    renamed = dict(pairs)
-    return renamed if len(set(pairs)) == len(renamed) == len(set(renamed.values())) else None
+            return pairs
+
+
+def _renaming(pairs: list[tuple[Axis, Axis]]) -> dict[Axis, Axis] | None:
+    """Loops must pair off one to one. Unrolled axes need not, since the body has every position on each."""
+    loops = {pair for pair in pairs if not pair[0].is_unrolled}
+    renamed = dict(loops)
+    return renamed if len(loops) == len(renamed) == len(set(renamed.values())) else None
+
+
+def _unroll_partners(pairs: list[tuple[Axis, Axis]]) -> set[Axis]:
+    """Unroll each axis whose partner is unrolled, and return those."""
+    fresh: set[Axis] = set()
+    while uneven := {b if a.is_unrolled else a for a, b in pairs if a.is_unrolled != b.is_unrolled}:
+        fresh |= uneven
+        for axis in uneven:
+            axis.is_unrolled = True
+    return fresh
+
+
+def _unrolling_pays(first: Group, second: Group, fresh: Collection[Axis]) -> bool:
+    """The body must stay short. A large equation keeps its vectors, and is not unrolled to suit a small one."""
+    nodes = first.nodes + second.nodes
+    copies = [node.copies for node in nodes]
+    if max(copies) > MAX_UNROLLED or sum(copies) > _MAX_EQUATIONS:
+        return False
+    smaller = min(max(extent(node.domain) for node in group.nodes) for group in (first, second))
+    for node in nodes:
+        axes = leaves(node.domain)
+        runs = [extent(axes[i + 1 :]) for i, axis in enumerate(axes) if axis in fresh]
+        if runs and extent(axes) > SMALL and (runs[-1] < MIN_RUN or extent(axes) > MAX_UNROLLED * smaller):
+            return False
+    return True

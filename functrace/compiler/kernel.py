@@ -7,7 +7,8 @@ holds no variable or line of the program, so equal regions give equal kernels an
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -25,6 +26,13 @@ class Address(NamedTuple):
     @property
     def axes(self) -> frozenset[int]:
         return frozenset(axis for axis, stride in enumerate(self.strides) if stride)
+
+
+class Bound(NamedTuple):
+    """The condition `0 <= position < size`. The position has no negative stride."""
+
+    position: Address
+    size: int
 
 
 @dataclass(frozen=True)
@@ -52,14 +60,27 @@ class Position(Value):
 
     address: Address
 
+    @property
+    def axes(self) -> frozenset[int]:
+        return self.address.axes
+
 
 @dataclass(frozen=True)
 class Load(Value):
-    """The element of `buffer` at `address + sum(scale * arg)`. The args are int64 and in range."""
+    """The element of `buffer` at `address + sum(scale * arg)`. The args are int64 and in range.
+
+    Where one of `bounds` does not hold, there is no such element: nothing is read, and the value is arbitrary.
+    """
 
     buffer: int
     address: Address
     scales: tuple[int, ...]
+    bounds: tuple[Bound, ...] = ()
+
+    @property
+    def axes(self) -> frozenset[int]:
+        """Those that it varies along, but for its args'."""
+        return self.address.axes.union(*(bound.position.axes for bound in self.bounds))
 
 
 @dataclass(frozen=True)
@@ -95,7 +116,17 @@ class Reduce(Value):
     per_column: bool = False
 
 
+def readdressed(value: Value, move: Callable[[Address], Address]) -> Value:
+    """`value` with `move` applied to each address in it."""
+    if isinstance(value, Load):
+        bounds = tuple(Bound(move(position), size) for position, size in value.bounds)
+        return replace(value, address=move(value.address), bounds=bounds)
+    return replace(value, address=move(value.address)) if isinstance(value, Position) else value
+
+
 class Store(NamedTuple):
+    """A buffer may have several, which write different elements."""
+
     buffer: int
     address: Address
     value: int
@@ -143,7 +174,7 @@ class Kernel:
             elif isinstance(value, Reduce):
                 result.append(frozenset(self.inner_axes if value.per_column else ()))
             else:
-                own = value.address.axes if isinstance(value, Load | Position) else frozenset()
+                own = value.axes if isinstance(value, Load | Position) else frozenset()
                 result.append(own.union(*(result[arg] for arg in value.args)))
         return result
 

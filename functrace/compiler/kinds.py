@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from functrace.compiler.pieces import pieces_of
 from functrace.ir import Atom, Equation, Fusion, Primitive
 from functrace.ir.types import ORDERED
 
@@ -30,7 +31,10 @@ def is_computed_by_readers(equation: Equation) -> bool:
 
 def is_fusible(equation: Equation, device_type: str) -> bool:
     """Whether a kernel for devices of `device_type` can compute an equation of a simplified program."""
-    known = equation.primitive.fusion in _KERNEL_VALUES or expression_of(equation) is not None
+    if equation.primitive.fusion is Fusion.PIECES:
+        known = pieces_of(equation) is not None
+    else:
+        known = equation.primitive.fusion in _KERNEL_VALUES or expression_of(equation) is not None
     atoms = (*equation.operands, *equation.outputs)
     return known and all(
         x.dtype in ORDERED and x.device.type == device_type and 0 not in x.shape for x in atoms
@@ -58,6 +62,9 @@ def is_expected_to_fuse(equation: Equation) -> bool:
         return True
     if primitive.fusion in _POINTWISE:
         return is_pointwise(equation)
+    if primitive.fusion is Fusion.PIECES:  # pieces that are selected by position come from memory
+        pieces = pieces_of(equation)
+        return pieces is not None and pieces.parts > 0
     return primitive.fusion is not Fusion.NONE
 
 

@@ -57,6 +57,7 @@ class _Simplifier:
             p.reshape_p: self._reshape,
             p.permute_p: self._permute,
             p.broadcast_p: self._broadcast,
+            p.concat_p: self._concat,
         }
 
     def visit(self, equation: Equation, operands: list[Atom]) -> Sequence[Atom]:
@@ -182,6 +183,12 @@ class _Simplifier:
                 p.broadcast_p, self.emit(p.materialize, x), shape=shape, dims=dims, device=device
             )
         return None
+
+    def _concat(self, *parts: Atom, axis: int) -> Atom | None:
+        filled = [part for part in parts if part.shape[axis]]
+        if len(filled) == len(parts):
+            return None
+        return self.emit(p.concat_p, *filled, axis=axis) if len(filled) > 1 else filled[0]
 
     def _transposed_matmul(self, x: Atom, order: Shape) -> Atom | None:
         """(a @ b).T as b.T @ a.T, so that a weight's gradient is contiguous without a copy."""

@@ -26,10 +26,11 @@ class Fusion(enum.Enum):
     """What a primitive becomes in a kernel."""
 
     NONE = enum.auto()  # it stays a torch call, or is replaced by its expansion
-    # These three follow from the rules `view`, `c` and `combiner`.
+    # These four follow from the rules `view`, `c`, `combiner` and `copies`.
     VIEW = enum.auto()
     EXPRESSION = enum.auto()
     REDUCTION = enum.auto()
+    PIECES = enum.auto()
     BARRIER = enum.auto()  # a view whose operand is never computed in its reader's kernel
     # The kernel IR has a kind of value for each of these four.
     IOTA = enum.auto()
@@ -172,6 +173,8 @@ class Rules:
             self.fusion = Fusion.EXPRESSION
         elif self.combiner:
             self.fusion = Fusion.REDUCTION
+        elif self.copies:
+            self.fusion = Fusion.PIECES
 
     @property
     def nests(self) -> bool:

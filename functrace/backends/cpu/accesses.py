@@ -47,14 +47,33 @@ class Accesses:
         varying = [term for term in terms if self._vectors.axis in self._kernel.dependencies[term[0]]]
         shared = (f"x{arg} * {scale}" for arg, scale in terms if (arg, scale) not in varying)
         offset = offset_of(load.address, shared)
-        if kind is Access.CONTIGUOUS:
-            return f"*(const {type} *)(b{load.buffer} + {offset})"
-        places = (
+        places = [
             " + ".join([str(lane * step), *(f"x{arg}[{lane}] * {scale}" for arg, scale in varying)])
             for lane in range(lanes)
-        )
-        elements = ", ".join(f"at[{place}]" for place in places)
-        return f"({{ const {memory_type(load.dtype)} *at = b{load.buffer} + {offset}; ({type}){{{elements}}}; }})"
+        ]
+
+        def by_lanes(elements: Iterable[str]) -> str:
+            start = f"const {memory_type(load.dtype)} *at = b{load.buffer} + {offset};"
+            return f"({{ {start} ({type}){{{', '.join(elements)}}}; }})"
+
+        whole = f"*(const {type} *)(b{load.buffer} + {offset})"
+        if kind is Access.LANES:
+            whole = by_lanes(f"at[{place}]" for place in places)
+        if not load.bounds:
+            return whole
+        otherwise = f"({type}){{0}}"
+        if any(self._vectors.step(bound.position) for bound in load.bounds):
+            edge = by_lanes(f"{self._inside(load, i, i)} ? at[{place}] : 0" for i, place in enumerate(places))
+            otherwise = f"{self._inside(load, lanes - 1, 0)} ? {edge} : {otherwise}"
+        return f"({self._inside(load, 0, lanes - 1)} ? {whole} : {otherwise})"
+
+    def _inside(self, load: Load, low: int, high: int) -> str:
+        """The condition that lane `low` is past the start of each bound, and lane `high` is before its end."""
+        tests = []
+        for position, size in load.bounds:
+            first, step = offset_of(position), self._vectors.step(position)
+            tests.append(f"{first} >= {-low * step} && {first} < {size - high * step}")
+        return " && ".join(tests)
 
     def _table(self, load: Load) -> str:
         loops, axes, name = self._loops, sorted(load.address.axes), f"table{len(self._staged)}"

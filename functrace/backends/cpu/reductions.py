@@ -115,7 +115,7 @@ class Accumulation(_Reduction):
     def combine_threads(self, store: Store) -> None:
         """In the function that runs after the threads, whose work areas are `pitch` bytes apart."""
         if not self.value.per_column:
-            self._store_total(store, "0", self.type.lanes, "0")
+            self._store_total(store, "0", self.type.lanes, offset_of(store.address))
             return
         loops, lanes, axis = self.loops, self.type.lanes, self.loops.vector_axis
         with loops.over_row():
@@ -127,7 +127,7 @@ class Accumulation(_Reduction):
                 self._store_total(store, f"m * {lanes} + lane", 1, place)
 
     def _store_total(self, store: Store, first: str, count: int, place: str) -> None:
-        loops, total = self.loops, f"total{store.buffer}"
+        loops, total = self.loops, f"total{self.loops.kernel.stores.index(store)}"
         share = f"{self._totals('work + thread * pitch')}[{first} + e]"
         loops.line(f"{self._total} {total} = {self.c.constant(self.value.identity)};")
         loops.line(

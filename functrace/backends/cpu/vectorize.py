@@ -74,10 +74,11 @@ def access_of(kernel: Kernel, vectors: Vectors, address: Address, is_load: bool)
 
 
 def load_access(kernel: Kernel, vectors: Vectors, load: Load) -> Access:
-    if not load.args:
+    if not load.args and not load.bounds:
         return access_of(kernel, vectors, load.address, is_load=True)
     varies = any(vectors.axis in kernel.dependencies[arg] for arg in load.args)
-    return Access.LANES if varies or vectors.step(load.address) not in (0, 1) else Access.CONTIGUOUS
+    is_contiguous = vectors.step(load.address) == (vectors.axis in load.axes)
+    return Access.CONTIGUOUS if is_contiguous and not varies else Access.LANES
 
 
 def _lanes(kernel: Kernel, axis: int) -> int:
@@ -118,6 +119,8 @@ def _cost(kernel: Kernel, vectors: Vectors) -> float:
     for value, axes in zip(kernel.body, kernel.dependencies, strict=True):
         if isinstance(value, Load):
             total += access_cost(value.address, axes, load_access(kernel, vectors, value))
+            if axis is not None and any(vectors.step(bound.position) for bound in value.bounds):
+                total += runs(axes) // trips[axis] * lanes  # the vector at the edge is read by lanes
         elif kernel.reduces_row(value):
             total += math.prod(trips) + runs(axes) * _HORIZONTAL_COST * (axis in kernel.inner_axes)
         elif kernel.accumulates(value):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from functrace.compiler.kernel import Address, Kernel, Load, Position, Reduce, Store
+from functrace.compiler.kernel import Address, Kernel, Load, Reduce, Store, readdressed
 
 VECTOR_BYTES = 16
 _MAX_WIDTH = 8
@@ -43,6 +42,15 @@ class Access(NamedTuple):
         return math.gcd(VECTOR_BYTES // self.itemsize, self.address.offset, *others, *self.scales)
 
 
+def is_whole_or_absent(load: Load, axis: int, width: int) -> bool:
+    """Whether each vector along `axis` is either all within the load's bounds, or all outside."""
+    for (strides, offset), size in load.bounds:
+        others = [stride for other, stride in enumerate(strides) if other != axis]
+        if strides[axis] and math.gcd(offset, size, *others) % (width * strides[axis]):
+            return False
+    return True
+
+
 def accesses(kernel: Kernel) -> list[Access]:
     loads: list[Load | Store] = [value for value in kernel.body if isinstance(value, Load)]
     return [Access.of(kernel, access) for access in (*loads, *kernel.stores)]
@@ -62,12 +70,7 @@ def _permuted(kernel: Kernel, order: Sequence[int], outer: int) -> Kernel:
     def moved(address: Address) -> Address:
         return Address(tuple(address.strides[axis] for axis in order), address.offset)
 
-    body = tuple(
-        dataclasses.replace(value, address=moved(value.address))
-        if isinstance(value, Load | Position)
-        else value
-        for value in kernel.body
-    )
+    body = tuple(readdressed(value, moved) for value in kernel.body)
     stores = tuple(store._replace(address=moved(store.address)) for store in kernel.stores)
     return Kernel(tuple(kernel.sizes[axis] for axis in order), outer, kernel.buffers, body, stores)
 

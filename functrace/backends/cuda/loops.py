@@ -10,7 +10,7 @@ import torch
 
 from functrace.backends.c.expression import memory_type, register_type
 from functrace.backends.c.library import CType
-from functrace.backends.cuda.accesses import Access
+from functrace.backends.cuda.accesses import Access, is_whole_or_absent
 from functrace.backends.cuda.layout import Layout
 from functrace.backends.cuda.library import CudaExpressions, CudaLibrary
 from functrace.backends.cuda.passes import Rows, closure
@@ -167,6 +167,8 @@ class Loops:
         axis, described = self.layout.vector_axis, Access.of(self.kernel, access)
         if axis is None or not self._aligned:
             return 0
+        if isinstance(access, Load) and not is_whole_or_absent(access, axis, self.layout.width):
+            return 0
         width = min(self.layout.width, described.widest(axis))
         if width == 1:
             return 0
@@ -189,12 +191,14 @@ class Loops:
             elif not self._in_pass:
                 self.declare(number)
             if number in vectors and isinstance(value, Load) and (count := self._instruction_width(value)):
-                self.line(f"{self.memory(value.dtype)} in{number}[{width}];")
+                self.line(f"{self.memory(value.dtype)} in{number}[{width}]{' = {}' * bool(value.bounds)};")
                 source = f"b{value.buffer} + ({self._place(value, of_element=False)})"
-                self.line(f"{self.library.template('read')}<{count}>(in{number}, {source}{left});")
+                read = f"{self.library.template('read')}<{count}>(in{number}, {source}{left});"
+                self.line(f"if ({self._inside(value, of_element=False)}) {read}" if value.bounds else read)
         packed = {store: count for store in stores if (count := self._instruction_width(store))}
+        staged = {store: f"out{self.kernel.stores.index(store)}" for store in packed}
         for store in packed:
-            self.line(f"{self.memory(self.kernel.buffers[store.buffer])} out{store.buffer}[{width}];")
+            self.line(f"{self.memory(self.kernel.buffers[store.buffer])} {staged[store]}[{width}];")
         first = len(self.lines)
         with self.over_vector():
             start = len(self.lines)
@@ -204,7 +208,7 @@ class Loops:
             for store in stores:
                 text = self.c.stored(self.names[store.value], self.kernel.buffers[store.buffer], 1)
                 if store in packed:
-                    self.line(f"out{store.buffer}[e] = {text};")
+                    self.line(f"{staged[store]}[e] = {text};")
                 else:
                     self.when(
                         f"b{store.buffer}[{self.offset(store.address)}] = {text};", *self.owner(store.address)
@@ -214,7 +218,7 @@ class Loops:
             del self.lines[first:]
         for store, count in packed.items():
             target = f"b{store.buffer} + ({self.offset(store.address, of_element=False)})"
-            call = f"{self.library.template('write')}<{count}>({target}, out{store.buffer}{left});"
+            call = f"{self.library.template('write')}<{count}>({target}, {staged[store]}{left});"
             self.when(call, *self.owner(store.address))
 
     def owner(self, address: Address | None = None) -> list[str]:
@@ -251,6 +255,12 @@ class Loops:
         chosen = (f"{self.names[arg]} * {scale}" for arg, scale in zip(load.args, load.scales, strict=True))
         return " + ".join([self.offset(load.address, of_element), *chosen])
 
+    def _inside(self, load: Load, of_element: bool) -> str:
+        """The load's bounds. A negative position becomes a large one."""
+        return " && ".join(
+            f"({self._count})({self.offset(position, of_element)}) < {size}" for position, size in load.bounds
+        )
+
     def _expression(self, number: int) -> str:
         value = self.kernel.body[number]
         if isinstance(value, Constant):
@@ -260,10 +270,11 @@ class Loops:
         if isinstance(value, Load):
             if value.buffer in self._by_value:
                 return f"b{value.buffer}"
-            is_packed = self._instruction_width(value)
-            element = (
-                f"in{number}[e]" if is_packed else f"b{value.buffer}[{self._place(value, of_element=True)}]"
-            )
+            element = f"b{value.buffer}[{self._place(value, of_element=True)}]"
+            if self._instruction_width(value):
+                element = f"in{number}[e]"
+            elif value.bounds:
+                element = f"({self._inside(value, of_element=True)} ? {element} : 0)"
             return self.c.loaded(element, value.dtype, 1)
         operands = [self.names[arg] for arg in value.args]
         return self.c.computed(value, self.kernel.body[value.args[-1]].dtype, 1, operands)

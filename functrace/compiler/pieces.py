@@ -1,0 +1,67 @@
+"""Equations that only put their operands side by side: concatenation, padding and slice updates.
+
+Where the pieces line up with a few equal parts of the result, the choice of a part is an unrolled axis. A kernel
+then computes an element of every part in one iteration, and stores each in its own place. Otherwise it loads
+each piece within that piece's bounds, and selects by position.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from functrace.compiler.axes import MAX_UNROLLED
+from functrace.ir import Equation, Literal
+
+# Unrolling may leave runs of neighbouring elements as short as this, which still fill vectors.
+MIN_RUN = 16
+# Up to this many elements, a kernel costs more to start than to run, and its vectors do not matter.
+SMALL = 1 << 12
+# Each piece that is selected by position costs work at every element of the result.
+_MAX_SELECTED = 4
+# Where pieces meet within a row, a vector is read by lanes. Two loaded pieces need rows this long to repay that.
+_MIN_SHARED_ROW = 64
+
+
+class Pieces(NamedTuple):
+    """Each operand fills a span of the result's dimension `dim`, over those before it."""
+
+    dim: int
+    spans: list[range]
+    parts: int  # how many equal parts are unrolled, or 0 if the pieces are selected by position
+
+    @property
+    def is_interleaved(self) -> bool:
+        """Whether the parts take turns, as the even and the odd positions do."""
+        return self.spans[-1].step > 1
+
+
+def pieces_of(equation: Equation) -> Pieces | None:
+    """None if a kernel that reads the result is better served by a copy ahead of it."""
+    assert equation.primitive.copies is not None, f"{equation} does not copy its operands"
+    operands, shape = equation.operands, equation.outputs[0].shape
+    blocks = equation.primitive.copies(*[x.type for x in operands], **equation.params)
+    dim, step = blocks[-1].axis, blocks[-1].step
+    spans = [
+        range(block.start, block.start + x.shape[dim] * block.step, block.step)
+        for x, block in zip(operands, blocks, strict=True)
+    ]
+    if 0 in shape:
+        return None
+    if step > 1:
+        is_regular = len(spans[-1]) * step == shape[dim] and step <= MAX_UNROLLED
+        return Pieces(dim, spans, step) if is_regular else None
+    unit = math.gcd(*(bound for span in spans for bound in (span.start, span.stop)))
+    parts = shape[dim] // unit
+    keeps_vectors = unit * math.prod(shape[dim + 1 :]) >= MIN_RUN or math.prod(shape) <= SMALL
+    if parts <= MAX_UNROLLED and (keeps_vectors or all(len(span) in (unit, shape[dim]) for span in spans)):
+        return Pieces(dim, spans, parts)
+    # A small update of a large tensor is cheapest on its own, where it may be made in place.
+    is_small_update = len(spans[0]) == shape[dim] > MAX_UNROLLED * len(spans[-1]) and not isinstance(
+        operands[0], Literal
+    )
+    loaded = (
+        len(equation.variables) if math.prod(shape[dim + 1 :]) < MIN_RUN and math.prod(shape) > SMALL else 0
+    )
+    crowds_rows = loaded > (2 if shape[dim] >= _MIN_SHARED_ROW else 1)
+    return None if len(spans) > _MAX_SELECTED or is_small_update or crowds_rows else Pieces(dim, spans, 0)
