@@ -3,6 +3,7 @@
 from functrace import backends
 from functrace.jitting.cache import clear_all_caches
 from functrace.runtime.executables import compiled, derived
+from functrace.runtime.kernel_choice import site_of
 from functrace.staging.stage import FRONTEND
 
 
@@ -12,4 +13,5 @@ def clear_caches() -> None:
     derived.cache_clear()
     FRONTEND.clear_caches()
     compiled.cache_clear()
+    site_of.cache_clear()
     backends.release_memory()

@@ -9,7 +9,7 @@ import torch
 from functrace.backends.compilation import compile_program
 from functrace.backends.driver import Executable
 from functrace.backends.interface import ResultStrides
-from functrace.backends.selection import BACKENDS, KERNELS, choose, requested, validated
+from functrace.backends.selection import BACKENDS, KERNELS, choose, requested, validated, work
 from functrace.compiler.budget.planner import Planner
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Plan
@@ -31,6 +31,7 @@ __all__ = [
     "requested",
     "unless_failed",
     "validated",
+    "work",
 ]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import warnings
+from collections.abc import Iterable
 
 import torch
 
@@ -13,7 +14,7 @@ from functrace.backends.cuda.backend import CudaBackend
 from functrace.backends.interface import Backend
 from functrace.backends.torch_ops import TorchBackend
 from functrace.errors import BackendError
-from functrace.ir import Program
+from functrace.ir import Equation, Program
 
 BACKENDS: dict[str, Backend] = {"torch": TorchBackend(), "cpu": CpuBackend(), "cuda": CudaBackend()}
 NAMES = ("auto", *BACKENDS)
@@ -37,12 +38,13 @@ def requested(name: str, default: str = "auto") -> str:
     return default if name == "auto" else name
 
 
-def _work(program: Program) -> int:
+def work(equations: Iterable[Equation], call_cost: int = _CALL_COST) -> int:
+    """Roughly what it takes to run them as torch calls."""
     total = 0
-    for equation in program.equations:
+    for equation in equations:
         if not equation.primitive.aliases:
-            total += _CALL_COST + sum(output.type.numel for output in equation.outputs)
-        total += sum(body.runs * _work(body.program) for body in equation.bodies)
+            total += call_cost + sum(output.type.numel for output in equation.outputs)
+        total += sum(body.runs * work(body.program.equations) for body in equation.bodies)
     return total
 
 
@@ -71,7 +73,7 @@ def choose(program: Program, name: str, may_be_absent: bool = False) -> str:
     if candidate is None:
         return "torch"
     backend = BACKENDS[candidate]
-    if name == "auto" and not backend.is_needed(program) and _work(program) < _WORTH_COMPILING:
+    if name == "auto" and not backend.is_needed(program) and work(program.equations) < _WORTH_COMPILING:
         return "torch"
     if (
         may_be_absent

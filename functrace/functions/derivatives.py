@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from functrace import backends
 from functrace.compiler.budget import has_budget
 from functrace.errors import DifferentiationError, StructureError
 from functrace.functions.differentiated import (
@@ -24,6 +23,7 @@ from functrace.ir.types import FLOAT
 from functrace.runtime.apply import apply
 from functrace.runtime.autograd.nodes import History
 from functrace.runtime.executables import derived
+from functrace.runtime.kernel_choice import backend_for
 from functrace.runtime.residuals import SavedTensors, Split, for_two_passes, split_program
 from functrace.staging.tracebacks import user_facing
 from functrace.staging.wrappers import Function
@@ -54,7 +54,7 @@ def _in_two_passes(traced: Differentiated, reverse: bool) -> Differentiated:
     """Under a trace the passes end up in one program, whose plan sees to the budgets."""
     if state.trace is not None or not derived(has_budget, traced.program):
         return traced
-    backend = derived(backends.choose, traced.program, backends.requested("auto"))
+    backend = backend_for(traced.program)
     layout = tuple([operand.stride() for operand in traced.operands]), backend, traced.staged.strides
     program = derived(for_two_passes, traced.program, traced.active, reverse, *layout)
     return traced._replace(staged=dataclasses.replace(traced.staged, program=program))
@@ -64,7 +64,7 @@ def _forward_pass(traced: Differentiated, reverse: bool) -> tuple[Any, Any, Save
     """The output, the aux, the residuals, and the backend that the other pass must use too."""
     staged = traced.staged
     split: Split = derived(split_program, traced.program, traced.active, reverse)
-    backend = derived(backends.choose, traced.program, backends.requested("auto"))
+    backend = backend_for(traced.program) if state.trace is None else "auto"
     operands = staged.before_writes(traced.operands)
     history = History(private=tuple(range(split.output_count, len(split.forward.outputs))))
     results = apply(split.forward, operands, backend, True, split.strides(staged.strides), history=history)

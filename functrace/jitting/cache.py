@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,19 +17,24 @@ from functrace.jitting.checking import Snapshot
 from functrace.jitting.fast_path import FastPath
 from functrace.jitting.guards import StateGuards
 from functrace.jitting.keys import Key, weakly_held
+from functrace.jitting.lookup import PLACE_COST, Lookup, Reads
 from functrace.jitting.retracing import differences
+from functrace.jitting.watch import Watch
+from functrace.runtime.floor import Debt
 from functrace.runtime.operands import resolved
 from functrace.staging.staged import Passed, Staged
 from functrace.staging.wrappers import Function
 from functrace.state.changes import Cause, Changes
+from functrace.state.places import Place
 from functrace.state.reach import Reach
 from functrace.tracing.aliasing.overlap import clusters, footprint
 
-# The cache of each jitted function, by id.
-_CACHES: weakref.WeakValueDictionary[int, Cache] = weakref.WeakValueDictionary()
-_MAX_KEYS = 64
+# What `clear_all_caches` clears, by id.
+_CACHES: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+MAX_KEYS = 64
 # Traces kept for one key, which differ in the values or the state that they read.
-_MAX_ENTRIES = 8
+MAX_ENTRIES = 16
+_clock = itertools.count()
 
 
 def _sharing(staged: Staged, operands: Sequence[torch.Tensor]) -> dict[int, tuple[int, int]]:
@@ -64,15 +70,23 @@ class CacheEntry:
         self.guards = StateGuards(reach, changes, captured)
         self.fast_path: FastPath | None = None
         self.may_skip_lookup = False
+        self.reads = Reads(staged.guards)
+        self.debt = Debt(())
+        self.is_futile = False  # its guards take about as long as the function
+        self._has_met_other_state = False
         self._failure: Cause | None = None
         self._generators = generators_of(equation for guard in staged.guards for equation in guard.equations)
         self._before_reads = RandomState(())
         self._sharing = staged.writes and _sharing(staged, [*arguments, *captured])
 
-    def operands_for(self, arguments: list[torch.Tensor]) -> list[torch.Tensor] | None:
+    def operands_for(
+        self, arguments: list[torch.Tensor], lookup: Lookup, watch: Watch
+    ) -> list[torch.Tensor] | None:
         """The program's operands for this call, or None, with nothing changed, if a guard fails."""
         self._failure = None
         if not self.guards.hold():
+            lookup.wasted += PLACE_COST * self.guards.size
+            self.report_changes(watch)
             return None
         staged, operands = self.staged, arguments + self.guards.captured()
         if staged.writes and _sharing(staged, operands) != self._sharing:
@@ -83,12 +97,18 @@ class CacheEntry:
         values: dict[Atom, torch.Tensor] = dict(zip(staged.program.inputs, resolved(operands), strict=False))
         before = self._before_reads = RandomState(self._generators)
         with torch.no_grad(), torch_internals.without_autocast():
-            failed = next((guard for guard in staged.guards if not guard.holds(values)), None)
+            failed = self.reads.first_failure(values, lookup)
         if failed is None:
             return operands + [values[var] for var in self._pinned]
         self._failure = Cause(failed.subject, "Move that out of it, or use torch.where or functrace.cond.")
         before.restore()
         return None
+
+    def report_changes(self, watch: Watch) -> None:
+        """Only once, since it looks at each place in Python."""
+        if not self._has_met_other_state:
+            self._has_met_other_state = True
+            watch.add(self.guards.changing())
 
     def undo_reads(self) -> None:
         """Put back the numbers that `operands_for` has drawn."""
@@ -114,13 +134,25 @@ class CacheEntry:
         return returned.pop()
 
 
+# An entry, and its operands for a call.
+Found = tuple[CacheEntry, list[torch.Tensor]]
+
+
 class _Group:
     """The traces for one key, the last to be used first, and why one was last dropped."""
 
     def __init__(self) -> None:
         self.entries: list[CacheEntry] = []
         self.cause: Cause | None = None
-        self.watchers: list[weakref.ref[Any]] = []
+        self.weak_arguments: list[weakref.ref[Any]] = []
+        self.watch = Watch()
+        self.is_promising = False  # the last call found a trace, or made one, that is worth its guards
+        self.last_used = 0
+
+    def note_use(self, entry: CacheEntry) -> None:
+        if not self.entries or entry is not self.entries[0]:
+            self.entries = [entry, *(other for other in self.entries if other is not entry)][:MAX_ENTRIES]
+        self.is_promising, self.last_used = not entry.is_futile, next(_clock)
 
     def drop_replaced(self) -> None:
         kept = []
@@ -129,14 +161,16 @@ class _Group:
                 kept.append(entry)
             else:
                 self.cause = entry.failure()
+                entry.report_changes(self.watch)
         self.entries = kept
+        self.watch.release_replaced()
 
 
 class Cache:
     """One function's traces. There is no lock: at worst, two threads trace the same call."""
 
     def __init__(self, f: Function) -> None:
-        _CACHES[id(self)] = self
+        clear_with_caches(self)
         self.fast_path: FastPath | None = None
         self._function = f
         self._groups: dict[Key, _Group] = {}
@@ -145,16 +179,30 @@ class Cache:
     def clear(self) -> None:
         self.fast_path, self._groups, self._last_key = None, {}, None
 
-    def find(self, key: Key, arguments: list[torch.Tensor]) -> tuple[CacheEntry, list[torch.Tensor]] | None:
-        """The entry for a call, and its operands."""
+    def find(self, key: Key, arguments: list[torch.Tensor], lookup: Lookup) -> Found | None:
         group = self._groups.get(key)
-        entries = group.entries if group else []
-        for entry in entries:
-            if (operands := entry.operands_for(arguments)) is not None:
-                if group and entry is not entries[0]:
-                    group.entries = [entry, *(other for other in entries if other is not entry)]
+        if group is None:
+            return None
+        for entry in group.entries:
+            if lookup.rules_out(entry.reads):
+                continue
+            if (operands := entry.operands_for(arguments, lookup, group.watch)) is not None:
+                group.note_use(entry)
                 return entry, operands
+        group.is_promising = False
         return None
+
+    def is_promising(self, key: Key) -> bool:
+        group = self._groups.get(key)
+        return group is not None and group.is_promising
+
+    def has_room(self, key: Key) -> bool:
+        group = self._groups.get(key)
+        return len(self._groups) < MAX_KEYS if group is None else len(group.entries) < MAX_ENTRIES
+
+    def watched_state(self, key: Key) -> Hashable:
+        group = self._groups.get(key)
+        return () if group is None else group.watch.token()
 
     def drop_replaced(self) -> None:
         """Let go of the traces that hold on to replaced objects. A state of plain values may well come back."""
@@ -171,13 +219,24 @@ class Cache:
         return [cause] if cause else []
 
     def add(self, key: Key, entry: CacheEntry) -> None:
-        group = self._groups.setdefault(key, _Group())
-        group.entries = [entry, *group.entries[: _MAX_ENTRIES - 1]]
-        forget = functools.partial(Cache._forget, weakref.ref(self), key)
-        group.watchers = [weakref.ref(value, forget) for value in weakly_held(key)]
+        self._group_for(key).note_use(entry)
         self._last_key = key
-        for oldest in list(self._groups)[:-_MAX_KEYS]:
-            self._groups.pop(oldest, None)
+
+    def note_unkept(self, key: Key, cause: Cause, overwritten: Iterable[Place]) -> None:
+        """A trace was good for one call alone."""
+        group = self._group_for(key)
+        group.cause = cause
+        group.watch.add((place, None) for place in overwritten)
+
+    def _group_for(self, key: Key) -> _Group:
+        if (group := self._groups.get(key)) is None:
+            by_use = sorted(self._groups.copy().items(), key=lambda item: item[1].last_used)
+            for unused, _ in by_use[: 1 - MAX_KEYS]:
+                self._groups.pop(unused, None)
+            group = self._groups[key] = _Group()
+            forget = functools.partial(Cache._forget, weakref.ref(self), key)
+            group.weak_arguments = [weakref.ref(value, forget) for value in weakly_held(key)]
+        return group
 
     @staticmethod
     def _forget(owner: weakref.ref[Cache], key: Key, _: object) -> None:
@@ -185,6 +244,11 @@ class Cache:
         if (entries := owner()) is not None:
             entries.fast_path = None
             entries._groups.pop(key, None)
+
+
+def clear_with_caches(holder: Any) -> None:
+    """Have `clear_all_caches` call `holder.clear()`, for as long as that lives."""
+    _CACHES[id(holder)] = holder
 
 
 def clear_all_caches() -> None:

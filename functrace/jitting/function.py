@@ -18,11 +18,15 @@ from functrace.jitting.checking import (
     may_have_read_other_draws,
     missed_change,
 )
+from functrace.jitting.fallback import Fallback
 from functrace.jitting.fast_path import FastPath
 from functrace.jitting.keys import Key, ambient_state, float_operand, is_float, metadata, static_key
+from functrace.jitting.lookup import Lookup
 from functrace.jitting.parameters import Parameters
+from functrace.jitting.plain_call import call_plainly
 from functrace.jitting.recorded_call import RecordedCall
 from functrace.jitting.retracing import Retracing
+from functrace.runtime.executables import is_watching_nans
 from functrace.staging import pytrees
 from functrace.staging.attributes import with_attributes
 from functrace.staging.mutation import apply_edits
@@ -31,6 +35,7 @@ from functrace.staging.tracebacks import hide_library_frames
 from functrace.staging.wrappers import Function, Wrapper, name_of
 from functrace.state.changes import Cause
 from functrace.state.comparison import same_traces
+from functrace.state.places import Place
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.subclasses import have_attributes
 from functrace.tracing.trace import Trace, state
@@ -76,6 +81,7 @@ class Jitted(Wrapper):
         self._donated = Parameters.of(f, donate_argnums, (), "donate")
         self._cache = Cache(f)
         self._retracing = Retracing(f)
+        self._fallback = Fallback(self._cache, self._retracing)
         self._checks_guards = is_checking_guards()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -89,14 +95,21 @@ class Jitted(Wrapper):
         try:  # `user_facing`, without the cost of a call
             leaves, tree = pytrees.flatten_arguments((args, kwargs))
             backend = backends.requested(self.backend, backends.KERNELS)
-            cache = self._cache
+            cache, fallback = self._cache, self._fallback
             fast_path = cache.fast_path
             if fast_path and (result := fast_path.attempt(tree, leaves, backend)) is not NotImplemented:
+                if fallback.debt:
+                    fallback.repay()
                 return result
             leaves, tree = with_attributes(leaves, tree)
             static = self._static.leaves_in(tree)
             key, arguments = _key(tree, leaves, static, backend)
-            found = cache.find(key, arguments)
+            if self._may_fall_back(backend):
+                found, is_plain = fallback.find(key, arguments)
+                if is_plain:
+                    return call_plainly(self.__wrapped__, args, kwargs, self._static, fallback.saves_operands)
+            else:
+                found = cache.find(key, arguments, Lookup())
             if found and self._checks_guards:
                 found = self._checked(*found, key, leaves, static, arguments)
             entry, operands = found or self._trace(key, leaves, static, arguments)
@@ -111,16 +124,28 @@ class Jitted(Wrapper):
             hide_library_frames(error)
             raise
 
+    def _may_fall_back(self, backend: str) -> bool:
+        """Not where the user has asked for what only a program can give."""
+        return backend == backends.KERNELS and not is_watching_nans()
+
     def _trace(
         self, key: Key, leaves: list[Any], static: Collection[int], arguments: list[torch.Tensor]
     ) -> tuple[CacheEntry, list[torch.Tensor]]:
-        causes = [] if self._retracing.has_warned else self._cache.causes(key)
+        may_fall_back = self._may_fall_back(key[1])
+        is_counting = not (self._fallback.floor.is_reached if may_fall_back else self._retracing.has_warned)
+        causes = self._cache.causes(key) if is_counting else []
         self._cache.drop_replaced()
-        entry, operands, doubt = self._new_entry(key[0], leaves, static, arguments)
+        entry, operands, doubt, overwritten = self._new_entry(key[0], leaves, static, arguments)
+        causes = [doubt] if doubt else causes
+        if may_fall_back:
+            self._fallback.note_trace(entry, operands, causes, is_kept=doubt is None)
         if doubt is None:
             entry.may_skip_lookup = not (entry.donated or entry.stores or self._checks_guards)
             self._cache.add(key, entry)
-        self._retracing.record([doubt] if doubt else causes)
+        else:
+            self._cache.note_unkept(key, doubt, overwritten)
+        if not may_fall_back:
+            self._retracing.record(causes)
         return entry, operands
 
     def _checked(
@@ -136,7 +161,7 @@ class Jitted(Wrapper):
         assert cached.snapshot is not None
         cached.undo_reads()
         suspects = cached.snapshot.changed()
-        fresh, fresh_operands, _ = self._new_entry(key[0], leaves, static, arguments)
+        fresh, fresh_operands, *_ = self._new_entry(key[0], leaves, static, arguments)
         # To assign the value that a place already holds is no store, so only one of them may have that.
         with_stores = len(cached.stores) == len(fresh.stores)
         traces = [
@@ -149,8 +174,8 @@ class Jitted(Wrapper):
 
     def _new_entry(
         self, tree: pytrees.Tree, leaves: list[Any], static: Collection[int], arguments: list[torch.Tensor]
-    ) -> tuple[CacheEntry, list[torch.Tensor], Cause | None]:
-        """Also returns its operands, and why it is good for this call alone, if it is."""
+    ) -> tuple[CacheEntry, list[torch.Tensor], Cause | None, list[Place]]:
+        """Also returns its operands, why it is good for this call alone if it is, and what it has overwritten."""
         given = [
             i
             for i, x in enumerate(leaves)
@@ -180,4 +205,4 @@ class Jitted(Wrapper):
             donated = [index for index, position in enumerate(given) if position in offered]
             snapshot = Snapshot(reach) if self._checks_guards and not doubt else None
             entry = CacheEntry(staged, arguments, reach, changes, donated, snapshot)
-        return entry, operands, doubt
+        return entry, operands, doubt, changes.overwritten

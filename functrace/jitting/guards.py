@@ -11,6 +11,7 @@ import torch
 from functrace import torch_internals
 from functrace.jitting.keys import metadata
 from functrace.jitting.value_checks import Absent, value_checks
+from functrace.jitting.watch import Summary
 from functrace.state import hidden
 from functrace.state.changes import Changes, tensors_in
 from functrace.state.places import Contents, Field, Place, is_equivalent, items_of
@@ -60,6 +61,7 @@ class StateGuards:
             for number, (x, names) in reach.namespaces.items()
         ]
         self._checks = value_checks([*self._places, *self._absent], changes.targets)
+        self.size = len(self._places) + len(self._absent)
         self._typed = changes.typed
         self._memoized = [(x, reach.label_of(x), hidden.cached_results(x)) for x, _ in reach.memoized]
         with torch_internals.without_torch_function():
@@ -104,6 +106,11 @@ class StateGuards:
 
     def _changed(self) -> Iterator[Place]:
         return (x for x in self._places if x.has_changed() and not is_equivalent(x.read(), x.value))
+
+    def changing(self) -> Iterator[tuple[Place, Summary]]:
+        """The places that `hold` objects to."""
+        yield from ((place, None) for place in self._changed())
+        yield from ((place, _signature) for place, then in self._rebound if _signature(place.read()) != then)
 
     def failure(self) -> str:
         """What has changed, in words."""

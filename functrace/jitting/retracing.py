@@ -18,6 +18,7 @@ from functrace.staging.wrappers import Function, name_of
 from functrace.state.changes import Cause
 
 _PATIENCE = 8  # traces for one cause
+_EVICTED = Cause("the kind of call", "Call it in fewer ways.")
 
 
 def _path(f: Function, accessor: Any) -> str:
@@ -55,12 +56,12 @@ def differences(f: Function, key: Key, other: Key) -> Iterator[Cause]:
 
 
 class Retracing:
-    """Counts one function's traces by their causes."""
+    """One function's warning. Where it cannot fall back, this also counts its traces by their causes."""
 
     def __init__(self, f: Function) -> None:
         self._name = name_of(f)
         self._counts: collections.Counter[Cause] = collections.Counter()
-        self.has_warned = False
+        self.has_warned = self._has_reported_plain_call = False
 
     def record(self, causes: Sequence[Cause]) -> None:
         if len(self._counts) > 1000:
@@ -69,7 +70,29 @@ class Retracing:
         repeated = [cause for cause in dict.fromkeys(causes) if self._counts[cause] >= _PATIENCE]
         if repeated and not self.has_warned:
             self.has_warned = True
-            subjects = " and ".join(cause.subject for cause in repeated[:3])
-            message = f"jit keeps tracing `{self._name}` again, which is slow. What changes is {subjects}."
-            file, line, _ = user_location() or ("<unknown>", 0, "")
-            warnings.warn_explicit(f"{message} {repeated[0].advice}", RuntimeWarning, file, line)
+            _warn(f"{self._what_changes(repeated)} {repeated[0].advice}")
+
+    def report_plain_call(self, causes: Sequence[Cause], futile_read: str | None) -> None:
+        """`futile_read` is the subject of the last guard of a trace that is no quicker than the function."""
+        if self._has_reported_plain_call:
+            return
+        self._has_reported_plain_call = True
+        if futile_read:
+            _warn(
+                f"jit runs the plain function `{self._name}`, since it takes most of its work to check "
+                f"{futile_read}. Move that out of it, or use torch.where, functrace.cond or functrace.while_loop."
+            )
+        else:
+            causes = causes or [_EVICTED]
+            _warn(
+                f"{self._what_changes(causes)} The plain function runs until the calls settle. {causes[0].advice}"
+            )
+
+    def _what_changes(self, causes: Sequence[Cause]) -> str:
+        subjects = " and ".join(cause.subject for cause in causes[:3])
+        return f"jit keeps tracing `{self._name}` again, which is slow. What changes is {subjects}."
+
+
+def _warn(message: str) -> None:
+    file, line, _ = user_location() or ("<unknown>", 0, "")
+    warnings.warn_explicit(message, RuntimeWarning, file, line)

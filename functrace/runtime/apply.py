@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import torch
 
-from functrace import backends
 from functrace.backends import ResultStrides
 from functrace.ir import Program
 from functrace.runtime.autograd.nodes import History, apply_with_grad_fn
 from functrace.runtime.executables import executable_for
+from functrace.runtime.kernel_choice import backend_for
 from functrace.runtime.operands import donatable, needs_grad_fn, resolved, without_subclasses
 from functrace.tracing.trace import state
 
@@ -32,7 +32,7 @@ def apply(
     if trace is not None:
         trace.has_derivatives |= is_derivative
         return trace.inline(program, operands, strides)
-    backend, operands = backends.requested(backend), without_subclasses(resolved(operands))
+    backend, operands = backend_for(program, backend), without_subclasses(resolved(operands))
     if needs_grad_fn(operands):
         return apply_with_grad_fn(program, operands, backend, is_derivative, strides, history)
     if donated:

@@ -31,6 +31,10 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
     return tensor
 
 
+def is_array(tensor: torch.Tensor) -> bool:
+    return _SHARES_WITH_ARRAY in tensor.__dict__
+
+
 def is_copy_of_array(tensor: torch.Tensor) -> bool:
     return tensor.__dict__.get(_SHARES_WITH_ARRAY) is False
 

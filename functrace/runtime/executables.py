@@ -30,6 +30,10 @@ def derived(transform: Callable[..., Any], program: Program, *settings: Any) -> 
         return transform(program, *settings)
 
 
+def is_watching_nans() -> bool:
+    return any(_nan_settings[-1:])
+
+
 @contextmanager
 def watching_nans(enabled: bool) -> Iterator[None]:
     _nan_settings.append(enabled)

@@ -16,7 +16,7 @@ import torch
 from functrace.staging import pytrees
 from functrace.staging.wrappers import Function
 from functrace.tracing.subclasses import Attributes
-from functrace.tracing.trace import current_trace
+from functrace.tracing.trace import state
 
 _ABSENT = object()
 _MUTABLE = (dict, list, collections.deque)
@@ -86,7 +86,8 @@ def call_noting_edits(f: Function, args: Any, kwargs: Any) -> Any:
     containers = _containers((args, kwargs))
     before = [dict(x) if isinstance(x, MutableMapping) else list(x) for x in containers]
     result = f(*args, **kwargs)
-    current_trace().hooks.copies.extend(pytrees.nodes((args, kwargs)) if containers else ())
+    if containers and state.trace is not None:
+        state.trace.hooks.copies.extend(pytrees.nodes((args, kwargs)))
     edits = {i: edit for i, edit in enumerate(map(_edit, containers, before)) if edit}
     return Edited(result, edits) if edits else result
 

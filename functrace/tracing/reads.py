@@ -27,12 +27,18 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return plain.view(-1).view(torch.uint8)
 
 
+def digest(tensor: torch.Tensor) -> int:
+    return hash(_bytes(tensor).cpu().numpy().tobytes())
+
+
 class Guard(NamedTuple):
     """What must hold again for a trace to be reused. A read adds `equations` to those already run."""
 
     subject: str
     test: Callable[[dict[Atom, torch.Tensor]], bool]
     equations: Sequence[Equation] = ()
+    atom: Atom | None = None  # what a read has read
+    seen: torch.Tensor | None = None  # and the bytes that it found
 
     def holds(self, values: dict[Atom, torch.Tensor]) -> bool:
         run_equations(self.equations, values)
@@ -128,7 +134,9 @@ class Reader:
             run_equations(equations_on_host(equations) if self._on_host else equations, self.values)
             self._pin(equations)
             seen, subject = _bytes(self.values[atom]), f"the value that it reads at {user_location()}"
-            self.guards.append(Guard(subject, lambda now: torch.equal(_bytes(now[atom]), seen), equations))
+            self.guards.append(
+                Guard(subject, lambda now: torch.equal(_bytes(now[atom]), seen), equations, atom, seen)
+            )
             return self.values[atom].detach().resolve_conj().resolve_neg().clone()
 
     def _pin(self, equations: Iterable[Equation]) -> None:
