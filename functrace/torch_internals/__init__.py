@@ -28,6 +28,7 @@ from functrace.torch_internals.callers import (
     lists_module_tensors,
     parameter_being_made,
 )
+from functrace.torch_internals.cuda import cuda_bindings
 from functrace.torch_internals.devices import as_if_initialized, as_if_present, moving_data_by_operator
 from functrace.torch_internals.dispatch import (
     bypasses_autograd,
@@ -103,6 +104,7 @@ __all__ = [
     "bypasses_autograd",
     "caller_autocast_dtype",
     "caller_autocast_dtypes",
+    "cuda_bindings",
     "default_device",
     "dict_versions",
     "direct_apply",

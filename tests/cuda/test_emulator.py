@@ -92,6 +92,32 @@ def test_a_misaligned_vector_load_is_caught(emulated_gpu, monkeypatch):
 
 
 def test_an_argument_of_the_wrong_width_is_caught(emulated_gpu, monkeypatch):
-    monkeypatch.setitem(_SCALARS, "f32", float)
+    monkeypatch.setitem(_SCALARS, "f32", "d")
     with pytest.raises(Fault, match="signature"):
         ft.jit(torch.mul)(torch.ones(64), torch.tensor(2.0, device="cpu"))
+
+
+def test_a_capture_executes_nothing_and_a_replay_uses_the_addresses_and_numbers_of_then(emulated_gpu):
+    f, graph = ft.jit(torch.mul), torch.cuda.CUDAGraph()
+    x, rate = torch.ones(4), torch.tensor(2.0, device="cpu")
+    f(x, rate)
+    with torch.cuda.graph(graph):
+        y = f(x.add_(1), rate) * rate + torch.rand(4)
+    assert x.eq(1).all() and y.gt(1e38).all()
+    rate.fill_(100)
+    for value in (2, 3):
+        state = torch.cuda.get_rng_state()
+        graph.replay()
+        after = torch.cuda.get_rng_state()
+        torch.cuda.set_rng_state(state)
+        assert y.equal(value * 4 + torch.rand(4)) and after.equal(torch.cuda.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [torch.Tensor.item, torch.Tensor.cpu, torch.nonzero, torch.cuda.synchronize, torch.ones(1).to],
+)
+def test_a_wait_spoils_a_capture(wait, emulated_gpu):
+    x = torch.ones(1)
+    with pytest.raises(RuntimeError, match="previous error"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        wait(x.device if wait is torch.cuda.synchronize else x)

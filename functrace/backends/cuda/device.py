@@ -2,39 +2,76 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import struct
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
+from functrace import torch_internals
 from functrace.backends.c.expression import register_type
 from functrace.backends.cuda import nvrtc
 from functrace.backends.cuda.layout import Properties
 from functrace.backends.cuda.source import CudaKernel, Parameter, joined_source
 from functrace.errors import BackendError
 
-# CuPy does not look at a function's signature: it passes a NumPy scalar as its dtype, and an int as 64 bits.
-_SCALARS: dict[str, Any] = {
-    "flag": np.int32,
-    "i32": np.int32,
-    "i64": np.int64,
-    "f32": np.float32,
-    "f64": np.float64,
-}
+Result = TypeVar("Result")
+# The formats of `struct` for the numbers that are passed by value.
+_SCALARS = {"flag": "i", "i32": "i", "i64": "q", "f32": "f", "f64": "d"}
+_SLOT_BYTES = 8
+_SLOTS = 1024  # a kernel has 4 KiB of parameters, and each takes at least 4 bytes
 
 
-def _converter(parameter: Parameter) -> Callable[[torch.Tensor], Any]:
-    if parameter.kind != "value":
-        return torch.Tensor.data_ptr
-    scalar = _SCALARS[register_type(parameter.dtype).element]
-    return lambda tensor: scalar(tensor.item())
+def format_of(parameter: Parameter) -> str:
+    return _SCALARS[register_type(parameter.dtype).element] if parameter.kind == "value" else "Q"
 
 
-class Stream(NamedTuple):
-    """All that CuPy reads of a stream."""
+def _packer(kernel: CudaKernel) -> Callable[..., None]:
+    """Writes each argument to the start of its slot."""
+    formats = [f"{x}{_SLOT_BYTES - struct.calcsize(x)}x" for x in map(format_of, kernel.parameters)]
+    assert len(formats) <= _SLOTS
+    return struct.Struct("=" + "".join(formats)).pack_into
 
-    ptr: int
+
+class Stream:
+    """The stream of a call that is under way, and the memory from which the driver copies a launch's arguments."""
+
+    __slots__ = ("_addresses", "arguments", "handle", "slots")
+
+    def __init__(self) -> None:
+        self.handle = 0
+        self.slots = ctypes.create_string_buffer(_SLOTS * _SLOT_BYTES)
+        first = ctypes.addressof(self.slots)
+        self._addresses = (ctypes.c_void_p * _SLOTS)(*range(first, first + len(self.slots), _SLOT_BYTES))
+        self.arguments = ctypes.addressof(self._addresses)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(source: str) -> Any:
+    return compile(source, "<functrace launch>", "exec")
+
+
+def _launch_source(kernels: Sequence[CudaKernel]) -> str:
+    """Straight-line code, since loops over the parameters would cost more than the driver's call."""
+    parameters = {each.operand: each for kernel in kernels for each in kernel.parameters}
+    lines = [
+        f"a{i} = operands[{i}].{'item' if each.kind == 'value' else 'data_ptr'}()"
+        for i, each in parameters.items()
+    ]
+    # Later stages only touch what the driver allocates.
+    if tests := [
+        f"a{each.operand} % {each.alignment}" for each in kernels[0].parameters if each.alignment > 1
+    ]:
+        lines.append(f"if {' or '.join(tests)}: return unaligned(stream, *operands)")
+    for n, kernel in enumerate(kernels):
+        lines.append(
+            f"pack{n}(stream.slots, 0, {', '.join(f'a{each.operand}' for each in kernel.parameters)})"
+        )
+        sizes = f"{kernel.blocks}, 1, 1, {kernel.threads}, 1, 1, 0"
+        lines.append(f"launch_kernel(function{n}, {sizes}, stream.handle, stream.arguments, 0)")
+    return "\n    ".join(["def launch(stream, *operands):", *lines])
 
 
 def require_cuda() -> None:
@@ -58,46 +95,61 @@ def properties_of(device: torch.device) -> Properties:
 
 class Gpu:
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self._index = device, device.index
         self.properties = properties_of(device)
         self._functions: dict[str, Any] = {}
+        self._idle: list[Stream] = []  # each call takes one, since the driver lets other threads run
+        self._current_device, self._current_stream, self.empty_strided = torch_internals.cuda_bindings()
+        self._launch_kernel, self._set_device = self._driver_calls()
+
+    def _driver_calls(self) -> tuple[Callable[..., None], Callable[[int], None]]:
+        """`cuLaunchKernel` and `cudaSetDevice`. A `RawKernel` would make an object of each argument first."""
+        cuda = nvrtc.cupy().cuda
+        return cuda.driver.launchKernel, cuda.runtime.setDevice
 
     def load(self, kernels: Iterable[CudaKernel]) -> None:
         missing = {kernel.name: kernel for kernel in kernels if kernel.name not in self._functions}
         if missing:
-            self._functions.update(zip(missing, self._raw_kernels(list(missing.values())), strict=True))
+            self._functions.update(zip(missing, self._loaded_functions(list(missing.values())), strict=True))
 
-    def _raw_kernels(self, kernels: Sequence[CudaKernel]) -> list[Any]:
+    def _loaded_functions(self, kernels: Sequence[CudaKernel]) -> list[Any]:
         cupy = nvrtc.cupy()
         paths = nvrtc.cubins([joined_source([kernel]) for kernel in kernels], self.properties.architecture)
         with torch.cuda.device(self.device):
-            self._bind_context()
+            self._set_device(self._index)
             return [
-                cupy.RawModule(path=str(path)).get_function(kernel.name)
+                cupy.RawModule(path=str(path)).get_function(kernel.name).kernel
                 for kernel, path in zip(kernels, paths, strict=True)
             ]
 
-    def _bind_context(self) -> None:
-        """CuPy calls the driver, which needs a current context. torch may not have given this thread one."""
-        nvrtc.cupy().cuda.runtime.setDevice(self.device.index)
+    def _handle(self, kernel: CudaKernel) -> Any:
+        return self._functions[kernel.name].ptr
 
-    def bind(self, kernel: CudaKernel) -> Callable[[Sequence[torch.Tensor]], None]:
-        """A function that launches a loaded kernel on the operands of its step."""
-        parameters = [(each.operand, _converter(each)) for each in kernel.parameters]
+    def bind(self, kernels: Sequence[CudaKernel], unaligned: Callable[..., None]) -> Callable[..., None]:
+        """A function of a stream and a step's operands, which launches the loaded `kernels` or calls `unaligned`."""
+        namespace: dict[str, Any] = {"launch_kernel": self._launch_kernel, "unaligned": unaligned}
+        for n, kernel in enumerate(kernels):
+            namespace |= {f"function{n}": self._handle(kernel), f"pack{n}": _packer(kernel)}
+        exec(_compiled(_launch_source(kernels)), namespace)
+        return namespace.pop("launch")
 
-        def launch(operands: Sequence[torch.Tensor]) -> None:
-            self.launch(kernel, tuple([convert(operands[operand]) for operand, convert in parameters]))
-
-        return launch
-
-    def launch(self, kernel: CudaKernel, arguments: tuple[Any, ...]) -> None:
-        """On torch's current stream for the device, which a graph capture also switches."""
-        if torch.cuda.current_device() != self.device.index:
-            with torch.cuda.device(self.device):
-                return self.launch(kernel, arguments)
-        self._bind_context()
-        stream = Stream(torch.cuda.current_stream(self.device).cuda_stream)
-        self._functions[kernel.name]((kernel.blocks,), (kernel.threads,), arguments, stream=stream)
+    def run(self, function: Callable[..., Result], operands: Sequence[torch.Tensor]) -> Result:
+        """`function(stream, *operands)` on this device and torch's current stream, which a graph capture switches."""
+        index = self._index
+        if self._current_device() != index:
+            with torch.cuda.device(index):
+                return self.run(function, operands)
+        self._set_device(
+            index
+        )  # the driver needs a current context, and torch may not have given this thread one
+        try:
+            stream = self._idle.pop()
+        except IndexError:
+            stream = Stream()
+        stream.handle = self._current_stream(index)
+        result = function(stream, *operands)
+        self._idle.append(stream)
+        return result
 
     def pinned_zeros(self, count: int) -> torch.Tensor:
         """Host memory that kernels can write to by the same address."""

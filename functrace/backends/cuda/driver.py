@@ -39,13 +39,32 @@ class CudaDriver(Driver):
         super().__init__(plan, compile_nested)
         self._gpu_for, self._by_device = gpu_for, failures
         launches = [step for step in plan.steps if isinstance(step, Launch)]
-        for device in {launch.device for launch in launches}:
+        devices = {launch.device for launch in launches}
+        # With kernels on one device, the whole call is inside its `run`. Otherwise each launch is.
+        self._only_gpu = gpu_for(*devices) if len(devices) == 1 else None
+        for device in devices:
             gpu = self._gpu_for(device)
             here = [stages_of(launch, gpu.properties) for launch in launches if launch.device == device]
             gpu.load(kernel for stages in here for kernel in stages.kernels)
 
     def _failures(self, device: torch.device) -> Failures:
         return self._by_device.of(self._gpu_for(device))
+
+    def parameters(self) -> list[str]:
+        return ["stream", *super().parameters()] if self._only_gpu else super().parameters()
+
+    def _empty(self, gpu: Gpu, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> str:
+        """An expression for a new tensor."""
+        if self._only_gpu:
+            return f"{self.constant(gpu.empty_strided)}({tuple(shape)}, {tuple(strides)}, {self.constant(dtype)})"
+        allocate = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=gpu.device)
+        return f"{self.constant(allocate)}()"
+
+    def _write_launcher(self, launcher: Launcher, operands: Sequence[str]) -> None:
+        if self._only_gpu:
+            self.line(f"{self.constant(launcher.on_stream)}(stream, {', '.join(operands)})")
+        else:
+            self.line(f"{self.constant(launcher)}({', '.join(operands)})")
 
     def write_call(self, call: Call) -> None:
         if call.equation.primitive.fusion is Fusion.CHECK and not call.writes[0].type.numel:
@@ -62,11 +81,7 @@ class CudaDriver(Driver):
     def _write_launch(self, launch: Launch) -> None:
         gpu = self._gpu_for(launch.device)
         stages = stages_of(launch, gpu.properties)
-
-        def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> str:
-            allocate = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=gpu.device)
-            return f"{self.constant(allocate)}()"
-
+        empty = functools.partial(self._empty, gpu)
         for var in launch.writes:
             self.line(f"{self.name(var)} = {empty(var.shape, self.plan.places[var].strides, var.dtype)}")
         operands = [self.name(var) for var in launch.reads + launch.writes]
@@ -75,7 +90,7 @@ class CudaDriver(Driver):
             failures = self._failures(launch.device)
             operands += map(self.constant, (failures.flag, failures.record, failures.site(launch.checks)))
         launcher = Launcher(gpu, stages.kernels, lambda: stages_of(launch, gpu.properties, False).kernels)
-        self.line(f"{self.constant(launcher)}({', '.join(operands)})")
+        self._write_launcher(launcher, operands)
 
     def _checked_results(self) -> dict[Failures, list[int]]:
         """For each device with checks, the positions of the float results that depend on one."""
@@ -100,9 +115,13 @@ class CudaDriver(Driver):
             if self.plan.result_strides[i] is None
         ]
 
+        poll, gpu = self._by_device.poll, self._only_gpu
+
         def execute(*operands: torch.Tensor) -> list[torch.Tensor]:
-            self._by_device.poll()
-            results = run(*operands)
+            poll()
+            results = gpu.run(run, operands) if gpu else run(*operands)
+            if not checked_results:
+                return results
             for position in unknown:
                 if not is_dense(tuple(results[position].shape), results[position].stride()):
                     results[position] = results[position].contiguous()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from functrace.backends.cuda.device import Gpu
+from functrace.backends.cuda.device import Gpu, Stream
 from functrace.backends.cuda.source import CudaKernel
 
 
@@ -20,18 +20,15 @@ class Launcher:
         unaligned: Callable[[], Sequence[CudaKernel]] | None = None,
     ) -> None:
         gpu.load(kernels)
-        self._gpu = gpu
-        self._launches = [gpu.bind(kernel) for kernel in kernels]
-        # Later stages only touch what the driver allocates.
-        self._alignments = [(p.operand, p.alignment) for p in kernels[0].parameters if p.alignment > 1]
-        self._unaligned = unaligned
+        self._gpu, self._unaligned = gpu, unaligned
         self._fallback: Launcher | None = None
+        # (stream, *operands), for a caller that is inside `gpu.run`
+        self.on_stream = gpu.bind(kernels, self._launch_unaligned)
 
     def __call__(self, *operands: torch.Tensor) -> None:
-        for operand, alignment in self._alignments:
-            if operands[operand].data_ptr() % alignment:
-                assert self._unaligned is not None
-                self._fallback = self._fallback or Launcher(self._gpu, self._unaligned())
-                return self._fallback(*operands)
-        for launch in self._launches:
-            launch(operands)
+        self._gpu.run(self.on_stream, operands)
+
+    def _launch_unaligned(self, stream: Stream, *operands: torch.Tensor) -> None:
+        assert self._unaligned is not None
+        self._fallback = self._fallback or Launcher(self._gpu, self._unaligned())
+        self._fallback.on_stream(stream, *operands)

@@ -67,6 +67,11 @@ def _clone_storage(storage):
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
 
 
+def _empty_strided(shape, strides, dtype):
+    assert type(shape) is type(strides) is tuple
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+
 _BINDINGS = {
     "_cuda_getDevice": torch._C._accelerator_getDeviceIndex,
     "_cuda_setDevice": torch._C._accelerator_setDeviceIndex,
@@ -109,6 +114,7 @@ def virtual_gpu(backward_threads=False):
         undo.enter_context(mock.patch.multiple(torch._C, create=True, **_BINDINGS))
         undo.enter_context(mock.patch.multiple(torch.cuda, default_generators=generators, **_MODULE))
         undo.enter_context(mock.patch.object(torch.UntypedStorage, "clone", _clone_storage))
+        undo.enter_context(mock.patch.object(torch._C._dynamo.guards, "_empty_strided_cuda", _empty_strided))
         undo.enter_context(operators.installed())
         undo.enter_context(torch.autograd.set_multithreading_enabled(backward_threads))
         yield

@@ -1,4 +1,4 @@
-"""Compiling CUDA source with the host's C++ compiler, and launching it as CuPy would."""
+"""Compiling CUDA source with the host's C++ compiler, and launching it as CUDA's driver would."""
 
 import ctypes
 import functools
@@ -9,8 +9,6 @@ import struct
 import subprocess
 import tempfile
 from pathlib import Path
-
-import numpy as np
 
 from functrace.backends import cache
 
@@ -60,10 +58,7 @@ def _as_call(ptx):
 
 
 def _packed(argument):
-    """CuPy's rules: an int is 64 bits, a float is a double, and a NumPy scalar is its own dtype."""
-    if not isinstance(argument, np.generic):
-        argument = {int: np.int64, float: np.float64}[type(argument)](argument)
-    return argument.tobytes().ljust(8, b"\0") + struct.pack("q", argument.nbytes)
+    return argument.ljust(8, b"\0") + struct.pack("q", len(argument))
 
 
 class Module:
@@ -80,7 +75,7 @@ class Module:
         }
 
     def launch(self, name, blocks, threads, arguments, ranges, order="forward", first_block=0):
-        """`ranges` are the (start, end, writable) of all the memory that the kernel may touch."""
+        """`arguments` are bytes. `ranges` are the (start, end, writable) of all that the kernel may touch."""
         assert 0 < blocks < 2**31 and 0 < threads <= 1024 and threads % 32 == 0
         bounds = (ctypes.c_size_t * 2).in_dll(self._library, "statics")
         for variable, value in zip(("statics_start", "statics_end"), bounds, strict=True):
