@@ -58,10 +58,10 @@ class Block(NamedTuple):
 
 
 class Redraw(NamedTuple):
-    """How to repeat a draw: `emit(state, *operands, **params)`, from a state of `generator(equation)`."""
+    """How to repeat a draw: `primitive(state, *operands, **params)`, from a state of `generator(equation)`."""
 
     generator: Rule
-    emit: Rule
+    primitive: Any
 
 
 class Nesting(NamedTuple):

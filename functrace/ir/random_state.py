@@ -1,4 +1,4 @@
-"""Saving and restoring the generators that a list of equations draws from."""
+"""Which generators a list of equations draws from, and saving and restoring their states."""
 
 from __future__ import annotations
 
@@ -8,11 +8,30 @@ from contextlib import contextmanager
 
 import torch
 
-from functrace.ir import Effect, Equation
+from functrace import torch_internals
+from functrace.ir import CPU, Effect, Equation, TensorType
+from functrace.ir.types import is_absent
+
+# A device stands for its default generator. That is only looked up to run a program, so the device may be absent.
+Source = torch.Generator | torch.device
 
 
-def generators_of(equations: Iterable[Equation]) -> list[torch.Generator]:
-    found: dict[torch.Generator, None] = {}
+def generator_of(source: Source) -> torch.Generator:
+    return torch_internals.default_generator(source) if isinstance(source, torch.device) else source
+
+
+def state_type(source: Source) -> TensorType:
+    """Every generator gives its state on the CPU."""
+    device = source if isinstance(source, torch.device) else source.device
+    # Reading the state would start the driver, and is refused while a graph is captured.
+    if device.type in ("cuda", "xpu") or is_absent(device):
+        return TensorType((torch_internals.PHILOX_BYTES,), torch.uint8)
+    with torch_internals.untraced():
+        return TensorType.of(generator_of(source).get_state())
+
+
+def generators_of(equations: Iterable[Equation]) -> list[Source]:
+    found: dict[Source, None] = {}
     for equation in equations:
         if Effect.RANDOM not in equation.effects:
             continue
@@ -20,9 +39,7 @@ def generators_of(equations: Iterable[Equation]) -> list[torch.Generator]:
             found.update(dict.fromkeys(generators_of(program.equations)))
         if generators := equation.primitive.generators:
             found.update(dict.fromkeys(generators(**equation.params)))
-        found[torch.default_generator] = None
-        for device in {output.device for output in equation.outputs if output.device.type == "cuda"}:
-            found[torch.cuda.default_generators[device.index]] = None
+        found.update(dict.fromkeys([CPU, *(output.device for output in equation.outputs)]))
     return list(found)
 
 
@@ -51,8 +68,8 @@ REWINDS = Rewinds()
 class RandomState:
     """The states that some generators had when this was made."""
 
-    def __init__(self, generators: Iterable[torch.Generator]) -> None:
-        self._states = {generator: generator.get_state() for generator in generators}
+    def __init__(self, sources: Iterable[Source]) -> None:
+        self._states = {generator: generator.get_state() for generator in map(generator_of, sources)}
 
     def restore(self) -> None:
         for generator, state in self._states.items():

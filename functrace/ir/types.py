@@ -79,6 +79,12 @@ class TensorType(NamedTuple):
         return f"{DTYPE_NAMES.get(self.dtype, self.dtype)}[{','.join(map(str, self.shape))}]{place}"
 
 
+def is_absent(device: torch.device) -> bool:
+    """Whether this machine lacks the device, so that programs for it can only be looked at."""
+    module = getattr(torch, device.type, None)
+    return device.type not in ("cpu", "meta") and not (module and module.is_available())
+
+
 def require(condition: object, message: str, *details: object) -> None:
     """Raise a TypeRuleError unless `condition` holds. `details` fill the `{}`s only on failure."""
     if not condition:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,14 +14,12 @@ from functrace.ir import Atom, Effect, Equation, Primitive, TensorType, current_
 from functrace.ir.evaluate import CheckFailure
 from functrace.ir.origin import located
 from functrace.ir.primitive import Redraw
-from functrace.ir.random_state import RandomState
+from functrace.ir.random_state import RandomState, Source, generator_of, state_type
 from functrace.ir.strides import Strides, contiguous_strides, is_dense, span
 from functrace.primitives.rules import Batching
 
 # (out, *operands, *arguments): fills `out` with the very call that eager makes, so the numbers are eager's.
 Sampler = Callable[..., object]
-
-_STATE_BYTES = {"cpu": torch.default_generator.get_state().numel(), "cuda": 16}
 
 
 def _infer(*_: TensorType, type: TensorType, **__: Any) -> TensorType:
@@ -89,21 +88,23 @@ def draw(
 # Replaying a draw. Its first argument is the generator, or None for the device's own.
 
 
-def _generator(arguments: tuple, device: torch.device) -> torch.Generator:
-    if arguments and isinstance(arguments[0], torch.Generator):
-        return arguments[0]
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+def _source(arguments: tuple, device: torch.device) -> Source:
+    return arguments[0] if arguments and isinstance(arguments[0], torch.Generator) else device
 
 
-def _generator_of(equation: Equation) -> torch.Generator:
-    return _generator(equation.params["arguments"], equation.outputs[0].device)
+def _source_of(equation: Equation) -> Source:
+    return _source(equation.params["arguments"], equation.outputs[0].device)
 
 
-def state_type(generator: torch.Generator) -> TensorType:
-    return TensorType((_STATE_BYTES[generator.device.type],), torch.uint8)
+@contextmanager
+def drawing_from(state: torch.Tensor, source: Source) -> Iterator[None]:
+    """For kernels that take no generator. Afterwards, the generator is back where it was."""
+    with RandomState([source]).replayed():
+        generator_of(source).set_state(state.clone(memory_format=torch.contiguous_format))
+        yield
 
 
-def _batch_state(batching: Batching, *_: Any, generator: torch.Generator) -> Atom:
+def _batch_state(batching: Batching, *_: Any, generator: Source) -> Atom:
     """There is one state. Where each example has its own draw, batching it tells `redraw` so."""
     return batching.lift(generator_state(generator=generator), batching.randomness != "different")
 
@@ -111,8 +112,8 @@ def _batch_state(batching: Batching, *_: Any, generator: torch.Generator) -> Ato
 # The state that the next draw starts from.
 generator_state: Primitive = Primitive(
     "generator_state",
-    state_type,
-    lambda generator: generator.get_state(),
+    lambda generator: state_type(generator),
+    lambda generator: generator_of(generator).get_state(),
     batch=_batch_state,
     effects=frozenset({Effect.RANDOM}),
 )
@@ -126,10 +127,7 @@ def _run_redraw(state: torch.Tensor, *operands: torch.Tensor, arguments: tuple, 
         if not state.any():
             return torch.zeros(type.shape, dtype=type.dtype, device=type.device)
         return _run(*operands, arguments=(torch.Generator().set_state(state), *arguments[1:]), **params)
-    # CUDA's fused dropout takes no generator, so the device's own is set to the state for this draw.
-    generator = _generator(arguments, type.device)
-    with RandomState([generator]).replayed():
-        generator.set_state(state)
+    with drawing_from(state, _source(arguments, type.device)):
         return _run(*operands, arguments=arguments, **params)
 
 
@@ -159,6 +157,6 @@ draw_p: Primitive = Primitive(
     effects=frozenset({Effect.RANDOM}),
     generators=lambda arguments, **_: [x for x in arguments if isinstance(x, torch.Generator)],
     scratch=lambda *_: 0,
-    redraw=Redraw(_generator_of, redraw),
+    redraw=Redraw(_source_of, redraw),
     differentiable=False,
 )

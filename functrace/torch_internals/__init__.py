@@ -51,7 +51,13 @@ from functrace.torch_internals.dispatch import (
     without_subclass_functions,
     without_torch_function,
 )
-from functrace.torch_internals.generators import is_newly_seeded, stamped_state
+from functrace.torch_internals.generators import (
+    PHILOX_BYTES,
+    default_generator,
+    has_default_generator,
+    is_newly_seeded,
+    stamped_state,
+)
 from functrace.torch_internals.operators import (
     Op,
     Signature,
@@ -90,6 +96,7 @@ __all__ = [
     "MACHINERY_FILES",
     "MODULE_TABLES",
     "PARAMETER_FLAG",
+    "PHILOX_BYTES",
     "SETTING_GETTERS",
     "VERSION_ATTRIBUTE",
     "Op",
@@ -106,6 +113,7 @@ __all__ = [
     "caller_autocast_dtypes",
     "cuda_bindings",
     "default_device",
+    "default_generator",
     "dict_versions",
     "direct_apply",
     "dispatches_plainly",
@@ -113,6 +121,7 @@ __all__ = [
     "dynamo_callback",
     "ensure_supported",
     "has_autocast_rule",
+    "has_default_generator",
     "has_dynamo",
     "has_gradient_hooks",
     "inside_dual_level",

@@ -1,19 +1,49 @@
-"""The layout of a generator's state."""
+"""Where torch keeps each device's default generator, and the layout of a generator's state."""
 
 from __future__ import annotations
 
+import torch
+
+from functrace.errors import UnsupportedError
+
+# The state of a CUDA or XPU generator is Philox's: a seed and an offset, which is a multiple of 4.
+PHILOX_BYTES = 16
 # The CPU generator's state is a Mersenne Twister: seed (8 bytes), words left (4), a flag (4), position (8),
 # and the words. Only the top bit of the first word ever reaches a number that is still to be drawn.
 _TWISTER_BYTES, _POSITION, _FIRST_WORD = 5056, slice(16, 24), slice(24, 27)
 
 
+def has_default_generator(device: torch.device) -> bool:
+    module = getattr(torch, device.type, None)
+    return device.type in ("cpu", "meta", "mps") or hasattr(module, "default_generators")
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    """What a draw on `device`, which must be present, uses if it is given no generator."""
+    if device.type in ("cpu", "meta"):
+        return torch.default_generator
+    if device.type == "mps":
+        return torch.mps._get_default_mps_generator()
+    if not has_default_generator(device):
+        raise UnsupportedError(
+            f"functrace cannot repeat a draw on {device}, since it has no torch.Generator."
+        )
+    module = getattr(torch, device.type)
+    module.init()
+    return module.default_generators[device.index]
+
+
 def is_newly_seeded(state: bytes) -> bool:
-    """Whether a CPU generator in `state` has drawn nothing since it was seeded, and bears no stamp."""
+    """Whether a generator in `state` has drawn nothing since it was seeded, and bears no stamp."""
+    if len(state) == PHILOX_BYTES:
+        return not any(state[8:])
     return len(state) == _TWISTER_BYTES and not any(state[_POSITION]) and state[_FIRST_WORD] == state[:3]
 
 
 def stamped_state(state: bytes, stamp: int) -> bytes:
-    """A state that gives the same numbers as `state`, but can be told from it. Only the CPU's has room."""
+    """A state that can be told from `state`, if its layout is known. Only the CPU's gives the same numbers."""
+    if len(state) == PHILOX_BYTES:
+        return state[:8] + ((int.from_bytes(state[8:], "little") + 4 * stamp) % 2**64).to_bytes(8, "little")
     if len(state) != _TWISTER_BYTES:
         return state
     word = int.from_bytes(state[_FIRST_WORD], "little") ^ (stamp % 0xFFFFFF + 1)

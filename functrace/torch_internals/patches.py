@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -114,6 +115,37 @@ def patch_data_parallel(before: Callable[[], None]) -> Callable[[], None]:
 
     owner._pre_forward = pre_forward
     return lambda: setattr(owner, "_pre_forward", original)
+
+
+def patch_device_seeding(before: Callable[[str], None]) -> Callable[[], None]:
+    """Call `before(device type)` as `torch.cuda.manual_seed` or the like starts, even one that was bound earlier.
+
+    Calls from `torch.manual_seed` and `fork_rng` are left out. Those set the CPU's generator too, which shows.
+    """
+    helpers = {
+        "cuda": (torch.cuda.random, "_lazy_call"),
+        "xpu": (torch.xpu.random, "_lazy_call"),
+        "mps": (torch.mps, "_get_default_mps_generator"),
+    }
+    originals = {device_type: getattr(*helper) for device_type, helper in helpers.items()}
+
+    def announcing(device_type: str) -> Callable[..., Any]:
+        def helper(*args: Any, **kwargs: Any) -> Any:
+            caller: Any = sys._getframe(1)
+            sets = "seed" in caller.f_code.co_name or caller.f_code.co_name == "set_rng_state"
+            if sets and caller.f_back.f_code.co_filename != torch.random.__file__:
+                before(device_type)
+            return originals[device_type](*args, **kwargs)
+
+        return helper
+
+    def undo() -> None:
+        for device_type, (module, name) in helpers.items():
+            setattr(module, name, originals[device_type])
+
+    for device_type, (module, name) in helpers.items():
+        setattr(module, name, announcing(device_type))
+    return undo
 
 
 def patch_operator_lookup() -> Callable[[], None]:

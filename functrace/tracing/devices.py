@@ -12,16 +12,12 @@ import torch
 
 from functrace import torch_internals
 from functrace.ir import CPU, Equation, Literal, Program, TensorType, Var
+from functrace.ir.types import is_absent
 
 _HOST = ("cpu", "meta")
 _lock = threading.Lock()
 _users: collections.Counter[str] = collections.Counter()
 _undo: dict[str, ExitStack] = collections.defaultdict(ExitStack)
-
-
-def is_absent(device: torch.device) -> bool:
-    module = getattr(torch, device.type, None)
-    return device.type not in _HOST and not (module and module.is_available())
 
 
 def usable(device: torch.device) -> torch.device:

@@ -14,6 +14,7 @@ from functrace import primitives as p
 from functrace.ir import Atom, Builder, Effect, Equation, Program, Region, Var, building, replay
 from functrace.ir.index_maps import is_reshape_or_permutation
 from functrace.ir.origin import Value, everything_saveable, nothing_saveable
+from functrace.ir.random_state import state_type
 
 Level = tuple[Region, ...]
 
@@ -36,7 +37,7 @@ def _names(primal: Sequence[Equation]) -> dict[Atom, frozenset[str]]:
 
 def _is_repeatable(equation: Equation) -> bool:
     if redraw := equation.primitive.redraw:  # worth it only if the draw is larger than the state to save
-        return equation.outputs[0].type.nbytes > p.state_type(redraw.generator(equation)).nbytes
+        return equation.outputs[0].type.nbytes > state_type(redraw.generator(equation)).nbytes
     if not equation.primitive.rematerializable:
         return False
     return not equation.effects or (equation.primitive.nests and equation.effects == {Effect.CHECK})
@@ -101,7 +102,7 @@ def recompute_regions(
             forward.origin = equation.origin
             with building(forward):
                 states[equation] = p.generator_state(generator=redraw.generator(equation))
-        return [redraw.emit(behind_barrier(states[equation], level), *operands, **equation.params)]
+        return redraw.primitive.bind([behind_barrier(states[equation], level), *operands], equation.params)
 
     with building(Builder()) as builder:
         for var in inputs:

@@ -53,9 +53,6 @@ def as_if_on_gpu(program: Program, host_scalars: bool = True) -> Program:
         params = {name: _moved(value) for name, value in equation.params.items()}
         if equation.primitive is opaque:
             params["op"] = _MovedOperator(params["op"])
-        if equation.primitive is p.draw_p and params["arguments"][:1] == (None,):
-            # With no GPU, there is only the CPU's generator to replay.
-            params["arguments"] = (torch.default_generator, *params["arguments"][1:])
         equations.append(equation.replace(operands=operands, outputs=results, params=params))
     outputs = [
         Literal(x.value, _moved(x.type)) if isinstance(x, Literal) else x if x in on_host else moved[x]

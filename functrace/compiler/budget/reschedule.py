@@ -117,7 +117,7 @@ class _Writer:
         origin = equation.origin
         self.builder.origin = origin._replace(backward=True, recomputed=True) if is_rerun else origin
         if is_rerun and (redraw := equation.primitive.redraw):
-            redraw.emit(self._states[equation], *operands, **equation.params)
+            redraw.primitive.bind([self._states[equation], *operands], equation.params)
         else:
             replay(equation, operands)
         copy = self.builder.equations[-1]

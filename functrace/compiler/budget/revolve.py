@@ -37,7 +37,7 @@ from functrace.ir.checker import checked
 from functrace.ir.evaluate import evaluate
 from functrace.ir.primitive import Nesting
 from functrace.ir.program import Body
-from functrace.ir.random_state import RandomState, generators_of
+from functrace.ir.random_state import RandomState, Source, generator_of, generators_of, state_type
 from functrace.transforms.flags import parts, reject
 from functrace.transforms.nested import body_results_bytes, build_body, contiguous_copies, types_of
 from functrace.transforms.prune import prune_deeply
@@ -95,7 +95,7 @@ def _run(
     reverse: bool,
     counts: Counts,
     slots: int,
-    generators: tuple[torch.Generator, ...],
+    generators: tuple[Source, ...],
 ) -> list[torch.Tensor]:
     states, consts, first, xs, later_consts, later, later_xs = parts(operands, *counts)
     rows = step.output_types[len(later) :]
@@ -111,14 +111,14 @@ def _run(
             position, saved = snapshots[-1]
             carry = saved[: len(first)]
             for generator, state in zip(generators, saved[len(first) :], strict=True):
-                generator.set_state(state.clone())
+                generator_of(generator).set_state(state.clone())
             while position < wanted:
                 start = position
                 position += _stride(wanted + 1 - start, slots + 1 - len(snapshots))
                 for index in indices[start:position]:
                     carry = evaluate(advance, [*consts, *carry, *[x[index] for x in xs]])
                 if position < wanted:
-                    values = carry + [generator.get_state() for generator in generators]
+                    values = carry + [generator_of(generator).get_state() for generator in generators]
                     slot = len(snapshots) - 1
                     values = [store[slot].copy_(x) for store, x in zip(stores, values, strict=True)]
                     snapshots.append((position, values))
@@ -131,8 +131,8 @@ def _run(
     return contiguous_copies(later) + ys
 
 
-def _snapshot_bytes(advance: Program, generators: Sequence[torch.Generator], **_: Any) -> int:
-    return sum(type.nbytes for type in (*advance.output_types, *map(p.state_type, generators)))
+def _snapshot_bytes(advance: Program, generators: Sequence[Source], **_: Any) -> int:
+    return sum(type.nbytes for type in (*advance.output_types, *map(state_type, generators)))
 
 
 def _scratch(equation: Equation, _: object) -> int:

@@ -67,6 +67,11 @@ def _refuse_data_parallel() -> None:
         raise UnsupportedError(located("functrace cannot trace DistributedDataParallel.", advice=advice))
 
 
+def _note_seeding(device_type: str) -> None:
+    if state.trace is not None:
+        state.trace.reader.seeding.note_seeding(device_type)
+
+
 def _without_dynamo() -> Any:
     """A function that `torch.compile` has wrapped is traced as it is written."""
     return (
@@ -92,6 +97,7 @@ class Patches:
                 self._undo.callback(private.patch_functional_call(_is_traced))
                 self._undo.callback(_patch_is_compiling())
                 self._undo.callback(private.patch_data_parallel(_refuse_data_parallel))
+                self._undo.callback(private.patch_device_seeding(_note_seeding))
                 self._undo.callback(private.patch_operator_lookup())
             self._users += 1
 

@@ -19,8 +19,8 @@ from torch import Tensor
 from functrace import primitives as p
 from functrace import torch_internals
 from functrace.ir import Atom, Literal, Program, TensorType, build_program, inline
+from functrace.ir.types import is_absent
 from functrace.tracing import monitoring
-from functrace.tracing.devices import is_absent
 from functrace.tracing.modes.dispatch import MODE
 from functrace.tracing.opaque.calls import strided_type
 from functrace.tracing.opaque.emit import deliver

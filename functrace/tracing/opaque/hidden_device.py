@@ -8,7 +8,7 @@ from typing import Any
 import optree
 import torch
 
-from functrace.tracing.devices import is_absent
+from functrace.ir.types import is_absent
 from functrace.tracing.tracer import Tracer, type_of
 
 _META = torch.device("meta")

@@ -16,7 +16,8 @@ from functrace.ir import CPU, Atom, TensorType
 from functrace.ir.origin import located
 from functrace.ir.random_state import RandomState
 from functrace.ir.strides import span
-from functrace.tracing.devices import full_device, is_absent, usable
+from functrace.ir.types import is_absent
+from functrace.tracing.devices import full_device, usable
 from functrace.tracing.opaque.calls import NOTHING, Call, Outcome
 from functrace.tracing.opaque.operators import Helper
 from functrace.tracing.trace import Trace
@@ -60,10 +61,8 @@ def _from_meta_kernel(call: Call) -> Outcome:
 def _from_zeros(call: Call) -> Outcome:
     blanks = [_blank(operand, usable(operand.type.device)) for operand in call.operands]
     device, asked = _device_of(call, blanks)
-    with (
-        RandomState(call.generators).replayed(),
-        torch.random.fork_rng({x.device for x in blanks if x.is_cuda}),
-    ):
+    devices = filter(torch_internals.has_default_generator, [CPU, usable(device)])
+    with RandomState([*devices, *call.generators]).replayed():
         if is_absent(device):
             return _moved(call.make(blanks, **{"device": CPU} if asked else {})[0], "cpu", device)
         return call.make(blanks)[0]
