@@ -14,6 +14,7 @@ from functrace.primitives.cumulative import *
 from functrace.primitives.grouping import *
 from functrace.primitives.indexing import *
 from functrace.primitives.logic import *
+from functrace.primitives.lookups import *
 from functrace.primitives.losses import *
 from functrace.primitives.markers import *
 from functrace.primitives.matmul import *

@@ -86,7 +86,7 @@ gather = Primitive(
     _infer_gather,
     _run_gather,
     linear_jvp("gather", 1),
-    transpose=lambda ct, operands: [scatter_add(zeros(operands[0].type), ct, *operands[1:])],
+    transpose=lambda ct, operands: [p.add_at(zeros(operands[0].type), ct, *operands[1:])],
     batch=_batch_gather,
     tiling=_tile_gather,
     fusion=Fusion.GATHER,
@@ -119,6 +119,16 @@ def _add_half_rows(table: torch.Tensor, position: torch.Tensor, rows: torch.Tens
         table.scatter_add_(0, position.reshape(len(rows), *[1] * (rows.ndim - 1)).expand(rows.shape), rows)
 
 
+def _add_half_rows_on_gpu(table: torch.Tensor, position: torch.Tensor, rows: torch.Tensor) -> None:
+    """Each of CUDA's kernels rounds after each term. The sums here are in float32, with no wait for a size."""
+    if len(table) <= len(rows):
+        table.copy_(table.float().index_add_(0, position, rows.float()))
+        return
+    slot = torch.searchsorted(position.sort().values, position)  # the same for rows that go to one position
+    sums = torch.zeros_like(rows, dtype=torch.float32).index_add_(0, slot, rows.float())
+    table[position] = sums[slot].add_(table[position]).to(table.dtype)
+
+
 def _scatter(name: str, accumulate: bool) -> Primitive:
     def run_into(
         x: torch.Tensor, updates: torch.Tensor, *indices: torch.Tensor, out: torch.Tensor
@@ -126,17 +136,18 @@ def _scatter(name: str, accumulate: bool) -> Primitive:
         flat = tuple(index.reshape(-1) for index in indices)
         rows = updates.reshape(len(flat[0]), *x.shape[len(indices) :])
         out.copy_(x)
-        if not (out.is_cpu and out.numel()):
+        sums_halves = accumulate and out.dtype in HALF
+        if not (out.numel() and (out.is_cpu or (out.is_cuda and sums_halves))):
             return out.index_put_(flat, rows, accumulate)
-        # index_put_ lets threads race where an index repeats, so its results would not repeat exactly.
+        # The CPU's index_put_ lets threads race where an index repeats, so its results would not repeat exactly.
         position = flat[0]
         for index, size in zip(flat[1:], x.shape[1:], strict=False):
             position = position * size + index
         table = out.view(-1, *rows.shape[1:])
         if not accumulate:
             table.index_put_((position,), _last_written(rows, position, len(table)))
-        elif out.dtype in HALF:
-            _add_half_rows(table, position, rows)
+        elif sums_halves:
+            (_add_half_rows if out.is_cpu else _add_half_rows_on_gpu)(table, position.contiguous(), rows)
         else:
             table.index_add_(0, position, rows)
         return out
@@ -150,9 +161,15 @@ def _scatter(name: str, accumulate: bool) -> Primitive:
         return primitive(*batching.lift_all(operands[:2], batched[:2]), *indices)
 
     def scratch(equation: Equation, _: object) -> int:
-        """Single half-precision elements are summed in a float32 copy of the result, or of the part that they reach."""
+        """Half types are summed in a float32 copy of the result, or of the part that the updates reach."""
         x, updates, *indices = equation.operands
-        if not accumulate or x.dtype not in HALF or len(indices) < x.ndim:
+        if not accumulate or x.dtype not in HALF:
+            return 0
+        if (
+            x.device.type == "cuda"
+        ):  # the rows, their sums and what is read back; the sort's keys and positions
+            return 5 * updates.type.nbytes + 4 * indices[0].type.nbytes
+        if len(indices) < x.ndim:
             return 0
         return 2 * min(x.type.nbytes, _SPARSE * updates.type.nbytes)
 

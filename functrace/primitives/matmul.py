@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Equation, Primitive, TensorType
+from functrace.ir import CPU, Atom, Equation, Number, Primitive, TensorType
+from functrace.ir.promotion import compute_dtype
 from functrace.ir.strides import Strides, contiguous_strides
 from functrace.ir.types import HALF, NUMERIC, require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, total
 from functrace.primitives.tiling import Factor, shared_dims
+
+Product = Callable[[Atom, Atom], Atom]
 
 
 def transposed(x: Atom) -> Atom:
@@ -27,9 +31,9 @@ def _infer(a: TensorType, b: TensorType) -> TensorType:
     return a.with_shape((*a.shape[:-1], b.shape[-1]))
 
 
-def _jvp(tangents: Sequence[Tangent], operands: Sequence[Atom], _: Atom) -> Tangent:
+def _jvp(times: Product, tangents: Sequence[Tangent], operands: Sequence[Atom]) -> Tangent:
     (da, db), (a, b) = tangents, operands
-    return total([None if da is None else da @ b, None if db is None else a @ db])
+    return total([da and times(da, b), db and times(a, db)])
 
 
 def _transpose(ct: Atom, operands: Sequence[Atom]) -> list[Tangent]:
@@ -39,19 +43,21 @@ def _transpose(ct: Atom, operands: Sequence[Atom]) -> list[Tangent]:
     return [ct @ transposed(b), None] if isinstance(a, Linear) else [None, transposed(a) @ ct]
 
 
-def _fold_into_rows(a: Atom, b: Atom) -> Atom:
+def _fold_into_rows(times: Product, a: Atom, b: Atom) -> Atom:
     """A batch of left operands against one right operand, as a single taller matmul."""
     rows = p.move_axis(a, 0, -3)
     *stack, size, height, inner = rows.shape
-    product = p.reshape(rows, (*stack, size * height, inner)) @ b
+    product = times(p.reshape(rows, (*stack, size * height, inner)), b)
     return p.move_axis(p.reshape(product, (*stack, size, height, b.shape[-1])), -3, 0)
 
 
-def _batch(_: Batching, operands: Sequence[Atom], batched: Sequence[bool]) -> Atom:
+def _batch(times: Product, operands: Sequence[Atom], batched: Sequence[bool]) -> Atom:
     a, b = operands
     if all(batched):
-        return a @ b
-    return _fold_into_rows(a, b) if batched[0] else transposed(_fold_into_rows(transposed(b), transposed(a)))
+        return times(a, b)
+    if batched[0]:
+        return _fold_into_rows(times, a, b)
+    return transposed(_fold_into_rows(times, transposed(b), transposed(a)))
 
 
 # The planning rules serve every primitive whose last two operands are the matrices.
@@ -75,9 +81,9 @@ def _repacked_bytes(matrix: Atom, strides: Strides) -> int:
 
 
 def matmul_scratch(equation: Equation, strides_of: Callable[[Atom], Strides]) -> int:
-    """Half types are accumulated in a float32 copy of the result."""
+    """The CPU accumulates half types in a float32 copy of the result."""
     results = sum(y.type.nbytes for y in equation.outputs)
-    widened = 2 * results if equation.operands[0].dtype in HALF else 0
+    widened = 2 * results if equation.operands[0].dtype in HALF and equation.operands[0].device == CPU else 0
     return widened + sum(_repacked_bytes(x, strides_of(x)) for x in equation.operands[-2:])
 
 
@@ -94,13 +100,13 @@ def _tiling(equation: Equation) -> list[Factor]:
 
 
 # [..., m, k] @ [..., k, n], with equal leading dimensions.
-matmul_p = Primitive(
+matmul_p: Primitive = Primitive(
     "matmul",
     _infer,
     torch.matmul,
-    _jvp,
+    lambda tangents, operands, _: _jvp(matmul_p, tangents, operands),
     transpose=_transpose,
-    batch=_batch,
+    batch=lambda _, operands, batched: _batch(matmul_p, operands, batched),
     run_into=torch.matmul,
     flops=matmul_flops,
     scratch=matmul_scratch,
@@ -109,35 +115,85 @@ matmul_p = Primitive(
 )
 
 
-def _infer_add_matmul(addend: TensorType, a: TensorType, b: TensorType) -> TensorType:
+def _infer_wide_matmul(a: TensorType, b: TensorType) -> TensorType:
+    require(a.dtype in HALF, "only a product of half types can have a wider result, not one of {}", a)
+    return _infer(a, b).with_dtype(torch.float32)
+
+
+def _run_wide_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if a.is_cpu:  # it has no such kernel, and a trace for an absent GPU reads its values here
+        return a.float() @ b.float()
+    if a.ndim == 2:
+        return torch.mm(a, b, out_dtype=torch.float32)
+    return torch.bmm(a.flatten(0, -3), b.flatten(0, -3), out_dtype=torch.float32).unflatten(0, a.shape[:-2])
+
+
+# The product of half matrices with its float32 sums left unrounded. Its gradients are half products.
+wide_matmul: Primitive = Primitive(
+    "wide_matmul",
+    _infer_wide_matmul,
+    _run_wide_matmul,
+    lambda tangents, operands, _: _jvp(wide_matmul, tangents, operands),
+    transpose=lambda ct, operands: _transpose(p.convert(ct, operands[0].dtype), operands),
+    batch=lambda _, operands, batched: _batch(wide_matmul, operands, batched),
+    flops=matmul_flops,
+    scratch=lambda equation, strides_of: sum(_repacked_bytes(x, strides_of(x)) for x in equation.operands),
+    tiling=_tiling,
+    is_dot=True,
+)
+
+
+def _infer_add_matmul(addend: TensorType, a: TensorType, b: TensorType, **_: Number) -> TensorType:
     require(addend == _infer(a, b), "cannot add {} to the product of {} and {}", addend, a, b)
     return addend
 
 
-def _run_add_matmul(addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    if a.ndim == 2:
-        return torch.addmm(addend, a, b)
-    return torch.baddbmm(*(x.flatten(0, -3) for x in (addend, a, b))).view(addend.shape)
+def _run_add_matmul(addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: Any) -> torch.Tensor:
+    if a.ndim > 2:
+        return torch.baddbmm(*(x.flatten(0, -3) for x in (addend, a, b)), **factors).view(addend.shape)
+    # cuBLASLt adds a vector as it stores the product. A matrix is first copied into the result.
+    is_row = addend.stride(0) == 0 and addend.shape[0] > 0
+    return torch.addmm(addend[0] if is_row else addend, a, b, **factors)
 
 
-def _batch_add_matmul(batching: Batching, operands: Sequence[Atom], batched: Sequence[bool]) -> Atom:
+def _scaled(x: Tangent, factor: Number) -> Tangent:
+    if x is None or factor == 1:
+        return x
+    return p.convert(p.convert(x, compute_dtype(x.dtype)) * factor, x.dtype)
+
+
+def _jvp_add_matmul(
+    tangents: Sequence[Tangent], operands: Sequence[Atom], _: Atom, beta: Number = 1, alpha: Number = 1
+) -> Tangent:
+    """The tangents are scaled, so that a gradient is scaled after its product, as eager's is."""
+    product = _jvp(matmul_p, [_scaled(tangent, alpha) for tangent in tangents[1:]], operands[1:])
+    return total([_scaled(tangents[0], beta) if beta else None, product])
+
+
+def _expand_add_matmul(addend: Atom, a: Atom, b: Atom, beta: Number = 1, alpha: Number = 1) -> Tangent:
+    return total([_scaled(addend, beta) if beta else None, _scaled(a @ b, alpha)])
+
+
+def _batch_add_matmul(
+    batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], **factors: Number
+) -> Atom:
     addend, a = batching.lift_all(operands[:2], batched[:2])
     b = operands[2]
     if batched[2] or b.ndim > 2:
-        return add_matmul(addend, a, batching.lift(b, batched[2]))
+        return add_matmul(addend, a, batching.lift(b, batched[2]), **factors)
     tall = [p.reshape(x, (x.shape[0] * x.shape[1], x.shape[2])) for x in (addend, a)]
-    return p.reshape(add_matmul(*tall, b), addend.shape)
+    return p.reshape(add_matmul(*tall, b, **factors), addend.shape)
 
 
-# addend + a @ b with one rounding, for the half types. In wider ones a separate sum is as good, and fuses.
+# beta * addend + alpha * (a @ b) in one call, which rounds once. The factors may be left out.
 add_matmul: Primitive = Primitive(
     "add_matmul",
     _infer_add_matmul,
     _run_add_matmul,
-    lambda tangents, operands, y: total([tangents[0], _jvp(tangents[1:], operands[1:], y)]),
+    _jvp_add_matmul,
     batch=_batch_add_matmul,
-    expand=lambda addend, a, b: addend + a @ b,
-    strides=lambda addend, *_: contiguous_strides(addend.shape),
+    expand=_expand_add_matmul,
+    strides=lambda addend, *_, **__: contiguous_strides(addend.shape),
     flops=matmul_flops,
     scratch=matmul_scratch,
     tiling=_tiling,

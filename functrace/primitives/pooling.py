@@ -33,8 +33,16 @@ class PlaneKernel(NamedTuple):
         y, shape = self._formatted(y), (*y.shape[:2], *size)
         if "upsample" in self.name:
             return operator(y, self.arguments[0], shape, *self.arguments[1:])
-        unread = y.new_empty_strided(shape, channel_strides(shape, self.channels_last))
-        return operator(y, unread, *(() if "adaptive" in self.name else self.arguments))
+        return operator(y, self._unread(y, size), *(() if "adaptive" in self.name else self.arguments))
+
+    def backward_of_max(self, y: torch.Tensor, index: torch.Tensor, size: Shape) -> torch.Tensor:
+        operator = getattr(torch.ops.aten, f"{self.name}_backward").default
+        return operator(self._formatted(y), self._unread(y, size), *self.arguments, self._formatted(index))
+
+    def _unread(self, y: torch.Tensor, size: Shape) -> torch.Tensor:
+        """An input that gives only its shape and format."""
+        shape = (*y.shape[:2], *size)
+        return y.new_empty_strided(shape, channel_strides(shape, self.channels_last))
 
     def _formatted(self, x: torch.Tensor) -> torch.Tensor:
         return x.contiguous(memory_format=p.memory_format(x.ndim, self.channels_last))
@@ -92,9 +100,12 @@ def _infer_max_pool(x: TensorType, size: Shape, **_: Any) -> list[TensorType]:
 
 
 def _jvp_max_pool(
-    tangents: Sequence[Atom], _: Sequence[Atom], results: Sequence[Atom], **__: Any
+    tangents: Sequence[Atom], _: Sequence[Atom], results: Sequence[Atom], kernel: PlaneKernel, size: Shape
 ) -> list[Tangent]:
-    return [pool_at(tangents[0], results[1], rank=results[1].ndim - 2), None]
+    # CUDA's backward kernel needs no atomics, and keeps the memory format.
+    has_backward = results[0].device.type == "cuda" and kernel.name == "max_pool2d_with_indices"
+    origin = {"kernel": kernel} if has_backward else {}
+    return [pool_at(tangents[0], results[1], rank=len(size), **origin), None]
 
 
 # The maximum of each window, and its flat position in the plane. Of equal elements the first wins.
@@ -110,7 +121,7 @@ max_pool = Primitive(
 )
 
 
-def _infer_pool_at(x: TensorType, index: TensorType, rank: int) -> TensorType:
+def _infer_pool_at(x: TensorType, index: TensorType, rank: int, **_: Any) -> TensorType:
     require(
         x.shape[:-rank] == index.shape[:-rank] and index.dtype == torch.int64,
         "cannot pool {} at {}",
@@ -120,26 +131,40 @@ def _infer_pool_at(x: TensorType, index: TensorType, rank: int) -> TensorType:
     return index.with_dtype(x.dtype)
 
 
-def _infer_unpool(y: TensorType, index: TensorType, size: Shape) -> TensorType:
+def _infer_unpool(y: TensorType, index: TensorType, size: Shape, **_: Any) -> TensorType:
     require(index == y.with_dtype(torch.int64), "cannot unpool {} at {}", y, index)
     return y.with_shape(y.shape[: -len(size)] + size)
 
 
-def _run_unpool(y: torch.Tensor, index: torch.Tensor, size: Shape) -> torch.Tensor:
+def _unpool_strides(y: TensorType, _: TensorType, size: Shape, kernel: PlaneKernel | None = None) -> Strides:
+    return channel_strides(
+        y.shape[: -len(size)] + size, bool(kernel and kernel.channels_last and y.ndim == 4)
+    )
+
+
+def _run_unpool(
+    y: torch.Tensor, index: torch.Tensor, size: Shape, kernel: PlaneKernel | None = None
+) -> torch.Tensor:
     rank = len(size)
+    if kernel and y.numel():
+        x = kernel.backward_of_max(y.flatten(0, -4), index.flatten(0, -4), size)
+        return x.unflatten(0, y.shape[:-3]) if y.ndim > 4 else x
     x = y.new_zeros((*y.shape[:-rank], *size))
     x.flatten(-rank).scatter_add_(-1, index.flatten(-rank), y.flatten(-rank))
     return x
 
 
 # The elements at flat positions within the last `rank` dimensions. Unlike `gather`, it needs no index
-# for the other dimensions, and its transpose runs over the planes in parallel.
+# for the other dimensions, and its transpose runs over the planes in parallel. With `kernel`, the positions
+# are those that it chose, and the transpose is its backward kernel.
 pool_at: Primitive = Primitive(
     "pool_at",
     _infer_pool_at,
-    lambda x, index, rank: x.flatten(-rank).gather(-1, index.flatten(-rank)).view(index.shape),
+    lambda x, index, rank, **_: x.flatten(-rank).gather(-1, index.flatten(-rank)).view(index.shape),
     linear_jvp("pool_at", 1),
-    transpose=lambda ct, operands, rank: [unpool(ct, operands[1], size=operands[0].shape[-rank:])],
+    transpose=lambda ct, operands, rank, **origin: [
+        unpool(ct, operands[1], size=operands[0].shape[-rank:], **origin)
+    ],
     batch=leading_batch("pool_at"),
     tiling=_tile_planes,
 )
@@ -148,7 +173,8 @@ unpool: Primitive = Primitive(
     _infer_unpool,
     _run_unpool,
     linear_jvp("unpool", 1),
-    transpose=lambda ct, operands, size: [pool_at(ct, operands[1], rank=len(size))],
+    transpose=lambda ct, operands, size, **origin: [pool_at(ct, operands[1], rank=len(size), **origin)],
     batch=leading_batch("unpool"),
+    strides=_unpool_strides,
     tiling=_tile_planes,
 )

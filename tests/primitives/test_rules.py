@@ -133,6 +133,8 @@ def primitives_in(program):
 
 # Their derivatives are by design not those of their values, or are not defined in both modes.
 TESTED_ELSEWHERE = {"generator_state", "redraw", "while", "custom", "custom_linear", "reroute", "draw"}
+# It takes only half types, which are too coarse for finite differences.
+TESTED_ELSEWHERE |= {"wide_matmul"}
 # It has no results.
 TESTED_ELSEWHERE |= {"print"}
 # A budget brings these in after the last transform, so they have no rules.

@@ -41,6 +41,8 @@ def _transposed(y: Atom, w: Atom, sliding: p.Sliding, extra: Shape) -> Atom:
 def _works_channels_last(trace: Trace, x: torch.Tensor, weight: torch.Tensor) -> bool:
     if x.ndim == 5 and x.is_cpu and x.dtype != torch.float32:  # torch's own 3-D kernels have one format
         return False
+    if x.is_cuda and x.dtype == torch.float64:  # cuDNN is not given doubles in that format
+        return False
     return any(looks_channels_last(*trace.alias(tensor).layout[:2]) for tensor in (x, weight))
 
 

@@ -84,7 +84,7 @@ def _bincount(x: Atom, weights: Atom | None = None, minlength: int = 0) -> Atom:
         weights = Literal(1, x.type)
     elif weights.dtype != torch.float32:
         weights = p.convert(weights, torch.float64)
-    return p.scatter_add(zeros(weights.type.with_shape([size])), weights, x)
+    return p.add_along(zeros(weights.type.with_shape([size])), weights, x, 0)
 
 
 def _groups(x: Atom, labels: Atom, return_inverse: bool, return_counts: bool) -> tuple[Atom, Atom, Atom]:
@@ -92,7 +92,7 @@ def _groups(x: Atom, labels: Atom, return_inverse: bool, return_counts: bool) ->
     size = current_trace().item(p.max(labels, [0])) + 1 if x.type.numel else 0
     beyond = Literal(x.type.numel, labels.type.with_shape([size]))
     first = p.scatter_extremum(beyond, p.iota(labels.shape, 0, x.device), labels, largest=False)
-    counts = p.scatter_add(zeros(labels.type.with_shape([size])), Literal(1, labels.type), labels)
+    counts = p.add_along(zeros(labels.type.with_shape([size])), Literal(1, labels.type), labels, 0)
     unasked = zeros(labels.type.with_shape([0]))
     return (
         p.gather(flattened(x), first),

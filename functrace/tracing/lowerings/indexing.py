@@ -7,14 +7,15 @@ import math
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Literal, Primitive, TensorType, zeros
-from functrace.ir.types import INEXACT, require
+from functrace.ir import Atom, Literal, TensorType, zeros
+from functrace.ir.strides import contiguous_strides
+from functrace.ir.types import FLOAT, INEXACT, require
 from functrace.tracing.lowerings.copies import like_first
 from functrace.tracing.lowerings.creation import filled, filled_like
 from functrace.tracing.lowerings.operands import Value, axis_of, cast_like, checked_cast, widened
 from functrace.tracing.lowerings.registry import lowers
-from functrace.tracing.lowerings.shapes import at_least_1d, coordinates_along, flattened, resized
-from functrace.tracing.trace import current_trace
+from functrace.tracing.lowerings.shapes import at_least_1d, flattened, resized
+from functrace.tracing.trace import Trace, current_trace
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
 
@@ -31,19 +32,24 @@ def _vector(index: Atom) -> Atom:
     return at_least_1d(index)
 
 
+def _counts(index: Atom, size: int) -> Atom:
+    return p.add_along(zeros(index.type.with_shape((size,))), Literal(1, index.type), index, 0)
+
+
 @lowers("embedding")
 def _embedding(
     weight: Atom, index: Atom, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
 ) -> Atom:
     require(weight.ndim == 2, "'weight' must be 2-D")
     index = _checked(index, weight, 0, IndexError)
-    rows = p.gather(weight, index)
+    has_kernel = weight.device.type == "cuda" and weight.dtype in FLOAT
+    rows = (p.embedding if has_kernel else p.gather)(weight, index)
     if weight.dtype not in INEXACT or (padding_idx < 0 and not scale_grad_by_freq):
         return rows
     # Both options change the gradient alone: eager's forward mode knows nothing of them.
     counted = rows
     if scale_grad_by_freq:
-        counts = p.scatter_add(zeros(index.type.with_shape(weight.shape[:1])), Literal(1, index.type), index)
+        counts = _counts(flattened(index), weight.shape[0])
         wide = widened(rows)
         times = p.broadcast_along(p.convert(p.gather(counts, index), wide.dtype), rows.shape, [index.ndim])
         counted = p.convert(wide / times, rows.dtype)
@@ -81,12 +87,18 @@ def _index_select(x: Atom, dim: int, index: Atom) -> Atom:
     axis, rows = axis_of(dim, x.ndim), at_least_1d(x)
     # Eager's CPU kernel has two paths, which report a bad index with different classes.
     error = RuntimeError if axis == 1 else IndexError
-    result = p.gather(p.move_axis(rows, axis, 0), _checked(_vector(index), rows, axis, error))
-    return p.move_axis(result, 0, axis) if x.shape else p.reshape(result, ())
+    result = p.select_along(rows, _checked(_vector(index), rows, axis, error), axis)
+    return result if x.shape else p.reshape(result, ())
+
+
+def _write_along(adds: bool, x: Atom, updates: Atom, index: Atom, axis: int) -> Atom:
+    return (
+        p.add_along(x, updates, index, axis) if adds else p.scatter_along(p.scatter, x, updates, index, axis)
+    )
 
 
 def _write_rows(
-    scatter: Primitive,
+    adds: bool,
     x: Atom,
     dim: int,
     index: Atom,
@@ -95,9 +107,8 @@ def _write_rows(
     wrap: bool = False,
 ) -> Atom:
     axis, rows, index = axis_of(dim, x.ndim), at_least_1d(x), _vector(index)
-    updates = p.move_axis(at_least_1d(source), axis, 0)
-    result = scatter(p.move_axis(rows, axis, 0), updates, _checked(index, rows, axis, error, wrap))
-    return p.reshape(p.move_axis(result, 0, axis), x.shape)
+    index = _checked(index, rows, axis, error, wrap)
+    return p.reshape(_write_along(adds, rows, at_least_1d(source), index, axis), x.shape)
 
 
 @lowers("index_add", takes_floats=True)
@@ -108,14 +119,14 @@ def _index_add(x: Atom, dim: int, index: Atom, source: Atom, alpha: Value = 1) -
     # Eager hands the first and last of several dimensions to scatter_add, and reports as that does.
     axis = axis_of(dim, x.ndim)
     scatters = x.ndim > 1 and axis in (0, x.ndim - 1) and index.dtype == torch.int64 and type(alpha) is int
-    return _write_rows(p.scatter_add, x, dim, index, source, RuntimeError if scatters else IndexError)
+    return _write_rows(True, x, dim, index, source, RuntimeError if scatters else IndexError)
 
 
 @lowers("index_copy")
 def _index_copy(x: Atom, dim: int, index: Atom, source: Atom) -> Atom:
     require(index.dtype == torch.int64, "Expected a long tensor for index")
     require(at_least_1d(source).ndim == at_least_1d(x).ndim, "source and destination differ in dimensions")
-    return _write_rows(p.scatter, x, dim, index, source, IndexError)
+    return _write_rows(False, x, dim, index, source, IndexError)
 
 
 @lowers("index_fill", layout=like_first, takes_floats=True)
@@ -137,8 +148,35 @@ def _corner(x: Atom, index: Atom, but: int | None = None) -> Atom:
     return x
 
 
-@lowers("gather")
-def _gather(x: Atom, dim: int, index: Atom, sparse_grad: bool = False) -> Atom:
+def _repeated_vector(trace: Trace, x: torch.Tensor, dim: int, index: torch.Tensor) -> Atom | None:
+    """The checked vector, if `index` expands one to whole slices of `x`. A GPU would store it expanded."""
+    value, (shape, strides, _) = trace.read(x), trace.alias(index).layout
+    axis = axis_of(dim, value.ndim)
+    if value.device.type != "cuda" or not 1 < len(shape) == value.ndim or 0 in shape:
+        return None
+    if shape[axis] == 1 or shape != resized(value.shape, axis, shape[axis]):
+        return None
+    vector = trace.read(index)
+    for other, (size, stride) in enumerate(zip(shape, strides, strict=True)):
+        if other != axis and size > 1 and stride:
+            return None
+        vector = vector if other == axis else p.slice(vector, other, 0, 1)
+    return _checked(flattened(vector), value, axis, RuntimeError)
+
+
+@lowers("gather", takes_tensors=True)
+def _gather_tensors(
+    trace: Trace, x: torch.Tensor, dim: int, index: torch.Tensor, sparse_grad: bool = False
+) -> torch.Tensor:
+    value = trace.read(x)
+    if vector := _repeated_vector(trace, x, dim, index):
+        result = p.select_along(value, vector, axis_of(dim, value.ndim))
+    else:
+        result = _gather(value, dim, trace.read(index))
+    return trace.wrap(result, contiguous_strides(result.shape), x.requires_grad)
+
+
+def _gather(x: Atom, dim: int, index: Atom) -> Atom:
     axis, shape = axis_of(dim, x.ndim), index.shape
     if not index.type.numel:
         return zeros(x.type.with_shape(shape))
@@ -146,10 +184,10 @@ def _gather(x: Atom, dim: int, index: Atom, sparse_grad: bool = False) -> Atom:
     x, index = _corner(x, index, but=axis), _checked(index, x, axis, RuntimeError)
     if index.shape[axis] == 1:
         return p.reshape(p.pick(x, p.reshape(index, resized(index.shape, axis)), axis=axis), shape)
-    return p.gather(x, *coordinates_along(index, axis))
+    return p.select_along(x, index, axis)
 
 
-def _scatter_along(scatter: Primitive, x: Atom, dim: int, index: Atom, source: Value) -> Atom:
+def _scatter_along(adds: bool, x: Atom, dim: int, index: Atom, source: Value) -> Atom:
     axis, rows, index = axis_of(dim, x.ndim), at_least_1d(x), at_least_1d(index)
     require(not isinstance(source, Atom) or source.dtype == x.dtype, "self and src must have one dtype")
     if not index.type.numel:
@@ -160,11 +198,11 @@ def _scatter_along(scatter: Primitive, x: Atom, dim: int, index: Atom, source: V
     else:
         updates = filled(source, x.type.with_shape(index.shape))
     index = _checked(index, rows, axis, RuntimeError)
-    if scatter is p.scatter and index.shape == resized(rows.shape, axis, 1):
+    if not adds and index.shape == resized(rows.shape, axis, 1):
         # One element to a row, as in a one-hot encoding: a comparison fuses, where a scatter does not.
         hits = p.eq(p.iota(rows.shape, axis, x.device), p.broadcast_to(index, rows.shape))
         return p.reshape(p.where(hits, p.broadcast_to(updates, rows.shape), rows), x.shape)
-    return p.reshape(scatter(rows, updates, *coordinates_along(index, axis)), x.shape)
+    return p.reshape(_write_along(adds, rows, updates, index, axis), x.shape)
 
 
 @lowers("scatter", takes_floats=True)
@@ -172,12 +210,23 @@ def _scatter(x: Atom, dim: int, index: Atom, source: Value, reduce: str | None =
     if reduce == "multiply":
         return NotImplemented
     require(reduce in (None, "add"), "reduce argument must be either add or multiply")
-    return _scatter_along(p.scatter_add if reduce else p.scatter, x, dim, index, source)
+    return _scatter_along(reduce == "add", x, dim, index, source)
 
 
-@lowers("scatter_add")
 def _scatter_add(x: Atom, dim: int, index: Atom, source: Atom) -> Atom:
-    return _scatter_along(p.scatter_add, x, dim, index, source)
+    return _scatter_along(True, x, dim, index, source)
+
+
+@lowers("scatter_add", takes_tensors=True)
+def _scatter_add_tensors(
+    trace: Trace, x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor
+) -> torch.Tensor:
+    value, positions, updates = map(trace.read, (x, index, source))
+    if vector := _repeated_vector(trace, x, dim, index):
+        result = p.add_along(value, _corner(updates, positions), vector, axis_of(dim, value.ndim))
+    else:
+        result = _scatter_add(value, dim, positions, updates)
+    return trace.wrap(result, contiguous_strides(result.shape), x.requires_grad or source.requires_grad)
 
 
 def _scatter_extremum(
@@ -186,7 +235,7 @@ def _scatter_extremum(
     axis, rows, index = axis_of(dim, x.ndim), at_least_1d(x), at_least_1d(index)
     _corner(rows, index, but=axis)
     updates, index = _corner(at_least_1d(source), index), _checked(index, rows, axis, RuntimeError)
-    places = coordinates_along(index, axis)
+    places = p.coordinates_along(index, axis)
     if not include_self:
         # In eager's gradient, an element that is left out still counts as a tie.
         neutral = Literal((p.lowest if largest else p.highest)(x.dtype), updates.type)
@@ -196,10 +245,10 @@ def _scatter_extremum(
     result = p.scatter_extremum(p.stop_gradient(start), p.stop_gradient(updates), *places, largest=largest)
     if x.dtype not in INEXACT:
         return p.reshape(result, x.shape)
-    own, given = p.eq(rows, result), p.eq(updates, p.gather(result, *places))
+    own, given = p.eq(rows, result), p.eq(updates, p.select_along(result, index, axis))
     start, updates = widened(start), widened(updates)
-    ties = p.scatter_add(p.convert(own, start.dtype), p.convert(given, start.dtype), *places)
-    total = p.scatter_add(p.where(own, start, 0), p.where(given, updates, 0), *places)
+    ties = p.add_along(p.convert(own, start.dtype), p.convert(given, start.dtype), index, axis)
+    total = p.add_along(p.where(own, start, 0), p.where(given, updates, 0), index, axis)
     shares = p.convert(total / p.maximum(ties, 1), x.dtype)
     return p.reshape(p.reroute(result, shares), x.shape)
 
@@ -236,7 +285,7 @@ def _take(x: Atom, index: Atom) -> Atom:
 @lowers("put", layout=like_first)
 def _put(x: Atom, index: Atom, source: Atom, accumulate: bool = False) -> Atom:
     require(index.dtype == torch.int64, "Expected a long tensor for index")
-    scatter = p.scatter_add if accumulate else p.scatter
     return p.reshape(
-        _write_rows(scatter, flattened(x), 0, flattened(index), flattened(source), IndexError, True), x.shape
+        _write_rows(accumulate, flattened(x), 0, flattened(index), flattened(source), IndexError, True),
+        x.shape,
     )

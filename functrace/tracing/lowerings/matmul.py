@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
+
 from functrace import primitives as p
-from functrace.ir import Atom, Number
-from functrace.ir.types import HALF, INEXACT, NUMERIC, require
+from functrace.ir import CPU, Atom, Number
+from functrace.ir.types import FLOAT, HALF, INEXACT, NUMERIC, require
 from functrace.tracing.lowerings.operands import broadcast_shape, cast_like, widened
 from functrace.tracing.lowerings.registry import like_operands, lowers
 
@@ -25,16 +27,26 @@ def _require_ranks(ranks: tuple[int, ...], *operands: Atom) -> None:
     require(tuple(x.ndim for x in operands) == ranks, "expected operands with {} dimensions", ranks)
 
 
+def _widens(a: Atom, out_dtype: torch.dtype | None) -> bool:
+    """Whether `out_dtype` asks for the float32 sums of a half product."""
+    if out_dtype is None:
+        return False
+    require(a.device != CPU, "out_dtype is not implemented for the CPU")
+    fits = out_dtype == a.dtype or (out_dtype == torch.float32 and a.dtype in HALF)
+    require(fits, "out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs")
+    return out_dtype != a.dtype
+
+
 @lowers("mm")
-def _mm(a: Atom, b: Atom) -> Atom:
+def _mm(a: Atom, b: Atom, out_dtype: torch.dtype | None = None) -> Atom:
     _require_ranks((2, 2), a, b)
-    return a @ b
+    return p.wide_matmul(a, b) if _widens(a, out_dtype) else a @ b
 
 
 @lowers("bmm")
-def _bmm(a: Atom, b: Atom) -> Atom:
+def _bmm(a: Atom, b: Atom, out_dtype: torch.dtype | None = None) -> Atom:
     _require_ranks((3, 3), a, b)
-    return a @ b
+    return p.wide_matmul(a, b) if _widens(a, out_dtype) else a @ b
 
 
 @lowers("mv")
@@ -76,10 +88,15 @@ def _add_product(addend: Atom, a: Atom, b: Atom, beta: Number = 1, alpha: Number
     dtype = addend.dtype
     require(a.dtype == b.dtype == dtype, "cannot add {} to a product of {} and {}", dtype, a.dtype, b.dtype)
     addend = p.broadcast_to(addend, (*a.shape[:-1], b.shape[-1]))
-    if dtype in HALF and alpha == 1 and beta == 1:
-        return p.add_matmul(addend, a, b)
     if alpha == 1 and beta == 0:
         return a @ b
+    factors = {name: value for name, value in (("beta", beta), ("alpha", alpha)) if value != 1}
+    # Otherwise a separate sum rounds as well, and fuses. So does an outer product, which is elementwise work.
+    by_cublas = (
+        a.device.type == "cuda" and dtype in FLOAT and a.shape[-1] > 1 and not (beta.imag or alpha.imag)
+    )
+    if by_cublas or (dtype in HALF and not factors):
+        return p.add_matmul(addend, a, b, **{name: float(value.real) for name, value in factors.items()})
     return p.convert(_weighted_sum(widened(addend), widened(a) @ widened(b), beta, alpha), dtype)
 
 
@@ -92,16 +109,22 @@ def _weighted_sum(addend: Atom, product: Atom, beta: Number, alpha: Number) -> A
     return product if beta == 0 else product + scaled(addend, beta)
 
 
+def _add_wide_product(addend: Atom, a: Atom, b: Atom, beta: Number = 1, alpha: Number = 1) -> Atom:
+    require(addend.dtype in (a.dtype, torch.float32), "self dtype must match either out_dtype or mat1 dtype")
+    product = p.wide_matmul(a, b)
+    return _weighted_sum(p.broadcast_to(widened(addend), product.shape), product, beta, alpha)
+
+
 @lowers("addmm")
-def _addmm(addend: Atom, a: Atom, b: Atom, **factors: Number) -> Atom:
+def _addmm(addend: Atom, a: Atom, b: Atom, out_dtype: torch.dtype | None = None, **factors: Number) -> Atom:
     _require_ranks((2, 2), a, b)
-    return _add_product(addend, a, b, **factors)
+    return (_add_wide_product if _widens(a, out_dtype) else _add_product)(addend, a, b, **factors)
 
 
 @lowers("baddbmm")
-def _baddbmm(addend: Atom, a: Atom, b: Atom, **factors: Number) -> Atom:
+def _baddbmm(addend: Atom, a: Atom, b: Atom, out_dtype: torch.dtype | None = None, **factors: Number) -> Atom:
     _require_ranks((3, 3), a, b)
-    return _add_product(addend, a, b, **factors)
+    return (_add_wide_product if _widens(a, out_dtype) else _add_product)(addend, a, b, **factors)
 
 
 @lowers("addbmm")

@@ -49,7 +49,9 @@ def _lower_planes(primitive: Primitive, name: str, rank: int, defaults: tuple[An
 
 
 for _rank in (2, 3):
-    _lower_planes(p.max_pool, f"max_pool{_rank}d_with_indices", _rank)
+    _lower_planes(
+        p.max_pool, f"max_pool{_rank}d_with_indices", _rank, ((), (0,) * _rank, (1,) * _rank, False)
+    )
     _lower_planes(p.max_pool, f"adaptive_max_pool{_rank}d", _rank)
     _lower_planes(p.resample, f"avg_pool{_rank}d", _rank, ((), (0,) * _rank, False, True, None))
     _lower_planes(p.resample, f"_adaptive_avg_pool{_rank}d", _rank)

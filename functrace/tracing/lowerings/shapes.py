@@ -16,8 +16,3 @@ def at_least_1d(x: Atom) -> Atom:
 
 def flattened(x: Atom) -> Atom:
     return p.reshape(x, (x.type.numel,))
-
-
-def coordinates_along(index: Atom, axis: int) -> list[Atom]:
-    """For `p.gather`: `index` on `axis`, and each element's own position on the others."""
-    return [index if dim == axis else p.iota(index.shape, dim, index.device) for dim in range(index.ndim)]

@@ -7,11 +7,11 @@ from functrace.ir import Atom
 from functrace.tracing.lowerings.copies import like_first
 from functrace.tracing.lowerings.operands import axis_of
 from functrace.tracing.lowerings.registry import lowers
-from functrace.tracing.lowerings.shapes import at_least_1d, coordinates_along
+from functrace.tracing.lowerings.shapes import at_least_1d
 
 
 def _values_and_positions(x: Atom, index: Atom, axis: int) -> tuple[Atom, Atom]:
-    values = p.gather(at_least_1d(x), *coordinates_along(index, axis))
+    values = p.select_along(at_least_1d(x), index, axis)
     return (values, index) if x.ndim else (p.reshape(values, ()), p.reshape(index, ()))
 
 

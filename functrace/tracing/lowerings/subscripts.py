@@ -144,6 +144,6 @@ def _index_put(
         return result
     selection = _select(x.type, given)
     updates = p.permute(moved_to(values, selection.shape, x.device), selection.gathered)
-    scatter = p.scatter_add if accumulate else p.scatter
+    scatter = p.add_at if accumulate else p.scatter
     result = scatter(p.permute(x, selection.order), updates, *selection.indices)
     return p.permute(result, p.inverse_order(selection.order))

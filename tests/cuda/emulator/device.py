@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from functrace import torch_internals
-from tests.cuda.emulator import operators
+from tests.cuda.emulator import libraries, operators  # noqa: F401  (they register their stand-ins)
 from tests.cuda.emulator.machine import built
 
 DEVICES = 2

@@ -1,3 +1,5 @@
+from functools import partial
+
 import torch
 
 from functrace import primitives as p
@@ -17,6 +19,11 @@ CASES = [
     case("scatter", p.scatter, x, normal(3, 3, 2, seed=1), distinct),
     case("scatter by two", p.scatter, x, normal(3, 2, seed=1), distinct, torch.tensor([1, 1, 0])),
     case("scatter_add", p.scatter_add, x, normal(2, 2, 2, seed=1), repeated, per_row[:2]),
+    case("embedding", p.embedding, x, repeated),
+    case("take_along by a vector", partial(p.take_along, axis=1), x, per_row[:, 0]),
+    case("take_along", partial(p.take_along, axis=1), x[..., 0], per_row),
+    case("add_along by a vector", partial(p.add_along_p, axis=1), x, normal(4, 4, 2), per_row[:, 0]),
+    case("add_along", partial(p.add_along_p, axis=0), x[..., 0], normal(2, 2, seed=1), repeated),
     case(
         "scatter_extremum",
         lambda x, updates, index: p.scatter_extremum(x, updates, index, largest=True),
