@@ -15,9 +15,7 @@ class Timing(NamedTuple):
     eager: float
     compiled: float | None
     replayed: float | None = None  # ours as a CUDA graph, which leaves Python's share out
-    copy: float | None = (
-        None  # a copy of as many bytes as reading each input and writing each output once moves
-    )
+    copy: float | None = None  # to move as many bytes as reading each input and writing each output does
     memory: float | None = None  # our peak over eager's
 
 
@@ -42,7 +40,7 @@ def missed_targets(timings):
 
 def table(timings):
     if timings:
-        yield "| Workload | functrace, ms | as a graph, ms | eager, ms | torch.compile, ms | Of a copy | Of eager's memory |"
+        yield "| Workload, ms | functrace | as a graph | eager | torch.compile | Of a copy | Of eager's memory |"
         yield "|---" + "|--:" * 6 + "|"
     for name, (ours, eager, compiled, replayed, copy, memory) in timings.items():
         cells = [f"{x * 1e3:.3f}" if x else "-" for x in (ours, replayed, eager, compiled)]

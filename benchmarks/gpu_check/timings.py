@@ -91,11 +91,11 @@ def nll(rows, reduction, device):
     return _measure(ft.jit(loss, backend="cuda"), loss, lambda: torch.compile(loss), args, nbytes, device)
 
 
-def _checked_step(model, batch):
+def _checked_step(model, batch, half=torch.bfloat16):
     """The loss and the gradients, on the host, and the peak of memory."""
     model.zero_grad()
     torch.cuda.reset_peak_memory_stats()
-    loss = gpu_models.training_step(model, batch)
+    loss = gpu_models.training_step(model, batch, half)
     results = {"loss": loss.cpu()} | {name: x.grad.cpu() for name, x in model.named_parameters()}
     return results, torch.cuda.max_memory_allocated()
 
@@ -105,9 +105,7 @@ def model(name, device, **sizes):
         plain, batch = getattr(gpu_models, name)(**sizes)
     jitted = ft.jit(plain, backend="cuda")
     (expected, eager_peak), (results, peak) = (_checked_step(each, batch) for each in (plain, jitted))
-    # A new ResNet-50's gradients are chaotic in bfloat16, so the tiny models' checks are the ones that judge those.
-    assert_near({"loss": results["loss"]}, {"loss": expected["loss"]}, torch.bfloat16)
-    assert all(x.isfinite().all() for x in results.values())
+    assert_near(results, expected, torch.bfloat16, exact=_checked_step(plain, batch, None)[0])
 
     def step(model):
         return functools.partial(gpu_models.training_step, model, batch)
