@@ -19,7 +19,7 @@ from functrace.errors import BackendError
 SMOKE_SECONDS = 60
 
 
-def _options(arguments):
+def options_from(arguments):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--smoke", action="store_true", help="only the first checks, for at most a minute")
     parser.add_argument(
@@ -64,7 +64,7 @@ def check(open_suite, options):
 
 
 def main(arguments=None):
-    options = _options(arguments)
+    options = options_from(arguments)
     try:
         if not torch.cuda.is_available():
             raise BackendError("torch finds no GPU.")

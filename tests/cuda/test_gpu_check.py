@@ -1,78 +1,107 @@
-"""The checks for a real GPU, where there is one, and the logic of `benchmarks.gpu_check` everywhere."""
+"""The checks for a real GPU, where there is one, and `benchmarks.gpu_check` itself everywhere."""
+
+import json
 
 import pytest
 import torch
 
-from benchmarks import gpu_check
-from benchmarks.gpu_check import Timing
-from tests.cuda import on_gpu
-from tests.cuda.placement import GPU
+from benchmarks.gpu_check import __main__ as gpu_check
+from benchmarks.gpu_check import report, runner, suite, timings
+from benchmarks.gpu_check.report import Timing
+from tests.cuda import on_gpu, suites
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_real_gpu():
-    for check in on_gpu.CHECKS.values():
+    for check in suite.checks().values():
         check(torch.device("cuda", 0))
 
 
-@pytest.mark.parametrize(
-    "name", [*on_gpu.PORTABLE, "broadcasts", "indexing primitives", "recomputed_dropout"]
-)
+@pytest.mark.parametrize("name", [*on_gpu.PORTABLE, "broadcasts", "indexing primitives", "every_device"])
 def test_a_check_passes_on_the_emulator(name, gpu, monkeypatch):
     monkeypatch.delenv("FUNCTRACE_CUDA_DEBUG")
-    on_gpu.CHECKS[name](GPU)
+    on_gpu.CHECKS[name](gpu.device)
     assert gpu.launched
 
 
 def test_with_no_gpu_it_says_so_and_fails(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert gpu_check.main() == 2
+    assert gpu_check.main([]) == 2
     assert "no GPU" in capsys.readouterr().err
 
 
-MEAN, NONE = (gpu_check.nll_name(1_000_000, reduction) for reduction in ("mean", "none"))
+MEAN, NONE = (report.nll_name(1_000_000, reduction) for reduction in ("mean", "none"))
 
 
 @pytest.mark.parametrize(
-    ("timings", "missed"),
+    ("times", "missed"),
     [
-        ([Timing("norm_gelu", 90, 1, 5, 1), Timing("gpt", 1, 1, 5, 2)], []),
-        ([Timing("norm_gelu", 80, 1, 5, 2)], ["norm_gelu reaches 80% of copy bandwidth, under 85%"]),
-        ([Timing("gpt", 1, 3, 5, 2)], ["gpt takes 1.50x as long as torch.compile"]),
-        ([Timing("gpt", 1, 3, 5, None)], ["gpt was not compared with torch.compile"]),
-        ([Timing(MEAN, 1, 1.4, 5, 5), Timing(NONE, 1, 1, 5, 5)], []),
-        (
-            [Timing(MEAN, 1, 2, 5, 5), Timing(NONE, 1, 1, 5, 5)],
-            [f"{MEAN} takes 2.00x as long as none, over 1.5x"],
-        ),
+        ({"norm_gelu": Timing(1, 5, 1, copy=0.9), "gpt": Timing(1, 5, 1), "llama": Timing(1, 5, 1.2)}, []),
+        ({"norm_gelu": Timing(1, 5, 2, copy=0.8)}, ["norm_gelu reaches 80% of copy bandwidth, under 85%"]),
+        ({"gpt": Timing(4, 5, 2)}, ["gpt is 0.50x as fast as torch.compile, under 1x"]),
+        ({"resnet": Timing(1, 5, 1.05)}, ["resnet is 1.05x as fast as torch.compile, under 1.1x"]),
+        ({"gpt": Timing(3, 5, None)}, ["gpt was not compared with torch.compile"]),
+        ({MEAN: Timing(1.4, 5, 5), NONE: Timing(1, 5, 5)}, []),
+        ({MEAN: Timing(2, 5, 5), NONE: Timing(1, 5, 5)}, [f"{MEAN} takes 2.00x as long as none, over 1.5x"]),
     ],
 )
-def test_targets(timings, missed):
-    assert list(gpu_check.missed_targets(timings, copy_rate=100)) == missed
+def test_targets(times, missed):
+    assert list(report.missed_targets(times)) == missed
 
 
 @pytest.fixture
-def quick(gpu, monkeypatch):
-    for name, value in {"COPY_BYTES": 1024, "ROUNDS": 1, "CALLS": 1}.items():
-        monkeypatch.setattr(gpu_check, name, value)
+def run(tmp_path):
+    def run(open_suite, *flags):
+        record = tmp_path / "record.json"
+        status = gpu_check.check(open_suite, gpu_check.options_from(["--record", str(record), *flags]))
+        return status, json.loads(record.read_text())
+
+    return run
+
+
+def test_no_check_spoils_another_and_a_run_resumes(run, capsys):
+    assert run(suites.unruly, "--time-limit", "0") == (3, {})
+    status, outcomes = run(suites.unruly, "--only", "spoils|after|crashes")
+    assert (
+        status == 1 and "illegal" in outcomes["spoils"]["error"] and outcomes["after that"] == {"result": 1}
+    )
+    assert "status 7" in outcomes["crashes"]["error"]
+    capsys.readouterr()
+    status, outcomes = run(suites.unruly, "--resume", "--only", "spoils|time")
+    output = capsys.readouterr().out
+    assert status == 1 and "spoils:" not in output and "| gpt | 1.000 | - | 4.000 | 2.000 |" in output
+    assert run(suites.unruly, "--retry", "--only", "time")[0] == 0
+
+
+def test_a_check_that_hangs_fails(tmp_path):
+    outcomes, left = runner.run_suite(suites.unruly, tmp_path / "record", "hangs".__eq__, 10**6, patience=0.1)
+    assert "No answer" in outcomes["hangs"]["error"] and not left
+
+
+def test_checks_pass_with_autograds_thread_for_the_device(run, gpu):
+    status, outcomes = run(suites.on_emulator, "--only", "^(backward|recomputed_dropout|graph_capture)$")
+    assert status == 0 and len(outcomes) == 3, outcomes
+
+
+TIMED = {
+    "workload": lambda device: timings.workload("norm_gelu", device, (4, 32)),
+    "nll": lambda device: timings.nll(50, "mean", device),
+    "llama": lambda device: timings.model(
+        "llama", device, layers=1, rows=1, length=8, vocab_size=32, hidden_size=64, intermediate_size=16
+    ),
+    "resnet": lambda device: timings.model(
+        "resnet", device, rows=4, side=16, embedding_size=4, hidden_sizes=[8], depths=[1]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TIMED)
+def test_a_timing_has_every_figure(name, gpu, monkeypatch):
+    for constant, value in {"COPY_BYTES": 1024, "ROUNDS": 1, "CALLS": 1, "STEPS": 1}.items():
+        monkeypatch.setattr(timings, constant, value)
     monkeypatch.setattr(torch, "compile", lambda f: f)
     monkeypatch.setattr(torch.compiler, "reset", lambda: None)
-
-
-@pytest.mark.usefixtures("quick")
-def test_a_run_reports_each_case_and_goes_on_after_a_failure(capsys):
-    good, nll = gpu_check.workload_case("norm_gelu", 4, 32), gpu_check.nll_case(50, "mean")
-    wrong = nll._replace(name="wrong", eager=lambda x, y: nll.eager(x, y) + 1)
-    checks = {"broken": lambda device: 1 / 0, "fine": lambda device: None}
-    assert gpu_check.check(GPU, checks, [wrong, good, nll._replace(compiled=lambda: 1 / 0)]) == 1
-    output = capsys.readouterr().out
-    for text in ("1 of 2 checks pass", "wrong failed", "| norm_gelu |", "nll_loss 50 mean was not compared"):
-        assert text in output
-
-
-@pytest.mark.usefixtures("quick")
-@pytest.mark.parametrize(("deadline", "status"), [(10**6, 0), (0, 1)])
-def test_the_status_is_zero_only_if_all_is_compared_in_time(deadline, status, monkeypatch):
-    monkeypatch.setattr(gpu_check, "seconds", lambda function, device: 1.0)
-    monkeypatch.setattr(gpu_check, "LAST_COMPILE", deadline)
-    assert gpu_check.check(GPU, {}, [gpu_check.nll_case(50, "mean")]) == status
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 1)
+    figures = TIMED[name](gpu.device)
+    assert all(figures.values()) and Timing(**figures).compiled
