@@ -5,7 +5,7 @@ PYTHON_VENV ?= .venv-python-$(VERSION)
 PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-guards test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more bench-calls conformance docs
+.PHONY: demo test test-guards test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more bench-calls bench-varying conformance docs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -74,6 +74,10 @@ bench-more: $(VENV)/.has-bench
 # What a launch and a call cost in Python, with CUDA's driver stubbed. For ratios: ARGS="--against OTHER_CHECKOUT"
 bench-calls: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.calls $(ARGS)
+
+# Shapes and reads that change with each call, beside eager: make bench-varying ARGS="experts --items 50"
+bench-varying: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.varying $(ARGS)
 
 conformance: $(VENV)/.has-test
 	$(BIN)/python -m conformance $(ARGS)

@@ -17,7 +17,7 @@ from functrace.jitting.checking import Snapshot
 from functrace.jitting.fast_path import FastPath
 from functrace.jitting.guards import StateGuards
 from functrace.jitting.keys import Key, weakly_held
-from functrace.jitting.lookup import PLACE_COST, Lookup, Reads
+from functrace.jitting.lookup import Lookup, Reads
 from functrace.jitting.retracing import differences
 from functrace.jitting.watch import Watch
 from functrace.runtime.floor import Debt
@@ -84,8 +84,8 @@ class CacheEntry:
     ) -> list[torch.Tensor] | None:
         """The program's operands for this call, or None, with nothing changed, if a guard fails."""
         self._failure = None
+        lookup.note_attempt(self.guards.size, len(self.staged.program.inputs))
         if not self.guards.hold():
-            lookup.wasted += PLACE_COST * self.guards.size
             self.report_changes(watch)
             return None
         staged, operands = self.staged, arguments + self.guards.captured()

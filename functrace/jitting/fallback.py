@@ -17,8 +17,9 @@ from functrace.state.changes import Cause
 
 # Guards that fail may take one part in this many of the work of the plain calls.
 _GUARDS_SHARE = 64
-# A kind of call that recurs may be settling. To confirm that at once, they may take this many calls' work more.
-_CONFIRMING_CALLS = 16
+# After a trace they may take this much more, which is little beside it, and this many calls' work to confirm at
+# once that calls are settling.
+_FIRST_LOOKUPS, _CONFIRMING_CALLS = 1 << 24, 16
 # Added to a call's work, since guards that take less are no burden on any.
 _SLIGHT_WORK = 1 << 20
 # Of plain calls between two searches for traces that hold on to replaced objects.
@@ -38,7 +39,7 @@ class Fallback:
         self._work = _SLIGHT_WORK  # of a plain call, going by the last trace
         self._futile_read: str | None = None  # if that is why the floor was reached
         self._rest = 0  # calls for which guards that are likely to fail are not tried
-        self._confirming = 0  # the work of failed guards, since the last trace, that has earned no rest
+        self._unrested = 0  # the work of failed guards, since the last trace, that has earned no rest
         self._plain_calls = 0
 
     def find(self, key: Key, arguments: list[torch.Tensor]) -> tuple[Found | None, bool]:
@@ -58,11 +59,10 @@ class Fallback:
         variant = cache.watched_state(key), lookup.reads
         if floor.admits(key, variant, cache.has_room(key)):
             return None, False
-        if lookup.wasted:
-            if self._confirming < _CONFIRMING_CALLS * self._work and floor.has_recurred(key, variant):
-                self._confirming += lookup.wasted
-            else:
-                self._rest = _GUARDS_SHARE * lookup.wasted // self._work
+        if self._unrested < _FIRST_LOOKUPS + floor.may_be_settling * _CONFIRMING_CALLS * self._work:
+            self._unrested += lookup.work
+        else:
+            self._rest = _GUARDS_SHARE * lookup.work // self._work
         return self._plain()
 
     def repay(self) -> None:
@@ -77,13 +77,14 @@ class Fallback:
         is_recorded = needs_grad_fn(operands)
         passes = 3 if is_recorded else 1  # a backward pass does about twice the work
         self.saves_operands |= is_recorded
-        self._confirming = 0
+        self._unrested = 0
         self._work = _SLIGHT_WORK + passes * backends.work(entry.staged.program.equations)
         entry.debt = self.floor.spend(causes)
         entry.is_futile = is_kept and 4 * entry.reads.costs[-1] >= 3 * self._work
-        if entry.is_futile and not self.floor.is_reached:
-            self._futile_read = entry.staged.guards[-1].subject
-            self.floor.reach(())
+        if entry.is_futile:
+            if not self.floor.is_reached:
+                self._futile_read = entry.staged.guards[-1].subject
+            self.floor.note_futile()
         self._will_run(entry)
 
     def _will_run(self, entry: CacheEntry) -> None:

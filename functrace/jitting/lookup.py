@@ -12,9 +12,8 @@ from functrace import backends
 from functrace.ir import Atom
 from functrace.tracing.reads import Guard, digest
 
-# In the units of `backends.work`: an equation that a guard evaluates, and a place that one compares.
-_EVALUATION_COST = 8000
-PLACE_COST = 50
+# In the units of `backends.work`: an equation that a guard evaluates, a place that one compares, and an operand.
+_EVALUATION_COST, _PLACE_COST, _OPERAND_COST = 8000, 50, 2000
 
 # A guard's subject, and the digest of a value.
 Read = tuple[str, int]
@@ -40,7 +39,7 @@ class Reads:
         count = 0
         for number, guard in enumerate(self._guards, 1):
             if not guard.holds(values):
-                lookup.wasted += self.costs[number]
+                lookup.work += self.costs[number]
                 if guard.atom is not None:
                     lookup.reads = (*self.expected[:count], (guard.subject, digest(values[guard.atom])))
                 return guard
@@ -49,11 +48,14 @@ class Reads:
 
 
 class Lookup:
-    __slots__ = ("reads", "wasted")
+    __slots__ = ("reads", "work")
 
     def __init__(self) -> None:
         self.reads: tuple[Read, ...] = ()  # the first that this call makes
-        self.wasted = 0  # on traces that did not fit
+        self.work = 0  # if no trace has fitted
+
+    def note_attempt(self, places: int, operands: int) -> None:
+        self.work += _PLACE_COST * places + _OPERAND_COST * operands
 
     def rules_out(self, reads: Reads) -> bool:
         """Whether a trace has seen another value at one of the reads that this call is known to make."""

@@ -43,16 +43,13 @@ class Floor:
         """The arguments say how many kinds the cache holds."""
         self.is_reached = False
         self.causes: list[Any] = []
+        self.may_be_settling = False  # the last call's kind has come back, with no new kind in between
         self._max_keys, self._max_variants = max_keys, max_variants
         self._unpaid: dict[Debt, None] = {}  # in order, as their causes must be
         self._patience = _PATIENCE
         self._recent: dict[tuple[Hashable, Hashable], _Seen] = {}  # the latest last
-        self._time = self._remembered_since = self._refusals = 0
+        self._time = self._remembered_since = self._last_new = self._refusals = 0
         self._granted: dict[Hashable, int] = {}  # for each key, the compiles that it may have
-
-    def reach(self, causes: Sequence[Any]) -> None:
-        if not self.is_reached:
-            self.causes, self.is_reached, self._unpaid = list(causes), True, {}
 
     def spend(self, causes: Sequence[Any] = ()) -> Debt:
         """Note a compile. One with no causes, as the first is, counts towards each."""
@@ -66,6 +63,11 @@ class Floor:
         if debt.left == 0:
             self._unpaid.pop(debt, None)
             self._patience = _PATIENCE
+
+    def note_futile(self) -> None:
+        """A compile can never pay, however often it is reused. The next is likely to be the same."""
+        self.is_reached = True
+        self._patience *= _PATIENCE**2
 
     def note_hit(self, key: Hashable, debt: Debt) -> None:
         """A call has found compiled code. That takes room which other kinds cannot have."""
@@ -90,10 +92,6 @@ class Floor:
         self._granted[key] = max(self._granted.get(key, 0) - 1, 0)
         return True
 
-    def has_recurred(self, key: Hashable, variant: Hashable) -> bool:
-        seen = self._recent.get((key, variant))
-        return seen is not None and seen.calls > 1
-
     def is_exhausted(self) -> bool:
         """Whether a call that has found nothing must earn its compile. Once it is so, it stays so."""
         if self.is_reached:
@@ -102,7 +100,8 @@ class Floor:
         counts = collections.Counter(cause for debt in debts for cause in dict.fromkeys(debt.causes))
         most = max(counts.values(), default=0)
         if most + sum(not debt.causes for debt in debts) >= _ALLOWANCE or len(debts) >= 2 * _ALLOWANCE:
-            self.reach([cause for cause, count in counts.items() if count == most])
+            self.causes = [cause for cause, count in counts.items() if count == most]
+            self.is_reached = True
         return self.is_reached
 
     def _note(self, key: Hashable, variant: Hashable) -> int:
@@ -110,6 +109,8 @@ class Floor:
         recent, kind = self._recent, (key, variant)
         self._time += 1
         before = recent.pop(kind, None)
+        self.may_be_settling = before is not None and before.time >= self._last_new
+        self._last_new = self._last_new if before else self._time
         seen = _Seen(self._time, *((before.calls + 1, before.key_hash) if before else (1, hash(key))))
         recent[kind] = seen
         if len(recent) > _MAX_KINDS:

@@ -172,7 +172,7 @@ def branchy(x):
     return x
 
 
-@pytest.mark.parametrize(("sizes", "branches"), [(1, 16), (4, 4)])
+@pytest.mark.parametrize(("sizes", "branches"), [(1, 16), (4, 8)])
 def test_a_cycle_of_branches_ends_up_compiled(sizes, branches):
     f = Watched(branchy)
     flags = [[float(number >> bit & 1) for bit in range(4)] for number in range(branches)]
@@ -229,9 +229,9 @@ def replayed(monkeypatch):
 
 def test_costly_guards_that_fail_are_seldom_tried(replayed):
     f = Watched(lambda x: deep(x * deep(x, 50)[0].item(), 200))
-    f.count((X * step / 300,) for step in range(1, 10))
+    f.count((X * step / 300,) for step in range(1, 70))
     replayed.clear()
-    assert f.count((X * step / 300,) for step in range(10, 210)) == {"plain": 200}
+    assert f.count((X * step / 300,) for step in range(70, 270)) == {"plain": 200}
     assert 0 < sum(replayed) < 200 * 250 / 50
     assert [f(X) for _ in range(50)][-1] == "cached"
 
