@@ -87,6 +87,8 @@ ASSEMBLY = [
     "torch.mul(*torch.cat([{x} + {y}, {like}], {d}).chunk(2, {d}))",
     "torch.stack([{x}, {like} + 1, {x} * {x}], {d}).sum({dims})",
     "F.pad({x}, ({size}, {parts}) * min({x}.ndim, 2), value={small}) + 1",
+    "F.pad({x} * {y}, (1, {small}) * min({x}.ndim, 2))",
+    "({x} + {y})[{before}1:] * 2",
     "torch.cat([{x}, {like}.narrow({d}, 0, 1)], {d}).amax({dims})",
 ]
 INDEXING = [

@@ -94,6 +94,11 @@ class Affine(NamedTuple):
         return Affine(dict(zip(nest, contiguous_strides(tuple(axis.size for axis in nest)), strict=True)))
 
     @property
+    def key(self) -> Hashable:
+        terms, offset = self.resolved()
+        return frozenset(terms.items()), offset
+
+    @property
     def axis_terms(self) -> list[tuple[Axis, int]]:
         return [(term, coefficient) for term, coefficient in self.terms.items() if isinstance(term, Axis)]
 

@@ -2,7 +2,8 @@
 
 Every equation starts alone. From the last to the first, each joins its readers where one loop nest can run
 both and no other step must run between them, so values are computed as late as they can be. Kernels are joined
-across slices and concatenations only after that, so that unrolling never comes in the way of plainer fusion.
+across slices and concatenations only after that, by unrolling and then by inlining, so that neither comes in the
+way of plainer fusion.
 """
 
 from __future__ import annotations
@@ -13,7 +14,9 @@ from collections.abc import Iterator
 
 from functrace.compiler.axes import extent, unrolled
 from functrace.compiler.groups import Group, Link, Node, Read
+from functrace.compiler.inlining import can_inline
 from functrace.compiler.kinds import is_computed_by_readers, is_fusible, through_views
+from functrace.compiler.pieces import crowds_rows
 from functrace.compiler.targets import Target
 from functrace.ir import Atom, Effect, Equation, Program
 
@@ -45,6 +48,7 @@ class _Graph:
         self._readers: defaultdict[Atom, list[tuple[Node, Read]]] = defaultdict(list)
         self.vertices: set[_Vertex] = set()
         self.joins_pieces = False
+        self._results = {through_views(output, self._producers)[0] for output in program.outputs}
         last_effect: _Vertex | None = None
         checks: list[_Vertex] = []
         for position, equation in enumerate(program.equations):
@@ -62,7 +66,8 @@ class _Graph:
 
     def _add(self, equation: Equation, position: int, target: Target | None) -> _Vertex:
         work: Group | Equation = equation
-        if target is not None and is_fusible(equation, target.device_type):
+        sources = [through_views(operand, self._producers)[0] for operand in equation.operands]
+        if target and is_fusible(equation, target.device_type) and not crowds_rows(equation, sources):
             node = self._nodes[equation.outputs[0]] = Node(equation, position)
             self._reads[node] = node.reads(self._producers)
             for read in self._reads[node]:
@@ -70,8 +75,8 @@ class _Graph:
             work = Group(node, target.occupancy)
         vertex = _Vertex(work, position)
         self.vertices.add(vertex)
-        for operand in equation.operands:
-            if producer := self._vertex_of.get(through_views(operand, self._producers)[0]):
+        for source in sources:
+            if producer := self._vertex_of.get(source):
                 producer.precedes(vertex)
         self._vertex_of.update(dict.fromkeys(equation.outputs, vertex))
         return vertex
@@ -113,6 +118,30 @@ class _Graph:
                 first, second = self._vertex_of[a.output], self._vertex_of[b.output]
                 changed |= first is not second and self._merge(first, second, [(a_nest, b_nest)])
         return changed
+
+    def inline_producers(self) -> None:
+        """From first to last, move each kernel that only one other reads into that one, if it can compute it."""
+        for vertex in sorted(self.vertices, key=lambda vertex: vertex.position):
+            if len(vertex.after) != 1:
+                continue
+            (reader,) = vertex.after
+            group, into = vertex.work, reader.work
+            if not isinstance(group, Group) or not isinstance(into, Group):
+                continue
+            edges = {
+                (source, node): None
+                for source in group.nodes
+                for node, _ in self._readers.get(source.output, ())
+                if self._vertex_of[node.output] is reader
+            }
+            leaving, readers = {source for source, _ in edges}, [node for _, node in edges]
+            if len(leaving) != 1 or any(node.output in self._results for node in group.nodes):
+                continue
+            if can_inline(group, leaving.pop(), into, readers, self._producers):
+                self._vertex_of.update({node.output: reader for node in group.nodes})
+                into.inline(group)
+                _contract(vertex, reader, [], [])
+                self.vertices.remove(vertex)
 
     def _merge(self, first: _Vertex, second: _Vertex, links: list[Link]) -> bool:
         assert isinstance(first.work, Group) and isinstance(second.work, Group)
@@ -192,5 +221,6 @@ def fuse(program: Program, target: Target | None) -> list[Group | Equation]:
         for _ in range(_ROUNDS):
             if not (graph.fuse_with_readers(totals) or graph.fuse_siblings()):
                 break
+    graph.inline_producers()
     work = (vertex.work for vertex in sorted(graph.vertices, key=lambda vertex: vertex.position))
     return [item.nodes[0].equation if isinstance(item, Group) and item.is_copy else item for item in work]

@@ -36,6 +36,8 @@ Link = tuple[list[Axis], list[Axis]]
 
 # Bounds the time to compile one kernel, and the registers that it needs.
 _MAX_EQUATIONS = 200
+# The most equations that may lose their vectors to be spared a copy of pieces, which has none either.
+_MAX_STRIDED = 16
 # Rows that run across memory are fused with their uses only while they are this short.
 _SHORT_COLUMN = 64
 
@@ -55,13 +57,20 @@ class Node:
         self.output_coordinates = [self.coordinates[dim] for dim in kept]
         self.domain = [axis for axis in axes if axis]
         self.output_axes = [axis for dim, axis in enumerate(axes) if axis and dim in kept]
-        self.pieces = pieces = pieces_of(equation) if equation.primitive.fusion is Fusion.PIECES else None
+        self.pieces = pieces = pieces_of(equation)
+        # Whether it has no loops of its own, and is computed at whichever elements its readers want.
+        self.is_inlined = False
         # The axis along one of the equal parts, unless each has just one position.
         self._within_part: list[Axis] = []
         if pieces and pieces.parts and (whole := axes[pieces.dim]):
             part = [Axis(pieces.parts, is_unrolled=True)] * (pieces.parts > 1)
             self._within_part = within = [Axis(whole.size // pieces.parts)] * (whole.size > pieces.parts)
             whole.parts = within + part if pieces.is_interleaved else part + within
+
+    @property
+    def selects(self) -> bool:
+        """Whether it has pieces, and selects among them by position."""
+        return self.pieces is not None and not self.pieces.parts
 
     @property
     def copies(self) -> int:
@@ -175,6 +184,12 @@ class Group:
         """Whether it only assembles pieces, for which the backends have faster ways than a kernel of its own."""
         return len(self.nodes) == 1 and self.nodes[0].pieces is not None
 
+    def inline(self, other: Group) -> None:
+        """Take in a group that only this one reads. Nothing can be absorbed after that."""
+        for node in other.nodes:
+            node.is_inlined = True
+        self.nodes += other.nodes
+
     def loop_nest(self, renamed: Mapping[Axis, Axis] | None = None, used: Iterable[Node] = ()) -> LoopNest:
         def named(axes: list[Axis]) -> list[Axis]:
             return [renamed.get(axis, axis) for axis in looped(axes)] if renamed else looped(axes)
@@ -279,9 +294,12 @@ def _unrolling_pays(first: Group, second: Group, fresh: Collection[Axis]) -> boo
     if max(copies) > MAX_UNROLLED or sum(copies) > _MAX_EQUATIONS:
         return False
     smaller = min(max(extent(node.domain) for node in group.nodes) for group in (first, second))
+    strided = 0
     for node in nodes:
         axes = leaves(node.domain)
         runs = [extent(axes[i + 1 :]) for i, axis in enumerate(axes) if axis in fresh]
-        if runs and extent(axes) > SMALL and (runs[-1] < MIN_RUN or extent(axes) > MAX_UNROLLED * smaller):
-            return False
-    return True
+        if runs and extent(axes) > SMALL:
+            if extent(axes) > MAX_UNROLLED * smaller:
+                return False
+            strided += runs[-1] < MIN_RUN
+    return strided <= _MAX_STRIDED * any(node.pieces for node in nodes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -68,9 +68,11 @@ class Body:
         self.reductions: dict[int, Node] = {}
         # The value of each copy of an equation, by its first element's row-major position in the result.
         self._results: dict[Atom, dict[int, int]] = {}
-        for node in nodes:
+        self._inlined: dict[Atom, Node] = {node.output: node for node in nodes if node.is_inlined}
+        self._inlined_values: dict[Hashable, int] = {}
+        for node in (node for node in nodes if not node.is_inlined):
             self._results[node.output] = {
-                self._first(node, positions): self._compute(node, positions)
+                self._first(node, positions): self._compute(node, _fixed(node.coordinates, positions))
                 for positions in positions_on(unrolled(node.output_axes))
             }
 
@@ -106,19 +108,19 @@ class Body:
         number = self.addresses.setdefault((static, affine.offset), len(self.addresses))
         return Address((), number), tuple(dynamic), tuple(dynamic.values())
 
-    def _compute(self, node: Node, positions: Positions) -> int:
+    def _compute(self, node: Node, coordinates: Coordinates, windows: Windows = ()) -> int:
         equation, dtype = node.equation, node.output.dtype
-        fusion, coordinates = equation.primitive.fusion, _fixed(node.coordinates, positions)
+        fusion = equation.primitive.fusion
         if combiner := equation.primitive.combiner:
             return self._reduce(node, combiner, coordinates)
         if fusion is Fusion.PIECES:
-            return self._assemble(node, coordinates)
+            return self._assemble(node, coordinates, windows)
         if fusion is Fusion.GATHER:
             table, *indices = equation.operands
             rank = indices[0].ndim
             leading = [self._coordinate(self._read(index, coordinates[:rank])) for index in indices]
             return self._read(table, leading + coordinates[rank:])
-        args = tuple(self._read(operand, coordinates) for operand in equation.operands)
+        args = tuple(self._read(operand, coordinates, windows) for operand in equation.operands)
         if fusion is Fusion.CONVERT:
             return self._add(Convert(dtype, args))
         if fusion is Fusion.CHECK:
@@ -149,11 +151,12 @@ class Body:
         self.reductions[number] = node
         return number
 
-    def _assemble(self, node: Node, coordinates: Coordinates) -> int:
+    def _assemble(self, node: Node, coordinates: Coordinates, windows: Windows) -> int:
         """The last piece that covers the element. Unless unrolling has settled which, it is selected by position."""
         assert node.pieces is not None
         dim, spans, _ = node.pieces
-        terms, offset = coordinates[dim].resolved()
+        along = next((at for axis, at in windows if axis in coordinates[dim].terms), coordinates[dim])
+        terms, offset = along.resolved()
         result = None
         for piece, span in zip(node.equation.operands, spans, strict=True):
             first, is_between = divmod(offset - span.start, span.step)
@@ -163,15 +166,15 @@ class Body:
                 continue
             before, after = coordinates[:dim], coordinates[dim + 1 :]
             if first >= 0 and last < len(span):
-                result = self._read(piece, [*before, position, *after])
+                result = self._read(piece, [*before, position, *after], windows)
                 continue
             own = Axis(len(span))
             inside = [*before, Affine({own: 1}) if own.size > 1 else ZERO, *after]
-            value = self._read(piece, inside, [(own, position)])
+            value = self._read(piece, inside, [*windows, (own, position)])
             if result is not None:
                 index = torch.int32 if node.output.shape[dim] < 2**31 else torch.int64
                 at = self._integer(Affine(terms, offset), index)
-                if last >= len(span):
+                if last >= len(span) and span is spans[-1]:  # or else the next piece takes over
                     value = self._select_below(at, _constant(span.stop, index), value, result, piece.dtype)
                 if first < 0:
                     value = self._select_below(at, _constant(span.start, index), result, value, piece.dtype)
@@ -211,6 +214,11 @@ class Body:
                     self._through(windows, coordinates), view.outputs[0].shape, view.operands[0].shape
                 )
             coordinates = found
+        if inlined := self._inlined.get(source):
+            key = source, *(axis for axis, _ in windows), *(x.key for x in coordinates)
+            if key not in self._inlined_values:
+                self._inlined_values[key] = self._compute(inlined, coordinates, windows)
+            return self._inlined_values[key]
         coordinates = self._through(windows, coordinates)
         if copies:
             return copies[flattened(coordinates, source.shape).offset]

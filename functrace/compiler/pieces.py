@@ -8,10 +8,11 @@ each piece within that piece's bounds, and selects by position.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from functrace.compiler.axes import MAX_UNROLLED
-from functrace.ir import Equation, Literal
+from functrace.ir import Atom, Equation, Literal, Var
 
 # Unrolling may leave runs of neighbouring elements as short as this, which still fill vectors.
 MIN_RUN = 16
@@ -37,8 +38,9 @@ class Pieces(NamedTuple):
 
 
 def pieces_of(equation: Equation) -> Pieces | None:
-    """None if a kernel that reads the result is better served by a copy ahead of it."""
-    assert equation.primitive.copies is not None, f"{equation} does not copy its operands"
+    """None for any other kind of equation, or if a kernel that reads the result is better served by a copy."""
+    if equation.primitive.copies is None:
+        return None
     operands, shape = equation.operands, equation.outputs[0].shape
     blocks = equation.primitive.copies(*[x.type for x in operands], **equation.params)
     dim, step = blocks[-1].axis, blocks[-1].step
@@ -60,8 +62,13 @@ def pieces_of(equation: Equation) -> Pieces | None:
     is_small_update = len(spans[0]) == shape[dim] > MAX_UNROLLED * len(spans[-1]) and not isinstance(
         operands[0], Literal
     )
-    loaded = (
-        len(equation.variables) if math.prod(shape[dim + 1 :]) < MIN_RUN and math.prod(shape) > SMALL else 0
-    )
-    crowds_rows = loaded > (2 if shape[dim] >= _MIN_SHARED_ROW else 1)
-    return None if len(spans) > _MAX_SELECTED or is_small_update or crowds_rows else Pieces(dim, spans, 0)
+    return None if len(spans) > _MAX_SELECTED or is_small_update else Pieces(dim, spans, 0)
+
+
+def crowds_rows(equation: Equation, sources: Iterable[Atom]) -> bool:
+    """Whether too many of its vectors would lie across the ends of pieces. Its operands are views of `sources`."""
+    pieces, shape = pieces_of(equation), equation.outputs[0].shape
+    if pieces is None or pieces.parts or math.prod(shape[pieces.dim + 1 :]) >= MIN_RUN:
+        return False
+    loaded = sum(isinstance(source, Var) and source.type.numel > 1 for source in sources)
+    return math.prod(shape) > SMALL and loaded > (2 if shape[pieces.dim] >= _MIN_SHARED_ROW else 1)

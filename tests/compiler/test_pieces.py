@@ -71,6 +71,9 @@ CASES = {
     ),
     "reflected": (lambda x: F.pad(x, (2, 3), mode="reflect").sum(1), [(5, 21)], 1),
     "rolled": (lambda x: x.roll(3, 1) - x, [(5, 21)], 1),
+    "computed and padded": (lambda x, y: F.pad((x * y).tanh(), (1, 2, 2, 0)), [(3, 21, 19), (3, 1, 1)], 1),
+    "padded twice": (lambda x: F.pad(F.pad(x.sin(), (1, 2)), (2, 1), value=3.0), [(5, 22)], 1),
+    "computed and sliced": (lambda x, y: (x * y).exp()[1:, 2:-1].softmax(1), [(5, 21), (21,)], 1),
     "transposed pieces": (lambda x, y: torch.cat([x.T, y], 0).exp(), [(40, 33), (4, 40)], 1),
 }
 
@@ -93,7 +96,7 @@ def test_pieces_take_no_step_of_their_own(name):
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
-@pytest.mark.parametrize("f", [rotary, partial_rotary])
+@pytest.mark.parametrize("f", [rotary, interleaved_rotary, partial_rotary])
 def test_a_large_rotary_embedding_is_one_kernel_each_way(f, target):
     def backward(x, cos, sin, cotangent):
         return ft.vjp(lambda x: f(x, cos, sin), x)[1](cotangent)
@@ -136,11 +139,21 @@ def test_an_index_is_checked_in_the_part_that_is_not_used(backend):
         ft.jit(checked_halves)(table, index)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.int64], ids=str)
+def test_interleaved_pairs_of_each_width(dtype):
+    def f(x):
+        return torch.stack([x[1::2] + 1, x[::2] * 2], -1)
+
+    x = torch.arange(90).to(dtype)
+    assert torch.equal(ft.jit(f, backend="cpu")(x), f(x))
+
+
+@pytest.mark.parametrize("f", [rotary, interleaved_rotary])
 @pytest.mark.parametrize("width", [64, 38])
-def test_a_donated_argument_can_take_its_own_halves_swapped(width):
-    x, cos, sin = torch.randn(3, 50, width)
-    expected = rotary(x, cos, sin)
-    torch.testing.assert_close(ft.jit(rotary, backend="cpu", donate_argnums=0)(x.clone(), cos, sin), expected)
+def test_a_donated_argument_can_take_its_own_halves_swapped(f, width):
+    x, cos, sin = torch.randn(3, 51, width)
+    expected = f(x, cos, sin)
+    torch.testing.assert_close(ft.jit(f, backend="cpu", donate_argnums=0)(x.clone(), cos, sin), expected)
 
 
 @pytest.mark.parametrize(

@@ -30,11 +30,13 @@ class Accesses:
         # The element of a table or a tile that stands for each access.
         self._staged: dict[tuple[int, Address], str] = {}
         self._unwritten: list[str] = []
+        # The vector for one half of each pair of stores, until that for the other is known.
+        self._halves: dict[tuple[int, Address], str] = {}
 
     def load(self, load: Load, lanes: int) -> str:
         """An expression of the type in memory."""
         kind, key = load_access(self._kernel, self._vectors, load), (load.buffer, load.address)
-        if kind in (Access.CONTIGUOUS, Access.LANES):
+        if kind not in (Access.TABLE, Access.TILE):
             return self._read(load, lanes, kind)
         if key not in self._staged:
             self._staged[key] = self._table(load) if kind is Access.TABLE else self._loaded_tile(load)
@@ -59,6 +61,9 @@ class Accesses:
         whole = f"*(const {type} *)(b{load.buffer} + {offset})"
         if kind is Access.LANES:
             whole = by_lanes(f"at[{place}]" for place in places)
+        elif kind is Access.ALTERNATE:
+            read = self._loops.library.function("read_alternate", memory_type(load.dtype, lanes))
+            whole = f"{read}(b{load.buffer} + {offset})"
         if not load.bounds:
             return whole
         otherwise = f"({type}){{0}}"
@@ -115,9 +120,19 @@ class Accesses:
             loops.line(f"{self._staged[buffer, address]} = {text};")
             return
         type = loops.library.type(memory_type(dtype, lanes))
+        overlaps = self._in_place and axis is not None and lanes > 1 and self._kernel.sizes[axis] % lanes
+        if step == 2 and not overlaps and (partner := self._partner(buffer, address)):
+            name = self._halves[buffer, address] = f"half{len(self._halves)}"
+            loops.line(f"const {type} {name} = {text};")
+            if (buffer, partner) in self._halves:
+                even, odd = sorted((address, partner))
+                write = loops.library.function("write_pairs", memory_type(dtype, lanes))
+                halves = f"{self._halves[buffer, even]}, {self._halves[buffer, odd]}"
+                loops.line(f"{write}(b{buffer} + {offset_of(even)}, {halves});")
+            return
         lanewise = " ".join(f"at[{lane * step}] = v[{lane}];" for lane in range(lanes))
         write = f"*({type} *)at = v;" if kind is Access.CONTIGUOUS else lanewise
-        if self._in_place and axis is not None and lanes > 1 and self._kernel.sizes[axis] % lanes:
+        if overlaps:
             # The lanes that overlap the previous vector were computed from elements that it has overwritten.
             stale = f"t{axis} * {lanes} - i{axis}"
             rest = f"for (i64 l = {stale}; l < {lanes}; l++) at[l * {step}] = v[l];"
@@ -125,6 +140,12 @@ class Accesses:
         loops.line(
             f"{{ {type} v = {text}; {memory_type(dtype)} *at = b{buffer} + {offset_of(address)}; {write} }}"
         )
+
+    def _partner(self, buffer: int, address: Address) -> Address | None:
+        """The address of a store to the elements between this one's, in the same pass."""
+        stages = {x.address: self._kernel.stages[x.value] for x in self._kernel.stores if x.buffer == buffer}
+        beside = (address._replace(offset=address.offset + shift) for shift in (-1, 1))
+        return next((other for other in beside if stages.get(other) == stages[address]), None)
 
     def prefetches(self) -> Iterator[str]:
         """For one pass over a row: fetching the next row of each large operand, and this row of each result.

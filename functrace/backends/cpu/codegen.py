@@ -7,7 +7,8 @@ accumulates across rows, a second function that combines the threads' totals.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from functrace.backends import cache
@@ -16,11 +17,15 @@ from functrace.backends.cpu.loop_nest import Block
 from functrace.backends.cpu.loops import Loops
 from functrace.backends.cpu.reductions import BLOCK, Accumulation, RowReduction
 from functrace.backends.cpu.vectorize import cost_of
-from functrace.compiler.kernel import Check, Kernel, Reduce
+from functrace.compiler.kernel import Check, Kernel, Load, Reduce
 
 _FAILURE = "typedef struct { long long check, whole; double real; } Failure;"
 # About the cycles that it takes to hand work to another thread, in units of one operation on one element.
 _WORK_PER_THREAD = 100_000
+# A pointwise kernel's last loop is not divided among threads if it is this short, and runs this often.
+_SHORT_LOOP, _MANY_RUNS = 16, 256
+# The most values in an unrolled loop.
+_MAX_UNROLLED = 400
 
 
 class CpuKernel(NamedTuple):
@@ -62,6 +67,14 @@ class _Generator:
         self.accumulations = {
             n: Accumulation(loops, n, value) for n, value in reductions.items() if n not in self._rows
         }
+        # The axes whose trips the threads divide. Finding a row takes divisions, which a short one cannot repay.
+        self.divided, leading = loops.outer, loops.outer[:-1]
+        if (
+            not reductions
+            and loops.trips(loops.outer[-1:]) <= _SHORT_LOOP
+            and loops.trips(leading) >= _MANY_RUNS
+        ):
+            self.divided = leading
         stages = kernel.stages
         self._tasks = [
             _Task(
@@ -114,13 +127,13 @@ class _Generator:
         return function
 
     def _outer_loops(self) -> None:
-        """Rows are numbered across all outer axes. The last of those runs in a tight loop of its own."""
+        """Rows are numbered across all divided axes. The last of those runs in a tight loop of its own."""
         loops = self.loops
-        *leading, last = loops.outer
+        *leading, last = self.divided
         trips = loops.trips([last])
         with loops.block("for (i64 row = begin, unflushed = 0; row < end;)", leading):
             for depth, axis in enumerate(leading):
-                below = loops.trips(loops.outer[depth + 1 :])
+                below = loops.trips(self.divided[depth + 1 :])
                 loops.line(f"const i64 t{axis} = row / {below} % {loops.trips([axis])};")
                 loops.line(loops.position(axis))
             loops.line(f"const i64 first = row % {trips};")
@@ -129,13 +142,28 @@ class _Generator:
                 loops.line(f"if (count > {2 * BLOCK}) count = {2 * BLOCK};")
             with loops.block(f"for (i64 t{last} = first; t{last} < first + count; t{last}++)", [last]):
                 loops.line(loops.position(last))
-                self._row([task for task in self._tasks if task.axes])
+                with self._undivided_loop():
+                    self._row([task for task in self._tasks if task.axes])
             loops.line("row += count;")
             if self.accumulations:
                 with loops.block(f"if ((unflushed += count) >= {BLOCK} || row == end)"):
                     loops.line("unflushed = 0;")
                     for accumulation in self.accumulations.values():
                         accumulation.flush()
+
+    @contextmanager
+    def _undivided_loop(self) -> Iterator[None]:
+        """Unrolling it lets the C compiler settle the bounds of loads."""
+        loops, body, axis = self.loops, self.kernel.body, self.loops.outer[-1]
+        if axis in self.divided:
+            yield
+            return
+        header, trips = loops.loop_header(axis), loops.trips([axis])
+        if trips * len(body) <= _MAX_UNROLLED and any(isinstance(x, Load) and x.bounds for x in body):
+            header = f'_Pragma("GCC unroll {trips}") {header}'
+        with loops.block(header, [axis]):
+            loops.line(loops.position(axis))
+            yield
 
     def _row(self, tasks: list[_Task]) -> None:
         kernel, loops = self.kernel, self.loops
@@ -183,7 +211,7 @@ def generate(kernel: Kernel, in_place: bool = False) -> CpuKernel:
     if generator.accumulations:
         functions.append(generator.combine_function(f"{name}_combine"))
     loops = generator.loops
-    trips = loops.trips(loops.outer)
+    trips = loops.trips(generator.divided)
     work = kernel.rows * kernel.row_length * (sum(map(cost_of, kernel.body)) + len(kernel.stores))
     return CpuKernel(
         name,

@@ -1,4 +1,4 @@
-"""C functions that turn a few short rows into vectors with one row in each lane, and back."""
+"""C functions that turn a few short rows, or pairs, into vectors with one in each lane, and back."""
 
 from __future__ import annotations
 
@@ -62,4 +62,19 @@ def write_columns(type: CType) -> str:
     return _function("void write_columns(const T *columns, S *rows, i64 pitch)", lines)
 
 
-TEMPLATES = {"read_columns": read_columns, "write_columns": write_columns}
+def read_alternate(type: CType) -> str:
+    """The second vector overlaps the first, so that it ends at the last element that is wanted."""
+    picks = ", ".join(str(2 * lane + (2 * lane >= type.lanes)) for lane in range(type.lanes))
+    mixed = f"return MIX(*(const T *)at, *(const T *)(at + W - 1), U, {picks});"
+    return _function("T read_alternate(const S *at)", [mixed])
+
+
+def write_pairs(type: CType) -> str:
+    lines = []
+    for first in (0, type.lanes):
+        picks = (str(i // 2 + i % 2 * type.lanes) for i in range(first, first + type.lanes))
+        lines.append(f"*(T *)(at + {first}) = MIX(even, odd, U, {', '.join(picks)});")
+    return _function("void write_pairs(S *at, T even, T odd)", lines)
+
+
+TEMPLATES = {each.__name__: each for each in (read_columns, write_columns, read_alternate, write_pairs)}

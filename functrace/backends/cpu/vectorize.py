@@ -23,6 +23,8 @@ _MAX_TILE = 64
 _MAX_TABLE = 128
 # How often a table's vectors must be read to repay the gathering, which every thread does.
 _MIN_TABLE_READS = 64
+# Lanes this many elements apart each take a cache line, and often the same set.
+_FAR = 256
 
 
 class Vectors(NamedTuple):
@@ -42,6 +44,7 @@ class Access(enum.Enum):
     CONTIGUOUS = "a scalar, or neighbouring elements"
     TABLE = "vectors of a small operand, gathered once before the loops"
     TILE = "vectors that run across short rows, transposed once for all passes over them"
+    ALTERNATE = "every other element of two vectors"
     LANES = "an element at a time"
 
 
@@ -65,6 +68,8 @@ def access_of(kernel: Kernel, vectors: Vectors, address: Address, is_load: bool)
     """For an address that does not depend on data."""
     if vectors.step(address) in (0, 1):
         return Access.CONTIGUOUS
+    if vectors.step(address) == 2 and is_load:
+        return Access.ALTERNATE
     trips = [vectors.trips(kernel, axis) for axis in range(len(kernel.sizes))]
     count = math.prod(trips[axis] for axis in address.axes)
     if is_load and count <= _MAX_TABLE and count * _MIN_TABLE_READS <= math.prod(trips):
@@ -110,7 +115,7 @@ def _cost(kernel: Kernel, vectors: Vectors) -> float:
         if access is Access.TILE:
             columns = math.prod(trips[: kernel.outer]) * tile_length(kernel, address)
             return runs(axes) + columns * lanes * _TILE_COST
-        return runs(axes) * (lanes if access is Access.LANES else 1)
+        return runs(axes) * {Access.LANES: lanes, Access.ALTERNATE: 2}.get(access, 1)
 
     total = sum(
         2 * access_cost(address, address.axes, access_of(kernel, vectors, address, is_load=False))
@@ -130,7 +135,15 @@ def _cost(kernel: Kernel, vectors: Vectors) -> float:
     return total
 
 
+def _only_leaps(kernel: Kernel, axis: int) -> bool:
+    """Whether no access stays within a cache line along `axis`, which the costs in cycles do not show."""
+    accesses = (*(value for value in kernel.body if isinstance(value, Load)), *kernel.stores)
+    steps = [abs(access.address.strides[axis]) for access in accesses if axis in access.address.axes]
+    return min(steps, default=0) >= _FAR
+
+
 def choose_vectors(kernel: Kernel) -> Vectors:
     axes = [axis for axis in reversed(range(len(kernel.sizes))) if kernel.sizes[axis] >= _MIN_LANES]
+    axes = [axis for axis in axes if not _only_leaps(kernel, axis)] or axes
     candidates = [*(Vectors(axis, _lanes(kernel, axis)) for axis in axes), Vectors(None, 1)]
     return min(candidates, key=lambda vectors: _cost(kernel, vectors))
