@@ -55,6 +55,9 @@ def preferred_strides(program: Program, results: Sequence[Strides | None]) -> Ma
         if not is_reshape_or_permutation(equation):
             if primitive.run_into or primitive.strides:
                 called.update(equation.operands)
+            if primitive.operand_strides:
+                for operand, needed in primitive.operand_strides(equation).items():
+                    wanted.setdefault(operand, needed)
             continue
         (source,), (output,) = equation.operands, equation.outputs
         strides = wanted.get(output)

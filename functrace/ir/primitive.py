@@ -119,6 +119,8 @@ class Rules:
     elements    -> how many elements anything else works on, if not those of its largest result
     scratch     (strides_of) -> the bytes that `run` takes for itself. By default that is as much as its
                 results, or nothing if it is elementwise or has `view`, `combiner` or `run_into`.
+    operand_strides
+                -> for some of its operands, the strides that spare `run` a copy
     tiling      -> a `Factor` for each way to do it a piece at a time. Views and elementwise primitives need
                 none. A parameter named `shape` must be the result's, and each piece gets its own.
     """
@@ -143,6 +145,7 @@ class Rules:
     flops: Rule | None = None
     elements: Rule | None = None
     scratch: Rule | None = None
+    operand_strides: Rule | None = None
     tiling: Rule | None = None
     fusion: Fusion = Fusion.NONE
     # For a reduction of one operand over the parameter `axes`.

@@ -11,6 +11,7 @@ from functrace.primitives.collectives import *
 from functrace.primitives.conversion import *
 from functrace.primitives.convolution import *
 from functrace.primitives.cumulative import *
+from functrace.primitives.dropout import *
 from functrace.primitives.grouping import *
 from functrace.primitives.indexing import *
 from functrace.primitives.logic import *

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -13,13 +13,15 @@ from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Effect, Equation, Primitive, TensorType, current_builder
 from functrace.ir.evaluate import CheckFailure
 from functrace.ir.origin import located
-from functrace.ir.primitive import Redraw
+from functrace.ir.primitive import Redraw, Rule
 from functrace.ir.random_state import RandomState, Source, generator_of, state_type
 from functrace.ir.strides import Strides, contiguous_strides, is_dense, span
 from functrace.primitives.rules import Batching
 
 # (out, *operands, *arguments): fills `out` with the very call that eager makes, so the numbers are eager's.
 Sampler = Callable[..., object]
+# (a primitive that draws, *operands, **params) -> its results, from a fresh draw or from a repeated one
+Emit = Callable[..., Sequence[Atom]]
 
 
 def _infer(*_: TensorType, type: TensorType, **__: Any) -> TensorType:
@@ -64,8 +66,12 @@ def _batch(
         return draw_p(*batching.lift_all(operands, batched), sampler=sampler, arguments=arguments, **whole)
     if batching.randomness == "same" and not any(batched):
         return draw(sampler, type, strides, operands, arguments)
+    refuse_batched_draw(batching, "from a distribution whose parameters are batched")
+
+
+def refuse_batched_draw(batching: Batching, what: str = "") -> NoReturn:
     problem = (
-        'randomness="same" cannot draw from a distribution whose parameters are batched.'
+        f'randomness="same" cannot draw {what}.'
         if batching.randomness == "same"
         else 'vmap met a random operation while randomness="error".'
     )
@@ -131,11 +137,15 @@ def _run_redraw(state: torch.Tensor, *operands: torch.Tensor, arguments: tuple, 
         return _run(*operands, arguments=arguments, **params)
 
 
+def _single_state(state: Atom, batched: bool) -> Atom:
+    """Each row is the one state, or zeros for an example that took another branch."""
+    return p.max(state, (0,)) if batched else state
+
+
 def _batch_redraw(
     batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], **params: Any
 ) -> Atom:
-    # Each row is the one state, or zeros for an example that took another branch.
-    state = p.max(operands[0], (0,)) if batched[0] else operands[0]
+    state = _single_state(operands[0], batched[0])
     if batching.randomness != "different":
         return redraw(state, *operands[1:], **params)
     whole = _for_each_example(batching, params["type"], params["strides"])
@@ -160,3 +170,64 @@ draw_p: Primitive = Primitive(
     redraw=Redraw(_source_of, redraw),
     differentiable=False,
 )
+
+
+def drawing_kernel(name: str, infer: Rule, run: Rule, batch: Rule, **rules: Any) -> Primitive:
+    """A primitive with several results, for a kernel that draws from the generator of its first operand's device.
+
+    `batch` gets an `Emit` after its usual arguments. The primitive that repeats the draw is made here too.
+    """
+
+    def no_tangents(_: Any, __: Any, results: Sequence[Atom], **params: Any) -> list[None]:
+        return [None] * len(results)
+
+    def batch_fresh(
+        batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], **params: Any
+    ) -> Any:
+        if batching.randomness == "error":
+            refuse_batched_draw(batching)
+        return batch(batching, operands, batched, Primitive.many, **params)
+
+    def run_again(state: torch.Tensor, *operands: torch.Tensor, **params: Any) -> Any:
+        with drawing_from(state, operands[0].device):
+            return run(*operands, **params)
+
+    def batch_again(
+        batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], **params: Any
+    ) -> Any:
+        state = _single_state(operands[0], batched[0])
+
+        def emit(primitive: Primitive, *operands: Atom, **params: Any) -> Sequence[Atom]:
+            assert primitive.redraw is not None
+            return primitive.redraw.primitive.many(state, *operands, **params)
+
+        return batch(batching, operands[1:], batched[1:], emit, **params)
+
+    def of_types(rule: Rule) -> Rule:
+        return lambda _, *types, **params: rule(*types, **params)
+
+    def of_equation(rule: Rule) -> Rule:
+        return lambda equation, *more: rule(equation.replace(operands=equation.operands[1:]), *more)
+
+    adapted = {
+        "strides": of_types,
+        "operand_strides": of_equation,
+        "flops": of_equation,
+        "scratch": of_equation,
+    }
+    stateful: dict[str, Any] = {key: adapted[key](x) if key in adapted else x for key, x in rules.items()}
+    again = Primitive(
+        f"{name}_again", of_types(infer), run_again, no_tangents, batch=batch_again, multiple=True, **stateful
+    )
+    return Primitive(
+        name,
+        infer,
+        run,
+        no_tangents,
+        batch=batch_fresh,
+        effects=frozenset({Effect.RANDOM}),
+        redraw=Redraw(lambda equation: equation.operands[0].device, again),
+        multiple=True,
+        differentiable=False,
+        **rules,
+    )

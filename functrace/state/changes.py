@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import inspect
+import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -89,6 +90,10 @@ class Changes:
         # It may have led a generator back to where it was, and would do so from anywhere.
         if recording.may_seed:
             self.unchanged += reach.generators
+        # Their values now are the caller's, whatever the function's own `with` blocks made of them.
+        self.unchanged += [
+            Field(getter, operator.call, label) for label, getter in recording.settings.items()
+        ]
         self._pin_holders(places, changed)
         for place in places:
             (self._sort_changed if place in changed else self._sort_unchanged)(place)

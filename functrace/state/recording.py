@@ -10,7 +10,7 @@ import sys
 import threading
 import types
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -61,6 +61,7 @@ class Recording:
         self.reach = Reach()
         self.is_complete = True
         self.uses_threads = self.draws_entropy = self.may_seed = False
+        self.settings: dict[str, Callable[[], Any]] = {}  # torch's that a lowering has read, by label
         self._codes: dict[tuple[int, int], _Code] = {}
         self._ran: set[int] = set()
         self._nested: set[int] = set()
@@ -91,6 +92,9 @@ class Recording:
 
     def on_gap(self) -> None:
         self.is_complete = False
+
+    def on_setting(self, label: str, getter: Callable[[], Any]) -> None:
+        self.settings[label] = getter
 
     def on_start(self, frame: types.FrameType) -> bool:
         key = id(frame.f_code), id(frame.f_globals)

@@ -27,6 +27,9 @@ class Listener(Protocol):
     def on_gap(self) -> None:
         """Some frames could not be reported."""
 
+    def on_setting(self, label: str, getter: Callable[[], Any]) -> None:
+        """A lowering depends on a global setting of torch's."""
+
 
 class _State(threading.local):
     listeners: tuple[Listener, ...] = ()
@@ -42,6 +45,11 @@ def _start(frame: FrameType) -> bool:
 def _call(frame: FrameType, offset: int) -> None:
     for listener in _state.listeners:
         listener.on_call(frame, offset)
+
+
+def note_setting(label: str, getter: Callable[[], Any]) -> None:
+    for listener in _state.listeners:
+        listener.on_setting(label, getter)
 
 
 def _gap() -> None:

@@ -32,6 +32,8 @@ def example(name, device):
 
 def primitives(table, device):
     for case in importlib.import_module(f"tests.primitives.cases.{table}").CASES:
+        if "cuda" not in case.devices:
+            continue
         program = program_of(case.body, case.inputs)
         results = run(as_if_on_gpu(program, host_scalars=False), moved(case.inputs, device), "cuda")
         expected = evaluate(program, case.inputs)

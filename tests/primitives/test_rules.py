@@ -112,6 +112,8 @@ def test_batching_equals_a_loop(case):
 @each_case
 @pytest.mark.emulated
 def test_backends_agree_with_the_reference(case, backend):
+    if backend == "cuda" and "cuda" not in case.devices:
+        pytest.skip("its kernel is the CPU's")
     with torch.device("cpu"):
         program, inputs = program_of(case.body, case.inputs), case.inputs
         expected = evaluate(program, inputs)
@@ -139,6 +141,9 @@ TESTED_ELSEWHERE |= {"wide_matmul"}
 TESTED_ELSEWHERE |= {"print"}
 # A budget brings these in after the last transform, so they have no rules.
 TESTED_ELSEWHERE |= {"tiled", "revolve", "copy_into", "add_into", "add_product_into"}
+# These are draws on a GPU, with what gives them a first derivative.
+TESTED_ELSEWHERE |= {"dropout", "dropout_again", "attention_draw", "attention_draw_again"}
+TESTED_ELSEWHERE |= {"attention_drawn", "attention_drawn_backward", "unknown_tangent"}
 # These need other processes.
 TESTED_ELSEWHERE |= {"collective", "collected"}
 

@@ -14,10 +14,11 @@ class Case(NamedTuple):
     name: str
     body: object
     inputs: tuple
+    devices: tuple = ("cpu", "cuda")  # where its program may be moved to
 
 
-def case(name, body, *inputs):
-    return Case(name, body, inputs)
+def case(name, body, *inputs, **options):
+    return Case(name, body, inputs, **options)
 
 
 def normal(*shape, seed=0, dtype=torch.float64):

@@ -85,7 +85,7 @@ def test_an_empty_vmap(backend):
 def test_the_kernel_is_left_out_when_turned_off_or_missing(monkeypatch):
     with sdpa_kernel(SDPBackend.MATH):
         assert "attention" not in primitives_of(attend, q, k, v)
-    monkeypatch.setattr(p, "has_attention_kernel", lambda device: False)
+    monkeypatch.setattr("functrace.torch_internals.attention.has_cpu_kernel", lambda: False)
     assert "attention" not in primitives_of(attend, q, k, v)
     assert_matches_eager(VARIANTS["grouped"], q, k, v)
 
@@ -102,7 +102,9 @@ def test_the_kernels_give_the_strides_that_their_rules_state():
         (p.attention_backward, [out, out, logsumexp, *operands]),
     ]:
         results = primitive.run(*tensors, causal=True, scale=1.0)
-        assert [x.stride() for x in results] == primitive.strides(*map(TensorType.of, tensors))
+        assert [x.stride() for x in results] == primitive.strides(
+            *map(TensorType.of, tensors), causal=True, scale=1.0
+        )
 
 
 @pytest.mark.parametrize("name", ["plain", "dropout", "narrow values", "hidden row without the kernel"])

@@ -1,4 +1,8 @@
-"""Scaled dot-product attention: the fused kernel where eager picks it, and matrix products elsewhere."""
+"""Scaled dot-product attention: the fused kernel where eager picks it, and matrix products elsewhere.
+
+On a GPU, torch's own definition makes the choice, pads the heads and prepares the mask, since all of that varies
+with the card and the version. The kernel that it then calls is lowered in `gpu_attention.py`.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +13,15 @@ import torch
 from functrace import primitives as p
 from functrace.ir import Atom, zeros
 from functrace.ir.torch_version import TORCH_VERSION
-from functrace.ir.types import FLOAT, require
+from functrace.ir.types import FLOAT, is_absent, require
+from functrace.primitives.attention_formulas import attention_weights, repeat_heads
+from functrace.torch_internals import attention as kernels
+from functrace.tracing.lowerings.gpu_attention import as_on_h100
 from functrace.tracing.lowerings.matmul import matmul
 from functrace.tracing.lowerings.operands import cast_like, widened
-from functrace.tracing.lowerings.random import dropped
+from functrace.tracing.lowerings.random import dropout_of
 from functrace.tracing.lowerings.registry import like_operands, lowers
+from functrace.tracing.monitoring import note_setting
 from functrace.tracing.trace import Trace
 
 
@@ -26,7 +34,7 @@ def _additive(mask: Atom, dtype: torch.dtype) -> Atom:
 
 def _fits_kernel(q: Atom, k: Atom, v: Atom, mask: Atom | None, grouped: bool) -> bool:
     # The switch that `sdpa_kernel` turns holds for the CPU too, despite where it lives.
-    if not p.has_attention_kernel(q.device) or not torch.backends.cuda.flash_sdp_enabled():
+    if q.device.type != "cpu" or not kernels.has_cpu_kernel() or not torch.backends.cuda.flash_sdp_enabled():
         return False
     if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or q.shape[::3] != k.shape[::3]:
         return False
@@ -41,11 +49,11 @@ def _in_products(
 ) -> Atom:
     require(mask is None or not causal, "attention takes a mask or is_causal, not both")
     if grouped:
-        k, v = (p.repeat_heads(x, q.shape[-3]) for x in (k, v))
+        k, v = (repeat_heads(x, q.shape[-3]) for x in (k, v))
     scores = matmul(widened(q), p.transposed(widened(k)))
-    weights, _ = p.attention_weights(scores * cast_like(scale, scores), mask, causal)
+    weights, _ = attention_weights(scores * cast_like(scale, scores), mask, causal)
     if rate > 0:
-        weights = dropped(weights, rate, weights.shape)
+        weights = dropout_of(weights, rate)
     return p.convert(matmul(weights, widened(v)), q.dtype)
 
 
@@ -61,7 +69,10 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
+    note_setting("torch's choice of attention kernels", kernels.settings)
     q, k, v = map(trace.read, (query, key, value))
+    if q.device.type == "cuda" and not is_absent(q.device):
+        return NotImplemented
     alike = q.type[1:] == k.type[1:] == v.type[1:] and q.dtype in FLOAT
     require(alike and min(q.ndim, k.ndim, v.ndim) >= 2, "no attention of {}, {}, {}", q.type, k.type, v.type)
     require(
@@ -74,6 +85,11 @@ def _attention(
         return trace.wrap(zeros(q.type.with_shape((*q.shape[:-1], v.shape[-1]))), None, requires_grad)
     if scale is None:
         scale = 1 / math.sqrt(q.shape[-1] or 1)
+    if q.device.type == "cuda":
+        tensors = [query, key, value]
+        fused = as_on_h100(trace, tensors, mask, learned_mask, dropout_p, is_causal, scale, enable_gqa)
+        if fused is not None:
+            return fused
     layouts = [trace.alias(x).layout for x in (query, key, value)]
     in_rows = all(layout.strides[-1] == 1 for layout in layouts)
     if dropout_p == 0 and in_rows and not learned_mask and _fits_kernel(q, k, v, mask, enable_gqa):

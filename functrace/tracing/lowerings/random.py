@@ -12,7 +12,7 @@ from torch import Generator, Tensor
 from functrace import primitives as p
 from functrace.ir import Atom, Literal, Shape, TensorType
 from functrace.ir.promotion import compute_dtype
-from functrace.ir.strides import Strides
+from functrace.ir.strides import Strides, contiguous_strides
 from functrace.ir.types import FLOAT, require
 from functrace.primitives.random import Sampler
 from functrace.tracing.lowerings.copies import strides_like
@@ -52,13 +52,6 @@ def multinomial(
     rows = weights.flatten(0, -2) if weights.ndim > 2 else weights
     rows = rows.mT.contiguous().mT if by_columns else rows.contiguous()
     out.copy_(torch.multinomial(rows, out.shape[-1], replacement, generator=generator).view(out.shape))
-
-
-def fused_dropout_mask(out: Tensor, generator: Generator | None, rate: float, dtype: torch.dtype) -> None:
-    if out.is_cpu:  # what native_dropout does there, in a form that a replay can give a generator
-        out.bernoulli_(1 - rate, generator=generator)
-    else:
-        out.copy_(torch.native_dropout(torch.empty_like(out, dtype=dtype), rate, True)[1])
 
 
 def _draw(
@@ -177,8 +170,24 @@ def dropped(x: Atom, rate: float, shape: Shape, strides: Strides | None = None) 
     require(0 < rate <= 1, "dropout probability has to be between 0 and 1, but got {}", rate)
     if rate == 1:
         return x * 0
-    mask = _draw(fill, TensorType(shape, torch.bool, x.device), strides, None, "bernoulli_", 1 - rate)
+    # Eager's mask has the dtype of `x`, and a GPU draws other numbers for doubles.
+    dtype = x.dtype if x.dtype == torch.float64 and x.device.type != "cpu" else torch.bool
+    mask = _draw(fill, TensorType(shape, dtype, x.device), strides, None, "bernoulli_", 1 - rate)
+    mask = p.convert(mask, torch.bool)
     return _scaled(x, mask, p.convert(1 / cast(1 - rate, compute_dtype(x.dtype)), x.dtype))
+
+
+def _fused_dropout(x: Atom, rate: float, strides: Strides, misalignment: int | None = 0) -> tuple[Atom, Atom]:
+    current_trace().before_draw(None, x.device)
+    result, mask = p.dropout.many(x, rate=rate, strides=strides, misalignment=misalignment)
+    return p.reroute(result, p.masked(x, mask, rate)), mask
+
+
+def dropout_of(x: Atom, rate: float) -> Atom:
+    """`torch.dropout` of a new, contiguous tensor."""
+    if x.device.type in ("cuda", "xpu") and 0 < rate < 1 and x.type.numel:
+        return _fused_dropout(x, rate, contiguous_strides(x.shape))[0]
+    return dropped(x, rate, x.shape)
 
 
 def _dropout(by_feature: bool, in_place: bool, trace: Trace, x: Tensor, rate: float, train: bool) -> Tensor:
@@ -203,12 +212,17 @@ for _name in ("dropout", "dropout_", "feature_dropout", "feature_dropout_"):
 
 @lowers("native_dropout", takes_tensors=True)
 def _native_dropout(trace: Trace, x: Tensor, rate: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    value, strides = trace.read(x), strides_like(trace.alias(x).layout)
-    type = value.type.with_dtype(torch.bool)
+    value, alias = trace.read(x), trace.alias(x)
+    type, strides = value.type.with_dtype(torch.bool), strides_like(alias.layout)
+    require(train is False or value.dtype in FLOAT, "cannot drop elements of {}", value.type)
     if train is False:
         mask: Atom = Literal(True, type)
-    else:
-        require(value.dtype in FLOAT, "cannot drop elements of {}", value.type)
-        mask = _draw(fused_dropout_mask, type, strides, None, rate, value.dtype)
+    elif value.device.type == "cpu":
+        mask = _draw(fill, type, strides, None, "bernoulli_", 1 - rate)
         value = _scaled(value, mask, cast(0.0 if rate == 1 else 1 / (1 - rate), compute_dtype(value.dtype)))
+    else:
+        # The alignment of the caller's memory may differ on each call.
+        start = alias.layout.offset * value.dtype.itemsize % p.VECTOR_BYTES
+        misalignment = start if alias.storage.source is None else None
+        value, mask = _fused_dropout(value, rate, alias.layout.strides, misalignment)
     return trace.wrap(value, strides, x.requires_grad), trace.wrap(mask, strides)

@@ -19,7 +19,7 @@ from functrace.ir.strides import dense_strides
 from functrace.ir.types import INEXACT, require
 from functrace.tracing.lowerings.matmul import linear
 from functrace.tracing.lowerings.operands import cast_like, widened
-from functrace.tracing.lowerings.random import dropped
+from functrace.tracing.lowerings.random import dropout_of
 from functrace.tracing.lowerings.registry import Strided, lowers
 from functrace.tracing.trace import current_trace
 
@@ -119,7 +119,7 @@ def _layers(
     finals: list[State] = []
     for layer in range(layers):
         if layer and train and rate:
-            x = dropped(x, rate, x.shape)
+            x = dropout_of(x, rate)
         outputs = []
         for backwards in (False, True)[: 1 + bidirectional]:
             own = weights[len(finals) * each :][:each]

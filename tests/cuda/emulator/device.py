@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from functrace import torch_internals
-from tests.cuda.emulator import libraries, operators  # noqa: F401  (they register their stand-ins)
+from tests.cuda.emulator import attention, libraries, operators  # noqa: F401  (they register their stand-ins)
 from tests.cuda.emulator.machine import built
 
 DEVICES = 2
@@ -28,8 +28,8 @@ H100 = types.SimpleNamespace(
 def _library():
     root = Path(torch.__file__).parent
     flags = f"-std=c++20 -O0 -I{root}/include -L{root}/lib -Wl,--no-as-needed -lc10 -ltorch_cpu"
-    source = Path(__file__).with_suffix(".cpp").read_text() + f"// {torch.__version__}"
-    return ctypes.PyDLL(built(source, flags))
+    source = "".join(Path(__file__).with_name(name).read_text() for name in ("device.cpp", "attention.cpp"))
+    return ctypes.PyDLL(built(f"{source}// {torch.__version__}", flags))
 
 
 def waits():
@@ -108,6 +108,8 @@ def virtual_gpu(backward_threads=False):
             undo.enter_context(torch_internals.as_if_initialized("cuda"))
         library.install()
         undo.callback(library.uninstall)
+        library.install_attention(True)
+        undo.callback(library.install_attention, False)
         generators = tuple(torch.Generator(f"cuda:{index}") for index in range(DEVICES))
         for index, generator in enumerate(generators):
             library.set_default_generator(index, ctypes.c_void_p(generator._cdata))

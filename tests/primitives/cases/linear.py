@@ -35,11 +35,16 @@ def tangent(dq, q, k, v):
     return p.attention_tangent(dq, v, k, *p.attention.many(q, k, v, **CAUSAL), q, k, v, **CAUSAL)
 
 
+cpu_case = partial(case, devices=("cpu",))  # a GPU's kernels are checked in tests/cuda/on_gpu_attention.py
 CASES += [
-    case("attention", lambda *qkv: p.attention(*qkv, **CAUSAL), q, k, v),
-    case("attention with a bias", lambda *xs: p.attention(*xs, **PLAIN), q, k, v, normal(2, 1, 3, 4, seed=3)),
-    case("attention with a hidden row", hiding, q, k, v, torch.ones(1, 1, 3, 4, dtype=torch.bool).tril(-1)),
-    case("attention_tangent", tangent, normal(2, 4, 3, 5, seed=3), q, k, v),
+    cpu_case("attention", lambda *qkv: p.attention(*qkv, **CAUSAL), q, k, v),
+    cpu_case(
+        "attention with a bias", lambda *xs: p.attention(*xs, **PLAIN), q, k, v, normal(2, 1, 3, 4, seed=3)
+    ),
+    cpu_case(
+        "attention with a hidden row", hiding, q, k, v, torch.ones(1, 1, 3, 4, dtype=torch.bool).tril(-1)
+    ),
+    cpu_case("attention_tangent", tangent, normal(2, 4, 3, 5, seed=3), q, k, v),
 ]
 
 SLIDING = p.Sliding((2, 1), (1, 0), (1, 2), groups=2)

@@ -1,0 +1,102 @@
+"""Attention and its derivatives in matmuls, with whole score matrices. `operands` are (q, k, v, mask?)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from functrace import primitives as p
+from functrace.ir import Atom
+from functrace.ir.promotion import compute_dtype
+from functrace.primitives.rules import Tangent, total
+
+
+def _wide(x: Atom) -> Atom:
+    return p.convert(x, compute_dtype(x.dtype))
+
+
+def repeat_heads(x: Atom, heads: int) -> Atom:
+    """Keys or values with each head repeated for the group of query heads that shares it."""
+    *stack, own, length, width = x.shape
+    if own == heads:
+        return x
+    grouped = p.broadcast_along(x, (*stack, own, heads // own, length, width), (len(stack) + 1,))
+    return p.reshape(grouped, (*stack, heads, length, width))
+
+
+def _per_query_head(x: Atom, q: Atom) -> Atom:
+    return repeat_heads(_wide(x), q.shape[1])
+
+
+def _per_own_head(gradient: Atom, x: Atom) -> Atom:
+    """The transpose of `_per_query_head`."""
+    if gradient.shape != x.shape:
+        groups = (*x.shape[:2], gradient.shape[1] // x.shape[1], *x.shape[2:])
+        gradient = p.sum(p.reshape(gradient, groups), (2,))
+    return p.convert(gradient, x.dtype)
+
+
+def _along_rows(column: Atom, like: Atom) -> Atom:
+    return p.broadcast_along(column, like.shape, (like.ndim - 1,))
+
+
+def attention_weights(scores: Atom, mask: Atom | None, causal: bool) -> tuple[Atom, Atom]:
+    """The softmax of the masked scores, and its logsumexp. Both are zero in a row that is wholly masked."""
+    last = scores.ndim - 1
+    if causal:
+        scores = p.where(
+            p.positions(scores.type, last) <= p.positions(scores.type, last - 1), scores, -math.inf
+        )
+    if mask is not None:
+        scores = scores + p.broadcast_to(p.convert(mask, scores.dtype), scores.shape)
+    peak = p.max(p.stop_gradient(scores), (last,))
+    hidden = p.eq(peak, -math.inf)
+    shift = p.where(hidden, 0, peak)
+    powers = p.exp(scores - _along_rows(shift, scores))
+    norm = p.where(hidden, 1, p.sum(powers, (last,)))
+    return powers / _along_rows(norm, scores), p.log(norm) + shift
+
+
+def _weights(q: Atom, k: Atom, mask: Atom | None, causal: bool, scale: float) -> tuple[Atom, Atom]:
+    return attention_weights((_wide(q) @ p.transposed(_per_query_head(k, q))) * scale, mask, causal)
+
+
+def _through_softmax(weights: Atom, change: Atom) -> Atom:
+    """The Jacobian of softmax, which is symmetric, applied to `change`."""
+    return weights * (change - _along_rows(p.sum(weights * change, (3,)), weights))
+
+
+def forward(operands: Sequence[Atom], causal: bool, scale: float) -> list[Atom]:
+    q, k, v, *mask = operands
+    weights, logsumexp = _weights(q, k, mask[0] if mask else None, causal, scale)
+    return [p.convert(weights @ _per_query_head(v, q), q.dtype), logsumexp]
+
+
+def tangent(tangents: Sequence[Tangent], operands: Sequence[Atom], causal: bool, scale: float) -> Atom:
+    (dq, dk, dv, *dmask), (q, k, v, *mask) = tangents, operands
+    weights, _ = _weights(q, k, mask[0] if mask else None, causal, scale)
+    dscores = total(
+        [
+            dq and (_wide(dq) @ p.transposed(_per_query_head(k, q))) * scale,
+            dk and (_wide(q) @ p.transposed(_per_query_head(dk, q))) * scale,
+            *(p.broadcast_to(_wide(change), weights.shape) for change in dmask if change),
+        ]
+    )
+    moved = dscores and _through_softmax(weights, dscores) @ _per_query_head(v, q)
+    result = total([moved, dv and weights @ _per_query_head(dv, q)])
+    assert result is not None
+    return p.convert(result, q.dtype)
+
+
+def backward(ct: Atom, operands: Sequence[Atom], causal: bool, scale: float) -> list[Atom]:
+    """The cotangents of the queries, the keys, the values and the masked scores."""
+    q, k, v, *mask = operands
+    weights, _ = _weights(q, k, mask[0] if mask else None, causal, scale)
+    dmasked = _through_softmax(weights, _wide(ct) @ p.transposed(_per_query_head(v, q)))
+    dscores = dmasked * scale
+    return [
+        p.convert(dscores @ _per_query_head(k, q), q.dtype),
+        _per_own_head(p.transposed(dscores) @ _wide(q), k),
+        _per_own_head(p.transposed(weights) @ _wide(ct), v),
+        p.convert(dmasked, q.dtype),
+    ]
