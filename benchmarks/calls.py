@@ -23,7 +23,7 @@ import functrace as ft
 from benchmarks import stubs
 from benchmarks.timing import machine, print_table
 
-PROCESSES, ROUNDS, CALLS = 3, 200, 20
+PROCESSES, ROUNDS, CALLS = 3, 60, 20
 FEW, MANY = 4, 36
 
 

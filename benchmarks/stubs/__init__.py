@@ -76,4 +76,5 @@ def stub_torch():
         is_bf16_supported=lambda including_emulation=True: True,
         get_device_properties=lambda device: h100,
         Stream=_Stream,
+        default_generators=(torch.Generator(),),
     )

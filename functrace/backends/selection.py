@@ -24,6 +24,9 @@ KERNELS = "kernels"
 _CALL_COST = 2000
 _WORTH_COMPILING = 1 << 21
 
+# Every call of a jitted function looks here. `os.environ` would take ten times as long, to catch an error.
+_environment, _VARIABLE = os.environ._data, os.environ.encodekey("FUNCTRACE_BACKEND")  # type: ignore[attr-defined]
+
 
 def validated(name: str) -> str:
     if name not in NAMES:
@@ -34,7 +37,9 @@ def validated(name: str) -> str:
 def requested(name: str, default: str = "auto") -> str:
     """`name`. For "auto", that is FUNCTRACE_BACKEND if it is set, and otherwise `default`."""
     if name == "auto":
-        name = validated(os.environ.get("FUNCTRACE_BACKEND") or name)
+        if _VARIABLE not in _environment:
+            return default
+        name = validated(os.environ["FUNCTRACE_BACKEND"] or name)
     return default if name == "auto" else name
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ import torch
 from functrace import torch_internals
 from functrace.jitting.guards import StateGuards
 from functrace.jitting.keys import ambient_state, float_operand, is_float, static_key
+from functrace.runtime.arrays import has_no_version
+from functrace.runtime.autograd.nodes import History, PreparedCall
 from functrace.runtime.executables import executable_for
 from functrace.runtime.operands import needs_grad_fn, resolved, without_subclasses
 from functrace.staging import pytrees
@@ -16,11 +19,13 @@ from functrace.staging.mutation import Edited
 from functrace.staging.staged import Computed, Staged
 from functrace.tracing.subclasses import have_attributes
 
+_dict_of = operator.attrgetter("__dict__")
+
 
 class FastPath:
     """The last call's entry, reached with the least work if this call is of the same kind.
 
-    It serves only calls with nothing to do but run: no value guards, no writes, and no grad_fn to make.
+    It serves only calls with nothing to do but run: no value guards and no writes.
     """
 
     def __init__(
@@ -34,7 +39,7 @@ class FastPath:
         backend: str,
     ) -> None:
         self._staged, self._guards, self._captured = staged, guards, guards.captured()
-        self._tree, self._backend, self._ambient = tree, backend, ambient_state()
+        self._kind = tree, backend, ambient_state()
         others = {
             i: leaf for i, leaf in enumerate(leaves) if i in static or not isinstance(leaf, torch.Tensor)
         }
@@ -42,11 +47,17 @@ class FastPath:
         self._statics = [(i, static_key(leaf)) for i, leaf in others.items() if i not in self._floats]
         self._operands = [i for i in range(len(leaves)) if i not in others or i in self._floats]
         self._tensors_match = torch_internals.tensor_guard(operands[: len(self._operands)])
-        self._run = executable_for(staged.program, operands, backend, staged.strides)
+        self._with_grad_fn = None
+        if needs_grad_fn(operands):
+            options = staged.has_derivatives, staged.strides, History()
+            self._with_grad_fn = PreparedCall(staged.program, operands, operands, backend, *options)
+        else:
+            self._run = executable_for(staged.program, operands, backend, staged.strides)
         self._returns_tensors = (
             all(type(leaf) is Computed and leaf.is_tensor for leaf in staged.result_leaves)
             and not staged.appearances
         )
+        self._returns_one = self._returns_tensors and staged.result_tree.is_leaf()
 
     @staticmethod
     def suits(staged: Staged, operands: list[torch.Tensor]) -> bool:
@@ -57,8 +68,7 @@ class FastPath:
             or staged.flags
             or staged.hooks
             or staged.enables_grad
-            or needs_grad_fn(operands)
-            or torch_internals.autocast_enabled()
+            or (needs_grad_fn(operands) and (staged.views or any(map(has_no_version, operands))))
         )
         return not busy and all(
             a is b for a, b in zip(without_subclasses(resolved(operands)), operands, strict=True)
@@ -66,7 +76,7 @@ class FastPath:
 
     def attempt(self, tree: pytrees.Tree, leaves: list[Any], backend: str) -> Any:
         """The call's result, or NotImplemented."""
-        if tree != self._tree or backend != self._backend or ambient_state() != self._ambient:
+        if (tree, backend, ambient_state()) != self._kind:
             return NotImplemented
         if self._floats or self._statics:
             if any(static_key(leaves[i]) != key for i, key in self._statics) or not all(
@@ -76,12 +86,24 @@ class FastPath:
             leaves = [float_operand(leaves[i]) if i in self._floats else leaves[i] for i in self._operands]
         if (
             not self._tensors_match(*leaves)
-            or have_attributes(leaves)
+            or (any(map(_dict_of, leaves)) and self._is_marked(leaves))
             or not self._guards.hold()
             or torch_internals.inside_dual_level()
         ):
             return NotImplemented
-        outputs = self._run(*leaves, *self._captured)
+        operands = leaves + self._captured
+        if self._with_grad_fn is None:
+            outputs = self._run(*operands)
+        elif self._with_grad_fn.suits(operands):
+            outputs = self._with_grad_fn.run(operands, operands.copy())
+        else:
+            return NotImplemented
+        if self._returns_one:
+            return outputs[0]
         if self._returns_tensors:
             return self._staged.result_tree.unflatten(outputs)
-        return self._staged.results(leaves + self._captured, outputs)
+        return self._staged.results(operands, outputs)
+
+    def _is_marked(self, arguments: list[torch.Tensor]) -> bool:
+        """Whether what is in their `__dict__` matters."""
+        return have_attributes(arguments) or bool(self._with_grad_fn and any(map(has_no_version, arguments)))

@@ -93,7 +93,7 @@ class Jitted(Wrapper):
         ):
             return self.__wrapped__(*args, **kwargs)
         try:  # `user_facing`, without the cost of a call
-            leaves, tree = pytrees.flatten_arguments((args, kwargs))
+            leaves, tree = pytrees.flatten_call(args, kwargs)
             backend = backends.requested(self.backend, backends.KERNELS)
             cache, fallback = self._cache, self._fallback
             fast_path = cache.fast_path

@@ -91,8 +91,6 @@ def metadata(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def ambient_state() -> Hashable:
-    autocast = torch_internals.autocast_enabled() and tuple(
-        (torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in ("cpu", "cuda")
-    )
+    autocast = torch_internals.autocast_enabled() and tuple(torch_internals.autocast_dtypes().items())
     grad_mode = torch.is_grad_enabled() or (torch.is_inference_mode_enabled(),)
     return grad_mode, torch.get_default_dtype(), autocast, torch_internals.default_device()

@@ -15,6 +15,7 @@ from functrace.backends.nans import run_watching_nans
 from functrace.ir import Program
 from functrace.ir.builder import collector_paused
 from functrace.ir.strides import Strides
+from functrace.runtime.operands import resolved
 from functrace.tracing.monitoring import unobserved
 
 # A setting for each `nans` that is open. They hold for every thread, since autograd has threads of its own.
@@ -81,3 +82,22 @@ def executable_for(
 ) -> Executable:
     """`program` as a function of `resolved` tensors with the strides of `operands`. Its results have no `grad_fn`."""
     return compiled(program, tuple([operand.stride() for operand in operands]), backend, results, donated)
+
+
+class LastExecutable:
+    """Runs one program on any operands. For those of the same kind as the last, it has nothing to look up."""
+
+    def __init__(self, program: Program, backend: str) -> None:
+        self._program, self._backend = program, backend
+        self._last: tuple[Callable[..., bool], Executable] | None = None
+
+    def __call__(self, operands: Sequence[torch.Tensor], start: int) -> list[torch.Tensor]:
+        """The operands before `start` are `resolved`."""
+        last = self._last
+        is_observed = torch_internals.inside_dual_level() or torch_internals.is_being_recorded()
+        if last and not is_observed and last[0](*operands):
+            return last[1](*operands)
+        operands = resolved(operands, start)
+        executable = executable_for(self._program, operands, self._backend)
+        self._last = torch_internals.tensor_guard(operands), executable
+        return executable(*operands)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -110,6 +111,18 @@ def flatten_arguments(tree: Any) -> tuple[list[Any], Tree]:
     if _PLAIN_LEAVES.issuperset(map(type, leaves)):
         return leaves, structure
     return [from_numpy(leaf) if _is_numeric_array(leaf) else leaf for leaf in leaves], structure
+
+
+@functools.cache
+def _positional(count: int) -> Tree:
+    return flatten(((0,) * count, {}))[1]
+
+
+def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], Tree]:
+    """`flatten_arguments((args, kwargs))`, and much quicker for positional tensors and numbers."""
+    if not kwargs and _PLAIN_LEAVES.issuperset(map(type, args)):
+        return [*args], _positional(len(args))
+    return flatten_arguments((args, kwargs))
 
 
 def flatten_to_types(tree: Any) -> tuple[list[Any], Tree]:

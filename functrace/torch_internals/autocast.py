@@ -9,6 +9,10 @@ import torch
 
 _C: Any = torch._C
 _DEVICE_TYPES = tuple(_C._autocast_supported_devices())
+_is_any_enabled, _is_excluded = _C._is_any_autocast_enabled, _C._dispatch_tls_is_dispatch_key_excluded
+_MPS, _MAIA = map(_C._parse_dispatch_key, ("AutocastMPS", "AutocastMAIA"))
+# Autocast is off where its dispatch key is excluded. So this has the device types for each set of excluded keys.
+_ENABLED: dict[int, tuple[str, ...]] = {}
 
 
 def without_autocast() -> Any:
@@ -16,15 +20,18 @@ def without_autocast() -> Any:
 
 
 def autocast_enabled() -> bool:
-    """For any device. torch's own test leaves out MPS."""
-    return _C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+    """For any device. torch's own test leaves out two."""
+    return _is_any_enabled() or not (_is_excluded(_MPS) and _is_excluded(_MAIA))
 
 
 def autocast_dtypes() -> dict[str, torch.dtype]:
     """By device type, where it is on."""
     if not autocast_enabled():
         return {}
-    return {name: torch.get_autocast_dtype(name) for name in _DEVICE_TYPES if torch.is_autocast_enabled(name)}
+    excluded = _C._dispatch_tls_local_exclude_set().raw_repr()
+    if excluded not in _ENABLED:
+        _ENABLED[excluded] = tuple(filter(torch.is_autocast_enabled, _DEVICE_TYPES))
+    return {name: torch.get_autocast_dtype(name) for name in _ENABLED[excluded]}
 
 
 def caller_autocast_dtypes() -> dict[str, torch.dtype]:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 _C: Any = torch._C
+# (shape, strides, dtype), with plain tuples. It skips the dispatcher, so no mode sees it.
+empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
 
 
 def swap_contents(a: torch.Tensor, b: torch.Tensor) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from functrace import torch_internals
 from functrace.backends import progress
 from functrace.backends.cpu import arena, recycling, toolchain
 from functrace.backends.cpu.native import Pointer, Steps, load_kernels
@@ -15,8 +16,6 @@ from functrace.backends.cpu.steps import ARENA_SLOT, NativePlan
 from functrace.backends.driver import Driver, Executable, NestedCompiler
 from functrace.compiler.plan import Plan, Step
 from functrace.ir import CPU, Atom, Var
-
-_TINY_BYTES = 1 << 14
 
 
 class CpuDriver(Driver):
@@ -58,10 +57,7 @@ class CpuDriver(Driver):
     def _allocation(self, var: Var) -> str:
         """An expression for a new tensor in the plan's layout."""
         (shape, dtype, _), strides = var.type, self.plan.places[var].strides
-        empty = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=CPU)
-        if var.type.nbytes <= _TINY_BYTES:  # the quickest way that torch has to allocate
-            with torch.inference_mode(False):
-                return f"{self.constant(torch.empty_like)}({self.constant(empty())})"
+        empty = functools.partial(torch_internals.empty_on_cpu, tuple(shape), tuple(strides), dtype)
         if not arena.wants_huge_pages(var.type.nbytes):
             return f"{self.constant(empty)}()"
         if self.plan.recycles:

@@ -21,11 +21,30 @@ from functrace.ir import Program
 from functrace.runtime.autograd.call import Call
 from functrace.runtime.autograd.pullbacks import Pullback
 from functrace.runtime.autograd.spare import overwritten
-from functrace.runtime.executables import executable_for
 from functrace.runtime.operands import resolved
 
 # (program, operands, backend) -> its results, with a grad_fn if they need one
 Differentiably = Callable[[Program, list[torch.Tensor], str], list[torch.Tensor]]
+
+
+def _saved_by(node: Any) -> Sequence[torch.Tensor] | None:
+    """None if they are freed and no gradient of the node's is wanted."""
+    try:
+        return node.saved_tensors
+    except RuntimeError:
+        # `backward(inputs=[result])` runs that result's node, where eager's is one operator.
+        if torch_internals.is_dead_end(node):
+            return None
+        raise
+
+
+def through_only_node(node: Any, cotangent: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """What `BackwardPass.visit` gives where the plan has an `only_pullback`, with no other node to wait for."""
+    pullback, values, gradients = node.call.plan.only_pullback
+    if (saved := _saved_by(node) if node.call.plan.saved[0] else ()) is None:
+        return (None,) * len(gradients)
+    found = pullback.gradients(pullback.run([*map(saved.__getitem__, values), cotangent], len(values)))
+    return tuple([None if index is None else found[index] for index in gradients])
 
 
 class BackwardPass:
@@ -78,13 +97,8 @@ class BackwardPass:
         call, number = self._call, node.number
         # As in eager, a node that has saved nothing can be passed again after the graph is freed.
         if positions := call.plan.saved[number]:
-            try:
-                saved = node.saved_tensors
-            except RuntimeError:
-                # `backward(inputs=[result])` runs that result's node, where eager's is one operator.
-                if torch_internals.is_dead_end(node):
-                    return
-                raise
+            if (saved := _saved_by(node)) is None:
+                return
             self._saved.update(zip(positions, saved, strict=False))
             if len(saved) > len(positions) and torch.is_grad_enabled():
                 watched = (position for position in call.plan.spare_of[number] if position in call.watches)
@@ -114,8 +128,7 @@ class BackwardPass:
         if plan.has_residuals and not torch.is_grad_enabled():
             pullback = plan.pullback(stages, tuple(sorted(given)), None)
             operands = [*map(saved.__getitem__, pullback.values), *map(given.__getitem__, pullback.given)]
-            operands = resolved(operands, start=len(pullback.values))
-            results = executable_for(pullback.program, operands, plan.backend)(*operands)
+            results = pullback.run(operands, len(pullback.values))
         else:
             pullback, results = self._restart(stages, given, saved)
         self._add(pullback.found, pullback.gradients(results))

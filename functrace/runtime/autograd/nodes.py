@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from functrace import torch_internals
-from functrace.backends import ResultStrides
+from functrace.backends import Executable, ResultStrides
 from functrace.compiler.budget import has_budget
 from functrace.ir import Program
 from functrace.runtime.arrays import has_no_version
-from functrace.runtime.autograd.backward_pass import BackwardPass
+from functrace.runtime.autograd.backward_pass import BackwardPass, through_only_node
 from functrace.runtime.autograd.call import Call
 from functrace.runtime.autograd.plan import AutogradPlan
 from functrace.runtime.executables import derived, executable_for
@@ -32,16 +32,14 @@ class History(NamedTuple):
     stand_ins: Mapping[int, Callable[[Sequence[torch.Tensor]], torch.Tensor]] = {}
 
 
-_PLAIN = History()
-
-
 class _Forward:
     """A call and its tensors, while its nodes are being made."""
 
-    __slots__ = ("call", "spare", "tensors")
+    __slots__ = ("call", "executable", "spare", "tensors")
 
-    def __init__(self, call: Call, operands: list[torch.Tensor]) -> None:
-        self.call, self.tensors, self.spare = call, operands, call.keep_spare(operands)
+    def __init__(self, call: Call, executable: Executable, operands: list[torch.Tensor]) -> None:
+        self.call, self.executable, self.tensors = call, executable, operands
+        self.spare = call.keep_spare(operands) if call.plan.spare else None
 
 
 @torch_internals.told_of_hooks
@@ -54,7 +52,7 @@ class FunctraceFunction(torch.autograd.Function):
         call, tensors = forward.call, forward.tensors
         plan, number = call.plan, len(call.nodes)
         if number == 0:
-            results = executable_for(plan.forward, tensors, plan.backend, plan.strides)(*tensors)
+            results = forward.executable(*tensors)
             # Autograd allows no write to a view that a Function has made.
             results[: plan.output_count] = map(torch_internals.as_base, results[: plan.output_count])
             tensors += results
@@ -65,17 +63,19 @@ class FunctraceFunction(torch.autograd.Function):
         if not stage.slots:  # it only hands gradients to operands
             return (torch.empty(0, device=stage.token_device),)
         if positions := plan.saved[number]:
-            saved = [tensors[i] for i in positions]
+            saved = [*map(tensors.__getitem__, positions)]
             if spare := forward.spare:
                 saved += [spare[i] for i in plan.spare_of[number] if i in spare]
             ctx.save_for_backward(*saved)
-        outputs = [tensors[i] for i in plan.returned[number]]
+        outputs = [*map(tensors.__getitem__, plan.returned[number])]
         if stage.token_device is not None:
             outputs.append(torch.empty(0, device=stage.token_device))
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
+        if cotangents[0] is not None and not torch.is_grad_enabled() and ctx.call.plan.only_pullback:
+            return through_only_node(ctx, cotangents[0])
         return BackwardPass.through(ctx.call, _run_differentiably).visit(ctx, cotangents)
 
     @staticmethod
@@ -110,6 +110,48 @@ def _survey(program: Program) -> tuple[bool, list[int]]:
     return has_budget(program), [i for i, x in enumerate(program.inputs) if x.type.nbytes >= _LARGE_BYTES]
 
 
+class PreparedCall:
+    """A call with a `grad_fn`, for all operands that have the strides and the `requires_grad` of these."""
+
+    def __init__(
+        self,
+        program: Program,
+        operands: Sequence[torch.Tensor],
+        savable: Sequence[torch.Tensor],
+        backend: str,
+        is_derivative: bool,
+        strides: ResultStrides,
+        history: History,
+    ) -> None:
+        untracked, private, self._stand_ins = history
+        active = tuple([x.requires_grad for x in operands])
+        is_budgeted, large = derived(_survey, program)
+        layout = tuple([x.stride() for x in savable]) if is_budgeted else None
+        self._large = [i for i in large if active[i]]
+        self._steady = steady = self._large_leaves(operands)
+        self.plan = plan = derived(
+            AutogradPlan, program, active, steady, untracked, private, is_derivative, backend, strides, layout
+        )
+        if plan.stages:
+            self._executable = executable_for(plan.forward, savable, plan.backend, plan.strides)
+        else:
+            self._executable = executable_for(program, operands, plan.backend, strides)
+
+    def _large_leaves(self, operands: Sequence[torch.Tensor]) -> tuple[int, ...]:
+        """Autograd forbids writes to these, and a copy of one would be dear."""
+        return tuple([i for i in self._large if operands[i].is_leaf])
+
+    def suits(self, operands: Sequence[torch.Tensor]) -> bool:
+        return not self._large or self._large_leaves(operands) == self._steady
+
+    def run(self, operands: Sequence[torch.Tensor], savable: list[torch.Tensor]) -> list[torch.Tensor]:
+        """`savable` has a copy of each operand that has no version. The list is taken over."""
+        if not self.plan.stages:
+            with torch.no_grad():
+                return self._executable(*operands)
+        return _make_nodes(_Forward(Call(self.plan), self._executable, savable), operands, self._stand_ins)
+
+
 def apply_with_grad_fn(
     program: Program,
     operands: Sequence[torch.Tensor],
@@ -118,21 +160,20 @@ def apply_with_grad_fn(
     strides: ResultStrides,
     history: History | None = None,
 ) -> list[torch.Tensor]:
-    untracked, private, stand_ins = history or _PLAIN
-    active = tuple([x.requires_grad for x in operands])
     savable = [x.clone() if has_no_version(x) else x for x in operands]
-    is_budgeted, large = derived(_survey, program)
-    layout = tuple([x.stride() for x in savable]) if is_budgeted else None
-    # Autograd forbids writes to these, and a copy of one would be dear.
-    steady = tuple([i for i in large if active[i] and operands[i].is_leaf])
-    plan = derived(
-        AutogradPlan, program, active, steady, untracked, private, is_derivative, backend, strides, layout
-    )
-    if not plan.stages:
-        with torch.no_grad():
-            return executable_for(program, operands, plan.backend, strides)(*operands)
-    call = Call(plan)
-    forward, make_node = _Forward(call, savable), torch_internals.direct_apply(FunctraceFunction)
+    prepared = PreparedCall(program, operands, savable, backend, is_derivative, strides, history or History())
+    return prepared.run(operands, savable)
+
+
+def _make_nodes(
+    forward: _Forward, operands: Sequence[torch.Tensor], stand_ins: Mapping[int, Callable[..., torch.Tensor]]
+) -> list[torch.Tensor]:
+    call, make_node = forward.call, torch_internals.direct_apply(FunctraceFunction)
+    plan = call.plan
+    if len(plan.stages) == plan.output_count == 1 and not stand_ins:  # the loop below, for the commonest call
+        (result,) = make_node(forward, *map(operands.__getitem__, plan.stages[0].operands))
+        call.results[0] = weakref.ref(result), version_of(result)
+        return [result]
     outputs: list[torch.Tensor] = []
     tokens: list[torch.Tensor] = []
     stood_for = []

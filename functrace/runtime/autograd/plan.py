@@ -16,6 +16,7 @@ from functrace.ir.strides import Strides
 from functrace.runtime.autograd.callbacks import require_no_callbacks, with_presence
 from functrace.runtime.autograd.pullbacks import Pullback, Restarted, Tangents, without_unread
 from functrace.runtime.autograd.stages import Partition, partition
+from functrace.runtime.executables import LastExecutable
 from functrace.runtime.residuals import for_two_passes, split_program
 from functrace.transforms.restart import require_no_collectives, restartable
 
@@ -114,9 +115,24 @@ class AutogradPlan:
             values = tuple(sources[value] for value in pullback.values)
             program, optional = with_presence(pullback.program, pullback.program.inputs[len(values) :])
             self._pullbacks[key] = pullback = pullback._replace(
-                program=program, values=values, optional=optional
+                program=program, values=values, optional=optional, run=LastExecutable(program, self.backend)
             )
         return pullback
+
+    @functools.cached_property
+    def only_pullback(self) -> tuple[Pullback, list[int], list[int | None]] | None:
+        """For a call that is one node with one result: that result's pullback from the residuals.
+
+        With it come the position of each of its values among those that the node saves, and of each gradient that
+        the node returns among the pullback's.
+        """
+        if not self.has_residuals or len(self.stages) != 1 or len(self.stages[0].results) != 1:
+            return None
+        pullback = self.pullback((0,), tuple(self.stages[0].results), None)
+        saved = {position: index for index, position in enumerate(self.saved[0])}
+        found = {slot: index for index, slot in enumerate(pullback.found)}
+        gradients = [None, *(found.get(~position) for position in self.stages[0].operands)]
+        return (pullback, [saved[x] for x in pullback.values], gradients) if pullback.given else None
 
     def recomputation(self, outputs: tuple[int, ...]) -> tuple[Program, list[int]]:
         """The program for just `outputs`, and the positions of its operands among the tensors."""

@@ -6,7 +6,7 @@ Cotangents between stages are numbered by slot (see `stages.Partition`). An oper
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,6 +28,7 @@ class Pullback(NamedTuple):
     given: tuple[int, ...]
     found: tuple[int, ...]
     optional: tuple[int, ...] = ()  # the gradients that may be None. A flag for each follows them all.
+    run: Any = None  # the plan gives it a `LastExecutable`
 
     def gradients(self, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor | None]:
         if not self.optional:
