@@ -43,6 +43,9 @@ def jit(
 ) -> Any:
     """`f`, traced and compiled once for each kind of call. Without `f`, a decorator with these options.
 
+    When traces stop paying for themselves it warns once and calls plain `f` until the calls settle, unless
+    a backend is named.
+
     Tensors and Python floats are run-time operands; every other leaf, and everything in the arguments
     named by `static_argnums` and `static_argnames`, is part of the cache key. `backend` is "auto",
     "torch", "cpu" or "cuda". `donate_argnums` names arguments that the caller will not use again: on the

@@ -17,9 +17,10 @@ from functrace.state.changes import Cause
 
 # Guards that fail may take one part in this many of the work of the plain calls.
 _GUARDS_SHARE = 64
-# After a trace they may take this much more, which is little beside it, and this many calls' work to confirm at
-# once that calls are settling.
-_FIRST_LOOKUPS, _CONFIRMING_CALLS = 1 << 24, 16
+# After a trace they may first take this much work, which is little beside the trace's own.
+_FIRST_LOOKUPS = 1 << 24
+# And that of this many calls, to confirm at once that calls are settling.
+_CONFIRMING_CALLS = 16
 # Added to a call's work, since guards that take less are no burden on any.
 _SLIGHT_WORK = 1 << 20
 # Of plain calls between two searches for traces that hold on to replaced objects.

@@ -20,7 +20,7 @@ from functrace.tracing.aliasing.overlap import clusters, footprint
 
 
 def call_plainly(f: Function, args: Any, kwargs: Any, static: Parameters, saves_operands: bool) -> Any:
-    """`saves_operands` says that autograd is likely to."""
+    """`saves_operands` says that autograd is likely to save the arguments for a backward pass."""
     leaves, tree = pytrees.flatten((args, kwargs))
     with in_place_of_jit():
         if any(issubclass(kind, np.ndarray | np.generic) for kind in set(map(type, leaves))):

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 _PRICE = 64
 # The floor is reached with this many unpaid compiles for one cause, or twice as many in all.
 _ALLOWANCE = 8
-# Calls have settled when there have lately been this many for each kind. Each time that they seem to, it grows by
-# the same factor, until a compile pays. So the wasted compiles are logarithmic in the number of calls.
+# Calls have settled when there have lately been this many for each kind. Each time that they seem to have, the
+# number grows by this factor, until a compile pays. So false alarms are logarithmic in the number of calls.
 _PATIENCE = 4
 # Multiples of the patience: the calls that make one kind frequent whatever lies between them, and the calls
 # after which compiling is tried with no sign of settling.
@@ -83,10 +83,11 @@ class Floor:
             is_due = self._refusals >= _OVERDUE * self._patience
             is_frequent = has_room and calls >= _FREQUENT * self._patience
             settled = self._settled_keys() if 2 * calls >= self._patience else []
-            if key not in settled and not (is_due or is_frequent):
+            is_settled = key in settled
+            if not (is_settled or is_due or is_frequent):
                 self._refusals += 1
                 return False
-            self._granted = collections.Counter(settled if key in settled else [key])
+            self._granted = collections.Counter(settled if is_settled else [key])
             self._patience *= _PATIENCE
             self._recent, self._remembered_since, self._refusals = {}, self._time, 0
         self._granted[key] = max(self._granted.get(key, 0) - 1, 0)

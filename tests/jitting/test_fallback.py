@@ -306,6 +306,11 @@ def test_a_plain_call_gets_numpy_values_as_a_trace_does():
         assert kind is int and list(batch) == ["x", "y"] and batch["x"] is array and array.tolist() == [1] * 3
 
 
+def test_a_plain_call_leaves_a_static_numpy_number_as_it_is():
+    f = fallen(lambda x, n, m: (type(n), type(m)), static_argnums=1)
+    assert f(X, np.int64(3), m=np.int64(3)) == (np.int64, int)
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_a_plain_call_refuses_a_write_that_would_be_lost(mode):
     with mode(), pytest.raises(UnsupportedError, match="NumPy array"):
