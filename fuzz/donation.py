@@ -8,8 +8,8 @@ from unittest import mock
 import torch
 
 import functrace as ft
-from functrace.backends.cpu import steps as native_steps
 from functrace.backends.cpu.codegen import generate
+from functrace.compiler import donation
 from functrace.compiler.kernel import Load
 from functrace.testing.comparison import copied
 from fuzz.fields import broadcasts_to
@@ -104,7 +104,7 @@ class Donation(Values):
         return [*f(*arguments), *(x for i, x in enumerate(arguments) if i not in self.donated)]
 
     def run(self):
-        choose = native_steps.reused_arguments
+        choose = donation.reused_arguments
 
         def checked(plan, donated):
             reused = choose(plan, donated)
@@ -114,7 +114,7 @@ class Donation(Values):
                     self.overwrites_on_threads |= generate(step.kernel, True).max_threads > 1
             return reused
 
-        with mock.patch.object(native_steps, "reused_arguments", checked), _two_threads():
+        with mock.patch.object(donation, "reused_arguments", checked), _two_threads():
             return self.call(self._function)
 
     def outcome(self):

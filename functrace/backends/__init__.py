@@ -8,7 +8,7 @@ import torch
 
 from functrace.backends.compilation import compile_program
 from functrace.backends.driver import Executable
-from functrace.backends.interface import ResultStrides
+from functrace.backends.interface import NOTHING, Overwritten, ResultStrides
 from functrace.backends.selection import BACKENDS, KERNELS, choose, requested, validated, work
 from functrace.compiler.budget.planner import Planner
 from functrace.compiler.kernel_builder import Launch
@@ -19,7 +19,9 @@ from functrace.ir.strides import Strides
 __all__ = [
     "BACKENDS",
     "KERNELS",
+    "NOTHING",
     "Executable",
+    "Overwritten",
     "ResultStrides",
     "accelerator_of",
     "choose",
@@ -36,9 +38,13 @@ __all__ = [
 
 
 def plan_for(
-    program: Program, strides: Sequence[Strides], backend: str, results: ResultStrides = None
+    program: Program,
+    strides: Sequence[Strides],
+    backend: str,
+    results: ResultStrides = None,
+    overwritten: Overwritten = NOTHING,
 ) -> Plan:
-    return BACKENDS[backend].plan(program, strides, results)
+    return BACKENDS[backend].plan_call(program, strides, results, overwritten)
 
 
 def planner_of(backend: str) -> Planner:

@@ -11,7 +11,7 @@ import torch
 
 from functrace.backends import progress
 from functrace.backends.driver import Executable
-from functrace.backends.interface import Backend, ResultStrides
+from functrace.backends.interface import NOTHING, Backend, Overwritten, ResultStrides
 from functrace.backends.labels import label_of
 from functrace.backends.selection import BACKENDS, choose
 from functrace.compiler.budget import has_budget
@@ -63,14 +63,14 @@ def compile_program(
     strides: Sequence[Strides],
     backend: str,
     results: ResultStrides = None,
-    donated: tuple[int, ...] = (),
+    overwritten: Overwritten = NOTHING,
 ) -> Compiled:
-    """`program`, for operands with exactly these `strides`. It may overwrite the `donated`."""
+    """`program`, for operands with exactly these `strides`."""
     with progress.compiling(program.name):
         chosen = BACKENDS[choose(program, backend)]
         chosen.require()
-        plan = chosen.plan(program, strides, results)
+        plan = chosen.plan_call(program, strides, results, overwritten)
         # Memory that waits to be recycled would count against a budget, here or around a nested program.
-        plan = dataclasses.replace(plan, donated=donated, recycles=not has_budget(program))
+        plan = dataclasses.replace(plan, recycles=not has_budget(program))
         build = functools.partial(_build, plan, bool(program.budgets), chosen)
         return Compiled(build(is_labelled=False), functools.cache(lambda: build(is_labelled=True)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -103,11 +103,10 @@ class Driver:
         results = ", ".join(map(self.name, call.writes))
         self.line(f"{f'[{results}]' if primitive.multiple else results} = {function}({operands})", equation)
         for var in self._read_natively.intersection(call.writes):
-            self._conform(var, self.plan.places[var].strides)
+            self._conform(self.name(var), self.plan.places[var].strides)
 
-    def _conform(self, atom: Atom, strides: Strides) -> None:
-        if atom.shape:
-            name = self.name(atom)
+    def _conform(self, name: str, strides: Strides) -> None:
+        if strides:
             self.line(f"if {name}.stride() != {strides}: {name} = with_strides({name}, {strides})")
 
     def is_pooled(self, var: Var) -> bool:
@@ -138,15 +137,18 @@ class Driver:
         self._depth = depth
 
     def parameters(self) -> list[str]:
-        return [self.name(var) for var in self.plan.program.inputs]
+        return [*map(self.name, self.plan.program.inputs), "before_writes=None"]
 
-    def build(self) -> Executable:
-        plan = self.plan
-        header = f"def run({', '.join(self.parameters())}):"
-        self._read_natively = {
-            atom for step in plan.steps if self.runs_natively(step) for atom in self.native_reads(step)
-        }
-        pairs = zip(plan.steps, plan.last_uses, strict=True)
+    def reuse(self, var: Var) -> bool:
+        """Make the tensor for `var` if it takes the memory of an input. Returns whether it does."""
+        source = self.plan.reused.get(var)
+        if source is not None and var in self.plan.written_in_place:
+            self._names[var] = self.name(source)
+        elif source is not None:
+            self.line(f"{self.name(var)} = {self.name(source)}.detach()")
+        return source is not None
+
+    def _write_run(self, pairs: Sequence[tuple[Step, list[Var]]]) -> None:
         for native, run in itertools.groupby(pairs, key=lambda pair: self.runs_natively(pair[0])):
             together = list(run)
             joined = native and self.joins_native_steps
@@ -154,16 +156,37 @@ class Driver:
                 self._write_steps([step for step, _ in batch], native)
                 if dead := [var for _, released in batch for var in released if var in self._locals]:
                     self.line(f"del {', '.join(map(self.name, dead))}")
+
+    def finish_results(self, still_read: Collection[Atom]) -> dict[Atom, str]:
+        """Give results the caller's strides. Returns new names for those that steps will still read as they are."""
+        plan, renamed = self.plan, {}
         written_natively = {var for step in plan.steps if self.runs_natively(step) for var in step.writes}
         for output, strides in zip(plan.program.outputs, plan.result_strides, strict=True):
-            if strides is not None and not (
-                output in written_natively and plan.places[output].strides == strides
-            ):
-                self._conform(output, strides)
-                # Autograd restricts writes to views, and the caller's result is none.
-                name = self.name(output)
-                self.line(f"{name} = as_base({name})")
-        self.line(f"return [{', '.join(map(self.name, plan.program.outputs))}]")
+            if strides is None or (output in written_natively and plan.places[output].strides == strides):
+                continue
+            name = self.name(output)
+            if output in still_read:
+                self.line(f"{name}_result = {name}")
+                name = renamed[output] = f"{name}_result"
+            self._conform(name, strides)
+            # Autograd restricts writes to views, and the caller's result is none.
+            self.line(f"{name} = as_base({name})")
+        return renamed
+
+    def build(self) -> Executable:
+        plan = self.plan
+        header = f"def run({', '.join(self.parameters())}):"
+        self._read_natively = {
+            atom for step in plan.steps if self.runs_natively(step) for atom in self.native_reads(step)
+        }
+        pairs = list(zip(plan.steps, plan.last_uses, strict=True))
+        first_write = len(pairs) - plan.writing_steps
+        self._write_run(pairs[:first_write])
+        renamed = self.finish_results({atom for step in plan.steps[first_write:] for atom in step.reads})
+        if plan.writing_steps:
+            self.line("before_writes()")
+            self._write_run(pairs[first_write:])
+        self.line(f"return [{', '.join(renamed.get(x) or self.name(x) for x in plan.program.outputs)}]")
         # A `try` in the generated function costs nothing per call, unlike a wrapper around it.
         locate = self.constant(functools.partial(_locate, self._equation_at))
         handler = ["    except Exception as error:", f"        {locate}(error)", "        raise"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -11,15 +12,32 @@ from functrace.backends import progress
 from functrace.backends.driver import Driver, NestedCompiler
 from functrace.compiler.budget import plan_within_budgets, planner_for
 from functrace.compiler.budget.planner import Planner
+from functrace.compiler.donation import with_donation
 from functrace.compiler.kernel_builder import Launch
+from functrace.compiler.multi_tensor import with_multi_tensor_launches
 from functrace.compiler.plan import Plan
 from functrace.compiler.targets import Target
+from functrace.compiler.writes import Targets, plan_with_writes
 from functrace.ir import Program
 from functrace.ir.builder import collector_paused
 from functrace.ir.strides import Strides, contiguous_strides
 
 # The strides to give each result, or None for any. None for the whole makes them all contiguous.
 ResultStrides = tuple[Strides | None, ...] | None
+
+
+class Overwritten(NamedTuple):
+    """The operands that a call may write to: those that are given away, and those that get new values.
+
+    With `targets`, an executable takes a function after its operands, and calls that just before its first write.
+    For each value that it has written in place, it returns the operand itself.
+    """
+
+    donated: tuple[int, ...] = ()
+    targets: Targets = ()
+
+
+NOTHING = Overwritten()
 
 
 class Backend(abc.ABC):
@@ -50,6 +68,19 @@ class Backend(abc.ABC):
         planning = progress.doing("planning", len(program.equations), "equation")
         with progress.compiling(program.name), planning, collector_paused():
             return plan_within_budgets(program, tuple(strides), results, self.target)
+
+    def plan_call(
+        self, program: Program, strides: Sequence[Strides], results: ResultStrides, overwritten: Overwritten
+    ) -> Plan:
+        """`plan`, for a program that is not nested in another."""
+        if self.target is None:
+            return self.plan(program, strides, results)
+        results = results or tuple(contiguous_strides(output.shape) for output in program.outputs)
+        with collector_paused():
+            plan = plan_with_writes(program, strides, results, overwritten.targets, self.target, self.plan)
+            plan = with_donation(plan, overwritten.donated) if overwritten.donated else plan
+            max_buffers = self.target.max_buffers
+            return with_multi_tensor_launches(plan, max_buffers) if max_buffers else plan
 
     def kernel_source(self, launch: Launch) -> tuple[str, str]:
         """The name and the complete source of a launch's kernel."""

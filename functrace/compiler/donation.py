@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 
 from functrace.compiler.kernel import Load
 from functrace.compiler.kernel_builder import Launch
-from functrace.compiler.plan import Plan
+from functrace.compiler.plan import Plan, Step
 from functrace.ir import Atom, Var
 
 
-def _can_overwrite(launch: Launch, source: Var, result: Var) -> bool:
+def can_overwrite(launch: Launch, source: Var, result: Var) -> bool:
     """Whether each element of `source` is loaded only by the iteration that stores that element of `result`."""
     kernel, buffers = launch.kernel, launch.reads + launch.writes
     targets = {store.address for store in kernel.stores if buffers[store.buffer] is result}
@@ -43,10 +44,21 @@ def reused_arguments(plan: Plan, donated: Iterable[int]) -> dict[Var, Var]:
             continue
         for result in filter(results.__contains__, step.writes):
             here = dying.get(position, [])
-            fitting = [x for x in here if layout(x) == layout(result) and _can_overwrite(step, x, result)]
+            fitting = [x for x in here if layout(x) == layout(result) and can_overwrite(step, x, result)]
             if fitting:
                 reused[result] = fitting[0]
                 here.remove(fitting[0])
             elif dead.get(layout(result)):
                 reused[result] = dead[layout(result)].pop()
     return reused
+
+
+def with_donation(plan: Plan, donated: Iterable[int]) -> Plan:
+    """`plan`, with results in the memory of the inputs at the positions `donated`."""
+    reused = reused_arguments(plan, donated)
+
+    def reusing(step: Step) -> Step:
+        pairs = tuple((var, reused[var]) for var in step.writes if var in reused)
+        return step._replace(reuses=pairs) if pairs and isinstance(step, Launch) else step
+
+    return dataclasses.replace(plan, steps=list(map(reusing, plan.steps)))

@@ -30,10 +30,19 @@ class Launch(NamedTuple):
     writes: tuple[Var, ...]
     checks: tuple[Equation, ...]  # by their number in the kernel
     equations: tuple[Equation, ...]
+    # Pairs of a value in `writes`, and the input whose memory it takes.
+    reuses: tuple[tuple[Var, Var], ...] = ()
+    is_guarded: bool = False  # it writes to the caller's tensors, and must not once a check has failed
+    # If there are any, this runs them side by side. It then has the first one's kernel, and the buffers of all.
+    parts: tuple[Launch, ...] = ()
 
     @property
     def device(self) -> torch.device:
         return self.equations[0].outputs[0].device
+
+    @property
+    def overwrites_a_read(self) -> bool:
+        return any(source in self.reads for _, source in self.reuses)
 
 
 class PlanContext(NamedTuple):

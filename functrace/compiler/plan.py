@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -47,8 +47,8 @@ class Plan:
     places: Mapping[Atom, Place]
     result_strides: Sequence[Strides | None]
     target: Target | None
-    # The positions of the inputs whose memory a backend may reuse.
-    donated: Sequence[int] = ()
+    # This many last steps write to inputs, which stand for their results. They allocate nothing and cannot fail.
+    writing_steps: int = 0
     recycles: bool = False  # whether results may take the memory of earlier ones that were dropped
     # For each equation that a budget has made to run again, one that stands for all of its runs.
     originals: Mapping[Equation, Equation] = field(default_factory=dict)
@@ -61,6 +61,15 @@ class Plan:
     @property
     def nesting_calls(self) -> list[Call]:
         return [step for step in self.steps if isinstance(step, Call) and step.equation.primitive.nests]
+
+    @cached_property
+    def reused(self) -> dict[Var, Var]:
+        """For each result that takes the memory of an input, that input."""
+        return {var: source for step in self.steps if isinstance(step, Launch) for var, source in step.reuses}
+
+    @cached_property
+    def written_in_place(self) -> set[Atom]:
+        return {var for step in self.steps[len(self.steps) - self.writing_steps :] for var in step.writes}
 
     def _as_tensor(self, atom: Atom) -> tuple[Strides, int]:
         source, chain = through_views(atom, self._producers)
@@ -145,6 +154,26 @@ class Scheduler:
         self.steps: list[Step] = []
         self._made: set[Atom] = set()
 
+    def schedule(self, program: Program, results: Sequence[Strides | None], target: Target | None) -> None:
+        """Add steps for the equations of `program`, which may be only the last of those that the plan has."""
+        work = fuse(program, target)
+        producers = self.producers
+        stored = {through_views(output, producers)[0] for output in program.outputs}
+        for item in work:
+            equations = [node.equation for node in item.nodes] if isinstance(item, Group) else [item]
+            sources = {
+                through_views(operand, producers)[0]
+                for equation in equations
+                for operand in equation.operands
+            }
+            stored |= sources.difference(equation.outputs[0] for equation in equations if equation.outputs)
+        context = PlanContext(producers, self.places, preferred_strides(program, results), stored)
+        for item in work:
+            if isinstance(item, Group):
+                self.steps.append(build_launch(item, context))
+            else:
+                self.call(item)
+
     def call(self, equation: Equation) -> None:
         reads = self._unbroadcast(equation) if equation.primitive.elementwise else equation.operands
         self.make_views(reads)
@@ -201,20 +230,18 @@ def plan_simplified(
 ) -> Plan:
     """For a program like that of a plan, whose equations are to stay as they are."""
     scheduler = Scheduler(program, input_strides)
-    work = fuse(program, target)
-    producers = scheduler.producers
-    stored = {through_views(output, producers)[0] for output in program.outputs}
-    for item in work:
-        equations = [node.equation for node in item.nodes] if isinstance(item, Group) else [item]
-        sources = {
-            through_views(operand, producers)[0] for equation in equations for operand in equation.operands
-        }
-        stored |= sources.difference(equation.outputs[0] for equation in equations if equation.outputs)
-    context = PlanContext(producers, scheduler.places, preferred_strides(program, strides_of_results), stored)
-    for item in work:
-        if isinstance(item, Group):
-            scheduler.steps.append(build_launch(item, context))
-        else:
-            scheduler.call(item)
+    scheduler.schedule(program, strides_of_results, target)
     scheduler.make_views(program.outputs)
     return Plan(program, scheduler.steps, scheduler.places, strides_of_results, target)
+
+
+def extended(
+    plan: Plan, equations: Sequence[Equation], outputs: Sequence[Atom], results: Sequence[Strides | None]
+) -> Plan:
+    """`plan`, and then kernels for `equations`, which read its inputs and outputs and fuse only with each other."""
+    program = plan.program.replace(equations=[*plan.program.equations, *equations], outputs=outputs)
+    scheduler = Scheduler(program, [plan.places[var].strides for var in program.inputs])
+    scheduler.places.update(plan.places)
+    scheduler.schedule(program.replace(equations=equations), results, plan.target)
+    steps = plan.steps + scheduler.steps
+    return replace(plan, program=program, steps=steps, places=scheduler.places, result_strides=results)

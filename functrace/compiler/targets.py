@@ -18,3 +18,5 @@ class Target(NamedTuple):
     has_arena: bool
     # The memory for the partial results of a kernel that reduces columns.
     partial_bytes: Callable[[Launch], int]
+    # How many tensors and numbers a launch that runs several kernels can take. With none, each runs alone.
+    max_buffers: int = 0

@@ -34,7 +34,8 @@ def _without_remat(f: Function) -> Function:
 def _explainer(staged: Staged, operands: Sequence[torch.Tensor], backend: str) -> Callable[..., Explanation]:
     """What is left to do once a call is traced. It holds none of the call's tensors."""
     strides = [operand.stride() for operand in operands]
-    return functools.partial(explain_program, staged.program, strides, staged.strides, backend)
+    overwritten = backends.Overwritten(targets=staged.targets(operands))
+    return functools.partial(explain_program, staged.program, strides, staged.strides, overwritten, backend)
 
 
 def explain_call(f: Function, args: Sequence[Any], kwargs: dict[str, Any], backend: str) -> Explanation:

@@ -63,6 +63,18 @@ def is_dense(shape: Shape, strides: Sequence[int]) -> bool:
     return same_strides(shape, strides, dense_strides(shape, memory_order(strides)))
 
 
+def has_distinct_elements(shape: Shape, strides: Sequence[int]) -> bool:
+    """Whether each dimension steps over all those with smaller strides, so that no two elements share memory."""
+    reach = 1
+    for stride, size in sorted(
+        (stride, size) for size, stride in zip(shape, strides, strict=True) if size > 1
+    ):
+        if stride < reach:
+            return False
+        reach += (size - 1) * stride
+    return True
+
+
 @functools.lru_cache(maxsize=4096)
 def preserved_strides(shape: Shape, strides: Strides) -> Strides:
     """The strides of a copy that keeps the memory order, as `clone` does."""

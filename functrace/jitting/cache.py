@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -63,6 +63,7 @@ class CacheEntry:
         self.staged, self.stores, self.snapshot = staged, changes.stores, snapshot
         returned = {leaf.operand for leaf in staged.result_leaves if type(leaf) is Passed}
         self.donated = [] if staged.writes else [index for index in donated if index not in returned]
+        self._targets = staged.targets([*arguments, *staged.captured])
         pinned = {var for guard in staged.guards for equation in guard.equations for var in equation.outputs}
         self._pinned = [var for var in staged.program.inputs if var in pinned]
         captured = staged.captured[: len(staged.captured) - len(self._pinned)]
@@ -122,7 +123,7 @@ class CacheEntry:
     def run(self, operands: list[torch.Tensor], backend: str) -> Any:
         staged, returned = self.staged, []
         if not self.stores:
-            return staged.results(operands, staged.apply(operands, backend, self.donated))
+            return staged.results(operands, self._apply(operands, backend))
 
         def store_all(outputs: list[torch.Tensor]) -> None:
             result, values = staged.results(operands, outputs)
@@ -130,8 +131,18 @@ class CacheEntry:
             for store, value in zip(self.stores, values, strict=True):
                 store.apply(value)
 
-        staged.apply(operands, backend, self.donated, store_all)
+        self._apply(operands, backend, store_all)
         return returned.pop()
+
+    def _apply(
+        self,
+        operands: list[torch.Tensor],
+        backend: str,
+        also_write: Callable[[list[torch.Tensor]], None] | None = None,
+    ) -> list[torch.Tensor]:
+        if self._targets:
+            return self.staged.apply_in_place(operands, backend, self._targets, also_write)
+        return self.staged.apply(operands, backend, self.donated, also_write)
 
 
 # An entry, and its operands for a call.

@@ -141,10 +141,11 @@ def explain_program(
     program: Program,
     strides: Sequence[tuple[int, ...]],
     results: backends.ResultStrides,
+    overwritten: backends.Overwritten,
     backend: str,
     without_remat: Callable[[], Report] | None = None,
 ) -> Explanation:
-    plan = backends.plan_for(program, strides, backend, results)
+    plan = backends.plan_for(program, strides, backend, results, overwritten)
     planner = backends.planner_of(backend)
     plans, footprint = list(_plans(plan, planner)), planner.footprint(plan)
     return Explanation(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from functrace import backends, torch_internals
-from functrace.backends import Executable, ResultStrides
+from functrace.backends import NOTHING, Executable, Overwritten, ResultStrides
 from functrace.backends.nans import run_watching_nans
 from functrace.ir import Program
 from functrace.ir.builder import collector_paused
@@ -50,14 +50,14 @@ def compiled(
     strides: Sequence[Strides],
     backend: str,
     results: ResultStrides,
-    donated: tuple[int, ...],
+    overwritten: Overwritten,
 ) -> Executable:
-    plain, labelled = backends.compile_program(program, strides, backend, results, donated)
+    plain, labelled = backends.compile_program(program, strides, backend, results, overwritten)
     is_profiling, autocast_enabled = torch_internals.is_profiling, torch_internals.autocast_enabled
 
     def observed(*operands: torch.Tensor) -> list[torch.Tensor]:
         if _nan_settings and _nan_settings[-1]:
-            return run_watching_nans(program, operands, results)
+            return run_watching_nans(program, operands[: len(program.inputs)], results)
         if is_profiling():
             run = labelled()
             with torch.profiler.record_function(f"functrace::{program.name}"):
@@ -78,10 +78,10 @@ def executable_for(
     operands: Sequence[torch.Tensor],
     backend: str,
     results: ResultStrides = None,
-    donated: tuple[int, ...] = (),
+    overwritten: Overwritten = NOTHING,
 ) -> Executable:
     """`program` as a function of `resolved` tensors with the strides of `operands`. Its results have no `grad_fn`."""
-    return compiled(program, tuple([operand.stride() for operand in operands]), backend, results, donated)
+    return compiled(program, tuple([operand.stride() for operand in operands]), backend, results, overwritten)
 
 
 class LastExecutable:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -12,10 +12,12 @@ import numpy as np
 import torch
 
 from functrace import backends, torch_internals
+from functrace.compiler.writes import Targets
 from functrace.ir import Atom, Effect, Program, TensorType
 from functrace.ir.strides import Strides, preserved_strides
-from functrace.runtime.apply import apply
+from functrace.runtime.apply import apply, apply_in_place
 from functrace.runtime.autograd.nodes import History
+from functrace.runtime.autograd.stages import partition
 from functrace.runtime.operands import needs_grad_fn
 from functrace.staging.attributes import Appearance, result_with_attributes
 from functrace.staging.autograd.hooks import (
@@ -31,7 +33,7 @@ from functrace.staging.objects import flatten_result
 from functrace.staging.pytrees import Tree
 from functrace.staging.views import Shared, Views, can_share
 from functrace.staging.write_back import Write, check_writes, write_back
-from functrace.tracing.aliasing.overlap import footprint
+from functrace.tracing.aliasing.overlap import clusters, footprint
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.interrupts import Uninterrupted
 from functrace.tracing.reads import Guard
@@ -137,6 +139,49 @@ class Staged:
                 also_write(outputs)
         return outputs
 
+    def targets(self, operands: Sequence[torch.Tensor]) -> Targets:
+        """For `apply_in_place`, the operand of each write, unless it may overlap another.
+
+        There are none for a call that has to resize an operand, or that autograd takes part in.
+        """
+        program, (untracked, private, _) = self.program, self._history
+        if not self.writes or self.escaped or self.flags or self.hooks or self.enables_grad:
+            return ()
+        if any(
+            program.outputs[i].type != program.inputs[x.operand].type
+            for i, x in self._writes_by_output.items()
+        ):
+            return ()
+        if needs_grad_fn(operands):
+            active = [operand.requires_grad for operand in operands]
+            is_seen = any(write.tracked and active[write.operand] for write in self.writes)
+            if is_seen or partition(program, active, untracked, private, coarse=True).stages:
+                return ()
+        shared = {index for cluster in clusters(list(map(footprint, operands))) for index in cluster}
+        return tuple(None if write.operand in shared else write.operand for write in self.writes)
+
+    def apply_in_place(
+        self,
+        operands: Sequence[torch.Tensor],
+        backend: str,
+        targets: Targets,
+        also_write: Callable[[list[torch.Tensor]], None] | None = None,
+    ) -> list[torch.Tensor]:
+        """`apply`, where the program's last kernels write to those `targets` that they can."""
+        check_writes(self.writes, operands, [operands[write.operand] for write in self.writes])
+        with ExitStack() as stack:
+
+            def hold_interrupts() -> None:
+                stack.enter_context(Uninterrupted())
+
+            outputs = apply_in_place(self.program, operands, backend, self.strides, targets, hold_interrupts)
+            if also_write:
+                hold_interrupts()
+            self.commit(operands, outputs)
+            if also_write:
+                also_write(outputs)
+        return outputs
+
     def run(
         self, operands: Sequence[torch.Tensor], backend: str = "auto", donated: Sequence[int] = ()
     ) -> list[torch.Tensor]:
@@ -188,13 +233,12 @@ class Staged:
     def _write_back(
         self, writes: Sequence[Write], operands: Sequence[torch.Tensor], values: Sequence[torch.Tensor]
     ) -> None:
-        if self._read_back:
-            pending = [
-                (write, x)
-                for write, x in zip(writes, values, strict=True)
-                if x is not operands[write.operand]
-            ]
-            writes, values = [write for write, _ in pending], [x for _, x in pending]
+        pending = [
+            (write, x) for write, x in zip(writes, values, strict=True) if x is not operands[write.operand]
+        ]
+        if not pending:
+            return
+        writes, values = [write for write, _ in pending], [x for _, x in pending]
         if state.trace is None and Effect.CHECK in self.program.effects:
             values = backends.unless_failed(values, [operands[index] for index, _ in writes])
         if self.enables_grad:

@@ -33,7 +33,7 @@ from functrace.ir import (
 )
 from functrace.ir.checker import checked
 from functrace.ir.evaluate import scalar_tensor
-from functrace.ir.origin import Policy, located, nothing_saveable, user_location
+from functrace.ir.origin import Location, Policy, located, nothing_saveable, user_location
 from functrace.ir.program import live_equations
 from functrace.ir.strides import Strides, contiguous_strides
 from functrace.ir.types import require
@@ -135,6 +135,7 @@ class Trace:
         self._region_count = 0
         self._held: set[Atom] = set()
         self._captured: dict[int, Alias] = {}
+        self._scalars: dict[tuple[Location | None, str, torch.dtype], Var] = {}
         self._overlaps = Overlaps(self.constant)
 
     def mark(self) -> None:
@@ -235,10 +236,14 @@ class Trace:
         return var
 
     def scalar(self, value: Number, dtype: torch.dtype) -> Var:
-        """A Python number as an input, so that a program's structure does not depend on it."""
-        var = Var(TensorType((), dtype))
-        self.sources[var] = _scalar_operand(value, repr(value), dtype)
-        return var
+        """A Python number as an input, so that a program's structure does not depend on it.
+
+        A line that uses one number many times, as in a loop over parameters, has one input for it.
+        """
+        key = self.builder.origin.location, repr(value), dtype
+        if key not in self._scalars:
+            self._scalars[key] = self.constant(_scalar_operand(value, repr(value), dtype))
+        return self._scalars[key]
 
     def _lift(self, source: torch.Tensor) -> tuple[Var, Alias]:
         if isinstance(source, Tracer):

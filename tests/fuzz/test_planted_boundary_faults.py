@@ -92,7 +92,7 @@ def test_a_race_on_a_donated_argument_is_found_in_the_plan(monkeypatch):
     def ignores_broadcasts(launch, source, result):
         return launch.kernel.schedule == "pointwise" and source.type.numel == 1
 
-    monkeypatch.setattr(donation, "_can_overwrite", ignores_broadcasts)
+    monkeypatch.setattr(donation, "can_overwrite", ignores_broadcasts)
     assert "other iterations load" in str(first_failure("donation", "cpu"))
 
 

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 import functrace as ft
 
 
-@ft.jit
+@ft.jit(backend="torch")
 def step(a, b, c, by):
     for x in (a, b, c):
         x.add_(by)

@@ -38,7 +38,7 @@ class CpuBackend(Backend):
         return CpuDriver(plan, compile_nested)
 
     def kernel_source(self, launch: Launch) -> tuple[str, str]:
-        generated = generate(launch.kernel)
+        generated = generate(launch.kernel, launch.overwrites_a_read)
         return generated.name, generated.source
 
     def shrink_pools(self, sizes: Sequence[int]) -> None:

@@ -46,9 +46,7 @@ class CpuDriver(Driver):
         return super().name(atom)
 
     def destination(self, var: Var) -> str | None:
-        if var in self._native.reused:
-            self.line(f"{self.name(var)} = {self.name(self._native.reused[var])}.detach()")
-        elif var not in self._arena.offsets:
+        if not self.reuse(var) and var not in self._arena.offsets:
             if var.device != CPU:
                 return None
             self.line(f"{self.name(var)} = {self._allocation(var)}")
@@ -72,9 +70,11 @@ class CpuDriver(Driver):
             self.destination(var)
         native = Steps(self._toolchain, self._libraries)
         slots: dict[Var, int] = {}
-        self._native.encode(
-            steps, native, lambda var: Pointer(slots.setdefault(var, ARENA_SLOT + 1 + len(slots)))
-        )
+
+        def locate(var: Var) -> Pointer:
+            return Pointer(slots.setdefault(self.plan.reused.get(var, var), ARENA_SLOT + 1 + len(slots)))
+
+        self._native.encode(steps, native, locate)
         addresses = "".join(f", {self.name(var)}.data_ptr()" for var in slots)
         self.line(f"{self.constant(native.callable(1 + len(slots)))}(arena{addresses})")
 

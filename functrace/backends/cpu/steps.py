@@ -14,7 +14,6 @@ from functrace.backends.cpu.matmul import native_product
 from functrace.backends.cpu.native import Pointer, Steps
 from functrace.compiler.budget import has_budget
 from functrace.compiler.buffers import Arena, in_cpu_arena, lay_out_arena
-from functrace.compiler.donation import reused_arguments
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.layouts import Place, place_of_view
 from functrace.compiler.plan import Call, Plan, Step, plan_program
@@ -39,7 +38,6 @@ class NativePlan:
         self.plan = plan
         self.kernels: list[CpuKernel] = []
         self.places = dict(plan.places)
-        self.reused = reused_arguments(plan, plan.donated) if plan.donated else {}
         self._encoders: dict[int, Encoder] = {}
         self.work = 0  # in elements, by which a loop paces its polls for Ctrl-C
         for step in plan.steps:
@@ -90,7 +88,7 @@ class NativePlan:
 
     def _encoder(self, step: Step) -> Encoder | None:
         if isinstance(step, Launch):
-            kernel = generate(step.kernel, any(self.reused.get(var) in step.reads for var in step.writes))
+            kernel = generate(step.kernel, step.overwrites_a_read)
             self.kernels.append(kernel)
             return lambda steps, locate: steps.launch(
                 kernel, [*map(locate, step.reads + step.writes)], step.checks

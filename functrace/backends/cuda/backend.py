@@ -10,6 +10,7 @@ import torch
 from functrace.backends.cuda.device import Gpu, properties_of, require_cuda
 from functrace.backends.cuda.driver import CudaDriver, stages_of
 from functrace.backends.cuda.failures import FailuresByDevice
+from functrace.backends.cuda.multi_tensor import MAX_BUFFERS
 from functrace.backends.driver import Driver, NestedCompiler
 from functrace.backends.interface import Backend
 from functrace.compiler.kernel_builder import Launch
@@ -30,6 +31,7 @@ class CudaBackend(Backend):
         Occupancy(rows=64, elements=0, row_length=1 << 15),
         has_arena=False,
         partial_bytes=_partial_bytes,
+        max_buffers=MAX_BUFFERS,
     )
 
     def __init__(self, open_gpu: Callable[[torch.device], Gpu] = Gpu) -> None:

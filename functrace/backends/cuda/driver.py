@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
@@ -12,18 +12,25 @@ from functrace.backends.cuda.device import Gpu
 from functrace.backends.cuda.failures import Failures, FailuresByDevice, is_debugging
 from functrace.backends.cuda.launcher import Launcher
 from functrace.backends.cuda.layout import Properties
+from functrace.backends.cuda.multi_tensor import multi_tensor_stages
 from functrace.backends.driver import Driver, Executable, NestedCompiler
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Call, Plan, Step
-from functrace.ir import CPU, Effect, Fusion
+from functrace.ir import CPU, Atom, Effect, Fusion
 from functrace.ir.program import dependents
 from functrace.ir.strides import is_dense
 from functrace.ir.types import INEXACT
 
 
 def stages_of(launch: Launch, device: Properties, aligned: bool = True) -> Stages:
+    if launch.parts or launch.reuses:
+        return multi_tensor_stages(launch, device)
     by_value = frozenset(buffer for buffer, var in enumerate(launch.reads) if var.device == CPU)
     return generate(launch.kernel, device, by_value, aligned)
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if is_dense(tuple(tensor.shape), tensor.stride()) else tensor.contiguous()
 
 
 class CudaDriver(Driver):
@@ -83,20 +90,25 @@ class CudaDriver(Driver):
         stages = stages_of(launch, gpu.properties)
         empty = functools.partial(self._empty, gpu)
         for var in launch.writes:
-            self.line(f"{self.name(var)} = {empty(var.shape, self.plan.places[var].strides, var.dtype)}")
+            if not self.reuse(var):
+                self.line(f"{self.name(var)} = {empty(var.shape, self.plan.places[var].strides, var.dtype)}")
         operands = [self.name(var) for var in launch.reads + launch.writes]
         operands += [empty((count,), (1,), dtype) for count, dtype in stages.partials]
         if launch.checks:
             failures = self._failures(launch.device)
             operands += map(self.constant, (failures.flag, failures.record, failures.site(launch.checks)))
+        if launch.is_guarded:
+            operands.append(self.constant(self._failures(launch.device).flag))
         launcher = Launcher(gpu, stages.kernels, lambda: stages_of(launch, gpu.properties, False).kernels)
         self._write_launcher(launcher, operands)
 
+    @functools.cached_property
     def _checked_results(self) -> dict[Failures, list[int]]:
         """For each device with checks, the positions of the float results that depend on one."""
         program = self.plan.program
         checked = [x for e in program.equations if Effect.CHECK in e.effects for x in e.outputs]
         affected = dependents(program.equations, [x for x in checked if x.device.type == "cuda"])
+        affected -= self.plan.written_in_place
         return {
             self._failures(device): [
                 position
@@ -106,28 +118,27 @@ class CudaDriver(Driver):
             for device in {x.device for x in checked if x.device.type == "cuda"}
         }
 
-    def build(self) -> Executable:
-        run, checked_results = super().build(), self._checked_results()
-        unknown = [
-            i
-            for positions in checked_results.values()
-            for i in positions
-            if self.plan.result_strides[i] is None
-        ]
+    def finish_results(self, still_read: Collection[Atom]) -> dict[Atom, str]:
+        renamed = super().finish_results(still_read)
+        for failures, positions in self._checked_results.items():
+            names = [
+                renamed.get(x) or self.name(x) for x in (self.plan.program.outputs[i] for i in positions)
+            ]
+            for position, name in zip(positions, names, strict=True):
+                if self.plan.result_strides[position] is None:
+                    self.line(f"{name} = {self.constant(_dense)}({name})")
+            self.line(f"{self.constant(failures.poison)}([{', '.join(names)}])")
+        return renamed
 
+    def build(self) -> Executable:
+        run, checked = super().build(), list(self._checked_results)
         poll, gpu = self._by_device.poll, self._only_gpu
 
         def execute(*operands: torch.Tensor) -> list[torch.Tensor]:
             poll()
             results = gpu.run(run, operands) if gpu else run(*operands)
-            if not checked_results:
-                return results
-            for position in unknown:
-                if not is_dense(tuple(results[position].shape), results[position].stride()):
-                    results[position] = results[position].contiguous()
-            for failures, positions in checked_results.items():
-                failures.poison([results[position] for position in positions])
-                if is_debugging():
+            if checked and is_debugging():
+                for failures in checked:
                     failures.wait()
             return results
 

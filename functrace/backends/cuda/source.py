@@ -34,6 +34,7 @@ class CudaKernel(NamedTuple):
     parameters: tuple[Parameter, ...]
     blocks: int
     threads: int
+    lines: tuple[str, ...]  # the function's body
 
 
 def cuda_kernel(
@@ -50,7 +51,7 @@ def cuda_kernel(
     function = (
         f'// <<<{blocks}, {threads}>>>\nextern "C" __global__ void __launch_bounds__({threads}) {name}{rest}'
     )
-    return CudaKernel(name, library.declarations, function, tuple(parameters), blocks, threads)
+    return CudaKernel(name, library.declarations, function, tuple(parameters), blocks, threads, tuple(lines))
 
 
 def joined_source(kernels: Iterable[CudaKernel]) -> str:

@@ -10,7 +10,7 @@ def scratch_bytes(step: Step, plan: Plan) -> int:
     """Beyond the step's operands and results, and the temporaries of its nested programs."""
     if isinstance(step, Launch):
         assert plan.target is not None
-        return plan.target.partial_bytes(step) if step.kernel.column_reductions else 0
+        return plan.target.partial_bytes(step) if step.kernel.column_reductions or step.parts else 0
     primitive = step.equation.primitive
     if primitive.scratch:
         return primitive.scratch(step.equation, plan.strides_of)
