@@ -20,6 +20,11 @@ def generator_of(source: Source) -> torch.Generator:
     return torch_internals.default_generator(source) if isinstance(source, torch.device) else source
 
 
+def set_state(generator: torch.Generator, state: torch.Tensor) -> None:
+    """Through an alias on CUDA, since setting the generator itself makes cuDNN seed an RNN's dropout again."""
+    (generator.graphsafe_get_state() if generator.device.type == "cuda" else generator).set_state(state)
+
+
 def state_type(source: Source) -> TensorType:
     """Every generator gives its state on the CPU."""
     device = source if isinstance(source, torch.device) else source.device
@@ -55,7 +60,7 @@ class Rewinds(threading.local):
 
     def set_state(self, generator: torch.Generator, state: torch.Tensor) -> None:
         self._count()
-        generator.set_state(state)
+        set_state(generator, state)
         self._count()  # another thread may have looked in between
 
     def on_other_threads(self) -> int:

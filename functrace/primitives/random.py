@@ -14,7 +14,7 @@ from functrace.ir import Atom, Effect, Equation, Primitive, TensorType, current_
 from functrace.ir.evaluate import CheckFailure
 from functrace.ir.origin import located
 from functrace.ir.primitive import Redraw, Rule
-from functrace.ir.random_state import RandomState, Source, generator_of, state_type
+from functrace.ir.random_state import RandomState, Source, generator_of, set_state, state_type
 from functrace.ir.strides import Strides, contiguous_strides, is_dense, span
 from functrace.primitives.rules import Batching
 
@@ -106,7 +106,7 @@ def _source_of(equation: Equation) -> Source:
 def drawing_from(state: torch.Tensor, source: Source) -> Iterator[None]:
     """For kernels that take no generator. Afterwards, the generator is back where it was."""
     with RandomState([source]).replayed():
-        generator_of(source).set_state(state.clone(memory_format=torch.contiguous_format))
+        set_state(generator_of(source), state.clone(memory_format=torch.contiguous_format))
         yield
 
 

@@ -29,6 +29,14 @@ from functrace.torch_internals.callers import (
     parameter_being_made,
 )
 from functrace.torch_internals.cuda import cuda_bindings
+from functrace.torch_internals.cudnn import (
+    Network,
+    cudnn_rnn,
+    cudnn_rnn_backward,
+    cudnn_rnn_dtype,
+    cudnn_saved_bytes,
+    is_cudnn_enabled,
+)
 from functrace.torch_internals.devices import as_if_initialized, as_if_present, moving_data_by_operator
 from functrace.torch_internals.dispatch import (
     bypasses_autograd,
@@ -100,6 +108,7 @@ __all__ = [
     "PHILOX_BYTES",
     "SETTING_GETTERS",
     "VERSION_ATTRIBUTE",
+    "Network",
     "Op",
     "Signature",
     "as_base",
@@ -113,6 +122,10 @@ __all__ = [
     "caller_autocast_dtype",
     "caller_autocast_dtypes",
     "cuda_bindings",
+    "cudnn_rnn",
+    "cudnn_rnn_backward",
+    "cudnn_rnn_dtype",
+    "cudnn_saved_bytes",
     "default_device",
     "default_generator",
     "dict_versions",
@@ -132,6 +145,7 @@ __all__ = [
     "is_being_recorded",
     "is_checking_constraint",
     "is_converting_module",
+    "is_cudnn_enabled",
     "is_dead_end",
     "is_frozen_view",
     "is_functorch_wrapper",

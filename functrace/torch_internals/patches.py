@@ -104,6 +104,19 @@ def patch_functional_call(applies: Callable[[], bool]) -> Callable[[], None]:
     return lambda: setattr(module, "_functional_call", original)
 
 
+def patch_flatten_parameters(applies: Callable[[], bool]) -> Callable[[], None]:
+    """Where `applies()`, an RNN leaves its weights where they are. On a GPU it would move them into one buffer."""
+    owner: Any = torch.nn.RNNBase
+    original = owner.flatten_parameters
+
+    def flatten_parameters(self: Any) -> None:
+        if not applies():
+            original(self)
+
+    owner.flatten_parameters = flatten_parameters
+    return lambda: setattr(owner, "flatten_parameters", original)
+
+
 def patch_data_parallel(before: Callable[[], None]) -> Callable[[], None]:
     """Call `before` as a DistributedDataParallel's forward starts, even one that was bound earlier."""
     owner: Any = torch.nn.parallel.DistributedDataParallel

@@ -137,6 +137,8 @@ def primitives_in(program):
 TESTED_ELSEWHERE = {"generator_state", "redraw", "while", "custom", "custom_linear", "reroute", "draw"}
 # It takes only half types, which are too coarse for finite differences.
 TESTED_ELSEWHERE |= {"wide_matmul"}
+# These need a GPU.
+TESTED_ELSEWHERE |= {"rnn", "rnn_drawn", "rnn_tangent", "rnn_backward"}
 # It has no results.
 TESTED_ELSEWHERE |= {"print"}
 # A budget brings these in after the last transform, so they have no rules.

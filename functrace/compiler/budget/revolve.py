@@ -37,7 +37,7 @@ from functrace.ir.checker import checked
 from functrace.ir.evaluate import evaluate
 from functrace.ir.primitive import Nesting
 from functrace.ir.program import Body
-from functrace.ir.random_state import RandomState, Source, generator_of, generators_of, state_type
+from functrace.ir.random_state import RandomState, Source, generator_of, generators_of, set_state, state_type
 from functrace.transforms.flags import parts, reject
 from functrace.transforms.nested import body_results_bytes, build_body, contiguous_copies, types_of
 from functrace.transforms.prune import prune_deeply
@@ -111,7 +111,7 @@ def _run(
             position, saved = snapshots[-1]
             carry = saved[: len(first)]
             for generator, state in zip(generators, saved[len(first) :], strict=True):
-                generator_of(generator).set_state(state.clone())
+                set_state(generator_of(generator), state.clone())
             while position < wanted:
                 start = position
                 position += _stride(wanted + 1 - start, slots + 1 - len(snapshots))

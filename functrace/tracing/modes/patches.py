@@ -95,6 +95,7 @@ class Patches:
                 self._undo.callback(private.patch_function_apply(_is_traced, self._apply))
                 self._undo.callback(private.patch_checkpoint(_is_traced, _checkpoint))
                 self._undo.callback(private.patch_functional_call(_is_traced))
+                self._undo.callback(private.patch_flatten_parameters(_is_traced))
                 self._undo.callback(_patch_is_compiling())
                 self._undo.callback(private.patch_data_parallel(_refuse_data_parallel))
                 self._undo.callback(private.patch_device_seeding(_note_seeding))

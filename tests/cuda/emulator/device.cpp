@@ -53,16 +53,26 @@ struct Guard : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
 
 // As Philox's is, the state is a seed and an offset, which each operator that draws moves on.
 struct Counter : c10::GeneratorImpl {
-  uint64_t state[2] = {c10::default_rng_seed_val, 0};
-  explicit Counter(DeviceIndex index) : GeneratorImpl(Device(c10::kCUDA, index), c10::DispatchKeySet(DispatchKey::CUDA)) {}
-  void set_current_seed(uint64_t seed) override { state[0] = seed, state[1] = 0; }
-  void set_offset(uint64_t offset) override { state[1] = offset; }
+  struct State {
+    uint64_t words[2] = {c10::default_rng_seed_val, 0};
+  };
+  std::shared_ptr<State> shared;
+  uint64_t (&state)[2] = shared->words;
+  bool resets_rnn = true;  // cuDNN's dropout is seeded again after any change but a draw
+  explicit Counter(DeviceIndex index, std::shared_ptr<State> given = std::make_shared<State>())
+      : GeneratorImpl(Device(c10::kCUDA, index), c10::DispatchKeySet(DispatchKey::CUDA)), shared(given) {}
+  c10::intrusive_ptr<GeneratorImpl> graphsafe_get_state() const override {
+    return c10::make_intrusive<Counter>(device_.index(), shared);
+  }
+  void set_current_seed(uint64_t seed) override { state[0] = seed, state[1] = 0, resets_rnn = true; }
+  void set_offset(uint64_t offset) override { state[1] = offset, resets_rnn = true; }
   uint64_t get_offset() const override { return state[1]; }
   uint64_t current_seed() const override { return state[0]; }
   uint64_t seed() override { return set_current_seed(c10::detail::getNonDeterministicRandom()), state[0]; }
   void set_state(const c10::TensorImpl& given) override {
     TORCH_CHECK(given.is_cpu() && given.numel() == sizeof state, "RNG state is wrong size");
     std::memcpy(state, given.data(), sizeof state);
+    resets_rnn = true;
   }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     auto copy = at::detail::empty_cpu({sizeof state}, at::kByte);

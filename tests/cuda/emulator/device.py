@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from functrace import torch_internals
-from tests.cuda.emulator import attention, libraries, operators  # noqa: F401  (they register their stand-ins)
+from tests.cuda.emulator import attention, cudnn, libraries, operators  # noqa: F401  (they register their stand-ins)
 from tests.cuda.emulator.machine import built
 
 DEVICES = 2
@@ -28,7 +28,9 @@ H100 = types.SimpleNamespace(
 def _library():
     root = Path(torch.__file__).parent
     flags = f"-std=c++20 -O0 -I{root}/include -L{root}/lib -Wl,--no-as-needed -lc10 -ltorch_cpu"
-    source = "".join(Path(__file__).with_name(name).read_text() for name in ("device.cpp", "attention.cpp"))
+    source = "".join(
+        Path(__file__).with_name(name).read_text() for name in ("device.cpp", "attention.cpp", "cudnn.cpp")
+    )
     return ctypes.PyDLL(built(f"{source}// {torch.__version__}", flags))
 
 
@@ -118,5 +120,6 @@ def virtual_gpu(backward_threads=False):
         undo.enter_context(mock.patch.object(torch.UntypedStorage, "clone", _clone_storage))
         undo.enter_context(mock.patch.object(torch._C._dynamo.guards, "_empty_strided_cuda", _empty_strided))
         undo.enter_context(operators.installed())
+        undo.enter_context(cudnn.installed(library))
         undo.enter_context(torch.autograd.set_multithreading_enabled(backward_threads))
         yield
