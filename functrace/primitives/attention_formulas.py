@@ -8,11 +8,19 @@ from collections.abc import Sequence
 from functrace import primitives as p
 from functrace.ir import Atom
 from functrace.ir.promotion import compute_dtype
+from functrace.ir.types import HALF
 from functrace.primitives.rules import Tangent, total
 
 
 def _wide(x: Atom) -> Atom:
     return p.convert(x, compute_dtype(x.dtype))
+
+
+def _times(a: Atom, b: Atom, q: Atom) -> Atom:
+    """A product that is summed in float32 at least. As in its kernels, a GPU multiplies half types as they are."""
+    if q.dtype in HALF and q.device.type == "cuda":
+        return p.wide_matmul(p.convert(a, q.dtype), p.convert(b, q.dtype))
+    return _wide(a) @ _wide(b)
 
 
 def repeat_heads(x: Atom, heads: int) -> Atom:
@@ -25,7 +33,13 @@ def repeat_heads(x: Atom, heads: int) -> Atom:
 
 
 def _per_query_head(x: Atom, q: Atom) -> Atom:
-    return repeat_heads(_wide(x), q.shape[1])
+    # On the CPU, widening first copies less.
+    return repeat_heads(x if q.device.type == "cuda" else _wide(x), q.shape[1])
+
+
+def _against_rows(a: Atom, x: Atom, q: Atom) -> Atom:
+    """The product of each row of `a` with each key or value."""
+    return _times(a, p.transposed(_per_query_head(x, q)), q)
 
 
 def _per_own_head(gradient: Atom, x: Atom) -> Atom:
@@ -58,7 +72,7 @@ def attention_weights(scores: Atom, mask: Atom | None, causal: bool) -> tuple[At
 
 
 def _weights(q: Atom, k: Atom, mask: Atom | None, causal: bool, scale: float) -> tuple[Atom, Atom]:
-    return attention_weights((_wide(q) @ p.transposed(_per_query_head(k, q))) * scale, mask, causal)
+    return attention_weights(_against_rows(q, k, q) * scale, mask, causal)
 
 
 def _through_softmax(weights: Atom, change: Atom) -> Atom:
@@ -69,7 +83,7 @@ def _through_softmax(weights: Atom, change: Atom) -> Atom:
 def forward(operands: Sequence[Atom], causal: bool, scale: float) -> list[Atom]:
     q, k, v, *mask = operands
     weights, logsumexp = _weights(q, k, mask[0] if mask else None, causal, scale)
-    return [p.convert(weights @ _per_query_head(v, q), q.dtype), logsumexp]
+    return [p.convert(_times(weights, _per_query_head(v, q), q), q.dtype), logsumexp]
 
 
 def tangent(tangents: Sequence[Tangent], operands: Sequence[Atom], causal: bool, scale: float) -> Atom:
@@ -77,13 +91,13 @@ def tangent(tangents: Sequence[Tangent], operands: Sequence[Atom], causal: bool,
     weights, _ = _weights(q, k, mask[0] if mask else None, causal, scale)
     dscores = total(
         [
-            dq and (_wide(dq) @ p.transposed(_per_query_head(k, q))) * scale,
-            dk and (_wide(q) @ p.transposed(_per_query_head(dk, q))) * scale,
+            dq and _against_rows(dq, k, q) * scale,
+            dk and _against_rows(q, dk, q) * scale,
             *(p.broadcast_to(_wide(change), weights.shape) for change in dmask if change),
         ]
     )
-    moved = dscores and _through_softmax(weights, dscores) @ _per_query_head(v, q)
-    result = total([moved, dv and weights @ _per_query_head(dv, q)])
+    moved = dscores and _times(_through_softmax(weights, dscores), _per_query_head(v, q), q)
+    result = total([moved, dv and _times(weights, _per_query_head(dv, q), q)])
     assert result is not None
     return p.convert(result, q.dtype)
 
@@ -92,11 +106,11 @@ def backward(ct: Atom, operands: Sequence[Atom], causal: bool, scale: float) -> 
     """The cotangents of the queries, the keys, the values and the masked scores."""
     q, k, v, *mask = operands
     weights, _ = _weights(q, k, mask[0] if mask else None, causal, scale)
-    dmasked = _through_softmax(weights, _wide(ct) @ p.transposed(_per_query_head(v, q)))
+    dmasked = _through_softmax(weights, _against_rows(ct, v, q))
     dscores = dmasked * scale
     return [
-        p.convert(dscores @ _per_query_head(k, q), q.dtype),
-        _per_own_head(p.transposed(dscores) @ _wide(q), k),
-        _per_own_head(p.transposed(weights) @ _wide(ct), v),
+        p.convert(_times(dscores, _per_query_head(k, q), q), q.dtype),
+        _per_own_head(_times(p.transposed(dscores), q, q), k),
+        _per_own_head(_times(p.transposed(weights), ct, q), v),
         p.convert(dmasked, q.dtype),
     ]

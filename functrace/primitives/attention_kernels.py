@@ -122,6 +122,7 @@ def backward(
         strides = dense_strides(out.shape, memory_order(q.stride()) if kernel == "cudnn" else (0, 2, 1, 3))
         ct, out = _laid_out(ct, strides), _laid_out(out, strides)
         logsumexp = _laid_out(logsumexp, strides_for(logsumexp.shape, False))
+        seeds = [x if _is_aligned(x) else x.clone() for x in seeds]  # a row of a loop's stack may not be
     saved = out, logsumexp, *seeds
     return kernels.backward(kernel, ct, saved, q, k, v, mask, rate, causal, scale, mask_gradient)
 

@@ -55,6 +55,7 @@ def forward(
     """The result and the logsumexp, then the seed and the offset if there is dropout."""
     if kernel == "cpu":
         return list(_CPU_FORWARD(q, k, v, rate, causal, attn_mask=mask, scale=scale))
+    results: Any
     if kernel == "flash":
         results = torch._scaled_dot_product_flash_attention(q, k, v, rate, causal, scale=scale)
     elif kernel == "cudnn":

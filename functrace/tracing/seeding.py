@@ -98,7 +98,7 @@ class Seeding:
         self._watches = {torch.default_generator: _Watch(torch.default_generator)}
         self._seeded: set[str] = set()  # the types of device that were seeded since the last draw there
         self._drawn: dict[str, _Watch] = {}  # for each type of device, the default generator of the last draw
-        if torch.cuda.is_initialized():
+        if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
             self._watch(_default_generator(torch.device("cuda", torch.cuda.current_device())))
 
     def _watch(self, generator: torch.Generator) -> _Watch:

@@ -1,6 +1,7 @@
 """Checks of attention, dropout and seeding against eager on the same GPU, as plain functions of a device."""
 
 import functools
+import operator
 
 import optree
 import torch
@@ -147,15 +148,34 @@ def many_cotangents(kernel, device):
 
 def higher_orders(device):
     """Eager has these only for the products."""
-    q, k, v = qkv(device, lengths=(5, 8), dtype=torch.float32)
-    f = lambda q: attend(q, k, v).sin().sum()
 
-    def derivatives(t):
-        return t.jvp(f, (q,), (q.cos(),)), t.grad(lambda q: t.grad(f)(q).square().sum())(q)
+    def derivatives(t, q, k, v):
+        f = lambda q: attend(q, k, v).float().sin()
+        gradient = t.grad(lambda q: f(q).sum())
+        return t.jvp(f, (q,), (q,)), t.grad(lambda q: gradient(q).float().square().sum())(q)
 
-    with sdpa_kernel(SDPBackend.MATH):
-        expected = derivatives(torch.func)
-    assert_close(derivatives(ft), expected)
+    for dtype in (torch.float32, torch.bfloat16):
+        operands = qkv(device, lengths=(5, 8), dtype=dtype)
+        with sdpa_kernel(SDPBackend.MATH):
+            expected = derivatives(torch.func, *(x.float() for x in operands))
+        assert_close(
+            *optree.tree_map(operator.methodcaller("to", dtype), (derivatives(ft, *operands), expected))
+        )
+
+
+def captured(kernel, device):
+    """Each replay of a graph draws as a call would."""
+    f = ft.jit(ft.grad(lambda *xs: _dropped(*xs).float().sum(), (0, 1, 2)))
+    operands, graph = qkv(device), torch.cuda.CUDAGraph()
+    with sdpa_kernel(BACKENDS[kernel]):
+        torch.manual_seed(3)
+        expected = [f(*operands) for _ in range(3)]
+        with torch.cuda.graph(graph):
+            gradients = f(*operands)
+    torch.manual_seed(3)
+    for wanted in expected:
+        graph.replay()
+        assert_close(gradients, wanted)
 
 
 def encoder_layer(device):
@@ -224,7 +244,7 @@ CHECKS = {
     },
     **{
         f"{kernel} attention, {f.__name__}": functools.partial(f, kernel)
-        for f in (recomputed, batched, many_cotangents)
+        for f in (recomputed, batched, many_cotangents, captured)
         for kernel in BACKENDS
     },
     **{f.__name__: f for f in (higher_orders, encoder_layer, dropout, batched_dropout, seeding)},

@@ -120,6 +120,31 @@ def test_a_function_that_chooses_for_itself_is_traced_once(gpu):
     assert (calls, len(traces)) == ({"flash": 3}, 1)
 
 
+EDGES = {
+    "hidden row": lambda q, k, v: attend(q, k, v, torch.ones(24, 24, dtype=torch.bool, device=GPU).tril(-1)),
+    "mask of whole rows": lambda q, k, v: attend(q, k, v, q.detach()[..., :1].contiguous()),
+    "transposed mask": lambda q, k, v: attend(q, k, v, (q @ k.mT).detach().mT.contiguous() / 8),
+    "learned padding mask": lambda q, k, v: attend(q, k, v, k[:, :1, None, :, 0].contiguous()),
+    "expanded keys": lambda q, k, v: attend(q, k[:1].expand_as(k).clone(), v[:, :1].expand_as(v)),
+    "one query": lambda q, k, v: attend(q[:, :, :1], k, v),
+    "one head": lambda q, k, v: attend(q[:, :1], k[:, 1:2], v[:, 2:3]),
+    "packed": lambda q, k, v: attend(*torch.cat([q, k, v], 3).chunk(3, 3)),
+    "three dimensions": lambda q, k, v: attend(q[0], k[0], v[0], dropout_p=0.25),
+    "no keys": lambda q, k, v: attend(q, k[:, :, :0], v[:, :, :0]) + q * k * v,
+}
+
+
+@pytest.mark.parametrize("f", EDGES.values(), ids=EDGES)
+def test_operands_in_unusual_forms(f, gpu):
+    operands = qkv(GPU)
+    assert_close(eager_step(ft.jit(f, backend="torch"), *operands), eager_step(f, *operands))
+
+
+def test_an_empty_vmap(gpu):
+    queries = normal(GPU, 0, 2, 4, 24, 16)
+    assert ft.vmap(ft.grad(dropped), randomness="different")(queries).shape == queries.shape
+
+
 def test_it_refuses_what_eager_refuses(gpu):
     q, k, v = qkv(GPU)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
@@ -216,10 +241,26 @@ def test_multihead_attention(autocast, need_weights, gpu):
     assert_close(actual[::2], expected[::2])
 
 
-def test_dropout_takes_no_more_launches_than_eager(gpu):
-    x = normal(GPU, 64, 64).t()
+@pytest.mark.parametrize(
+    ("transform", "draws"),
+    [(lambda f: f, 1), (ft.remat, 2), (partial(ft.vmap, randomness="different"), 1)],
+    ids=["plain", "remat", "vmap"],
+)
+def test_dropout_takes_no_more_launches_than_eager(transform, draws, gpu):
+    f, x = transform(lambda x: F.dropout(x)), normal(GPU, 8, 16, 32).mT
     calls.clear()
-    ft.jit(F.dropout, backend="cuda")(x)
+    ft.jit(f, backend="cuda")(x)
     assert (calls, len(gpu.launched)) == ({"dropout": 1}, 0)
-    ft.jit(lambda x: ft.vjp(F.dropout, x)[1](x), backend="cuda")(x)
-    assert (calls, len(gpu.launched)) == ({"dropout": 2}, 1)
+    gradient = lambda x: ft.vjp(f, x)[1](x)
+    calls.clear()
+    ft.jit(gradient, backend="cuda")(x)
+    assert (calls, len(gpu.launched)) == ({"dropout": draws}, 1)
+
+
+def test_higher_derivatives_do_not_widen_half_products():
+    second = ft.grad(
+        lambda q: ft.grad(lambda q: attend(q, q, q).float().sin().sum())(q).float().square().sum()
+    )
+    for f in (second, lambda q: ft.jvp(attend, (q, q, q), (q, q, q))):
+        products = [e for e in ft.make_ir(f)(Q).equations if "matmul" in e.primitive.name]
+        assert {x.dtype for e in products for x in e.operands} == {torch.bfloat16}

@@ -13,6 +13,7 @@ from tests.cuda.emulator.operators import implements
 
 # How often each kernel has run.
 calls = collections.Counter()
+_captured_seeds = set()  # the addresses of the efficient kernel's that are on the GPU, as only a graph's are
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -151,7 +152,10 @@ def _cudnn_backward(
 def _efficient(q, k, v, mask, keeps_logsumexp, rate=0.0, causal=False, scale=None):
     out, logsumexp, seed = _forward("efficient", q, k, v, mask, rate, causal, scale)
     logsumexp = torch.nn.functional.pad(logsumexp, (0, -q.shape[2] % 32), value=math.inf)
-    seed = seed.cpu() if rate else torch.empty((), dtype=torch.int64, device="cpu")
+    if torch.cuda.is_current_stream_capturing():
+        _captured_seeds.add(seed.data_ptr())
+    else:
+        seed = seed.cpu() if rate else torch.empty((), dtype=torch.int64, device="cpu")
     return _by_position(out), logsumexp if keeps_logsumexp else logsumexp[..., :0], seed, seed.clone()
 
 
@@ -159,7 +163,8 @@ def _efficient(q, k, v, mask, keeps_logsumexp, rate=0.0, causal=False, scale=Non
 def _efficient_backward(
     ct, q, k, v, mask, out, logsumexp, seed, offset, rate, wanted, causal=False, scale=None
 ):
-    assert all(x.is_cpu and x.dtype == torch.int64 and x.numel() == 1 for x in (seed, offset))
+    assert all(x.dtype == torch.int64 and x.numel() == 1 for x in (seed, offset))
+    assert not rate or (seed.is_cpu and offset.is_cpu) or seed.data_ptr() in _captured_seeds
     assert logsumexp.shape[2] == q.shape[2] + -q.shape[2] % 32 and logsumexp.is_contiguous()
     assert out.transpose(1, 2).is_contiguous(), "it takes the result's strides for granted"
     logsumexp = logsumexp[..., : q.shape[2]]
