@@ -441,6 +441,11 @@ def minimum(a: Any, b: Any) -> Any:
     return size.symbols.compute(_min, a, b) if type(size) is Size else min(a, b)
 
 
+def at_least(a: Any, b: Any) -> Any:
+    """`a >= b` as an expression that is 1 or 0."""
+    return minimum(1, maximum(0, a - b + 1))
+
+
 def exact_quotient(a: Any, b: Any) -> Any:
     """`a // b` if `b` divides `a` whatever the symbols are, and otherwise None. It leaves no guard."""
     size = a if type(a) is Size else b

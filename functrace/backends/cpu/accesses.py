@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from functrace.backends.c.expression import memory_type
 from functrace.backends.cpu.loop_nest import LoopNest
 from functrace.backends.cpu.transposition import QUAD
 from functrace.backends.cpu.vectorize import Access, access_of, load_access, tile_length
 from functrace.compiler.kernel import Address, Load
+from functrace.ir.sizes import at_least
 
 # Prefetching pays for a tensor that does not fit the second-level cache, in rows that do.
 _PREFETCHED_FROM = 2 << 20
 _MAX_PREFETCHED_ROW = 1 << 18
-
-
-def offset_of(address: Address, extra: Iterable[str] = ()) -> str:
-    terms = [
-        f"i{axis}" + f" * {stride}" * (stride != 1) for axis, stride in enumerate(address.strides) if stride
-    ]
-    return " + ".join([*terms, *extra, *[str(address.offset)] * bool(address.offset)]) or "0"
 
 
 class Accesses:
@@ -43,16 +36,17 @@ class Accesses:
         return self._staged[key]
 
     def _read(self, load: Load, lanes: int, kind: Access) -> str:
-        type = self._loops.library.type(memory_type(load.dtype, lanes))
-        step = self._vectors.step(load.address)
-        terms = list(zip(load.args, load.scales, strict=True))
+        loops = self._loops
+        type = loops.library.type(memory_type(load.dtype, lanes))
+        scales = (loops.arguments.number("scale", scale) for scale in load.scales)
+        terms = list(zip(load.args, scales, strict=True))
         varying = [term for term in terms if self._vectors.axis in self._kernel.dependencies[term[0]]]
         shared = (f"x{arg} * {scale}" for arg, scale in terms if (arg, scale) not in varying)
-        offset = offset_of(load.address, shared)
-        places = [
-            " + ".join([str(lane * step), *(f"x{arg}[{lane}] * {scale}" for arg, scale in varying)])
-            for lane in range(lanes)
-        ]
+        offset = loops.offset(load.address, shared)
+
+        def element(lane: int) -> str:
+            chosen = (f"x{arg}[{lane}] * {scale}" for arg, scale in varying)
+            return f"at[{' + '.join([loops.lane_offset(load.address, lane), *chosen])}]"
 
         def by_lanes(elements: Iterable[str]) -> str:
             start = f"const {memory_type(load.dtype)} *at = b{load.buffer} + {offset};"
@@ -60,7 +54,7 @@ class Accesses:
 
         whole = f"*(const {type} *)(b{load.buffer} + {offset})"
         if kind is Access.LANES:
-            whole = by_lanes(f"at[{place}]" for place in places)
+            whole = by_lanes(map(element, range(lanes)))
         elif kind is Access.ALTERNATE:
             read = self._loops.library.function("read_alternate", memory_type(load.dtype, lanes))
             whole = f"{read}(b{load.buffer} + {offset})"
@@ -68,21 +62,22 @@ class Accesses:
             return whole
         otherwise = f"({type}){{0}}"
         if any(self._vectors.step(bound.position) for bound in load.bounds):
-            edge = by_lanes(f"{self._inside(load, i, i)} ? at[{place}] : 0" for i, place in enumerate(places))
+            edge = by_lanes(f"{self._inside(load, i, i)} ? {element(i)} : 0" for i in range(lanes))
             otherwise = f"{self._inside(load, lanes - 1, 0)} ? {edge} : {otherwise}"
         return f"({self._inside(load, 0, lanes - 1)} ? {whole} : {otherwise})"
 
     def _inside(self, load: Load, low: int, high: int) -> str:
         """The condition that lane `low` is past the start of each bound, and lane `high` is before its end."""
-        tests = []
+        loops, tests = self._loops, []
         for position, size in load.bounds:
-            first, step = offset_of(position), self._vectors.step(position)
-            tests.append(f"{first} >= {-low * step} && {first} < {size - high * step}")
+            first, limit = loops.offset(position, is_index=True), loops.arguments.limit(position, size)
+            start, end = (f"{first} + {loops.lane_offset(position, lane)}" for lane in (low, high))
+            tests.append(f"{start} >= 0 && {end} < {limit}")
         return " && ".join(tests)
 
     def _table(self, load: Load) -> str:
         loops, axes, name = self._loops, sorted(load.address.axes), f"table{len(self._staged)}"
-        loops.array(name, memory_type(load.dtype, loops.lanes), loops.trips(axes))
+        loops.array(name, memory_type(load.dtype, loops.lanes), loops.trips(axes), axes)
         entry = f"{name}[{loops.trip_number(axes)}]"
         text = f"{entry} = {self._read(load, loops.lanes, Access.LANES)};"
         for axis in reversed(axes):
@@ -95,10 +90,10 @@ class Accesses:
         loops, outer, name = self._loops, self._kernel.outer, f"tile{len(self._staged)}"
         type = memory_type(self._kernel.buffers[buffer], loops.lanes)
         length = tile_length(self._kernel, address)
-        loops.array(name, type, length)
-        rows = offset_of(Address(address.strides[:outer], address.offset))
-        column = offset_of(Address((0,) * outer + address.strides[outer:]))
-        function, pitch = loops.library.function(transposer, type), self._vectors.step(address)
+        loops.array(name, type, length, loops.inner)
+        rows = loops.offset(Address(address.strides[:outer], address.offset))
+        column = loops.offset(Address((0,) * outer + address.strides[outer:]), is_index=True)
+        function, pitch = loops.library.function(transposer, type), loops.lane_offset(address, 1)
         call = f"{function}({name} + c, b{buffer} + {rows} + c, {pitch});"
         last = f"const i64 c = q < {length - QUAD} ? q : {length - QUAD};"
         return f"{name}[{column}]", f"for (i64 q = 0; q < {length}; q += {QUAD}) {{ {last} {call} }}"
@@ -110,7 +105,7 @@ class Accesses:
 
     def store(self, buffer: int, address: Address, value: str) -> None:
         """`value` is an expression of the type in a register."""
-        loops, axis, step = self._loops, self._vectors.axis, self._vectors.step(address)
+        loops, step = self._loops, self._vectors.step(address)
         dtype, lanes = self._kernel.buffers[buffer], loops.lanes_over(address.axes)
         text = loops.c.stored(value, dtype, lanes)
         kind = access_of(self._kernel, self._vectors, address, is_load=False)
@@ -120,25 +115,24 @@ class Accesses:
             loops.line(f"{self._staged[buffer, address]} = {text};")
             return
         type = loops.library.type(memory_type(dtype, lanes))
-        overlaps = self._in_place and axis is not None and lanes > 1 and self._kernel.sizes[axis] % lanes
-        if step == 2 and not overlaps and (partner := self._partner(buffer, address)):
+        stale = self._in_place and lanes > 1 and loops.stale_lanes()
+        if step == 2 and not stale and (partner := self._partner(buffer, address)):
             name = self._halves[buffer, address] = f"half{len(self._halves)}"
             loops.line(f"const {type} {name} = {text};")
             if (buffer, partner) in self._halves:
                 even, odd = sorted((address, partner))
                 write = loops.library.function("write_pairs", memory_type(dtype, lanes))
                 halves = f"{self._halves[buffer, even]}, {self._halves[buffer, odd]}"
-                loops.line(f"{write}(b{buffer} + {offset_of(even)}, {halves});")
+                loops.line(f"{write}(b{buffer} + {loops.offset(even)}, {halves});")
             return
-        lanewise = " ".join(f"at[{lane * step}] = v[{lane}];" for lane in range(lanes))
+        lanewise = " ".join(f"at[{loops.lane_offset(address, lane)}] = v[{lane}];" for lane in range(lanes))
         write = f"*({type} *)at = v;" if kind is Access.CONTIGUOUS else lanewise
-        if overlaps:
+        if stale:
             # The lanes that overlap the previous vector were computed from elements that it has overwritten.
-            stale = f"t{axis} * {lanes} - i{axis}"
-            rest = f"for (i64 l = {stale}; l < {lanes}; l++) at[l * {step}] = v[l];"
+            rest = f"for (i64 l = {stale}; l < {lanes}; l++) at[l * {loops.lane_offset(address, 1)}] = v[l];"
             write = f"if ({stale} == 0) {{ {write} }} else {rest}"
         loops.line(
-            f"{{ {type} v = {text}; {memory_type(dtype)} *at = b{buffer} + {offset_of(address)}; {write} }}"
+            f"{{ {type} v = {text}; {memory_type(dtype)} *at = b{buffer} + {loops.offset(address)}; {write} }}"
         )
 
     def _partner(self, buffer: int, address: Address) -> Address | None:
@@ -147,30 +141,37 @@ class Accesses:
         beside = (address._replace(offset=address.offset + shift) for shift in (-1, 1))
         return next((other for other in beside if stages.get(other) == stages[address]), None)
 
-    def prefetches(self) -> Iterator[str]:
+    def prefetches(self) -> list[str]:
         """For one pass over a row: fetching the next row of each large operand, and this row of each result.
 
         This overlaps memory traffic with the passes that only compute.
         """
-        kernel = self._kernel
+        kernel, loops = self._kernel, self._loops
         loads = ((x.buffer, x.address) for x in kernel.body if isinstance(x, Load) and not x.args)
         accesses = dict.fromkeys(loads, True) | {(x.buffer, x.address): False for x in kernel.stores}
+        calls, itemsize = [], 0
         for (buffer, address), is_load in accesses.items():
             if place := self._place_to_prefetch(buffer, address, is_load):
-                yield f"__builtin_prefetch(b{buffer} + {place}, {int(not is_load)}, 2);"
+                calls.append(f"__builtin_prefetch(b{buffer} + {place}, {int(not is_load)}, 2);")
+                itemsize = max(itemsize, kernel.buffers[buffer].itemsize)
+        if not calls:
+            return []
+        row = kernel.row_length * itemsize
+        is_large = at_least(kernel.rows * row, _PREFETCHED_FROM) * at_least(_MAX_PREFETCHED_ROW, row)
+        return [f"if ({loops.arguments.named('is_large', is_large)}) {{ {' '.join(calls)} }}"]
 
     def _place_to_prefetch(self, buffer: int, address: Address, is_load: bool) -> str | None:
         kernel, loops, step = self._kernel, self._loops, self._vectors.step(address)
-        nbytes = kernel.buffers[buffer].itemsize * math.prod(kernel.sizes[axis] for axis in address.axes)
-        if nbytes < _PREFETCHED_FROM or not loops.outer or nbytes > _MAX_PREFETCHED_ROW * kernel.rows:
+        if not loops.outer or not address.axes.issuperset(loops.outer):
             return None
-        ahead = [str(address.strides[loops.outer[-1]] * loops.lanes_over(loops.outer))] * is_load
+        stride = loops.arguments.stride(loops.outer[-1], address.strides[loops.outer[-1]])
+        ahead = [f"{stride} * {loops.lanes_over(loops.outer)}"] * is_load
         if step == 1 and self._vectors.axis in kernel.inner_axes:
-            return offset_of(address, ahead)
+            return loops.offset(address, ahead)
         if (buffer, address) in self._staged and step == tile_length(kernel, address):
             outer, inner = address.strides[: kernel.outer], address.strides[kernel.outer :]
             in_order = (*outer, *(stride * loops.lanes for stride in inner))
-            return offset_of(Address(in_order, address.offset), ahead)
+            return loops.offset(Address(in_order, address.offset), ahead)
         return None
 
     def write_tiles(self) -> None:

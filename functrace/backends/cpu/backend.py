@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from functrace.backends.c.arguments import described
 from functrace.backends.cpu import arena, recycling, toolchain
 from functrace.backends.cpu.codegen import generate
 from functrace.backends.cpu.driver import CpuDriver
@@ -39,7 +40,7 @@ class CpuBackend(Backend):
 
     def kernel_source(self, launch: Launch) -> tuple[str, str]:
         generated = generate(launch.kernel, launch.overwrites_a_read)
-        return generated.name, generated.source
+        return generated.name, generated.source + described(generated.arguments)
 
     def shrink_pools(self, sizes: Sequence[int]) -> None:
         arena.shrink_to(sizes)

@@ -7,28 +7,34 @@ accumulates across rows, a second function that combines the threads' totals.
 from __future__ import annotations
 
 import functools
+import itertools
+import re
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import torch
+
 from functrace.backends import cache
-from functrace.backends.c.expression import memory_type
+from functrace.backends.c.arguments import Argument
+from functrace.backends.c.expression import memory_type, register_type
 from functrace.backends.cpu.loop_nest import Block
 from functrace.backends.cpu.loops import Loops
 from functrace.backends.cpu.reductions import BLOCK, Accumulation, RowReduction
 from functrace.backends.cpu.vectorize import cost_of
-from functrace.compiler.kernel import Check, Kernel, Load, Reduce
+from functrace.compiler.kernel import Check, Kernel, Reduce
+from functrace.ir import sizes
 
 _FAILURE = "typedef struct { long long check, whole; double real; } Failure;"
 # About the cycles that it takes to hand work to another thread, in units of one operation on one element.
 _WORK_PER_THREAD = 100_000
-# A pointwise kernel's last loop is not divided among threads if it is this short, and runs this often.
-_SHORT_LOOP, _MANY_RUNS = 16, 256
-# The most values in an unrolled loop.
-_MAX_UNROLLED = 400
+_NAME = "@"  # until the source, which the name comes from, is known
 
 
 class CpuKernel(NamedTuple):
+    """Its numbers may be symbolic. Only the first four fields are compiled."""
+
     name: str
     declarations: dict[str, str]
     functions: str
@@ -37,6 +43,17 @@ class CpuKernel(NamedTuple):
     max_threads: int
     work_bytes: int  # for each thread
     combines: bool
+    arguments: tuple[Argument, ...] = ()
+
+    @property
+    def settings(self) -> list[int]:
+        """The arguments as the integers that follow the buffers. A float is passed as its bits."""
+        return [
+            struct.unpack("iq"[dtype == torch.float64], struct.pack("fd"[dtype == torch.float64], value))[0]
+            if isinstance(value, float)
+            else value
+            for _, value, dtype in self.arguments
+        ]
 
     @property
     def source(self) -> str:
@@ -67,14 +84,6 @@ class _Generator:
         self.accumulations = {
             n: Accumulation(loops, n, value) for n, value in reductions.items() if n not in self._rows
         }
-        # The axes whose trips the threads divide. Finding a row takes divisions, which a short one cannot repay.
-        self.divided, leading = loops.outer, loops.outer[:-1]
-        if (
-            not reductions
-            and loops.trips(loops.outer[-1:]) <= _SHORT_LOOP
-            and loops.trips(leading) >= _MANY_RUNS
-        ):
-            self.divided = leading
         stages = kernel.stages
         self._tasks = [
             _Task(
@@ -129,14 +138,18 @@ class _Generator:
     def _outer_loops(self) -> None:
         """Rows are numbered across all divided axes. The last of those runs in a tight loop of its own."""
         loops = self.loops
-        *leading, last = self.divided
-        trips = loops.trips([last])
+        *leading, last = loops.divided
+        trips = loops.count([last])
+        # A division is slow, so only the first row is found by dividing.
+        counters = {f"t{axis}": loops.count([axis]) for axis in leading} | {"first": trips}
+        if leading:
+            loops.line("i64 rest = begin;")
+        for counter, count in list(counters.items())[:0:-1]:
+            loops.line(f"i64 {counter} = rest % {count}; rest /= {count};")
+        loops.line(f"i64 {next(iter(counters))} = {'rest' if leading else 'begin'};")
         with loops.block("for (i64 row = begin, unflushed = 0; row < end;)", leading):
-            for depth, axis in enumerate(leading):
-                below = loops.trips(self.divided[depth + 1 :])
-                loops.line(f"const i64 t{axis} = row / {below} % {loops.trips([axis])};")
+            for axis in leading:
                 loops.line(loops.position(axis))
-            loops.line(f"const i64 first = row % {trips};")
             loops.line(f"i64 count = end - row < {trips} - first ? end - row : {trips} - first;")
             if self.accumulations:
                 loops.line(f"if (count > {2 * BLOCK}) count = {2 * BLOCK};")
@@ -144,7 +157,9 @@ class _Generator:
                 loops.line(loops.position(last))
                 with self._undivided_loop():
                     self._row([task for task in self._tasks if task.axes])
-            loops.line("row += count;")
+            loops.line("row += count, first += count;")
+            for higher, counter in reversed(list(itertools.pairwise(counters))):
+                loops.line(f"if ({counter} == {counters[counter]}) {counter} = 0, {higher}++;")
             if self.accumulations:
                 with loops.block(f"if ((unflushed += count) >= {BLOCK} || row == end)"):
                     loops.line("unflushed = 0;")
@@ -153,14 +168,11 @@ class _Generator:
 
     @contextmanager
     def _undivided_loop(self) -> Iterator[None]:
-        """Unrolling it lets the C compiler settle the bounds of loads."""
-        loops, body, axis = self.loops, self.kernel.body, self.loops.outer[-1]
-        if axis in self.divided:
+        loops, axis = self.loops, self.loops.outer[-1]
+        if axis in loops.divided:
             yield
             return
-        header, trips = loops.loop_header(axis), loops.trips([axis])
-        if trips * len(body) <= _MAX_UNROLLED and any(isinstance(x, Load) and x.bounds for x in body):
-            header = f'_Pragma("GCC unroll {trips}") {header}'
+        header = f'_Pragma("GCC unroll {loops.count([axis])}") ' * loops.unrolls + loops.loop_header(axis)
         with loops.block(header, [axis]):
             loops.line(loops.position(axis))
             yield
@@ -201,25 +213,40 @@ class _Generator:
                 self.accumulations[store.value].combine_threads(store)
         return function
 
+    def read_arguments(self, function: Block) -> None:
+        """Declare those that `function` uses. They follow the buffers."""
+        loops, words = self.loops, set(re.findall(r"\w+", "\n".join(function.render())))
+        lines = []
+        for position, (name, _, dtype) in enumerate(loops.arguments, len(self.kernel.buffers)):
+            type, text = register_type(dtype or torch.int64), f"(i64)buffers[{position}]"
+            if dtype and dtype.is_floating_point:
+                text = loops.c.call("from_bits({0})", type, text)
+            lines += [f"const {loops.library.type(type)} {name} = {text};"] * (name in words)
+        function.items[:0] = lines
 
-@functools.lru_cache(maxsize=1024)
+
+@sizes.cached(1024)
 def generate(kernel: Kernel, in_place: bool = False) -> CpuKernel:
     """With `in_place`, a pointwise kernel may be given the same memory to read and to write."""
-    name = f"{kernel.schedule}_{cache.key_of(repr((kernel, in_place)))[:16]}"
     generator = _Generator(kernel, in_place)
-    functions = [generator.rows_function(name)]
+    functions = [generator.rows_function(_NAME)]
     if generator.accumulations:
-        functions.append(generator.combine_function(f"{name}_combine"))
+        functions.append(generator.combine_function(f"{_NAME}_combine"))
+    for function in functions:
+        generator.read_arguments(function)
     loops = generator.loops
-    trips = loops.trips(generator.divided)
+    text = "\n\n".join("\n".join(function.render()) for function in functions)
+    name = f"{kernel.schedule}_{cache.key_of(text)[:16]}"
+    trips = loops.trips(loops.divided)
     work = kernel.rows * kernel.row_length * (sum(map(cost_of, kernel.body)) + len(kernel.stores))
     return CpuKernel(
         name,
         loops.library.declarations,
-        "\n\n".join("\n".join(function.render()) for function in functions),
+        text.replace(_NAME, name),
         loops.library.imports,
         trips,
-        max(1, min(trips, work // _WORK_PER_THREAD)),
+        sizes.maximum(1, sizes.minimum(trips, work // _WORK_PER_THREAD)),
         loops.work_bytes,
         bool(generator.accumulations),
+        tuple(loops.arguments),
     )

@@ -6,11 +6,17 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from functrace.backends.c.arguments import Arguments, ceil_div, estimate, is_short, is_symbolic
 from functrace.backends.c.expression import Expressions
 from functrace.backends.c.library import CType
 from functrace.backends.cpu.library import CpuLibrary
-from functrace.backends.cpu.vectorize import choose_vectors
-from functrace.compiler.kernel import Kernel
+from functrace.backends.cpu.vectorize import Access, access_of, choose_vectors, load_access
+from functrace.compiler.kernel import Address, Kernel, Load, Reduce
+
+# A pointwise kernel's last loop is not divided among threads if it is this short, and runs this often.
+_SHORT_LOOP, _MANY_RUNS = 16, 256
+# The most values in an unrolled loop.
+_MAX_UNROLLED = 400
 
 
 class Block:
@@ -42,39 +48,88 @@ class LoopNest:
             sorted(axes, key=lambda axis: axis == self.vector_axis)
             for axes in (kernel.outer_axes, kernel.inner_axes)
         )
+        # The axes whose trips the threads divide. A short last loop is quicker when it runs whole.
+        self.divided = self.outer[:-1] if self._has_short_last_loop() else self.outer
+        # Unrolling that loop lets the C compiler settle the bounds of loads.
+        self.unrolls = (
+            self.divided != self.outer
+            and self.trips(self.outer[-1:]) * len(kernel.body) <= _MAX_UNROLLED
+            and any(isinstance(value, Load) and value.bounds for value in kernel.body)
+        )
+        self.arguments = Arguments(kernel, self._fixed_axes())
         self.blocks = [Block("")]
         # Declarations for the top of the function, and the bytes of the thread's work area that they use.
         self.preamble: list[str] = []
         self.work_bytes = 0
         self.library.type(CType("i64"))
 
+    def _has_short_last_loop(self) -> bool:
+        last = self.trips(self.outer[-1:])
+        return (
+            not any(isinstance(value, Reduce) for value in self.kernel.body)
+            and not is_symbolic(last)
+            and last <= _SHORT_LOOP
+            and estimate(self.trips(self.outer[:-1])) >= _MANY_RUNS
+        )
+
+    def _fixed_axes(self) -> list[int]:
+        """The innermost loops, if they are short, unrolled or transposed in tiles."""
+        kernel, vectors = self.kernel, self.vectors
+        kinds = [load_access(kernel, vectors, value) for value in kernel.body if isinstance(value, Load)]
+        kinds += (access_of(kernel, vectors, store.address, is_load=False) for store in kernel.stores)
+        innermost = self.inner or self.outer[1:][-1:]
+        if self.unrolls or Access.TILE in kinds:
+            return innermost
+        return [axis for axis in innermost if is_short(kernel.sizes[axis])]
+
     def trips(self, axes: Iterable[int]) -> int:
         return math.prod(self.vectors.trips(self.kernel, axis) for axis in axes)
+
+    def count(self, axes: Sequence[int]) -> str:
+        """`trips` as C."""
+        counts = (self.arguments.size(f"trips{axis}", self.trips([axis]), [axis]) for axis in axes)
+        return str(self.trips(axes)) if self.arguments.fixed.issuperset(axes) else " * ".join(counts)
+
+    def offset(self, address: Address, extra: Iterable[str] = (), is_index: bool = False) -> str:
+        positions = (f"i{axis}" for axis in range(len(address.strides)))
+        return " + ".join([*self.arguments.terms(address, positions, is_index), *extra]) or "0"
+
+    def lane_offset(self, address: Address, lane: int) -> str:
+        """How far a lane is from the first."""
+        if self.vector_axis is None or not lane:
+            return "0"
+        step = self.vectors.step(address)
+        return (
+            str(lane * step)
+            if is_short(step)
+            else f"{lane} * {self.arguments.stride(self.vector_axis, step)}"
+        )
 
     def trip_number(self, axes: Sequence[int]) -> str:
         """The count of the trips so far of a nest of loops."""
         # Off the vector axis a trip is a position, and a leading outer axis has only that.
         trips = (f"{'t' if axis == self.vector_axis else 'i'}{axis}" for axis in axes)
-        return " + ".join(f"{trip} * {self.trips(axes[i + 1 :])}" for i, trip in enumerate(trips)) or "0"
+        return " + ".join(f"{trip} * {self.count(axes[i + 1 :])}" for i, trip in enumerate(trips)) or "0"
 
     def lanes_over(self, axes: Collection[int]) -> int:
         return self.lanes if self.vector_axis in axes else 1
 
-    def reserve(self, nbytes: int) -> int:
-        offset = self.work_bytes
-        self.work_bytes += -(-nbytes // 64) * 64 + 64
+    def reserve(self, name: str, nbytes: int) -> str:
+        """The offset of a new part of the work area."""
+        is_first = not is_symbolic(self.work_bytes) and not self.work_bytes
+        offset = "0" if is_first else self.arguments.named(f"{name}_at", self.work_bytes)
+        self.work_bytes += ceil_div(nbytes, 64) * 64 + 64
         return offset
 
-    def array(self, name: str, type: CType, count: int) -> None:
-        """A thread's own array. A short one is a local, which the compiler may hold in registers."""
+    def array(self, name: str, type: CType, count: int, axes: Iterable[int]) -> None:
+        """A thread's own array, along `axes`. A short one is a local, which the compiler may hold in registers."""
         element = self.library.type(type)
-        if count <= 8:
+        if self.arguments.fixed.issuperset(axes) and count <= 8:
             # Vector types are declared unaligned, yet GCC 12 may use aligned stores on a local array of them.
             self.preamble.append(f"_Alignas(64) {element} {name}[{count}];")
         else:
-            self.preamble.append(
-                f"{element} *restrict {name} = ({element} *)(work + {self.reserve(count * type.nbytes)});"
-            )
+            offset = self.reserve(name, count * type.nbytes)
+            self.preamble.append(f"{element} *restrict {name} = ({element} *)(work + {offset});")
 
     def line(self, text: str) -> None:
         self.blocks[-1].items.append(text)
@@ -88,15 +143,16 @@ class LoopNest:
         self.blocks[-1].items.append(block)  # only now, so that what was hoisted out of it comes first
 
     def loop_header(self, axis: int) -> str:
-        return f"for (i64 t{axis} = 0; t{axis} < {self.trips([axis])}; t{axis}++)"
+        return f"for (i64 t{axis} = 0; t{axis} < {self.count([axis])}; t{axis}++)"
 
     def position(self, axis: int) -> str:
         """The statement that defines the position on `axis` from its trip."""
         size, position = self.kernel.sizes[axis], f"t{axis}"
         if axis == self.vector_axis:
             position = f"t{axis} * {self.lanes}"
-            if size % self.lanes:
-                position = f"{position} < {size - self.lanes} ? {position} : {size - self.lanes}"
+            if self.vectors.may_overlap(self.kernel):
+                last = self.arguments.size(f"last{axis}", size - self.lanes, [axis])
+                position = f"{position} < {last} ? {position} : {last}"
         return f"const i64 i{axis} = {position};"
 
     @contextmanager
@@ -112,16 +168,13 @@ class LoopNest:
             with self.over_row(depth + 1):
                 yield
 
-    def fresh_lanes(self) -> str | None:
-        """The mask of the lanes that the previous vector has not covered, if vectors can overlap."""
+    def stale_lanes(self) -> str | None:
+        """How many lanes the previous vector has covered, if vectors can overlap."""
         axis = self.vector_axis
-        if axis is None or self.kernel.sizes[axis] % self.lanes == 0:
-            return None
-        type = CType("i32", self.lanes)
-        return self.c.call("le(k({0}), {1})", type, f"t{axis} * {self.lanes} - i{axis}", self.ramp(type, 1))
+        return f"t{axis} * {self.lanes} - i{axis}" if self.vectors.may_overlap(self.kernel) else None
 
-    def ramp(self, type: CType, step: int) -> str:
-        return f"({self.library.type(type)}){{{', '.join(str(lane * step) for lane in range(type.lanes))}}}"
+    def vector(self, type: CType, elements: Iterable[object]) -> str:
+        return f"({self.library.type(type)}){{{', '.join(map(str, elements))}}}"
 
     def block_for(self, axes: Iterable[int]) -> Block:
         """The outermost open block that fixes all of `axes`."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functrace.backends.c.expression import register_type
 from functrace.backends.c.library import CType
-from functrace.backends.cpu.accesses import Accesses, offset_of
+from functrace.backends.cpu.accesses import Accesses
 from functrace.backends.cpu.loop_nest import Block, LoopNest
 from functrace.backends.cpu.vectorize import Access, cost_of, load_access
 from functrace.compiler.kernel import Address, Check, Constant, Kernel, Load, Position
@@ -67,11 +67,11 @@ class Loops(LoopNest):
         if number in self._kept or number not in self._computed_in:
             return number in self._kept
         type, count = self._type(number), self.trips(self.inner)
-        if self._kept_bytes + count * type.nbytes > _MAX_KEPT_BYTES or not self._is_expensive(number):
+        if not self._is_expensive(number) or self._kept_bytes + count * type.nbytes > _MAX_KEPT_BYTES:
             return False
         self._kept.add(number)
         self._kept_bytes += count * type.nbytes
-        self.array(f"kept{number}", type, count)
+        self.array(f"kept{number}", type, count, self.inner)
         self._computed_in[number].items.append(f"kept{number}[m] = x{number};")
         return True
 
@@ -96,13 +96,13 @@ class Loops(LoopNest):
     def _expression(self, number: int) -> str:
         value, type = self.kernel.body[number], self._type(number)
         if isinstance(value, Constant):
-            return self.c.constant(value)
+            return self.arguments.constant(number) or self.c.constant(value)
         if isinstance(value, Load):
             return self.c.loaded(self.accesses.load(value, type.lanes), value.dtype, type.lanes)
         if isinstance(value, Position):
-            first = self.c.splat(offset_of(value.address), type)
-            step = self.vectors.step(value.address)
-            return first if type.lanes == 1 else f"{first} + {self.ramp(type, step)}"
+            first = self.c.splat(self.offset(value.address, is_index=True), type)
+            steps = (self.lane_offset(value.address, lane) for lane in range(type.lanes))
+            return first if type.lanes == 1 else f"{first} + {self.vector(type, steps)}"
         operands = [self._widened(arg, type.lanes) for arg in value.args]
         return self.c.computed(value, self.kernel.body[value.args[-1]].dtype, type.lanes, operands)
 

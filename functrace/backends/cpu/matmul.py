@@ -14,12 +14,14 @@ from typing import NamedTuple
 
 import torch
 
+from functrace.backends.c.arguments import ceil_div, is_symbolic
 from functrace.backends.c.expression import register_type
 from functrace.backends.c.library import CType
 from functrace.backends.cpu import host
 from functrace.backends.cpu.codegen import CpuKernel
 from functrace.backends.cpu.library import CpuLibrary
 from functrace.ir import TensorType
+from functrace.ir.sizes import at_least, maximum, minimum, value_of
 from functrace.ir.strides import Strides, reshaped_strides
 
 _TILE_ROWS = 6
@@ -28,6 +30,8 @@ _BLOCK_ROWS, _BLOCK_DEPTH, _BLOCK_BYTES = 96, 256, 1 << 19
 # In multiplications: up to about the cost of a few torch calls, and what is worth another thread.
 _SMALL = 1 << 20
 _WORK_PER_THREAD = 1 << 18
+# A symbolic product that starts small stays native until it is this many times too large.
+_LEEWAY = 32
 
 
 class Product(NamedTuple):
@@ -81,18 +85,25 @@ def native_product(a: TensorType, a_strides: Strides, b: TensorType, b_strides: 
     if a.dtype not in (torch.float32, torch.float64) or a_steps is None or b_steps is None or not k:
         return None
     kernel, width, block_columns = _tiling(a.dtype)
-    rows, panels = -(-m // _TILE_ROWS), -(-n // width)
-    work = batch * rows * _TILE_ROWS * k * -(-n // (width // 2)) * (width // 2)
-    if work > _SMALL and not (host.blas_is_narrow() and work <= 2 * batch * m * k * n):
+    rows, panels = ceil_div(m, _TILE_ROWS), ceil_div(n, width)
+    work = batch * rows * _TILE_ROWS * k * ceil_div(n, width // 2) * (width // 2)
+    if not _is_quicker(work, batch * m * k * n):
         return None
-    shares_columns = panels >= 4 and n >= m
-    packs_a = a_steps[1] == 1 and a_steps[2] > _BLOCK_ROWS and n > width
-    depth = min(k, _BLOCK_DEPTH)
-    panel_bytes = depth * min(panels * width, block_columns) * a.dtype.itemsize
-    trips = batch * (panels if shares_columns else rows)
+    shares_columns = at_least(panels, 4) * at_least(n, m)
+    packs_a = (a_steps[1] == 1) * at_least(a_steps[2], _BLOCK_ROWS + 1) * at_least(n, width + 1)
+    depth = minimum(k, _BLOCK_DEPTH)
+    panel_bytes = depth * minimum(panels * width, block_columns) * a.dtype.itemsize
+    trips = batch * (rows + shares_columns * (panels - rows))
     kernel = kernel._replace(
         trips=trips,
-        max_threads=max(1, min(trips, work // _WORK_PER_THREAD)),
+        max_threads=maximum(1, minimum(trips, work // _WORK_PER_THREAD)),
         work_bytes=panel_bytes + packs_a * depth * _BLOCK_ROWS * a.dtype.itemsize,
     )
     return Product(kernel, (m, k, n, *a_steps, *b_steps, shares_columns, packs_a, panel_bytes))
+
+
+def _is_quicker(work: int, useful: int) -> bool:
+    """Than torch's. Choosing torch leaves no guard, since at worst it costs a call from Python."""
+    if host.blas_is_narrow() and value_of(work) <= 2 * value_of(useful):
+        return True
+    return value_of(work) <= _SMALL and (not is_symbolic(work) or work <= _LEEWAY * _SMALL)

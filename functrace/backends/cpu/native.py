@@ -87,7 +87,10 @@ class Steps:
         library = self.libraries.get(kernel.name, self.toolchain.runtime)
         combine = address_of(library, f"{kernel.name}_combine") if kernel.combines else 0
         sizes = (kernel.trips, kernel.max_threads, kernel.work_bytes)
-        self.add("ft_launch", [address_of(library, kernel.name), combine, *sizes, len(self.checks), *buffers])
+        self.add(
+            "ft_launch",
+            [address_of(library, kernel.name), combine, *sizes, len(self.checks), *buffers, *kernel.settings],
+        )
         self.checks += checks
 
     def encoded(self) -> bytes:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
-
+from functrace.backends.c.arguments import is_symbolic
 from functrace.backends.c.expression import memory_type, register_type
 from functrace.backends.c.library import CType
-from functrace.backends.cpu.accesses import offset_of
 from functrace.backends.cpu.loops import Loops
 from functrace.compiler.kernel import Reduce, Store
 
 # How many terms each lane adds up before passing its sum on to the next level.
 BLOCK = 64
+# Enough for any row that fits in memory.
+_LEVELS = 7
 
 
 class _Reduction:
@@ -31,13 +31,15 @@ class _Reduction:
         loops, lanes = self.loops, self.type.lanes
         term = loops.value(self.value.args[0], lanes)
         term = self.c.between_registers(term, register_type(self.value.dtype, lanes), self.type)
-        if (
-            self.value.combiner in ("add", "mul")
-            and loops.vector_axis in self.value.over
-            and (fresh := loops.fresh_lanes())
-        ):
+        statement = f"{partial} = {self.combined(partial, term)};"
+        counts_twice = self.value.combiner in ("add", "mul") and loops.vector_axis in self.value.over
+        if counts_twice and (stale := loops.stale_lanes()):
+            numbers = CType("i32", lanes)
+            fresh = self.c.call("le(k({0}), {1})", numbers, stale, loops.vector(numbers, range(lanes)))
             term = self.c.call("select({0}, {1}, {2})", self.type, fresh, term, self.identity)
-        loops.line(f"{partial} = {self.combined(partial, term)};")
+            overlapping = f"{partial} = {self.combined(partial, term)};"
+            statement = f"if (__builtin_expect({stale} == 0, 1)) {statement} else {overlapping}"
+        loops.line(statement)
 
     def result(self, text: str, source: CType) -> str:
         converted = self.c.between_registers(text, source, register_type(self.value.dtype, source.lanes))
@@ -45,32 +47,36 @@ class _Reduction:
 
 
 class RowReduction(_Reduction):
+    """A long float sum passes each block's total up through `levels`, as a counter carries its digits."""
+
     def __init__(self, loops: Loops, number: int, value: Reduce) -> None:
         super().__init__(loops, number, value, loops.lanes)
+        self._partial, self._levels = f"row{number}", f"levels{number}"
         trips = loops.trips(loops.inner)
-        levels = math.ceil(math.log(trips, BLOCK)) if self.is_float_sum and trips > 2 * BLOCK else 1
-        self._partials = [f"row{number}_{level}" for level in range(levels)]
-        loops.line(
-            f"{loops.library.type(self.type)} {', '.join(f'{name} = {self.identity}' for name in self._partials)};"
-        )
+        is_short = not is_symbolic(trips) and trips <= 2 * BLOCK
+        self._is_long = self.is_float_sum and not is_short and f"{loops.count(loops.inner)} > {2 * BLOCK}"
+        type = loops.library.type(self.type)
+        loops.line(f"{type} {self._partial} = {self.identity};")
+        if self._is_long:
+            loops.line(f"_Alignas(64) {type} {self._levels}[{_LEVELS}];")
+            self._each_level(f"{self._levels}[l] = {self.identity};")
 
-    def _carry(self, level: int) -> str:
-        lower, upper = self._partials[level - 1 : level + 1]
-        return f"{upper} += {lower}; {lower} = {self.identity};"
+    def _each_level(self, statement: str) -> None:
+        self.loops.line(f"if ({self._is_long}) for (int l = 0; l < {_LEVELS}; l++) {statement}")
 
     def step(self) -> None:
-        self.add_term(self._partials[0])
-        carries = [
-            f"if ((m + 1) % {BLOCK**level} == 0) {{ {self._carry(level)}"
-            for level in range(1, len(self._partials))
-        ]
-        if carries:
-            self.loops.line(" ".join(carries) + " }" * len(carries))
+        self.add_term(self._partial)
+        if self._is_long:
+            carry = self.c.call(
+                "carry({0}, {1}, {2}, {3})", self.type, self._levels, self._partial, "m + 1", str(BLOCK)
+            )
+            ends_block = f"__builtin_expect(((m + 1) & ({self._is_long} ? {BLOCK - 1} : -1)) == 0, 0)"
+            self.loops.line(f"if ({ends_block}) {self._partial} = {carry};")
 
     def finish(self) -> None:
-        for level in range(1, len(self._partials)):
-            self.loops.line(self._carry(level))
-        total, type = self._partials[-1], self.type
+        total, type = self._partial, self.type
+        if self._is_long:
+            self._each_level(f"{total} += {self._levels}[l];")
         if self.loops.vector_axis in self.value.over:
             total = self.c.call(f"across_{self.value.combiner}({{0}})", type, total)
             type = CType(type.element)
@@ -84,15 +90,17 @@ class Accumulation(_Reduction):
         super().__init__(
             loops, number, value, loops.lanes if value.per_column else loops.lanes_over(loops.outer)
         )
-        self._count = loops.trips(loops.inner) if value.per_column else 1
+        axes = loops.inner if value.per_column else []
+        self._count, count = loops.count(axes), loops.trips(axes)
         self._total = CType("f64" if self.is_float_sum else self.type.element)
         self._name, lanes = f"across{number}", self.type.lanes
-        self._offset = loops.reserve(self._count * lanes * self._total.nbytes)
-        loops.array(self._name, self.type, self._count)
+        self._offset = loops.reserve(f"totals{number}", count * lanes * self._total.nbytes)
+        loops.array(self._name, self.type, count, axes)
         loops.library.type(self._total)
+        identity = self.c.constant(value.identity)
         loops.preamble += (
             f"for (i64 m = 0; m < {self._count}; m++) {self._name}[m] = {self.identity};",
-            f"for (i64 e = 0; e < {self._count * lanes}; e++) {self._totals()}[e] = {self.c.constant(value.identity)};",
+            f"for (i64 e = 0; e < {self._count} * {lanes}; e++) {self._totals()}[e] = {identity};",
         )
 
     def _totals(self, work: str = "work") -> str:
@@ -115,15 +123,15 @@ class Accumulation(_Reduction):
     def combine_threads(self, store: Store) -> None:
         """In the function that runs after the threads, whose work areas are `pitch` bytes apart."""
         if not self.value.per_column:
-            self._store_total(store, "0", self.type.lanes, offset_of(store.address))
+            self._store_total(store, "0", self.type.lanes, self.loops.offset(store.address))
             return
         loops, lanes, axis = self.loops, self.type.lanes, self.loops.vector_axis
         with loops.over_row():
             if axis is None or axis not in loops.inner:
-                self._store_total(store, f"m * {lanes}", lanes, offset_of(store.address))
+                self._store_total(store, f"m * {lanes}", lanes, loops.offset(store.address))
                 return
             with loops.block(f"for (int lane = 0; lane < {lanes}; lane++)"):
-                place = offset_of(store.address, [f"lane * {store.address.strides[axis]}"])
+                place = loops.offset(store.address, [f"lane * {loops.lane_offset(store.address, 1)}"])
                 self._store_total(store, f"m * {lanes} + lane", 1, place)
 
     def _store_total(self, store: Store, first: str, count: int, place: str) -> None:

@@ -104,3 +104,11 @@ T erf(T x) {
   far = fma(far, size, k(-1.1286657f));
   return copysign(select(lt(size, k(0.95)), fma(near, size, size), 1 - exp(far * size)), x);
 }
+
+//: float
+// Adds a block's sum to the lowest level, and each level that is then full to the next. Returns zero.
+T carry(T *levels, T sum, i64 terms, i64 block) {
+  for (; (terms /= block) % block == 0; *levels++ = k(0)) sum += *levels;
+  *levels += sum;
+  return k(0);
+}

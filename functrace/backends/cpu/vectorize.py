@@ -7,10 +7,12 @@ import math
 import re
 from typing import NamedTuple
 
+from functrace.backends.c.arguments import ceil_div, estimate, is_multiple, is_symbolic
 from functrace.backends.c.expression import register_type
 from functrace.backends.cpu import host
 from functrace.backends.cpu.transposition import QUAD
 from functrace.compiler.kernel import Address, Apply, Constant, Kernel, Load, Reduce, Value
+from functrace.ir.sizes import value_of
 
 _MIN_LANES = 4
 _EXPENSIVE = re.compile(r"/|\b(?!k\(|select\(|l[te]\(|eq\(|ne\(|add\(|mul\(|abs\(|m..imum\(|invert\()\w+\(")
@@ -34,7 +36,14 @@ class Vectors(NamedTuple):
     lanes: int
 
     def trips(self, kernel: Kernel, axis: int) -> int:
-        return -(-kernel.sizes[axis] // self.lanes) if axis == self.axis else kernel.sizes[axis]
+        return ceil_div(kernel.sizes[axis], self.lanes) if axis == self.axis else kernel.sizes[axis]
+
+    def estimated_trips(self, kernel: Kernel) -> list[int]:
+        lanes = (self.lanes if axis == self.axis else 1 for axis in range(len(kernel.sizes)))
+        return list(map(ceil_div, map(estimate, kernel.sizes), lanes))
+
+    def may_overlap(self, kernel: Kernel) -> bool:
+        return self.axis is not None and not is_multiple(kernel.sizes[self.axis], self.lanes)
 
     def step(self, address: Address) -> int:
         return 0 if self.axis is None else address.strides[self.axis]
@@ -55,7 +64,9 @@ def cost_of(value: Value) -> int:
 
 
 def tile_length(kernel: Kernel, address: Address) -> int:
-    """How many elements `address` covers in one row, or 0 if there are gaps between them."""
+    """How many elements `address` covers in one row, or 0 if there are gaps between them or that varies."""
+    if is_symbolic(*kernel.sizes[kernel.outer :], *address.strides[kernel.outer :]):
+        return 0
     length = 1
     for stride, size in sorted((address.strides[axis], kernel.sizes[axis]) for axis in kernel.inner_axes):
         if stride not in (0, length):
@@ -70,9 +81,10 @@ def access_of(kernel: Kernel, vectors: Vectors, address: Address, is_load: bool)
         return Access.CONTIGUOUS
     if vectors.step(address) == 2 and is_load:
         return Access.ALTERNATE
-    trips = [vectors.trips(kernel, axis) for axis in range(len(kernel.sizes))]
+    trips = vectors.estimated_trips(kernel)
     count = math.prod(trips[axis] for axis in address.axes)
-    if is_load and count <= _MAX_TABLE and count * _MIN_TABLE_READS <= math.prod(trips):
+    is_small = count <= _MAX_TABLE and not is_symbolic(*(kernel.sizes[axis] for axis in address.axes))
+    if is_load and is_small and count * _MIN_TABLE_READS <= math.prod(trips):
         return Access.TABLE
     is_short = QUAD <= tile_length(kernel, address) <= _MAX_TILE
     return Access.TILE if is_short and vectors.axis in kernel.outer_axes else Access.LANES
@@ -87,7 +99,7 @@ def load_access(kernel: Kernel, vectors: Vectors, load: Load) -> Access:
 
 
 def _lanes(kernel: Kernel, axis: int) -> int:
-    """As many as fit a register in the widest type that varies along `axis`, and fit the axis.
+    """As many as fit a register in the widest type that varies along `axis`.
 
     An integer that a whole row shares, such as its label, may take two registers instead.
     """
@@ -98,13 +110,12 @@ def _lanes(kernel: Kernel, axis: int) -> int:
         if isinstance(value, Reduce)  # its partial results are vectors, whatever its terms vary along
         or (axis in axes and (value.dtype.is_floating_point or not inner or not axes.isdisjoint(inner)))
     )
-    lanes = max(host.simd().nbytes // max(varying, default=4), _MIN_LANES)
-    return min(lanes, 1 << (kernel.sizes[axis].bit_length() - 1))
+    return max(host.simd().nbytes // max(varying, default=4), _MIN_LANES)
 
 
 def _cost(kernel: Kernel, vectors: Vectors) -> float:
     axis, lanes = vectors
-    trips = [vectors.trips(kernel, each) for each in range(len(kernel.sizes))]
+    trips = vectors.estimated_trips(kernel)
 
     def runs(axes: frozenset[int]) -> int:
         if axes.isdisjoint(kernel.inner_axes):
@@ -137,13 +148,19 @@ def _cost(kernel: Kernel, vectors: Vectors) -> float:
 
 def _only_leaps(kernel: Kernel, axis: int) -> bool:
     """Whether no access stays within a cache line along `axis`, which the costs in cycles do not show."""
-    accesses = (*(value for value in kernel.body if isinstance(value, Load)), *kernel.stores)
-    steps = [abs(access.address.strides[axis]) for access in accesses if axis in access.address.axes]
+    addresses = [x.address for x in kernel.body if isinstance(x, Load)] + [x.address for x in kernel.stores]
+    steps = [estimate(address.strides[axis]) for address in addresses if axis in address.axes]
     return min(steps, default=0) >= _FAR
 
 
 def choose_vectors(kernel: Kernel) -> Vectors:
-    axes = [axis for axis in reversed(range(len(kernel.sizes))) if kernel.sizes[axis] >= _MIN_LANES]
-    axes = [axis for axis in axes if not _only_leaps(kernel, axis)] or axes
-    candidates = [*(Vectors(axis, _lanes(kernel, axis)) for axis in axes), Vectors(None, 1)]
-    return min(candidates, key=lambda vectors: _cost(kernel, vectors))
+    """A symbolic axis is taken to be long. It is looked at, which leaves a guard, only once it is chosen."""
+    sizes = list(map(estimate, kernel.sizes))
+    while True:
+        axes = [axis for axis in reversed(range(len(sizes))) if sizes[axis] >= _MIN_LANES]
+        axes = [axis for axis in axes if not _only_leaps(kernel, axis)] or axes
+        candidates = [Vectors(a, min(_lanes(kernel, a), 1 << (sizes[a].bit_length() - 1))) for a in axes]
+        best = min([*candidates, Vectors(None, 1)], key=lambda vectors: _cost(kernel, vectors))
+        if best.axis is None or kernel.sizes[best.axis] >= best.lanes:
+            return best
+        sizes[best.axis] = value_of(kernel.sizes[best.axis])
