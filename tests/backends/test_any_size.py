@@ -30,7 +30,7 @@ def test_a_symbolic_kernel_has_one_class_but_for_short_sizes(case, monkeypatch):
     f, shapes = CASES[case]
     planned, classes = [], {}
     monkeypatch.setattr(
-        backend, "generate", lambda kernel: planned.append(kernel) or codegen.generate(kernel)
+        backend, "generate", lambda kernel, _: planned.append(kernel) or codegen.generate(kernel)
     )
     names(f, *map(torch.empty, shapes(MARKER)))
     symbolic = Symbolic(planned)
