@@ -13,8 +13,8 @@ from functrace.compiler.groups import Group, Node
 from functrace.compiler.kinds import is_pointwise, through_views
 from functrace.ir import Atom, Equation, Fusion
 
-# How many elements may be computed for each of the result's, as they are over padding.
-_MAX_WASTE = 1.25
+# How many elements may be computed for each of the result's, as they are over padding. Copies cost less.
+_MAX_WASTE, _MAX_COPY_WASTE = 1.25, 2
 # Bounds the depth to which building a kernel recurses.
 _MAX_INLINED = 48
 
@@ -77,4 +77,5 @@ def can_inline(
                 return False
             is_one_part = reader.pieces and not reader.selects
             computed[tuple(x.key for x in at)] = operand.type.numel if is_one_part else extent(reader.domain)
-    return sum(computed.values()) <= _MAX_WASTE * result.output.type.numel
+    waste = _MAX_COPY_WASTE if all(node.pieces for node in group.nodes) else _MAX_WASTE
+    return sum(computed.values()) <= waste * result.output.type.numel

@@ -184,7 +184,8 @@ class Body:
 
     def _select_below(self, at: int, limit: Constant, below: int, otherwise: int, dtype: torch.dtype) -> int:
         is_below = self._add(Apply(torch.bool, (at, self._add(limit)), "lt({0}, {1})"))
-        return self._add(Apply(dtype, (is_below, below, otherwise), "select({0}, {1}, {2})"))
+        # A choice between two halves needs no rounding.
+        return self._add(Apply(compute_dtype(dtype), (is_below, below, otherwise), "select({0}, {1}, {2})"))
 
     def _coordinate(self, number: int) -> Affine:
         """An integer value as a coordinate. A plain position stays affine, so that loads by it are vectors."""

@@ -62,7 +62,9 @@ def pieces_of(equation: Equation) -> Pieces | None:
     is_small_update = len(spans[0]) == shape[dim] > MAX_UNROLLED * len(spans[-1]) and not isinstance(
         operands[0], Literal
     )
-    return None if len(spans) > _MAX_SELECTED or is_small_update else Pieces(dim, spans, 0)
+    # A copy moves four times as many bytes at a time as a kernel, which widens them.
+    is_bytes = equation.outputs[0].dtype.itemsize == 1 and math.prod(shape) > SMALL
+    return None if len(spans) > _MAX_SELECTED or is_small_update or is_bytes else Pieces(dim, spans, 0)
 
 
 def crowds_rows(equation: Equation, sources: Iterable[Atom]) -> bool:

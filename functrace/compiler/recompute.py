@@ -18,15 +18,31 @@ from functrace.transforms.linearize import Linearized, join_halves
 _MIN_BYTES_TO_CUT = 1 << 16
 
 
+def _activations(forward: Sequence[Equation]) -> set[Atom]:
+    """The elementwise functions of one result of a torch call, and otherwise only of numbers."""
+    # For each such value that result, and None for a number.
+    sources: dict[Atom, Atom | None] = {}
+    for equation in forward:
+        if not is_expected_to_fuse(equation):
+            sources.update((x, x) for x in equation.outputs)
+        elif is_pointwise(equation) and all(x in sources or not x.shape for x in equation.variables):
+            found = {sources.get(x) for x in equation.variables} - {None}
+            if len(found) <= 1:
+                sources.update(dict.fromkeys(equation.outputs, next(iter(found), None)))
+    return {x for x, source in sources.items() if source not in (None, x)}
+
+
 def _stored(forward: Sequence[Equation], backward: Sequence[Equation]) -> set[Atom]:
     """The values that will be in memory whatever the cut: operands of torch calls, and those that outlive one."""
     stored: set[Atom] = set()
     calls_before: dict[Atom, int] = {}
     calls = 0
+    # Fusion puts these off until their first reader, so a call before that does not count.
+    late = _activations(forward)
     for equation in forward:
-        stored.update(x for x in equation.operands if calls_before.get(x, calls) != calls)
+        stored.update(x for x in equation.operands if calls_before.setdefault(x, calls) != calls)
         calls += not is_expected_to_fuse(equation)
-        calls_before.update(dict.fromkeys(equation.outputs, calls))
+        calls_before.update((x, calls) for x in equation.outputs if x not in late)
     for equation in reversed([*forward, *backward]):
         if not is_expected_to_fuse(equation) or (
             is_free(equation) and not stored.isdisjoint(equation.outputs)

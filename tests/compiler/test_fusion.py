@@ -77,6 +77,14 @@ def test_an_activation_saves_only_its_input():
     assert "tanh" in {value.primitive for value in report.recomputed}
 
 
+def test_an_activation_that_waits_for_a_product_is_not_saved():
+    def loss(w, v, x):
+        return ((F.silu(x @ w) * (x @ v)) @ w).square().sum()
+
+    report = explain(ft.grad(loss, argnums=(0, 1)), *torch.randn(2, 128, 128), torch.randn(512, 128))
+    assert "silu" in {value.primitive for value in report.recomputed} - {v.primitive for v in report.saved}
+
+
 def test_temporaries_are_freed_after_their_last_use():
     def chain(x, w):
         for _ in range(20):

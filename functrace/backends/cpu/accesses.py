@@ -103,11 +103,10 @@ class Accesses:
         self._loops.block_for(self._kernel.outer_axes).items.append(statement)
         return element
 
-    def store(self, buffer: int, address: Address, value: str) -> None:
-        """`value` is an expression of the type in a register."""
+    def store(self, buffer: int, address: Address, text: str) -> None:
+        """`text` is an expression of the type in memory."""
         loops, step = self._loops, self._vectors.step(address)
         dtype, lanes = self._kernel.buffers[buffer], loops.lanes_over(address.axes)
-        text = loops.c.stored(value, dtype, lanes)
         kind = access_of(self._kernel, self._vectors, address, is_load=False)
         if kind is Access.TILE:
             self._staged[buffer, address], statement = self._tile(buffer, address, "write_columns")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from functrace.backends.c.expression import register_type
+import torch
+
+from functrace.backends.c.expression import memory_type, register_type
 from functrace.backends.c.library import CType
 from functrace.backends.cpu.accesses import Accesses
 from functrace.backends.cpu.loop_nest import Block, LoopNest
@@ -21,6 +23,12 @@ class Loops(LoopNest):
     def __init__(self, kernel: Kernel, in_place: bool) -> None:
         super().__init__(kernel)
         self.accesses = Accesses(self, in_place)
+        # The loads that are stored as they are, and take more bits in a register than in memory.
+        self._narrow = {
+            store.value
+            for store in kernel.stores
+            if isinstance(load := kernel.body[store.value], Load) and load.dtype.itemsize < 4
+        }
         self._kept: set[int] = set()
         self._kept_bytes = 0
         self._computed_in: dict[int, Block] = {}
@@ -41,7 +49,15 @@ class Loops(LoopNest):
         return self._widened(number, lanes)
 
     def store(self, buffer: int, address: Address, number: int) -> None:
-        self.accesses.store(buffer, address, self.value(number, self.lanes_over(address.axes)))
+        lanes, dtype = self.lanes_over(address.axes), self.kernel.buffers[buffer]
+        self.accesses.store(buffer, address, self._as_in_memory(number, dtype, lanes))
+
+    def _as_in_memory(self, number: int, dtype: torch.dtype, lanes: int) -> str:
+        """A value that is only copied is never widened."""
+        value = self.value(number, lanes)
+        if number in self._narrow and self._type(number).lanes == lanes and number not in self._kept:
+            return f"narrow{number}"
+        return self.c.stored(value, dtype, lanes)
 
     def define(self, number: int, text: str) -> None:
         home = self._home(number)
@@ -98,7 +114,12 @@ class Loops(LoopNest):
         if isinstance(value, Constant):
             return self.arguments.constant(number) or self.c.constant(value)
         if isinstance(value, Load):
-            return self.c.loaded(self.accesses.load(value, type.lanes), value.dtype, type.lanes)
+            text = self.accesses.load(value, type.lanes)
+            if number in self._narrow:
+                narrow = self.library.type(memory_type(value.dtype, type.lanes))
+                self._home(number).items.append(f"const {narrow} narrow{number} = {text};")
+                text = f"narrow{number}"
+            return self.c.loaded(text, value.dtype, type.lanes)
         if isinstance(value, Position):
             first = self.c.splat(self.offset(value.address, is_index=True), type)
             steps = (self.lane_offset(value.address, lane) for lane in range(type.lanes))
