@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from functrace.compiler.axes import MAX_UNROLLED
-from functrace.ir import Atom, Equation, Literal, Var
+from functrace.ir import Atom, Equation, Var
 
 # Unrolling may leave runs of neighbouring elements as short as this, which still fill vectors.
 MIN_RUN = 16
@@ -59,9 +59,8 @@ def pieces_of(equation: Equation) -> Pieces | None:
     if parts <= MAX_UNROLLED and (keeps_vectors or all(len(span) in (unit, shape[dim]) for span in spans)):
         return Pieces(dim, spans, parts)
     # A small update of a large tensor is cheapest on its own, where it may be made in place.
-    is_small_update = len(spans[0]) == shape[dim] > MAX_UNROLLED * len(spans[-1]) and not isinstance(
-        operands[0], Literal
-    )
+    is_update = len(spans[0]) == shape[dim] and isinstance(operands[0], Var)
+    is_small_update = is_update and MAX_UNROLLED * len(spans[-1]) < shape[dim]
     # A copy moves four times as many bytes at a time as a kernel, which widens them.
     is_bytes = equation.outputs[0].dtype.itemsize == 1 and math.prod(shape) > SMALL
     return None if len(spans) > _MAX_SELECTED or is_small_update or is_bytes else Pieces(dim, spans, 0)
