@@ -20,6 +20,7 @@ class Options(NamedTuple):
     static_argnums: tuple[int, ...]
     static_argnames: tuple[str, ...]
     donate_argnums: tuple[int, ...]
+    cuda_graph: bool = False
 
     def __call__(self, f: Function, /) -> Any:
         return (
@@ -40,6 +41,7 @@ def jit(
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
     donate_argnums: int | Iterable[int] = (),
+    cuda_graph: bool = False,
 ) -> Any:
     """`f`, traced and compiled once for each kind of call. Without `f`, a decorator with these options.
 
@@ -50,8 +52,12 @@ def jit(
     named by `static_argnums` and `static_argnames`, is part of the cache key. `backend` is "auto",
     "torch", "cpu" or "cuda". `donate_argnums` names arguments that the caller will not use again: on the
     cpu backend, results then take over their memory.
+
+    With `cuda_graph`, the second call of a kind is captured as a CUDA graph, and later ones replay that. Results,
+    writes, draws and errors stay the same. A call that cannot be captured runs as usual, with a warning that says why.
     """
-    options = Options(
-        backends.validated(backend), *map(_several, (static_argnums, static_argnames, donate_argnums))
-    )
+    if cuda_graph and backend in ("torch", "cpu"):
+        raise ValueError(f"cuda_graph=True needs the cuda backend, not {backend!r}.")
+    static = _several(static_argnums), _several(static_argnames)
+    options = Options(backends.validated(backend), *static, _several(donate_argnums), bool(cuda_graph))
     return options if f is None else options(f)

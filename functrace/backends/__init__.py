@@ -9,7 +9,16 @@ import torch
 from functrace.backends.compilation import compile_program
 from functrace.backends.driver import Executable
 from functrace.backends.interface import NOTHING, Overwritten, ResultStrides
-from functrace.backends.selection import BACKENDS, KERNELS, choose, requested, validated, work
+from functrace.backends.selection import (
+    BACKENDS,
+    KERNELS,
+    WITH_GRAPHS,
+    choose,
+    named,
+    requested,
+    validated,
+    work,
+)
 from functrace.compiler.budget.planner import Planner
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Plan
@@ -20,6 +29,7 @@ __all__ = [
     "BACKENDS",
     "KERNELS",
     "NOTHING",
+    "WITH_GRAPHS",
     "Executable",
     "Overwritten",
     "ResultStrides",
@@ -44,11 +54,11 @@ def plan_for(
     results: ResultStrides = None,
     overwritten: Overwritten = NOTHING,
 ) -> Plan:
-    return BACKENDS[backend].plan_call(program, strides, results, overwritten)
+    return named(backend).plan_call(program, strides, results, overwritten)
 
 
 def planner_of(backend: str) -> Planner:
-    return BACKENDS[backend].planner
+    return named(backend).planner
 
 
 def accelerator_of(backend: str) -> torch.device | None:

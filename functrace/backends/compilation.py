@@ -10,13 +10,17 @@ from typing import NamedTuple
 import torch
 
 from functrace.backends import progress
+from functrace.backends.cuda.backend import CudaBackend
+from functrace.backends.cuda.graphs.executable import graph_executable, warn_uncaptured
+from functrace.backends.cuda.graphs.obstacles import Obstacle
 from functrace.backends.driver import Executable
 from functrace.backends.interface import NOTHING, Backend, Overwritten, ResultStrides
 from functrace.backends.labels import label_of
-from functrace.backends.selection import BACKENDS, choose
+from functrace.backends.selection import WITH_GRAPHS, choose, named
 from functrace.compiler.budget import has_budget
 from functrace.compiler.plan import Plan
 from functrace.ir import Program
+from functrace.ir.builder import collector_paused
 from functrace.ir.evaluate import CompiledProgram
 from functrace.ir.strides import Strides
 
@@ -66,11 +70,39 @@ def compile_program(
     overwritten: Overwritten = NOTHING,
 ) -> Compiled:
     """`program`, for operands with exactly these `strides`."""
+    if backend.endswith(WITH_GRAPHS):
+        name = choose(program, backend.removesuffix(WITH_GRAPHS))
+        return _with_graphs(program, strides, name, results, overwritten)
     with progress.compiling(program.name):
-        chosen = BACKENDS[choose(program, backend)]
+        chosen = named(choose(program, backend))
         chosen.require()
         plan = chosen.plan_call(program, strides, results, overwritten)
         # Memory that waits to be recycled would count against a budget, here or around a nested program.
         plan = dataclasses.replace(plan, recycles=not has_budget(program))
         build = functools.partial(_build, plan, bool(program.budgets), chosen)
         return Compiled(build(is_labelled=False), functools.cache(lambda: build(is_labelled=True)))
+
+
+def _with_graphs(
+    program: Program,
+    strides: Sequence[Strides],
+    backend: str,
+    results: ResultStrides,
+    overwritten: Overwritten,
+) -> Compiled:
+    """The profiler sees the steps of a call that uses no graph."""
+
+    def compile(
+        part: Program, strides: Sequence[Strides], results: ResultStrides, overwritten: Overwritten
+    ) -> Executable:
+        return compile_program(part, strides, backend, results, overwritten).run
+
+    plain = functools.cache(lambda: compile_program(program, strides, backend, results, overwritten))
+    made: Executable | Obstacle = Obstacle(f"it runs on the {backend} backend")
+    if isinstance(chosen := named(backend), CudaBackend):
+        with collector_paused():
+            made = graph_executable(program, strides, results, overwritten, chosen, compile)
+    if isinstance(made, Obstacle):
+        warn_uncaptured(program, made)
+        return plain()
+    return Compiled(made, lambda: plain().labelled())

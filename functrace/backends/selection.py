@@ -20,12 +20,18 @@ BACKENDS: dict[str, Backend] = {"torch": TorchBackend(), "cpu": CpuBackend(), "c
 NAMES = ("auto", *BACKENDS)
 # What `jit` makes of "auto": kernels wherever they can run, however small the program.
 KERNELS = "kernels"
+# At the end of any name, this asks for CUDA graphs too.
+WITH_GRAPHS = "+graphs"
 # Work is counted in elements, and a torch call's overhead is about that of this many.
 _CALL_COST = 2000
 _WORTH_COMPILING = 1 << 21
 
 # Every call of a jitted function looks here. `os.environ` would take ten times as long, to catch an error.
 _environment, _VARIABLE = os.environ._data, os.environ.encodekey("FUNCTRACE_BACKEND")  # type: ignore[attr-defined]
+
+
+def named(name: str) -> Backend:
+    return BACKENDS[name.removesuffix(WITH_GRAPHS)]
 
 
 def validated(name: str) -> str:
@@ -72,6 +78,8 @@ def choose(program: Program, name: str, may_be_absent: bool = False) -> str:
 
     With `may_be_absent`, a machine that lacks the program's device is taken to have all that its backend needs.
     """
+    if name.endswith(WITH_GRAPHS):
+        return choose(program, name.removesuffix(WITH_GRAPHS), may_be_absent) + WITH_GRAPHS
     if name not in ("auto", KERNELS):
         return name
     candidate = _for_devices(program)

@@ -110,6 +110,7 @@ class Rules:
     run_into    (*tensors, out) -> None, where torch can write into a planned buffer
     effects_of  () -> the effects, where they depend on the parameters
     generators  () -> the generators that it draws from, besides the default ones
+    needs_host  () -> why a CUDA graph cannot replay it, as a clause, if that shows in neither types nor effects
     view        (operand type) -> the `IndexMap` of a primitive that only selects and reorders elements
     copies      (*operand types) -> a `Block` for each, if it only copies them into its result, in order
 
@@ -140,6 +141,7 @@ class Rules:
     effects: frozenset[Effect] = frozenset()
     effects_of: Rule | None = None
     generators: Rule | None = None
+    needs_host: Rule | None = None
     view: Rule | None = None
     copies: Rule | None = None
     flops: Rule | None = None
@@ -158,6 +160,8 @@ class Rules:
     aliases: bool = False
     # Whether `run` takes a 0-dim CPU tensor for any operand, on every device.
     takes_cpu_scalars: bool = False
+    # Whether its operands on the CPU are a generator's state, from which it makes a draw again.
+    repeats_draw: bool = False
     # Whether the policy `dots_saveable` keeps its results.
     is_dot: bool = False
     # Whether `remat` may copy it into the backward pass, as far as its effects allow.

@@ -74,9 +74,10 @@ class Jitted(Wrapper):
         static_argnums: Iterable[int],
         static_argnames: Iterable[str],
         donate_argnums: Iterable[int],
+        cuda_graph: bool,
     ) -> None:
         super().__init__(f, transform)
-        self.backend = backend
+        self.backend, self._graphs = backend, backends.WITH_GRAPHS * cuda_graph
         self._static = Parameters.of(f, static_argnums, static_argnames, "static")
         self._donated = Parameters.of(f, donate_argnums, (), "donate")
         self._cache = Cache(f)
@@ -94,7 +95,7 @@ class Jitted(Wrapper):
             return self.__wrapped__(*args, **kwargs)
         try:  # `user_facing`, without the cost of a call
             leaves, tree = pytrees.flatten_call(args, kwargs)
-            backend = backends.requested(self.backend, backends.KERNELS)
+            backend = backends.requested(self.backend, backends.KERNELS) + self._graphs
             cache, fallback = self._cache, self._fallback
             fast_path = cache.fast_path
             if fast_path and (result := fast_path.attempt(tree, leaves, backend)) is not NotImplemented:

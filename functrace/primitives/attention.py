@@ -370,6 +370,7 @@ attention_drawn_backward: Primitive = Primitive(
     _run_backward,
     _jvp_drawn_backward,
     batch=_batch_rule("attention_drawn_backward", lambda _: 5),
+    repeats_draw=True,
     **_BACKWARD_RULES,
 )
 # (*tangents) -> a tangent that raises only if something needs it

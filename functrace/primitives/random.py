@@ -121,6 +121,7 @@ generator_state: Primitive = Primitive(
     lambda generator: state_type(generator),
     lambda generator: generator_of(generator).get_state(),
     batch=_batch_state,
+    generators=lambda generator: [generator],
     effects=frozenset({Effect.RANDOM}),
 )
 
@@ -154,7 +155,13 @@ def _batch_redraw(
 
 # redraw(state, *operands) is what `draw` gave from that state. It is pure: no generator moves.
 redraw: Primitive = Primitive(
-    "redraw", _infer, _run_redraw, _no_tangent, batch=_batch_redraw, strides=_result_strides
+    "redraw",
+    _infer,
+    _run_redraw,
+    _no_tangent,
+    batch=_batch_redraw,
+    repeats_draw=True,
+    strides=_result_strides,
 )
 
 draw_p: Primitive = Primitive(
@@ -217,7 +224,14 @@ def drawing_kernel(name: str, infer: Rule, run: Rule, batch: Rule, **rules: Any)
     }
     stateful: dict[str, Any] = {key: adapted[key](x) if key in adapted else x for key, x in rules.items()}
     again = Primitive(
-        f"{name}_again", of_types(infer), run_again, no_tangents, batch=batch_again, multiple=True, **stateful
+        f"{name}_again",
+        of_types(infer),
+        run_again,
+        no_tangents,
+        batch=batch_again,
+        multiple=True,
+        repeats_draw=True,
+        **stateful,
     )
     return Primitive(
         name,

@@ -28,7 +28,7 @@ from functrace.torch_internals.callers import (
     lists_module_tensors,
     parameter_being_made,
 )
-from functrace.torch_internals.cuda import cuda_bindings
+from functrace.torch_internals.cuda import copy_each, cuda_bindings, kernel_settings, stop_allocating_to_pool
 from functrace.torch_internals.cudnn import (
     Network,
     cudnn_rnn,
@@ -64,6 +64,8 @@ from functrace.torch_internals.generators import (
     default_generator,
     has_default_generator,
     is_newly_seeded,
+    philox_state,
+    seed_and_offset,
     stamped_state,
 )
 from functrace.torch_internals.operators import (
@@ -121,6 +123,7 @@ __all__ = [
     "bypasses_autograd",
     "caller_autocast_dtype",
     "caller_autocast_dtypes",
+    "copy_each",
     "cuda_bindings",
     "cudnn_rnn",
     "cudnn_rnn_backward",
@@ -155,6 +158,7 @@ __all__ = [
     "is_scratch",
     "is_shallow_copy",
     "keep_for_backward_pass",
+    "kernel_settings",
     "lists_module_tensors",
     "make_wrapper",
     "missing_names",
@@ -162,14 +166,17 @@ __all__ = [
     "negated_view",
     "no_torch_function",
     "parameter_being_made",
+    "philox_state",
     "python_derivative_of",
     "pytree_rules",
     "redispatching_to",
     "requested_nodes",
     "run_backward",
     "run_composite",
+    "seed_and_offset",
     "signature_of",
     "stamped_state",
+    "stop_allocating_to_pool",
     "storage_identity",
     "storage_use_count",
     "swap_contents",

@@ -48,3 +48,13 @@ def stamped_state(state: bytes, stamp: int) -> bytes:
         return state
     word = int.from_bytes(state[_FIRST_WORD], "little") ^ (stamp % 0xFFFFFF + 1)
     return state[: _FIRST_WORD.start] + word.to_bytes(3, "little") + state[_FIRST_WORD.stop :]
+
+
+def seed_and_offset(state: torch.Tensor) -> tuple[int, int]:
+    """Of a Philox generator, as signed numbers."""
+    seed, offset = state.clone(memory_format=torch.contiguous_format).view(torch.int64).tolist()
+    return seed, offset
+
+
+def philox_state(seed: int, offset: int) -> torch.Tensor:
+    return torch.tensor([seed, offset], dtype=torch.int64, device="cpu").view(torch.uint8)

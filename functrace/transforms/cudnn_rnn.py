@@ -199,6 +199,7 @@ rnn: Primitive = Primitive(
     batch=_batch,
     effects_of=lambda network, saved: frozenset({Effect.RANDOM} if network.dropout else ()),
     generators=lambda **_: [_HIDDEN_STATE],
+    needs_host=lambda network, saved: "seeding would not reach cuDNN's dropout" if network.dropout else None,
     flops=_flops,
     multiple=True,
     is_dot=True,

@@ -189,5 +189,6 @@ opaque: Primitive = Primitive(
     strides=_strides,
     effects_of=lambda op: op.effects,
     generators=lambda op: op.generators,
+    needs_host=lambda op: getattr(op, "needs_host", None),
     multiple=True,
 )

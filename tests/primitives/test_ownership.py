@@ -15,6 +15,7 @@ EXEMPT = ("primitives/", "tracing/lowerings/")
 EXEMPT += ("compiler/simplify.py",)
 PEEPHOLES = {
     "backends/cpu/steps.py": {"matmul"},
+    "backends/cuda/graphs/obstacles.py": {"broadcast", "to_device"},
     "backends/nans.py": {"where"},
     "compiler/budget/revolve.py": {"scan"},
     "compiler/budget/scope.py": {"materialize"},

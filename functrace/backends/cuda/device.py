@@ -133,7 +133,7 @@ class Gpu:
         exec(_compiled(_launch_source(kernels)), namespace)
         return namespace.pop("launch")
 
-    def run(self, function: Callable[..., Result], operands: Sequence[torch.Tensor]) -> Result:
+    def run(self, function: Callable[..., Result], operands: Sequence[Any]) -> Result:
         """`function(stream, *operands)` on this device and torch's current stream, which a graph capture switches."""
         index = self._index
         if self._current_device() != index:

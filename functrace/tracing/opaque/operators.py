@@ -54,6 +54,15 @@ class TorchOperator:
         ordered = self.call.is_custom or not (self.call.signature.returns or self.results)
         return frozenset({Effect.CHECK} if ordered else ())
 
+    @property
+    def needs_host(self) -> str | None:
+        if self.call.is_custom:
+            return f"the operator {self} may do more than launch kernels"
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.intersection(
+            self.call.op.tags
+        )
+        return f"{self} waits for the GPU" if waits or Effect.CHECK in self.effects else None
+
     def run(self, *operands: Tensor) -> list[Tensor]:
         outcome, results = self.call.run(operands)
         if not outcome.agrees_with(self.outcome):

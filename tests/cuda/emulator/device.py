@@ -119,7 +119,7 @@ def virtual_gpu(backward_threads=False):
         undo.enter_context(mock.patch.multiple(torch.cuda, default_generators=generators, **_MODULE))
         undo.enter_context(mock.patch.object(torch.UntypedStorage, "clone", _clone_storage))
         undo.enter_context(mock.patch.object(torch._C._dynamo.guards, "_empty_strided_cuda", _empty_strided))
-        undo.enter_context(operators.installed())
+        undo.enter_context(operators.installed(ctypes.c_longlong.in_dll(library, "waits")))
         undo.enter_context(cudnn.installed(library))
         undo.enter_context(torch.autograd.set_multithreading_enabled(backward_threads))
         yield

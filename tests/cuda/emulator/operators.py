@@ -7,13 +7,24 @@ import torch
 
 aten = torch.ops.aten
 _KERNELS = {}
+_waits = []
 
 
-def implements(*names, key="CUDA"):
-    """The function gets the operator's arguments, on the device. `on_host` gives it the CPU's kernel."""
+def implements(*names, key="CUDA", waits=False):
+    """The function gets the operator's arguments, on the device. `on_host` gives it the CPU's kernel.
+
+    Its own copies to the host count as waits only if CUDA's kernel `waits`.
+    """
 
     def register(kernel):
-        _KERNELS.update({(name, key): kernel for name in names})
+        def unnoticed(*args, **kwargs):
+            before = _waits[0].value
+            try:
+                return kernel(*args, **kwargs)
+            finally:
+                _waits[0].value = before
+
+        _KERNELS.update({(name, key): kernel if waits else unnoticed for name in names})
         return kernel
 
     return register
@@ -39,8 +50,16 @@ for _op in (aten._softmax_backward_data, aten._log_softmax_backward_data):
         return on_host(op, cotangent, result, dim, result.dtype).to(dtype)
 
 
+@implements("histc", waits=True)
+def _histc(x, *args):
+    """CUDA's kernel reads the least and the greatest value, and so waits."""
+    return on_host(aten.histc, x, *args)
+
+
 @contextlib.contextmanager
-def installed():
+def installed(count):
+    """`count` is the C number of waits so far."""
+    _waits[:] = [count]
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # that kernels are overridden
         for (name, key), kernel in _KERNELS.items():
