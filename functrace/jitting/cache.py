@@ -22,7 +22,8 @@ from functrace.jitting.retracing import differences
 from functrace.jitting.watch import Watch
 from functrace.runtime.floor import Debt
 from functrace.runtime.operands import resolved
-from functrace.staging.staged import Passed, Staged
+from functrace.staging.in_place import InPlaceCall, Separation, targets_of
+from functrace.staging.staged import Staged
 from functrace.staging.wrappers import Function
 from functrace.state.changes import Cause, Changes
 from functrace.state.places import Place
@@ -61,9 +62,8 @@ class CacheEntry:
         snapshot: Snapshot | None,
     ) -> None:
         self.staged, self.stores, self.snapshot = staged, changes.stores, snapshot
-        returned = {leaf.operand for leaf in staged.result_leaves if type(leaf) is Passed}
-        self.donated = [] if staged.writes else [index for index in donated if index not in returned]
-        self._targets = staged.targets([*arguments, *staged.captured])
+        self.donated = staged.unneeded(donated)
+        self.targets = targets_of(staged, [*arguments, *staged.captured])
         pinned = {var for guard in staged.guards for equation in guard.equations for var in equation.outputs}
         self._pinned = [var for var in staged.program.inputs if var in pinned]
         captured = staged.captured[: len(staged.captured) - len(self._pinned)]
@@ -79,6 +79,7 @@ class CacheEntry:
         self._generators = generators_of(equation for guard in staged.guards for equation in guard.equations)
         self._before_reads = RandomState(())
         self._sharing = staged.writes and _sharing(staged, [*arguments, *captured])
+        self._separation = Separation(staged, [*arguments, *captured]) if staged.writes else None
 
     def operands_for(
         self, arguments: list[torch.Tensor], lookup: Lookup, watch: Watch
@@ -90,7 +91,7 @@ class CacheEntry:
             self.report_changes(watch)
             return None
         staged, operands = self.staged, arguments + self.guards.captured()
-        if staged.writes and _sharing(staged, operands) != self._sharing:
+        if self._separation and not self._shares_as_before(self._separation, operands):
             self._failure = Cause("the memory that its arguments share", "Clone those that it writes to.")
             return None
         if not staged.guards:
@@ -104,6 +105,11 @@ class CacheEntry:
         self._failure = Cause(failed.subject, "Move that out of it, or use torch.where or functrace.cond.")
         before.restore()
         return None
+
+    def _shares_as_before(self, separation: Separation, operands: Sequence[torch.Tensor]) -> bool:
+        return (not self._sharing and separation.holds(operands)) or _sharing(
+            self.staged, operands
+        ) == self._sharing
 
     def report_changes(self, watch: Watch) -> None:
         """Only once, since it looks at each place in Python."""
@@ -140,8 +146,8 @@ class CacheEntry:
         backend: str,
         also_write: Callable[[list[torch.Tensor]], None] | None = None,
     ) -> list[torch.Tensor]:
-        if self._targets:
-            return self.staged.apply_in_place(operands, backend, self._targets, also_write)
+        if self.targets:
+            return InPlaceCall(self.staged, operands, backend, self.targets)(operands, also_write)
         return self.staged.apply(operands, backend, self.donated, also_write)
 
 

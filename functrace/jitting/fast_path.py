@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from functrace import torch_internals
+from functrace.compiler.writes import Targets
 from functrace.jitting.guards import StateGuards
 from functrace.jitting.keys import ambient_state, float_operand, is_float, static_key
-from functrace.runtime.arrays import has_no_version
+from functrace.runtime.arrays import has_no_version, is_copy_of_array
 from functrace.runtime.autograd.nodes import History, PreparedCall
 from functrace.runtime.executables import executable_for
 from functrace.runtime.operands import needs_grad_fn, resolved, without_subclasses
 from functrace.staging import pytrees
+from functrace.staging.in_place import InPlaceCall, Separation
 from functrace.staging.mutation import Edited
 from functrace.staging.staged import Computed, Staged
 from functrace.tracing.subclasses import have_attributes
@@ -25,7 +27,7 @@ _dict_of = operator.attrgetter("__dict__")
 class FastPath:
     """The last call's entry, reached with the least work if this call is of the same kind.
 
-    It serves only calls with nothing to do but run: no value guards and no writes.
+    It serves only calls with nothing to do but run: no value guards, and no writes but those in place.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class FastPath:
         static: Any,
         operands: list[torch.Tensor],
         backend: str,
+        targets: Targets,
     ) -> None:
         self._staged, self._guards, self._captured = staged, guards, guards.captured()
         self._kind = tree, backend, ambient_state()
@@ -48,7 +51,10 @@ class FastPath:
         self._operands = [i for i in range(len(leaves)) if i not in others or i in self._floats]
         self._tensors_match = torch_internals.tensor_guard(operands[: len(self._operands)])
         self._with_grad_fn = None
-        if needs_grad_fn(operands):
+        self._in_place = None
+        if targets:
+            self._in_place = Separation(staged, operands), InPlaceCall(staged, operands, backend, targets)
+        elif needs_grad_fn(operands):
             options = staged.has_derivatives, staged.strides, History()
             self._with_grad_fn = PreparedCall(staged.program, operands, operands, backend, *options)
         else:
@@ -60,11 +66,11 @@ class FastPath:
         self._returns_one = self._returns_tensors and staged.result_tree.is_leaf()
 
     @staticmethod
-    def suits(staged: Staged, operands: list[torch.Tensor]) -> bool:
+    def suits(staged: Staged, operands: list[torch.Tensor], targets: Targets) -> bool:
         busy = (
             staged.result_tree.type is Edited
             or staged.guards
-            or staged.writes
+            or (staged.writes and (not targets or None in targets))
             or staged.flags
             or staged.hooks
             or staged.enables_grad
@@ -92,6 +98,13 @@ class FastPath:
         ):
             return NotImplemented
         operands = leaves + self._captured
+        if self._in_place:
+            separation, call = self._in_place
+            return (
+                self._staged.results(operands, call(operands))
+                if separation.holds(operands)
+                else NotImplemented
+            )
         if self._with_grad_fn is None:
             outputs = self._run(*operands)
         elif self._with_grad_fn.suits(operands):
@@ -106,4 +119,6 @@ class FastPath:
 
     def _is_marked(self, arguments: list[torch.Tensor]) -> bool:
         """Whether what is in their `__dict__` matters."""
+        if self._in_place and any(map(is_copy_of_array, arguments)):
+            return True
         return have_attributes(arguments) or bool(self._with_grad_fn and any(map(has_no_version, arguments)))

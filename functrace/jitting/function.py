@@ -115,9 +115,13 @@ class Jitted(Wrapper):
                 found = self._checked(*found, key, leaves, static, arguments)
             entry, operands = found or self._trace(key, leaves, static, arguments)
             result = entry.run(operands, backend)
-            if entry.may_skip_lookup and not entry.fast_path and FastPath.suits(entry.staged, operands):
+            if (
+                entry.may_skip_lookup
+                and not entry.fast_path
+                and FastPath.suits(entry.staged, operands, entry.targets)
+            ):
                 entry.fast_path = FastPath(
-                    entry.staged, entry.guards, tree, leaves, static, operands, backend
+                    entry.staged, entry.guards, tree, leaves, static, operands, backend, entry.targets
                 )
             cache.fast_path = entry.fast_path
             return apply_edits(result, args, kwargs)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from functrace.reports.repeats import Run, folded
-from functrace.reports.steps import Block, KernelReport, Node, counted, listed
+from functrace.reports.steps import Block, KernelReport, Node, counted, listed_types
 
 _BOX_WIDTH, _BOX_HEIGHT, _PITCH = 340, 46, 64
 _MARGIN, _BETWEEN, _TOP = 56, 96, 34
@@ -81,7 +81,7 @@ def _box(x: int, y: int, node: Node) -> Box:
         names, types, lines = [step.primitive], step.types, (step.line,) if step.line else ()
     line = _clipped(str(lines[0]), 20) + f" +{len(lines) - 1}" * (len(lines) > 1) if lines else ""
     room = int((_BOX_WIDTH - 16) / _CHARACTER) - len(line) - 1
-    result = listed(types)
+    result = listed_types(types)
     if len(result) > room and len(types) > 1:
         result = f"{max(types, key=lambda type: type.nbytes)} +{len(types) - 1}"
     return Box(x, y, node, list(_chips(names)), _clipped(result, room), line)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -11,10 +11,18 @@ from functrace.ir import Location, TensorType
 from functrace.ir.printer import routine_last
 
 Phase = Literal["forward", "backward", "recomputed"]
+_MOST_TYPES = 24
 
 
 def listed(items: Iterable[object]) -> str:
     return ", ".join(map(str, items)) or "()"
+
+
+def listed_types(types: Sequence[TensorType]) -> str:
+    """A launch over many tensors has each type once, as in "f32[768]*48"."""
+    if len(types) <= _MOST_TYPES:
+        return listed(types)
+    return listed(str(type) + f"*{count}" * (count > 1) for type, count in collections.Counter(types).items())
 
 
 def counted(names: Iterable[str]) -> list[str]:
@@ -37,7 +45,7 @@ class KernelReport:
 
     def __str__(self) -> str:
         work = " ".join(counted(self.primitives)) + (f"  # {listed(self.lines)}" if self.lines else "")
-        return f"kernel {self.name}: {listed(self.reads)} -> {listed(self.writes)}\n    {work}"
+        return f"kernel {self.name}: {listed_types(self.reads)} -> {listed_types(self.writes)}\n    {work}"
 
 
 @dataclass(frozen=True)

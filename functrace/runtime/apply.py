@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from functrace.backends import Overwritten, ResultStrides
-from functrace.compiler.writes import Targets
 from functrace.ir import Program
 from functrace.runtime.autograd.nodes import History, apply_with_grad_fn
 from functrace.runtime.executables import executable_for
@@ -41,27 +39,3 @@ def apply(
         donated = donatable(operands, donated)
         torch.autograd.graph.increment_version([operands[index] for index in donated])
     return executable_for(program, operands, backend, strides, Overwritten(tuple(donated)))(*operands)
-
-
-def apply_in_place(
-    program: Program,
-    operands: Sequence[torch.Tensor],
-    backend: str,
-    strides: ResultStrides,
-    targets: Targets,
-    before_writes: Callable[[], object],
-) -> list[torch.Tensor]:
-    """Run a program whose results need no history. An output that it has written to its target is that operand."""
-    plain = without_subclasses(resolved(operands))
-    if not all(map(operator.is_, plain, operands)):
-        targets = tuple(None if i is None or plain[i] is not operands[i] else i for i in targets)
-    executable = executable_for(
-        program, plain, backend_for(program, backend), strides, Overwritten((), targets)
-    )
-
-    def start_writing() -> None:
-        before_writes()
-        torch.autograd.graph.increment_version([operands[index] for index in targets if index is not None])
-
-    with torch.no_grad():
-        return executable(*plain, start_writing)

@@ -110,7 +110,7 @@ def flatten_arguments(tree: Any) -> tuple[list[Any], Tree]:
     leaves, structure = flatten(tree)
     if _PLAIN_LEAVES.issuperset(map(type, leaves)):
         return leaves, structure
-    return [from_numpy(leaf) if _is_numeric_array(leaf) else leaf for leaf in leaves], structure
+    return [from_numpy(leaf) if is_numeric_array(leaf) else leaf for leaf in leaves], structure
 
 
 @functools.cache
@@ -131,7 +131,7 @@ def flatten_to_types(tree: Any) -> tuple[list[Any], Tree]:
     return optree.tree_flatten(tree, lambda node: type(node) is TensorType, namespace=_NAMESPACE)
 
 
-def _is_numeric_array(leaf: Any) -> bool:
+def is_numeric_array(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
 
 

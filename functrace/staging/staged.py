@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -12,12 +12,10 @@ import numpy as np
 import torch
 
 from functrace import backends, torch_internals
-from functrace.compiler.writes import Targets
 from functrace.ir import Atom, Effect, Program, TensorType
 from functrace.ir.strides import Strides, preserved_strides
-from functrace.runtime.apply import apply, apply_in_place
+from functrace.runtime.apply import apply
 from functrace.runtime.autograd.nodes import History
-from functrace.runtime.autograd.stages import partition
 from functrace.runtime.operands import needs_grad_fn
 from functrace.staging.attributes import Appearance, result_with_attributes
 from functrace.staging.autograd.hooks import (
@@ -33,7 +31,7 @@ from functrace.staging.objects import flatten_result
 from functrace.staging.pytrees import Tree
 from functrace.staging.views import Shared, Views, can_share
 from functrace.staging.write_back import Write, check_writes, write_back
-from functrace.tracing.aliasing.overlap import clusters, footprint
+from functrace.tracing.aliasing.overlap import footprint
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.interrupts import Uninterrupted
 from functrace.tracing.reads import Guard
@@ -92,10 +90,16 @@ class Staged:
         return [index for index in tracked if self.program.outputs[index] in read]
 
     @cached_property
-    def _history(self) -> History:
+    def history(self) -> History:
         writes = self._writes_by_output
         untracked = tuple(index for index, write in writes.items() if not write.tracked)
         return History(untracked, private=tuple(writes.keys() - self._read_back))
+
+    def unneeded(self, offered: Iterable[int]) -> list[int]:
+        """Those of the operands that can be donated: no result shares their memory, and the call writes to none."""
+        kept = {leaf.operand for leaf in self.result_leaves if type(leaf) is Passed}
+        kept.update(self.views.operands if self.views is not None else ())
+        return [] if self.writes else [index for index in offered if index not in kept]
 
     def transformed(
         self, program: Program, strides: tuple[Strides, ...] | None = None, is_derivative: bool = False
@@ -139,49 +143,6 @@ class Staged:
                 also_write(outputs)
         return outputs
 
-    def targets(self, operands: Sequence[torch.Tensor]) -> Targets:
-        """For `apply_in_place`, the operand of each write, unless it may overlap another.
-
-        There are none for a call that has to resize an operand, or that autograd takes part in.
-        """
-        program, (untracked, private, _) = self.program, self._history
-        if not self.writes or self.escaped or self.flags or self.hooks or self.enables_grad:
-            return ()
-        if any(
-            program.outputs[i].type != program.inputs[x.operand].type
-            for i, x in self._writes_by_output.items()
-        ):
-            return ()
-        if needs_grad_fn(operands):
-            active = [operand.requires_grad for operand in operands]
-            is_seen = any(write.tracked and active[write.operand] for write in self.writes)
-            if is_seen or partition(program, active, untracked, private, coarse=True).stages:
-                return ()
-        shared = {index for cluster in clusters(list(map(footprint, operands))) for index in cluster}
-        return tuple(None if write.operand in shared else write.operand for write in self.writes)
-
-    def apply_in_place(
-        self,
-        operands: Sequence[torch.Tensor],
-        backend: str,
-        targets: Targets,
-        also_write: Callable[[list[torch.Tensor]], None] | None = None,
-    ) -> list[torch.Tensor]:
-        """`apply`, where the program's last kernels write to those `targets` that they can."""
-        check_writes(self.writes, operands, [operands[write.operand] for write in self.writes])
-        with ExitStack() as stack:
-
-            def hold_interrupts() -> None:
-                stack.enter_context(Uninterrupted())
-
-            outputs = apply_in_place(self.program, operands, backend, self.strides, targets, hold_interrupts)
-            if also_write:
-                hold_interrupts()
-            self.commit(operands, outputs)
-            if also_write:
-                also_write(outputs)
-        return outputs
-
     def run(
         self, operands: Sequence[torch.Tensor], backend: str = "auto", donated: Sequence[int] = ()
     ) -> list[torch.Tensor]:
@@ -192,12 +153,11 @@ class Staged:
         for index, flag in self.flags:
             operands[index].requires_grad_(flag)
         inputs = self.before_writes(operands) if self.writes and needs_grad_fn(operands) else operands
-        history, views = self._history, self.views
+        history, views = self.history, self.views
         stand_ins: dict[int, Any] = {}
         if inputs is not operands:
             stand_ins.update({i: partial(self._write_early, i, operands) for i in self._read_back})
         if views is not None:
-            donated = [index for index in donated if index not in views.operands]
             stand_ins.update({i: partial(views.stand_in, n, operands) for i, n in views.stand_ins.items()})
         history = history._replace(stand_ins=stand_ins) if stand_ins else history
         outputs = apply(self.program, inputs, backend, self.has_derivatives, self.strides, donated, history)

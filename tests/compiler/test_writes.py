@@ -3,6 +3,7 @@
 import copy
 import signal
 
+import numpy as np
 import optree
 import pytest
 import torch
@@ -169,6 +170,39 @@ def test_views_of_one_flat_buffer_are_written_in_place(kernels):
         return *(list(torch.rand(151).split([33, 65, 53])) for _ in range(4)), torch.ones(()), 0.1
 
     check(optimizers.adamw, make, kernels)
+
+
+def test_a_later_call_notices_that_its_arguments_overlap(kernels):
+    def f(x, y):
+        x.add_(1)
+        return y * 2
+
+    jitted = ft.jit(f, backend=kernels)
+    for start in (20, 20, 20, 10, 20, 0):
+        ours, theirs = torch.zeros(40), torch.zeros(40)
+        result = jitted(ours[:20], ours[start : start + 20])
+        assert_same((result, ours), (f(theirs[:20], theirs[start : start + 20]), theirs))
+
+
+def test_a_later_call_refuses_what_the_first_would(kernels):
+    step, x = ft.jit(lambda x: x.add_(1), backend=kernels), torch.zeros(3)
+    for _ in range(3):
+        assert step(x) is x
+    with torch.inference_mode():
+        frozen = torch.zeros(3)
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        step(frozen)
+    assert x.tolist() == [3.0] * 3 and x._version == 3 and not frozen.any()
+
+
+def test_a_later_call_refuses_an_array_that_is_read_only():
+    step, array = ft.jit(lambda x: x.add_(1), backend="cpu"), np.zeros(3)
+    for _ in range(3):
+        step(array)
+    array.flags.writeable = False
+    with pytest.raises(ft.errors.UnsupportedError, match="read-only"):
+        step(array)
+    assert array.tolist() == [3.0] * 3
 
 
 def test_parameters_are_written_in_place_under_no_grad_and_autograd_notices(kernels):

@@ -108,7 +108,9 @@ def test_donated_state_is_updated_where_it_lies_in_one_launch(emulated_gpu):
         {x.data_ptr() for x in optree.tree_leaves(state)},
     )
     step = ft.jit(optimizers.functional_adam, donate_argnums=(0, 1, 2))
+    explained = [kernel.name for kernel in ft.explain(step, *state, grads).kernels]
     new, kernels = launches(emulated_gpu, step, *state, grads)
+    assert [kernel.name for kernel in kernels] == explained
     assert_same(new, expected)
     assert len(kernels) == 1 and {x.data_ptr() for x in optree.tree_leaves(new)} == addresses
 
