@@ -10,12 +10,13 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from functrace.compiler.axes import extent, unrolled
 from functrace.compiler.groups import Group, Link, Node, Read
 from functrace.compiler.inlining import can_inline
 from functrace.compiler.kinds import is_computed_by_readers, is_fusible, through_views
+from functrace.compiler.layouts import Place, fastest_dims
 from functrace.compiler.pieces import crowds_rows
 from functrace.compiler.targets import Target
 from functrace.ir import Atom, Effect, Equation, Program
@@ -40,7 +41,9 @@ class _Vertex:
 
 
 class _Graph:
-    def __init__(self, program: Program, target: Target | None) -> None:
+    def __init__(self, program: Program, places: Mapping[Atom, Place], target: Target | None) -> None:
+        by_layout = target and target.occupancy.joins_interleaved_rows
+        self._fastest = fastest_dims(program, places) if by_layout else {}
         self._producers = program.producers()
         self._vertex_of: dict[Atom, _Vertex] = {}
         self._nodes: dict[Atom, Node] = {}
@@ -69,6 +72,8 @@ class _Graph:
         sources = [through_views(operand, self._producers)[0] for operand in equation.operands]
         if target and is_fusible(equation, target.device_type) and not crowds_rows(equation, sources):
             node = self._nodes[equation.outputs[0]] = Node(equation, position)
+            if node.reduces and (fastest := self._fastest.get(equation.operands[0])) is not None:
+                node.has_interleaved_rows = fastest not in equation.params["axes"]
             self._reads[node] = node.reads(self._producers)
             for read in self._reads[node]:
                 self._readers[read.source].append((node, read))
@@ -213,9 +218,9 @@ def _contract(first: _Vertex, second: _Vertex, upstream: list[_Vertex], downstre
         vertex.position = position
 
 
-def fuse(program: Program, target: Target | None) -> list[Group | Equation]:
+def fuse(program: Program, places: Mapping[Atom, Place], target: Target | None) -> list[Group | Equation]:
     """The program's work in an order in which it can run. Views and iotas are left to whoever reads them."""
-    graph = _Graph(program, target)
+    graph = _Graph(program, places, target)
     for totals, pieces in [(False, False), *[(False, True)] * graph.has_pieces, (True, True)]:
         graph.joins_pieces = pieces
         for _ in range(_ROUNDS):

@@ -40,6 +40,8 @@ _MAX_EQUATIONS = 200
 _MAX_STRIDED = 16
 # Rows that run across memory are fused with their uses only while they are this short.
 _SHORT_COLUMN = 64
+# A few blocks of a GPU get through this many elements sooner than further kernels could be launched.
+_FEW_ELEMENTS = 1 << 16
 
 
 class Node:
@@ -57,6 +59,8 @@ class Node:
         self.output_coordinates = [self.coordinates[dim] for dim in kept]
         self.domain = [axis for axis in axes if axis]
         self.output_axes = [axis for dim, axis in enumerate(axes) if axis and dim in kept]
+        # Whether it reduces an operand in whose memory the rows are interleaved, as channels-last ones are.
+        self.has_interleaved_rows = False
         self.pieces = pieces = pieces_of(equation)
         # Whether it has no loops of its own, and is computed at whichever elements its readers want.
         self.is_inlined = False
@@ -126,6 +130,7 @@ class Reduction(NamedTuple):
     domain: tuple[Axis, ...]
     kept: Axes
     is_used: bool  # within the group
+    is_interleaved: bool
     occupancy: Occupancy
 
 
@@ -146,7 +151,7 @@ class LoopNest(NamedTuple):
             outer = next(iter(fixed))
             rows = [r for r in self.reductions if r.kept == outer and len(r.domain) == len(everything)]
             # Without a row reduction, sharing a loop with a broadcast's source would gain nothing.
-            candidates = [outer] if len(fixed) == 1 and rows and _suits_rows(rows[0]) else []
+            candidates = [outer] if len(fixed) == 1 and rows and _suits_rows(rows) else []
         else:
             kept = [reduction.kept for reduction in self.reductions if reduction.kept][:1]
             candidates = [kept[0], everything - kept[0]] if kept else [everything]
@@ -154,15 +159,17 @@ class LoopNest(NamedTuple):
 
 
 def _fits(reduction: Reduction, outer: Axes, everything: Axes) -> bool:
-    domain, kept, is_used, _ = reduction
+    domain, kept, is_used, *_ = reduction
     if len(domain) < len(everything):
         return not kept and not is_used
     return kept == outer or (not is_used and kept in (frozenset(), everything - outer))
 
 
-def _suits_rows(reduction: Reduction) -> bool:
+def _suits_rows(reductions: list[Reduction]) -> bool:
+    reduction = reductions[0]
     rows, elements = extent(reduction.kept), extent(reduction.domain)
     runs_across_memory = bool(reduction.domain) and reduction.domain[-1] in reduction.kept
+    runs_across_memory |= elements > _FEW_ELEMENTS and any(each.is_interleaved for each in reductions)
     return reduction.occupancy.is_kept_busy(rows, elements) and (
         not runs_across_memory or elements <= rows * _SHORT_COLUMN
     )
@@ -200,6 +207,7 @@ class Group:
                 tuple(named(node.domain)),
                 frozenset(named(node.output_axes)),
                 is_used or node in used,
+                node.has_interleaved_rows,
                 self._occupancy,
             )
             for node, is_used in self._reductions.items()

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from functrace.ir import Atom, Equation, Program, Var
+from functrace.ir import Atom, Equation, Program, Shape, Var
 from functrace.ir.index_maps import ROW_MAJOR, index_map, is_reshape_or_permutation
-from functrace.ir.strides import Strides, contiguous_strides, is_dense, reshaped_strides
+from functrace.ir.strides import Strides, contiguous_strides, dense_strides, is_dense, reshaped_strides
 
 
 class Place(NamedTuple):
@@ -40,6 +40,41 @@ def result_strides(equation: Equation) -> list[Strides]:
         return [contiguous_strides(output.shape) for output in equation.outputs]
     stated = primitive.strides(*[operand.type for operand in equation.operands], **equation.params)
     return [tuple(strides) for strides in primitive.listed(stated)]
+
+
+def _memory_order(shape: Shape, strides: Strides) -> list[int] | None:
+    """The dimensions from the slowest to the fastest, unless that is their own order or some are broadcast."""
+    steps = [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
+    if 0 in steps or steps == sorted(steps, reverse=True):
+        return None
+    return sorted(range(len(shape)), key=lambda dim: -strides[dim])
+
+
+def fastest_dims(program: Program, places: Mapping[Atom, Place]) -> dict[Atom, int]:
+    """For each value that is not expected to be row-major, the dimension that runs along memory.
+
+    It is an estimate from before fusion, when only `places` are known: a kernel's results follow its operands.
+    """
+    found: dict[Atom, tuple[Strides, list[int]]] = {}
+
+    def note(values: Sequence[Atom], all_strides: Sequence[Strides]) -> None:
+        for value, strides in zip(values, all_strides, strict=True):
+            if order := _memory_order(value.shape, strides):
+                found[value] = strides, order
+
+    note([*places], [place.strides for place in places.values()])
+    for equation in program.equations:
+        primitive, outputs = equation.primitive, equation.outputs
+        known = [x for x in equation.operands if x in found]
+        if primitive.strides:
+            note(outputs, result_strides(equation))
+        elif primitive.view:
+            strides = found[known[0]][0] if known else contiguous_strides(equation.operands[0].shape)
+            if place := place_of_view(equation, Place(outputs[0], strides)):
+                note(outputs, [place.strides])
+        elif known and (primitive.elementwise or primitive.copies) and known[0].ndim == outputs[0].ndim:
+            note(outputs, [dense_strides(y.shape, found[known[0]][1]) for y in outputs])
+    return {x: [dim for dim in order if x.shape[dim] > 1][-1] for x, (_, order) in found.items()}
 
 
 def preferred_strides(program: Program, results: Sequence[Strides | None]) -> Mapping[Atom, Strides]:

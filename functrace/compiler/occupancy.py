@@ -12,6 +12,8 @@ class Occupancy(NamedTuple):
     # With fewer rows, splitting them up does not pay for this many elements in all, or in each row.
     elements: int
     row_length: int
+    # Whether a worker takes many rows at once where their elements are interleaved in memory.
+    joins_interleaved_rows: bool = False
 
     def is_kept_busy(self, rows: int, elements: int) -> bool:
         return rows >= self.rows or elements <= max(self.elements, rows * self.row_length)

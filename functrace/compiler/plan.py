@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from functrace import primitives as p
+from functrace.compiler.duplication import with_duplicates
 from functrace.compiler.fusion import fuse
 from functrace.compiler.groups import Group
 from functrace.compiler.kernel_builder import Launch, PlanContext, build_launch
@@ -156,7 +157,7 @@ class Scheduler:
 
     def schedule(self, program: Program, results: Sequence[Strides | None], target: Target | None) -> None:
         """Add steps for the equations of `program`, which may be only the last of those that the plan has."""
-        work = fuse(program, target)
+        work = fuse(program, self.places, target)
         producers = self.producers
         stored = {through_views(output, producers)[0] for output in program.outputs}
         for item in work:
@@ -209,6 +210,11 @@ class Scheduler:
         return scalars if whole and allowed else equation.operands
 
 
+def _traffic(plan: Plan) -> int:
+    launches = (step for step in plan.steps if isinstance(step, Launch))
+    return sum(x.type.nbytes for launch in launches for x in (*launch.reads, *launch.writes))
+
+
 def plan_program(
     program: Program,
     input_strides: Sequence[Strides],
@@ -219,7 +225,17 @@ def plan_program(
     program = simplify(program, fuses=target is not None)
     if target is not None:
         program = recompute_in_backward(program)
-    return plan_simplified(_with_owned_results(program), input_strides, strides_of_results, target)
+    plan = plan_simplified(_with_owned_results(program), input_strides, strides_of_results, target)
+    if target is None or not target.duplicates:
+        return plan
+    program = with_duplicates(
+        plan.program, [step.equations for step in plan.steps if isinstance(step, Launch)]
+    )
+    if program is plan.program:
+        return plan
+    # A duplicate that does not fuse with its reader is a loss.
+    other = plan_simplified(program, input_strides, strides_of_results, target)
+    return other if len(other.steps) <= len(plan.steps) and _traffic(other) < _traffic(plan) else plan
 
 
 def plan_simplified(

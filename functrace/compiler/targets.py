@@ -20,3 +20,5 @@ class Target(NamedTuple):
     partial_bytes: Callable[[Launch], int]
     # How many tensors and numbers a launch that runs several kernels can take. With none, each runs alone.
     max_buffers: int = 0
+    # Whether several kernels may compute one elementwise value, to spare storing it.
+    duplicates: bool = False

@@ -162,6 +162,21 @@ def max_pooling(memory_format, device):
     )
 
 
+def normalized(x, weight):
+    return F.batch_norm(x, None, None, weight, weight, training=True).relu()
+
+
+def channels_last_norm(device):
+    """It is large enough to be split among blocks, whose kernels each widen it for themselves."""
+    x = normal(device, 8, 16, 24, 24, dtype=torch.bfloat16).contiguous(memory_format=torch.channels_last)
+    weight = normal(device, 16, seed=1)
+    exact = results_and_gradients(normalized, x.double(), weight.double())
+    ours = results_and_gradients(ft.jit(normalized, backend="cuda"), x, weight)
+    assert_close(
+        ours, [y.to(like.dtype) for y, like in zip(exact, (x, x, weight), strict=True)], dtype=x.dtype
+    )
+
+
 def convolution_of_doubles(device):
     x, w = (normal(device, 2, 4, size, size, dtype=torch.float64) for size in (5, 3))
     x = x.contiguous(memory_format=torch.channels_last)
@@ -184,5 +199,6 @@ CHECKS = {
     **_each("out_dtype of ", wide_product, PRODUCTS, HALVES),
     "max pooling": functools.partial(max_pooling, torch.contiguous_format),
     "max pooling, channels last": functools.partial(max_pooling, torch.channels_last),
+    "batch norm, channels last": channels_last_norm,
     "convolution of doubles": convolution_of_doubles,
 }

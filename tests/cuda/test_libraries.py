@@ -1,12 +1,15 @@
 """Which of torch's kernels a plan for a GPU calls, and with what."""
 
 import functools
+import math
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import functrace as ft
+from functrace.backends.cuda import driver
 from tests.cuda import on_gpu_libraries as checks
 from tests.cuda.emulator.device import waits
 from tests.cuda.recording import calls_of
@@ -110,3 +113,28 @@ def test_a_channels_last_step_is_never_copied_to_another_format(gpu):
         *pooling,
         "convolution_backward",
     ]
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("shape", [(128, 64, 56, 56), (128, 1024, 14, 14)])
+def test_a_batch_norm_fills_the_gpu_and_stores_nothing_in_float32(shape, memory_format, monkeypatch):
+    def loss(x, w, gain):
+        return F.conv2d(checks.normalized(F.conv2d(x, w), gain), w).square().sum()
+
+    x, w = (
+        torch.empty(size, dtype=HALF, device="meta", memory_format=memory_format)
+        for size in (shape, (shape[1], shape[1], 3, 3))
+    )
+    gain = torch.empty(shape[1], device="meta")
+    blocks, generate = [], driver.generate
+
+    def noting_blocks(kernel, *args):
+        stages = generate(kernel, *args)
+        if math.prod(kernel.sizes) > 1 << 23:
+            blocks.append(stages.kernels[0].blocks)
+        return stages
+
+    monkeypatch.setattr(driver, "generate", noting_blocks)
+    report = ft.explain(ft.grad(loss, (1, 2)), x, w, gain, backend="cuda")
+    assert all(kernel.source for kernel in report.kernels) and min(blocks) >= 128
+    assert not re.search(r"kernel .*f32\[128,", str(report))

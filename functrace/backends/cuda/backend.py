@@ -28,10 +28,11 @@ def _partial_bytes(launch: Launch) -> int:
 class CudaBackend(Backend):
     target = Target(
         "cuda",
-        Occupancy(rows=64, elements=0, row_length=1 << 15),
+        Occupancy(rows=128, elements=0, row_length=1 << 15, joins_interleaved_rows=True),
         has_arena=False,
         partial_bytes=_partial_bytes,
         max_buffers=MAX_BUFFERS,
+        duplicates=True,
     )
 
     def __init__(self, open_gpu: Callable[[torch.device], Gpu] = Gpu) -> None:
