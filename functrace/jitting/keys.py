@@ -93,4 +93,5 @@ def metadata(tensor: torch.Tensor) -> tuple[Any, ...]:
 def ambient_state() -> Hashable:
     autocast = torch_internals.autocast_enabled() and tuple(torch_internals.autocast_dtypes().items())
     grad_mode = torch.is_grad_enabled() or (torch.is_inference_mode_enabled(),)
-    return grad_mode, torch.get_default_dtype(), autocast, torch_internals.default_device()
+    gpu = torch.cuda.is_initialized() and torch.cuda.current_device()  # which a bare "cuda" stands for
+    return grad_mode, torch.get_default_dtype(), autocast, torch_internals.default_device(), gpu

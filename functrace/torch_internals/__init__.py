@@ -3,6 +3,7 @@
 from functrace.torch_internals.autocast import (
     autocast_dtypes,
     autocast_enabled,
+    autocasting,
     caller_autocast_dtype,
     caller_autocast_dtypes,
     has_autocast_rule,
@@ -71,6 +72,7 @@ from functrace.torch_internals.generators import (
 from functrace.torch_internals.operators import (
     Op,
     Signature,
+    batch_norm_uses_library,
     is_all_true,
     python_derivative_of,
     run_composite,
@@ -118,8 +120,10 @@ __all__ = [
     "as_if_present",
     "autocast_dtypes",
     "autocast_enabled",
+    "autocasting",
     "backward_pass_id",
     "base_of",
+    "batch_norm_uses_library",
     "bypasses_autograd",
     "caller_autocast_dtype",
     "caller_autocast_dtypes",

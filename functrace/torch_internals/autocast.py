@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -44,7 +45,20 @@ def caller_autocast_dtype(device: torch.device) -> torch.dtype | None:
     return caller_autocast_dtypes().get(device.type)
 
 
-@functools.cache
+@contextmanager
+def autocasting(dtypes: Iterable[tuple[str, torch.dtype]]) -> Iterator[None]:
+    """Turn it on for these device types, also for one that is absent."""
+    with ExitStack() as undo:
+        for name, dtype in dtypes:
+            undo.callback(torch.set_autocast_enabled, name, torch.is_autocast_enabled(name))
+            undo.callback(torch.set_autocast_dtype, name, torch.get_autocast_dtype(name))
+            torch.set_autocast_enabled(name, True)
+            torch.set_autocast_dtype(name, dtype)
+        undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        yield
+
+
 def has_autocast_rule(name: str, device_type: str) -> bool:
     """`name` is an overload's, as in "aten::pow.Tensor_Scalar". Without a rule, a call passes through."""
     key = _C._dispatch_key_parse(f"Autocast{_C._dispatch_key_for_device(device_type)}")

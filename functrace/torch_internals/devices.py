@@ -85,4 +85,6 @@ def as_if_present(device_type: str) -> Iterator[None]:
                 _replaced(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
             )
             undo.enter_context(_replaced(torch.cuda, "is_bf16_supported", lambda *_, **__: True))
+            undo.enter_context(_replaced(torch.cuda, "current_device", lambda: 0))
+            undo.enter_context(_replaced(torch.cuda, "synchronize", lambda device=None: None))
         yield

@@ -67,5 +67,15 @@ def run_composite(op: Op, args: Any, kwargs: Any) -> Any:
     return op._op_dk(_composite_key(op), *args, **kwargs)
 
 
+def batch_norm_uses_library(
+    x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, eps: float
+) -> bool:
+    """Whether eager would call cuDNN or MIOpen. It asks no more of the statistics than whether they exist."""
+    if weight is None or bias is None:
+        return False
+    statistics = (weight, weight) if mean is None else (mean, var)
+    return _C._select_batch_norm_backend(x, weight, bias, *statistics, training, eps).name != "Native"
+
+
 # How torch.distributions validates its arguments.
 is_all_true = getattr(torch, "_is_all_true", None)

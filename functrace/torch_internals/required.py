@@ -27,6 +27,7 @@ REQUIRED = (
     "_C._dispatch_kernel_for_dispatch_key_is_fallthrough",
     "_C._dispatch_key_for_device",
     "_C._dispatch_key_parse",
+    "_C._select_batch_norm_backend",
     "_C._autocast_supported_devices",
     "_C._disabled_torch_function_impl",
     "_C._is_any_autocast_enabled",

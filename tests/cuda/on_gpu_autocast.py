@@ -1,9 +1,12 @@
 """Checks of autocast for a real GPU, as plain functions of a device. The tests run them on the virtual one."""
 
+import copy
 import functools
+import importlib.util
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import functrace as ft
 
@@ -29,6 +32,27 @@ CALLS = {
     "layer_norm": lambda x, w, y: F.layer_norm(x, (8,), w[0], w[1]),
     "sums": lambda x, w, y: (x.sum(0), x.mean(1), x.cumsum(1), x.norm(dim=1)),
 }
+# Each with the shape of its input.
+MODULES = {
+    "perceptron": (
+        lambda: nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8), nn.RMSNorm(8)),
+        (6, 8),
+    ),
+    "convolution and batch norm": (
+        lambda: nn.Sequential(nn.Conv2d(2, 4, 3, bias=False), nn.BatchNorm2d(4), nn.SiLU(), nn.AvgPool2d(2)),
+        (3, 2, 6, 6),
+    ),
+    "group norm": (lambda: nn.Sequential(nn.Conv1d(2, 4, 1), nn.GroupNorm(2, 4)), (3, 2, 8)),
+}
+# Where CUDA's kernels differ from the CPU's, so that only a GPU can confirm what the lowerings assume.
+ENTRIES = [
+    ("abs", "trace", "roll", "add", "div.trunc_rounding"),
+    tuple(f"nn.functional.{name}" for name in ("batch_norm", "group_norm", "layer_norm", "rms_norm")),
+    tuple(
+        f"nn.functional.{name}" for name in ("pixel_shuffle", "pixel_unshuffle", "pad.reflect", "threshold")
+    ),
+    ("nn.functional.avg_pool3d", "nn.functional.interpolate.bilinear", "native_layer_norm", "linalg.svd"),
+]
 
 
 def assert_close(ours, eager, dtype):
@@ -57,8 +81,54 @@ def call(name, dtype, device):
     assert_close(ours, eager, dtype)
 
 
+def module(name, dtype, device):
+    """Results, gradients and buffers."""
+    device = torch.device(device)
+    torch.manual_seed(0)
+    make, shape = MODULES[name]
+    layer, x = make().to(device), torch.randn(shape).to(device).requires_grad_()
+    outcomes = []
+    for wrap in (functools.partial(ft.jit, backend=device.type), lambda f: f):
+        own = copy.deepcopy(layer)
+        found = results_and_gradients(wrap(own.forward), [x], [x, *own.parameters()], device, dtype)
+        outcomes.append([*found, *filter(torch.is_floating_point, own.buffers())])
+    assert_close(*outcomes, dtype)
+
+
+def host_scalars(device):
+    """Bit for bit, since each is a single operation."""
+
+    def f(x, half, on_host, on_device):
+        quotients = x / 41, x / on_host, x.div(41, rounding_mode="trunc"), x.long() / 41, half / 0.3
+        sums = half + 0.3, 0.3 - half, half - on_host, torch.zeros_like(half).add_(half, alpha=0.3)
+        return *quotients, *sums, on_host * half, half * on_device, half / on_device
+
+    x, scalar = torch.arange(1.0, 257, device=device) * 41, torch.tensor(3.3, device="cpu")
+    arguments = x, (x / 4096).bfloat16(), scalar, scalar.to(device)
+    ours, eager = ft.jit(f, backend="cuda")(*arguments), f(*arguments)
+    # Newer versions of torch take the reciprocal in float64, which a divisor such as 3.3 can tell.
+    torch.testing.assert_close(ours[1], eager[1], rtol=2**-22, atol=0)
+    torch.testing.assert_close(ours[:1] + ours[2:], eager[:1] + eager[2:], rtol=0, atol=0)
+
+
+def operators(names, device):
+    """A slice of `make conformance-cuda`, with eager on this GPU as the only oracle."""
+    from conformance.cuda.verdicts import verdicts_on_gpu
+    from conformance.verdicts import WRONG, Settings
+
+    with torch.cuda.device(device):
+        wrong = [(name, x) for name in names for x in verdicts_on_gpu(name, Settings(1)) if x.kind == WRONG]
+    assert not wrong, wrong
+
+
 CHECKS = {
-    f"autocast to {label}: {name}": functools.partial(call, name, dtype)
-    for label, dtype in DTYPES.items()
-    for name in CALLS
+    **{
+        f"autocast to {label}: {name}": functools.partial(check, name, dtype)
+        for label, dtype in DTYPES.items()
+        for check, table in ((call, CALLS), (module, MODULES))
+        for name in table
+    },
+    "arithmetic with scalars on the host": host_scalars,
 }
+if importlib.util.find_spec("expecttest"):  # torch's database of operators imports it
+    CHECKS |= {f"OpInfo: {' '.join(names)}": functools.partial(operators, names) for names in ENTRIES}

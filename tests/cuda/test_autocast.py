@@ -11,6 +11,26 @@ def test_calls(gpu, name):
     on_gpu_autocast.call(name, torch.bfloat16, "cuda")
 
 
+@pytest.mark.parametrize("name", on_gpu_autocast.MODULES)
+def test_modules(gpu, name):
+    on_gpu_autocast.module(name, torch.float16, "cuda")
+
+
+@pytest.mark.parametrize("keeps_graph", [False, True])
+def test_no_torch_call_of_a_plan_runs_under_the_callers_autocast(gpu, keeps_graph):
+    """Neither at the first call nor at a cached one, in the forward pass or in a backward pass inside autocast."""
+    f = torch.autocast("cuda", enabled=False)(lambda x: (x @ x).cumsum(0) @ x)
+    x = torch.randn(8, 8, device="cuda", requires_grad=True)
+    expected, jitted = (f(x), *torch.autograd.grad(f(x).sum(), x)), ft.jit(f)
+    with torch.autocast("cuda"):
+        for _ in range(3):
+            y = jitted(x)
+            torch.testing.assert_close(
+                (y, *torch.autograd.grad(y.sum(), x, create_graph=keeps_graph)), expected
+            )
+            torch.testing.assert_close(ft.vjp(f, x.detach())[1](torch.ones_like(y))[0], expected[1])
+
+
 def test_cross_entropy_rounds_its_log_probabilities(gpu):
     x, y = torch.randn(6, 8, device="cuda").bfloat16(), torch.arange(6, device="cuda")
     f = torch.autocast("cuda", torch.bfloat16)(lambda x, y: F.cross_entropy(x, y, reduction="none"))

@@ -44,7 +44,7 @@ def eager_vjp(f, args, cotangents=None):
     args = fresh(args)
     inputs = [x.requires_grad_() for x in float_leaves(args)]
     outputs = float_leaves(seeded(f, *args))
-    cotangents = cotangents or [torch.randn(y.shape, dtype=y.dtype) for y in outputs]
+    cotangents = cotangents or [torch.randn(y.shape, dtype=y.dtype, device=y.device) for y in outputs]
     pairs = [(y, ct) for y, ct in zip(outputs, cotangents, strict=True) if y.requires_grad]
     if not pairs:
         return outputs, cotangents, [torch.zeros_like(x) for x in inputs]

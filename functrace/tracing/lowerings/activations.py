@@ -103,8 +103,8 @@ def _hardshrink(x: Atom, lambd: Value = 0.5) -> Atom:
 @elementwise_op("threshold")
 def _threshold(x: Atom, threshold: Value, value: Value) -> Atom:
     require(x.dtype in REAL, "threshold is not implemented for {}", x.dtype)
-    wide = widened(x)
-    return p.where(wide <= scalar_like(threshold, wide), scalar_like(value, x), x)
+    compared = x if x.device.type == "cuda" else widened(x)
+    return p.where(compared <= scalar_like(threshold, compared), scalar_like(value, x), x)
 
 
 @elementwise_op("hardtanh", casts_result=False)

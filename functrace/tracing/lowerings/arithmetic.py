@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Shape
+from functrace import torch_internals
+from functrace.ir import CPU, Atom, Shape
+from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.promotion import CATEGORY, Kind, common_dtype, scalar_dtype
 from functrace.ir.strides import Strides, contiguous_strides
-from functrace.ir.types import BOOL, HALF, INEXACT, INTEGER, NUMERIC, REAL, require
+from functrace.ir.types import BOOL, FLOAT, HALF, INEXACT, INTEGER, NUMERIC, REAL, require
 from functrace.tracing.floats import concrete
 from functrace.tracing.lowerings.elementwise import ANALYTIC, COMPUTABLE, elementwise_op
-from functrace.tracing.lowerings.operands import Value, operand_type, promote, scalar_like, widened
+from functrace.tracing.lowerings.operands import Value, cast_like, operand_type, promote, scalar_like, widened
 from functrace.tracing.lowerings.registry import Strided, like_operands, lowers
 from functrace.tracing.tracer import Layout
 
@@ -32,11 +34,28 @@ def _check_alpha(alpha: Any, dtype: torch.dtype) -> None:
     require(fits, "alpha cannot be a {} for a result of {}", kind.__name__, dtype)
 
 
+def _is_on_cuda(x: Value, y: Value) -> bool:
+    return any(isinstance(value, Atom) and value.device.type == "cuda" for value in (x, y))
+
+
+def _host_scalars(x: Value, y: Value) -> tuple[int, ...]:
+    """The positions of the operands that CUDA's kernel takes by value, which is not rounded to a half type."""
+    if not _is_on_cuda(x, y):
+        return ()
+    return tuple(i for i, value in enumerate((x, y)) if not isinstance(value, Atom) or value.device == CPU)
+
+
+def _terms(x: Value, y: Value, alpha: Any) -> tuple[Atom, Atom, torch.dtype, torch.dtype]:
+    """The operands of a sum, its dtype, and the dtype that `alpha` is rounded to."""
+    (x, y), dtype = promote(Kind.DEFAULT, x, y, unrounded=_host_scalars(x, y))
+    _check_alpha(alpha, dtype)
+    return x, y, dtype, x.dtype if x.device.type == "cuda" else dtype
+
+
 @elementwise_op("add")
 def _add(x: Value, y: Value, alpha: Any = 1) -> Atom:
-    (x, y), dtype = promote(Kind.DEFAULT, x, y)
-    _check_alpha(alpha, dtype)
-    return p.convert(x + _scaled(y, alpha, dtype), dtype)
+    x, y, dtype, alpha_dtype = _terms(x, y, alpha)
+    return p.convert(x + _scaled(y, alpha, alpha_dtype), dtype)
 
 
 @elementwise_op("sub", "subtract")
@@ -44,10 +63,9 @@ def _sub(x: Value, y: Value, alpha: Any = 1) -> Atom:
     for value in (x, y):
         is_bool = value.dtype in BOOL if isinstance(value, Atom) else type(value) is bool
         require(not is_bool, "subtraction with a bool is not supported")
-    (x, y), dtype = promote(Kind.DEFAULT, x, y)
-    _check_alpha(alpha, dtype)
+    x, y, dtype, alpha_dtype = _terms(x, y, alpha)
     is_plain = type(alpha) is int and alpha == 1
-    return p.convert(x - y if is_plain else x + _scaled(y, -alpha, dtype), dtype)
+    return p.convert(x - y if is_plain else x + _scaled(y, -alpha, alpha_dtype), dtype)
 
 
 def _like_swapped_operands(shape: Shape, operands: Sequence[Layout]) -> Strides:
@@ -64,13 +82,17 @@ def _is_single(value: Value) -> bool:
 
 
 def _unrounded_factor(x: Value, y: Value) -> tuple[int, ...]:
-    """Products and quotients of half types keep a single number on their right in full precision."""
-    return (1,) if _is_single(y) and common_dtype(map(operand_type, (x, y))) in HALF else ()
+    """Products and quotients of half types keep a single number on their right in full precision.
+
+    On CUDA it must be on the host.
+    """
+    is_kept = 1 in _host_scalars(x, y) if _is_on_cuda(x, y) else _is_single(y)
+    return (1,) if is_kept and common_dtype(map(operand_type, (x, y))) in HALF else ()
 
 
 @elementwise_op("mul", "multiply")
 def _mul(x: Value, y: Value) -> Atom:
-    (x, y), dtype = promote(Kind.DEFAULT, x, y, unrounded=_unrounded_factor(x, y))
+    (x, y), dtype = promote(Kind.DEFAULT, x, y, unrounded=_host_scalars(x, y) or _unrounded_factor(x, y))
     return p.convert(x * y, dtype)
 
 
@@ -95,9 +117,24 @@ def _half_floor_divide(x: Atom, y: Atom, dtype: torch.dtype) -> Atom:
     return p.where(p.eq(y, 0) | p.eq(quotient, 0), p.floor_divide(x, y), nearest)
 
 
+def _times_reciprocal(x: Value, y: Value) -> tuple[Atom, torch.dtype]:
+    """How CUDA divides by a number on the host. The quotient is not yet rounded to its dtype."""
+    (x, divisor), dtype = promote(Kind.INT_TO_FLOAT, x, y, unrounded=(1,), accepts=INEXACT)
+    if type(y) not in (int, float):
+        return x * p.reciprocal(divisor), dtype
+    with torch_internals.untraced():
+        inverse = scalar_tensor(y, x.dtype).reciprocal().item()
+    return x * cast_like(inverse, x), dtype
+
+
 @elementwise_op("div", "divide", "true_divide")
 def _div(x: Value, y: Value, rounding_mode: str | None = None) -> Atom:
-    unrounded = _unrounded_factor(x, y)
+    unrounded, by_reciprocal = _unrounded_factor(x, y), 1 in _host_scalars(x, y)
+    if by_reciprocal and rounding_mode is None:
+        return p.convert(*_times_reciprocal(x, y))
+    if by_reciprocal and rounding_mode == "trunc" and common_dtype(map(operand_type, (x, y))) in FLOAT:
+        quotient, dtype = _times_reciprocal(x, y)
+        return p.convert(p.trunc(quotient), dtype)
     if rounding_mode is None:
         (x, y), dtype = promote(Kind.INT_TO_FLOAT, x, y, unrounded=unrounded, accepts=ANALYTIC)
         return p.convert(x / y, dtype)

@@ -103,9 +103,9 @@ def _edge_pad(extend: Callable[..., list[Atom]], rank: int, x: Atom, pad: Sequen
 
 for _rank in (1, 2, 3):
     for _name, _extend in (("reflection", _reflected), ("replication", _replicated)):
-        lowers(f"{_name}_pad{_rank}d", layout=common_format if _rank > 1 else contiguous)(
-            functools.partial(_edge_pad, _extend, _rank)
-        )
+        lowers(
+            f"{_name}_pad{_rank}d", layout=common_format if _rank > 1 else contiguous, cuda_layout=contiguous
+        )(functools.partial(_edge_pad, _extend, _rank))
 
 
 @lowers("flip", layout=like_first)
@@ -123,7 +123,7 @@ def _rot90(trace: Trace, x: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) ->
     return trace.wrap(p.permute(flipped, order), tuple(strides[axis] for axis in order), x.requires_grad)
 
 
-@lowers("roll", layout=common_format)
+@lowers("roll", layout=common_format, cuda_layout=contiguous)
 def _roll(x: Atom, shifts: Sequence[int], dims: Sequence[int] = ()) -> Atom | Strided:
     if dims:
         return _rolled(x, shifts, dims)

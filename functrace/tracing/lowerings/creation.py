@@ -18,7 +18,7 @@ from functrace.ir.promotion import scalar_dtype
 from functrace.ir.strides import is_dense
 from functrace.ir.types import FLOAT, INTEGER, require
 from functrace.tracing.aliasing.steps import Slice
-from functrace.tracing.devices import full_device
+from functrace.tracing.devices import full_device, usable
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.lowerings.copies import format_strides, like_first, strides_like
 from functrace.tracing.lowerings.operands import Value, cast, checked_cast
@@ -163,9 +163,10 @@ def _computed_now(factory: Callable[..., Tensor], *args: Any, **options: Any) ->
     """A factory's own result as a constant, where a formula of ours would round differently."""
     trace = current_trace()
     numbers = [trace.item(_zero_dim(arg)) if isinstance(arg, Atom) else arg for arg in args]
+    device = full_device(options.pop("device", None))
     with torch_internals.untraced():
-        tensor = factory(*numbers, **options)
-    return trace.constant(tensor)
+        tensor = factory(*numbers, **options, device=usable(device))
+    return p.to_device(trace.constant(tensor), device)
 
 
 def _zero_dim(x: Atom) -> Atom:

@@ -67,7 +67,6 @@ for _name in ("and", "or", "xor"):
     promoting(f"bitwise_{_name} __{_name}__", Kind.DEFAULT, BOOL | INTEGER, getattr(p, f"bitwise_{_name}"))
 
 promoting("neg", Kind.DEFAULT, NUMERIC, p.neg, casts_result=False)
-promoting("abs", Kind.COMPLEX_TO_REAL, NUMERIC, p.abs, casts_result=False)
 promoting("sign", Kind.DEFAULT, ORDERED, _sign, casts_result=False)
 promoting("sgn", Kind.DEFAULT, BOOL | NUMERIC, _sign, casts_result=False)
 promoting("round", Kind.DEFAULT, REAL, _rounding(p.round), casts_result=False)
@@ -83,6 +82,14 @@ promoting("logaddexp2", Kind.DEFAULT, FLOAT, p.logaddexp2)
 promoting("bitwise_not", Kind.DEFAULT, BOOL | INTEGER, p.bitwise_not, casts_result=False)
 promoting("bitwise_left_shift __lshift__", Kind.DEFAULT, INTEGER, p.shift_left)
 promoting("bitwise_right_shift __rshift__", Kind.DEFAULT, INTEGER, p.shift_right)
+
+
+@elementwise_op("abs", casts_result=False)
+def _abs(x: Atom) -> Atom:
+    if x.dtype in BOOL and x.device.type == "cuda":
+        return p.copy(x)
+    (x,), dtype = promote(Kind.COMPLEX_TO_REAL, x, accepts=NUMERIC)
+    return p.convert(p.abs(x), dtype)
 
 
 @elementwise_op("round.decimals", "round.decimals_out", casts_result=False)

@@ -163,7 +163,7 @@ def linear(x: Atom, weight: Atom, bias: Atom | None = None) -> Any:
     return p.reshape(product, (*x.shape[:-1], weight.shape[0]))
 
 
-@lowers("bilinear")
+@lowers("bilinear", calls=("bmm",))
 def _bilinear(left: Atom, right: Atom, weight: Atom, bias: Atom | None = None) -> Atom:
     fits = left.shape[:-1] == right.shape[:-1] and weight.shape[1:] == (left.shape[-1], right.shape[-1])
     require(fits, "{} does not join {} and {}", weight.type, left.type, right.type)

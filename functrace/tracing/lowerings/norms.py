@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from functrace import primitives as p
+from functrace import torch_internals
 from functrace.ir import Atom, Shape
 from functrace.ir.strides import Strides, channel_strides, looks_channels_last
 from functrace.ir.types import FLOAT, HALF, require
+from functrace.tracing.devices import usable
+from functrace.tracing.lowerings.copies import like_first
 from functrace.tracing.lowerings.operands import cast, cast_like, widened
 from functrace.tracing.lowerings.reductions import count_of
-from functrace.tracing.lowerings.registry import lowers
+from functrace.tracing.lowerings.registry import contiguous, lowers
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Layout
 
@@ -32,6 +35,14 @@ def _check_parameters(x: Atom, shape: Shape, *parameters: Atom | None) -> None:
     fits = x.dtype in FLOAT and (dtype == x.dtype or (x.dtype in HALF and dtype == torch.float32))
     wanted = x.type.with_shape(shape).with_dtype(dtype)
     require(fits and all(type == wanted for type in given), "cannot normalise {} with {}", x.type, given)
+
+
+def _check_mixed(norm: Callable[..., Tensor], size: Any, x: Atom, *parameters: Atom | None) -> None:
+    """Whether a half type goes with float32 parameters is the kernel's to say. CUDA's refuses."""
+    if any(parameter is not None and parameter.dtype != x.dtype for parameter in parameters):
+        with torch_internals.untraced():
+            weight = torch.ones(2, dtype=torch.float32, device=usable(x.device))
+            norm(weight.to(x.dtype)[None], size, weight, weight)
 
 
 def _standardized(x: Atom, axes: Shape, eps: float) -> Sequence[Atom]:
@@ -66,6 +77,7 @@ def _layer_norm(
 ) -> Atom:
     axes = _trailing_axes(x, shape)
     _check_parameters(x, tuple(shape), weight, bias)
+    _check_mixed(torch.layer_norm, (2,), x, weight, bias)
     return p.convert(_affine(_standardized(x, axes, eps)[0], weight, bias, axes), x.dtype)
 
 
@@ -80,7 +92,7 @@ def _rms_norm(x: Atom, shape: Sequence[int], weight: Atom | None = None, eps: fl
     return p.convert(_affine(wide * p.broadcast_along(scale, x.shape, axes), weight, None, axes), x.dtype)
 
 
-@lowers("group_norm", layout=like_input_format)
+@lowers("group_norm", layout=like_input_format, cuda_layout=contiguous)
 def _group_norm(
     x: Atom,
     groups: int,
@@ -94,6 +106,7 @@ def _group_norm(
         groups > 0 and channels % groups == 0, "cannot split {} channels into {} groups", channels, groups
     )
     _check_parameters(x, (channels,), weight, bias)
+    _check_mixed(torch.group_norm, 1, x, weight, bias)
     y = _standardized(p.reshape(x, (batch, groups, channels // groups, math.prod(area))), (2, 3), eps)[0]
     # The affine step keeps the grouped shape, and so stays in the kernel of the statistics.
     weight, bias = (None if v is None else p.reshape(v, y.shape[1:3]) for v in (weight, bias))
@@ -126,7 +139,10 @@ def _batch_norm(
     gain, offset, center, variance = parameters
     if x.ndim == 1 and not x.type.numel:  # eager looks at no shape, and ties the result to the parameters
         return NotImplemented
-    _check_parameters(x, (x.shape[1],), *parameters)
+    on_cuda = x.device.type == "cuda"
+    # There the running statistics need not have the dtype of the weights.
+    for group in (parameters[:2], parameters[2:]) if on_cuda else [parameters]:
+        _check_parameters(x, (x.shape[1],), *group)
     require((center is None) == (variance is None), "running_mean and running_var go together")
     axes = (0, *range(2, x.ndim))
     count = count_of(x, axes)
@@ -144,4 +160,7 @@ def _batch_norm(
         gain = scale if gain is None else scale * widened(gain)
     result = p.convert(_affine(y, gain, offset, (1,)), x.dtype)
     requires_grad = any(t is not None and t.requires_grad for t in (input, weight, bias))
-    return trace.wrap(result, like_input_format(x.shape, [trace.alias(input).layout]), requires_grad)
+    tensors = input, weight, bias, running_mean, running_var
+    keeps_strides = on_cuda and not torch_internals.batch_norm_uses_library(*tensors, training, eps)
+    layout = like_first if keeps_strides else like_input_format
+    return trace.wrap(result, layout(x.shape, [trace.alias(input).layout]), requires_grad)

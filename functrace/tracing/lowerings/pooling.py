@@ -11,11 +11,11 @@ import torch
 
 from functrace import primitives as p
 from functrace import torch_internals
-from functrace.ir import Atom, Primitive, Shape
+from functrace.ir import CPU, Atom, Primitive, Shape
 from functrace.ir.strides import Strides, channel_strides, looks_channels_last
 from functrace.ir.types import FLOAT, INEXACT, require
 from functrace.tracing.lowerings.operands import widened
-from functrace.tracing.lowerings.registry import lowers
+from functrace.tracing.lowerings.registry import contiguous, lowers
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Layout
 
@@ -29,8 +29,14 @@ def _result_size(kernel: p.PlaneKernel, shape: Shape, dtype: torch.dtype, rank: 
         return tuple((result[0] if isinstance(result, tuple) else result).shape[-rank:])
 
 
+def _probed_dtype(x: Atom) -> torch.dtype:
+    """A GPU has kernels for the half types where the CPU has none."""
+    return torch.float32 if x.dtype in FLOAT and x.device != CPU else x.dtype
+
+
 def _lower_planes(primitive: Primitive, name: str, rank: int, defaults: tuple[Any, ...] = ()) -> None:
     """`defaults` are those of the arguments after the first two, where the backward operator has none."""
+    keeps_format = rank == 2 or "pool" not in name or "with_indices" in name
 
     @lowers(f"{name}.default", f"{name}.out", takes_tensors=True)
     def lower(trace: Trace, tensor: torch.Tensor, *given: Any) -> Any:
@@ -38,10 +44,12 @@ def _lower_planes(primitive: Primitive, name: str, rank: int, defaults: tuple[An
         unbatched = x.ndim == rank + 1 and "pool" in name
         require(unbatched or x.ndim == rank + 2, "{} cannot take {}", name, x.type)
         x = p.reshape(x, (1, *x.shape)) if unbatched else x
-        channels_last = not unbatched and looks_channels_last(*trace.alias(tensor).layout[:2])
+        channels_last = (
+            keeps_format and not unbatched and looks_channels_last(*trace.alias(tensor).layout[:2])
+        )
         arguments = tuple(tuple(a) if isinstance(a, list) else a for a in given) + defaults[len(given) - 1 :]
         kernel = p.PlaneKernel(name, arguments, channels_last)
-        results = primitive.many(x, kernel=kernel, size=_result_size(kernel, x.shape, x.dtype, rank))
+        results = primitive.many(x, kernel=kernel, size=_result_size(kernel, x.shape, _probed_dtype(x), rank))
         shape = results[0].shape[unbatched:]
         strides = channel_strides(shape, channels_last)
         tensors = tuple(trace.wrap(p.reshape(y, shape), strides, tensor.requires_grad) for y in results)
@@ -97,7 +105,7 @@ def _same_format(shape: Shape, operands: Sequence[Layout]) -> Strides:
     return channel_strides(shape, len(shape) == 4 and looks_channels_last(*operands[0][:2]))
 
 
-@lowers("pixel_shuffle", layout=_same_format)
+@lowers("pixel_shuffle", layout=_same_format, cuda_layout=contiguous)
 def _pixel_shuffle(x: Atom, factor: int) -> Atom:
     *stack, channels, height, width = x.shape
     require(factor > 0 and channels % factor**2 == 0, "cannot shuffle {} by {}", x.type, factor)
@@ -108,7 +116,7 @@ def _pixel_shuffle(x: Atom, factor: int) -> Atom:
     )
 
 
-@lowers("pixel_unshuffle", layout=_same_format)
+@lowers("pixel_unshuffle", layout=_same_format, cuda_layout=contiguous)
 def _pixel_unshuffle(x: Atom, factor: int) -> Atom:
     *stack, channels, height, width = x.shape
     require(

@@ -89,7 +89,8 @@ def _logsumexp(x: Atom, dim: Any, keepdim: bool = False) -> Atom:
 
 @lowers("trace")
 def _trace(x: Atom) -> Atom:
-    require(x.ndim == 2 and x.dtype not in BOOL, "trace expects a matrix of numbers, got {}", x.type)
+    is_summed = x.dtype not in BOOL or x.device.type == "cuda"
+    require(x.ndim == 2 and is_summed, "trace expects a matrix of numbers, got {}", x.type)
     return _sum(p.slice(flattened(x), 0, 0, min(x.shape), x.shape[1] + 1))
 
 

@@ -46,6 +46,8 @@ def like_operands(shape: Shape, operands: Sequence[Layout]) -> Strides:
 class Lowering(NamedTuple):
     rule: Callable[..., Any]
     layout: LayoutRule = contiguous
+    # Where CUDA's kernel lays out its result in another way.
+    cuda_layout: LayoutRule | None = None
     # The rule is `(trace, *arguments)`, takes tensors as they are, and returns tensors.
     takes_tensors: bool = False
     # It returns a view, so its in-place form changes metadata and not contents.

@@ -18,6 +18,7 @@ from functrace.ir.strides import contiguous_strides, is_dense, memory_order, spa
 from functrace.ir.types import require
 from functrace.tracing.aliasing.overlap import Footprint, find_addresses, has_dynamic_offset
 from functrace.tracing.aliasing.steps import Detach, Reinterpret, Select
+from functrace.tracing.devices import usable
 from functrace.tracing.lowerings.copies import format_strides, like_first, strides_like
 from functrace.tracing.lowerings.operands import axis_of
 from functrace.tracing.lowerings.registry import lowers
@@ -102,7 +103,8 @@ def _strided_positions(trace: Trace, own: Layout, wanted: Layout, device: torch.
     if not present.all() or len(np.unique(held)) < len(held):
         return None
     with torch_internals.untraced():
-        return trace.constant(torch.from_numpy(found.reshape(wanted.shape)).to(device))
+        positions = torch.from_numpy(found.reshape(wanted.shape)).to(usable(device))
+    return p.to_device(trace.constant(positions), device)
 
 
 @view_op("as_strided")

@@ -112,7 +112,10 @@ def _unwrapped(trace: Trace, value: Any, tensors: list[torch.Tensor]) -> Any:
 
 def _wrapped(trace: Trace, result: Any, lowering: Lowering, tensors: list[torch.Tensor]) -> Any:
     if isinstance(result, Atom):
-        result = Strided(result, lowering.layout(result.shape, [trace.alias(x).layout for x in tensors]))
+        layout = (
+            lowering.cuda_layout if lowering.cuda_layout and result.device.type == "cuda" else lowering.layout
+        )
+        result = Strided(result, layout(result.shape, [trace.alias(x).layout for x in tensors]))
     if isinstance(result, Strided):
         return trace.wrap(result.value, result.strides, any(tensor.requires_grad for tensor in tensors))
     if type(result) in (tuple, list):
@@ -168,9 +171,9 @@ def _fall_back(
     args, kwargs = concrete(tuple(args)), {key: concrete(value) for key, value in kwargs.items()}
     if signature.namespace == "profiler":  # a `record_function` times the tracing
         return op(*args, **kwargs)
-    if not signature.composite:
-        return emit_opaque(op, signature, trace, args, kwargs)
     autocast = autocast_inside(op, args)
+    if not signature.composite:
+        return emit_opaque(op, signature, trace, args, kwargs, tuple(autocast.items()))
     with torch_internals.redispatching_to(MODE):
         limit_autocast(autocast)
         result = DEFINITIONS[op](*args, **kwargs) if op in DEFINITIONS else NotImplemented

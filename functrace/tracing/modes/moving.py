@@ -27,6 +27,10 @@ class MovingMode(TorchFunctionMode):
         is_bare = isinstance(value, str | torch.device) and str(value) in self._absent
         return torch.device(str(value), 0) if is_bare else value
 
+    def _named_in(self, tensor_type: Any) -> torch.device | None:
+        """The absent device of a type such as `torch.cuda.FloatTensor`, or of its name."""
+        return next((torch.device(x, 0) for x in self._absent if f"torch.{x}." in str(tensor_type)), None)
+
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -51,6 +55,10 @@ class MovingMode(TorchFunctionMode):
             len(args) == 1 and not kwargs.get("device") and getattr(function, "__name__", "") in self._absent
         ):
             kwargs["device"] = torch.device(function.__name__, 0)  # as in `x.cuda()`
+        elif function is torch.Tensor.new_tensor:
+            kwargs["device"] = kwargs.get("device") or args[0].device
+        elif function is torch.Tensor.type and len(args) > 1 and (device := self._named_in(args[1])):
+            args = (args[0].to(device), *args[1:])
         if "device" in kwargs:
             kwargs["device"] = self._indexed(kwargs["device"])
         result = function(*args, **kwargs)

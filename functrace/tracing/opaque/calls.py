@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from functrace.torch_internals import Op, Signature
 from functrace.tracing.trace import check_supported
 from functrace.transforms.opaque import StridedType
 
+# The device types for which it is on, each with its dtype.
+Autocast = tuple[tuple[str, torch.dtype], ...]
 # Their schemas do not say that they update the running statistics.
 _SECRET_WRITERS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
 
@@ -98,10 +101,11 @@ class Call(NamedTuple):
     operands: tuple[StridedType, ...]
     written: tuple[int, ...]  # positions among the operands
     default_dtype: torch.dtype
+    autocast: Autocast  # which applies to the operators that its kernel calls
 
     @staticmethod
     def of(
-        op: Op, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]
+        op: Op, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], autocast: Autocast = ()
     ) -> tuple[Call, list[Tensor]]:
         """The call, and the tensors that were taken out of it."""
         tensors: list[Tensor] = []
@@ -122,7 +126,9 @@ class Call(NamedTuple):
             if name in targets and isinstance(leaf, _Hole)
         )
         operands = tuple(map(strided_type, tensors))
-        call = Call(op, signature, template, (*kwargs,), operands, written, torch.get_default_dtype())
+        call = Call(
+            op, signature, template, (*kwargs,), operands, written, torch.get_default_dtype(), autocast
+        )
         return call, tensors
 
     @property
@@ -151,7 +157,8 @@ class Call(NamedTuple):
             tensors.append(tensor)
             return len(tensors) - 1
 
-        template = _frozen(self.op(*args, **kwargs | overrides), position_of)
+        with torch_internals.autocasting(self.autocast) if self.autocast else nullcontext():
+            template = _frozen(self.op(*args, **kwargs | overrides), position_of)
         for tensor in tensors:
             if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
                 check_supported(tensor)

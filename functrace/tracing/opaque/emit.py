@@ -16,7 +16,7 @@ from functrace.ir.origin import located
 from functrace.torch_internals import Op, Signature
 from functrace.tracing.aliasing.overlapping_writes import refuse_overlap
 from functrace.tracing.gradient_flow import needs_gradient
-from functrace.tracing.opaque.calls import Call
+from functrace.tracing.opaque.calls import Autocast, Call
 from functrace.tracing.opaque.operators import Drawn, Revision, TorchOperator
 from functrace.tracing.opaque.outcomes import find_outcome
 from functrace.tracing.trace import Trace
@@ -28,7 +28,12 @@ _ABOUT_MEMORY = frozenset({"is_set_to", "is_pinned", "record_stream"})
 
 
 def emit_opaque(
-    op: Op, signature: Signature, trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]
+    op: Op,
+    signature: Signature,
+    trace: Trace,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    autocast: Autocast = (),
 ) -> Any:
     if signature.returns_alias or torch.Tag.inplace_view in op.tags or signature.name in _ABOUT_MEMORY:
         message = f"functrace cannot trace the operator {op}, which works on a tensor's memory."
@@ -37,7 +42,7 @@ def emit_opaque(
     if "c10d" in signature.namespace:
         advice = "Use the collectives in functrace.distributed, or call it outside the function."
         raise UnsupportedError(located(f"functrace cannot trace torch's own {op}.", advice=advice))
-    call, tensors = Call.of(op, signature, args, kwargs)
+    call, tensors = Call.of(op, signature, args, kwargs, autocast)
     if not call.is_custom:
         for position in call.written:
             refuse_overlap(trace, op, args, kwargs, tensors[position], same_is_fine=False)

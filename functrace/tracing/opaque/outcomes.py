@@ -26,8 +26,16 @@ from functrace.transforms.opaque import StridedType, opaque
 # Operators whose names hold one of these have meta kernels that give other types or strides than eager does.
 _MISDESCRIBED = (
     *("_fft_", "_linalg_svd", "linalg_eig.", "linalg_solve_triangular", "nonzero_static"),
-    *("batch_norm", "layer_norm", "embedding_bag", "max_unpool", "nll_loss2d", "channel_shuffle"),
-    *("heaviside", "ldexp", "native_dropout_backward"),
+    *(
+        "batch_norm",
+        "layer_norm",
+        "group_norm",
+        "embedding_bag",
+        "max_unpool",
+        "nll_loss2d",
+        "channel_shuffle",
+    ),
+    *("soft_margin_loss", "heaviside", "ldexp", "native_dropout_backward"),
 )
 _READS_VALUES = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output})
 
@@ -68,6 +76,15 @@ def _from_zeros(call: Call) -> Outcome:
         return call.make(blanks)[0]
 
 
+def _is_better_run(call: Call) -> bool:
+    """Whether zeros tell more than the meta kernel. On an absent device, they would only tell of the CPU."""
+    if not call.operands or call.signature.outs:
+        return True
+    # Autocast does not reach into a meta kernel.
+    is_doubtful = call.autocast or any(part in str(call.op) for part in _MISDESCRIBED)
+    return bool(is_doubtful) and not any(is_absent(x.type.device) for x in call.operands)
+
+
 @functools.lru_cache(maxsize=4096)
 def from_types(call: Call) -> Outcome | str:
     """The outcome, if the operands' types decide it, and otherwise the reason why they do not."""
@@ -78,7 +95,7 @@ def from_types(call: Call) -> Outcome | str:
         return "its result depends on the values of its operands"
     # Only torch's own operators are known to do no harm when they are run on made-up values.
     methods = [_from_meta_kernel, _from_zeros] if own else [_from_meta_kernel]
-    if not call.operands or call.signature.outs or any(part in str(call.op) for part in _MISDESCRIBED):
+    if _is_better_run(call):
         methods.reverse()
     errors: list[Exception] = []
     with torch_internals.untraced(), torch.no_grad(), warnings.catch_warnings(action="ignore"):

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from functrace import torch_internals
-from tests.cuda.emulator import attention, cudnn, libraries, operators  # noqa: F401  (they register their stand-ins)
+from tests.cuda.emulator import arithmetic, attention, cudnn, libraries, operators  # noqa: F401  (stand-ins)
 from tests.cuda.emulator.machine import built
 
 DEVICES = 2

@@ -40,7 +40,9 @@ for _op in (aten._softmax, aten._log_softmax):
 
     @implements(_op.__name__)
     def _softmax(x, dim, half_to_float, op=_op):
-        return on_host(op, x.float() if half_to_float else x, dim, False)
+        """The CPU's kernel rounds a row's total to a half type, and CUDA's does not."""
+        result = on_host(op, x.float() if x.dtype in (torch.float16, torch.bfloat16) else x, dim, False)
+        return result if half_to_float else result.to(x.dtype)
 
 
 for _op in (aten._softmax_backward_data, aten._log_softmax_backward_data):
