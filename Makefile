@@ -5,7 +5,7 @@ PYTHON_VENV ?= .venv-python-$(VERSION)
 PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-guards test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more bench-calls bench-varying conformance docs
+.PHONY: demo test test-guards test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more bench-calls bench-varying conformance conformance-cuda docs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -81,6 +81,10 @@ bench-varying: $(VENV)/.has-bench
 
 conformance: $(VENV)/.has-test
 	$(BIN)/python -m conformance $(ARGS)
+
+# The same for CUDA tensors, with autocast and modules. It needs no GPU.
+conformance-cuda: $(VENV)/.has-test
+	$(BIN)/python -m conformance --cuda --samples 1 $(ARGS)
 
 # The pages that are written from the code.
 docs: $(VENV)/.has-test

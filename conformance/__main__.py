@@ -1,6 +1,10 @@
-"""Check functrace against eager torch on the OpInfo database. A full run writes docs/operators.md."""
+"""Check functrace against eager torch on the OpInfo database.
+
+A full run on the CPU writes docs/operators.md.
+"""
 
 import argparse
+import logging
 import os
 import re
 import sys
@@ -11,8 +15,10 @@ os.environ["FUNCTRACE_CHECK_IR"] = "1"  # read when functrace is imported
 import torch
 
 from conformance import report
+from conformance.cuda import report as cuda_report
+from conformance.cuda import verdicts as cuda
 from conformance.samples import entries
-from conformance.verdicts import WRONG, Settings
+from conformance.verdicts import WRONG, Settings, verdicts_of
 from conformance.workers import run_entries
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
@@ -24,21 +30,29 @@ def main() -> int:
     for name, default in Settings._field_defaults.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 4))
+    parser.add_argument(
+        "--cuda", action="store_true", help="CUDA tensors, autocast and modules; needs no GPU"
+    )
     options = parser.parse_args()
     settings = Settings(*(getattr(options, name) for name in Settings._fields))
+    logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # it logs each call that it refuses
     torch.set_num_threads(1)  # a thread pool does not survive a fork
-    names = [x for x in entries() if any(re.fullmatch(pattern, x) for pattern in options.patterns or [".*"])]
+    known, judge = (cuda.cuda_entries(), cuda.verdicts_of) if options.cuda else (entries(), verdicts_of)
+    names = [x for x in known if any(re.fullmatch(pattern, x) for pattern in options.patterns or [".*"])]
     if not names:
         parser.error("no entry has such a name")
 
     results: report.Results = {}
-    for name, verdicts in run_entries(names, settings, options.jobs):
+    for name, verdicts in run_entries(judge, names, settings, options.jobs):
         results[name] = verdicts
         for x in {x.aspect: x for x in reversed(verdicts) if x.kind == WRONG}.values():
             detail = " ".join(x.detail.split())[:200]
             print(f"WRONG {name}: {x.aspect}, {x.backend}, {x.label}: {detail}", flush=True)
-    print(report.summary(results))
     failed = any(verdict.kind == WRONG for verdicts in results.values() for verdict in verdicts)
+    if options.cuda:
+        print(cuda_report.summary(results))
+        return failed
+    print(report.summary(results))
     if options.patterns:
         print(f"\n{report.reasons(results)}")
         return failed

@@ -40,7 +40,7 @@ def _is_inexact(x: torch.Tensor) -> bool:
 
 def _directions(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(len(tensors))
-    return [torch.randn(x.shape, dtype=x.dtype, generator=generator) for x in tensors]
+    return [torch.randn(x.shape, dtype=x.dtype, generator=generator).to(x.device) for x in tensors]
 
 
 def _cloned(leaves: list[Any]) -> list[Any]:

@@ -35,11 +35,13 @@ def _real(x: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(x) if x.is_complex() else x
 
 
-def _agree(ours: Any, eager: Any, exact: Callable[[], Any], is_derivative: bool) -> torch.Tensor:
+def _agree(
+    ours: Any, eager: Any, exact: Callable[[], Any], is_derivative: bool, coarsest: torch.dtype | None
+) -> torch.Tensor:
     if not (eager.is_floating_point() or eager.is_complex()):
         return ours == eager
     rtol, atol = _TOLERANCES[_real(eager).dtype]
-    unit = torch.finfo(_real(eager).dtype).eps
+    unit = max(torch.finfo(dtype).eps for dtype in (_real(eager).dtype, coarsest) if dtype)
     ours, eager = _real(ours).double(), _real(eager).double()
     close = torch.isclose(ours, eager, rtol, atol, equal_nan=True)
     if is_derivative:
@@ -54,8 +56,18 @@ def _agree(ours: Any, eager: Any, exact: Callable[[], Any], is_derivative: bool)
     return close | ((ours - wide).abs() <= allowed)
 
 
-def difference(ours: Any, eager: Any, exact: Callable[[], Any], by_type: bool, is_derivative: bool) -> str:
-    """How `ours` differs from `eager`, or "". `exact` gives eager's result in float64, or None."""
+def difference(
+    ours: Any,
+    eager: Any,
+    exact: Callable[[], Any],
+    by_type: bool,
+    is_derivative: bool,
+    coarsest: torch.dtype | None = None,
+) -> str:
+    """How `ours` differs from `eager`, or "". `exact` gives eager's result in float64, or None.
+
+    `coarsest` is a half type that results of any dtype may have been rounded to on the way.
+    """
     (got, got_tree), (wanted, wanted_tree) = optree.tree_flatten(ours), optree.tree_flatten(eager)
     if got_tree != wanted_tree:
         return f"{got_tree} where eager gives {wanted_tree}"
@@ -65,11 +77,11 @@ def difference(ours: Any, eager: Any, exact: Callable[[], Any], by_type: bool, i
         if not (torch.is_tensor(x) and torch.is_tensor(y)):
             if type(x) is not type(y) or not (x is y or x == y):
                 return f"{x!r} where eager gives {y!r}"
-        elif (x.shape, x.dtype, x.layout) != (y.shape, y.dtype, y.layout):
+        elif (x.shape, x.dtype, x.layout, x.device) != (y.shape, y.dtype, y.layout, y.device):
             return f"{x.dtype}{list(x.shape)} where eager gives {y.dtype}{list(y.shape)}"
         elif not by_type:
             leaf = lambda position=position: (optree.tree_leaves(exact()) or [None] * len(got))[position]
-            bad = ~_agree(x, y, leaf, is_derivative)
+            bad = ~_agree(x, y, leaf, is_derivative, coarsest)
             if bad.any():
                 first = [_real(tensor)[bad][0].item() for tensor in (x, y)]
                 return (

@@ -71,12 +71,14 @@ def _rearranged(sample: Sample) -> Sample:
     return sample._replace(label=f"{sample.label} rearranged", leaves=list(map(rearrange, sample.leaves)))
 
 
-def samples_of(entry: Any, dtype: torch.dtype, count: int, seed: int, redraw: int = 0) -> list[Sample]:
+def samples_of(
+    entry: Any, dtype: torch.dtype, count: int, seed: int, redraw: int = 0, device: str = "cpu"
+) -> list[Sample]:
     """`count` samples chosen by `seed`, then the first in another layout. `redraw` changes their values."""
     for seeder in (torch.manual_seed, random.seed, np.random.seed):
         seeder(2 * seed + redraw)
-    requires_grad = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
-    raws = list(enumerate(entry.sample_inputs_func(entry, "cpu", dtype, requires_grad)))
+    requires_grad = entry.supports_autograd and dtype in entry.supported_backward_dtypes(device)
+    raws = list(enumerate(entry.sample_inputs_func(entry, device, dtype, requires_grad)))
     random.Random(f"{seed} {dtype}").shuffle(raws)
     # Half of some entries' samples are empty or 0-dim. One with some substance goes first.
     sizes = [max((x.numel() for x in tensors_in((raw.input, raw.args))), default=0) for _, raw in raws]

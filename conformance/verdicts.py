@@ -3,9 +3,11 @@
 import collections
 import contextlib
 import functools
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
@@ -16,6 +18,7 @@ from conformance.comparison import difference, widened
 from conformance.samples import entries, fresh, sample_of, samples_of
 
 MATCH, RAISES, WRONG = "match", "clear error", "WRONG"
+LISTED = "listed"  # a difference that has its reason in a table
 DERIVATIVES = ("vjp", "jvp", "second order")
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.bool, torch.complex128)
 
@@ -68,9 +71,9 @@ def _observed(function: Callable[..., Any], arguments: Any) -> tuple[Any, Any]:
     return function(*arguments), arguments
 
 
-class _Expectation:
-    def __init__(self, check: Check) -> None:
-        self.check = check
+class Expectation:
+    def __init__(self, check: Check, coarsest: torch.dtype | None = None) -> None:
+        self.check, self._coarsest = check, coarsest
         untouched = torch.manual_seed(1).get_state()
         self._eager = _observed(check.eager, check.arguments)
         self.draws = not torch.equal(untouched, torch.get_rng_state())
@@ -82,13 +85,16 @@ class _Expectation:
 
     def judge(self, observed: tuple[Any, Any], backend: str) -> Verdict:
         aspect, label, *_, by_type = self.check
-        problem = difference(observed, self._eager, lambda: self._exact, by_type, aspect in DERIVATIVES)
+        problem = difference(
+            observed, self._eager, lambda: self._exact, by_type, aspect in DERIVATIVES, self._coarsest
+        )
         return Verdict(aspect, backend, WRONG if problem else MATCH, label, problem)
 
-    def run(self, backend: str) -> Verdict:
+    def run(self, backend: str, jitted: bool = True) -> Verdict:
         aspect, label, ours, _, arguments, _ = self.check
         try:
-            observed = _observed(ft.jit(ours, backend=backend), arguments)
+            with mock.patch.dict(os.environ, FUNCTRACE_BACKEND=backend):
+                observed = _observed(ft.jit(ours, backend=backend) if jitted else ours, arguments)
         except ft.errors.FunctraceError as error:
             return Verdict(aspect, backend, RAISES, label, str(error).splitlines()[0])
         except Exception as error:
@@ -96,7 +102,7 @@ class _Expectation:
         return self.judge(observed, backend)
 
 
-def _run_together(expectations: list[_Expectation], backend: str) -> list[Verdict]:
+def _run_together(expectations: list[Expectation], backend: str) -> list[Verdict]:
     """One function for all the checks, which then share a run of the C compiler."""
 
     def everything(*groups: Any) -> list[Any]:
@@ -139,11 +145,11 @@ def _error_of(function: Callable[..., Any], leaves: list[Any]) -> Exception | No
 
 def verdicts_of(name: str, settings: Settings) -> list[Verdict]:
     entry, verdicts = entries()[name], []
-    compiled: dict[bool, list[_Expectation]] = collections.defaultdict(list)
+    compiled: dict[bool, list[Expectation]] = collections.defaultdict(list)
     with warnings.catch_warnings(action="ignore"):
         for check, on_cpu in list(_checks_of(entry, settings)):
             try:
-                expectation = _Expectation(check)
+                expectation = Expectation(check)
             except Exception:
                 continue
             verdicts.append(expectation.run("torch"))

@@ -1,24 +1,28 @@
 """Running entries in child processes, so that a crash is a verdict and not the end of the run."""
 
 import multiprocessing
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 
-from conformance.verdicts import WRONG, Settings, Verdict, verdicts_of
+from conformance.verdicts import WRONG, Settings, Verdict
+
+Judge = Callable[[str, Settings], list[Verdict]]
 
 
-def _serve(pipe: Connection, settings: Settings) -> None:
+def _serve(pipe: Connection, verdicts_of: Judge, settings: Settings) -> None:
     while name := pipe.recv():
         pipe.send(verdicts_of(name, settings))
 
 
-def run_entries(names: Sequence[str], settings: Settings, jobs: int) -> Iterator[tuple[str, list[Verdict]]]:
+def run_entries(
+    verdicts_of: Judge, names: Sequence[str], settings: Settings, jobs: int
+) -> Iterator[tuple[str, list[Verdict]]]:
     context, waiting = multiprocessing.get_context("fork"), list(reversed(names))
     busy: dict[Connection, str] = {}
 
     def start() -> Connection:
         ours, theirs = context.Pipe()
-        context.Process(target=_serve, args=(theirs, settings), daemon=True).start()
+        context.Process(target=_serve, args=(theirs, verdicts_of, settings), daemon=True).start()
         theirs.close()
         return ours
 

@@ -56,13 +56,12 @@ def test_differences_are_noticed(ours, is_same):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_crash_is_a_wrong_verdict(monkeypatch):
+def test_a_crash_is_a_wrong_verdict():
     def fake_verdicts(name, _):
         if name == "bad":
             raise SystemExit
         return [Verdict("values", "torch", MATCH)]
 
-    monkeypatch.setattr(workers, "verdicts_of", fake_verdicts)
-    results = dict(workers.run_entries(["bad", "good"], Settings(), jobs=1))
+    results = dict(workers.run_entries(fake_verdicts, ["bad", "good"], Settings(), jobs=1))
     assert [results[name][0].kind for name in ("bad", "good")] == [WRONG, MATCH]
     assert report.missed_targets(results) == ["values"]

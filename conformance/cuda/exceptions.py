@@ -1,0 +1,41 @@
+"""Where the comparison for CUDA cannot be a plain one. Each key is a regular expression, and its value the reason."""
+
+import re
+
+# By the name of the entry.
+LEFT_OUT = {
+    "jiterator.*": "It compiles kernels of its own, past the dispatcher.",
+    "linalg.ldl_.*": "Making its samples asks for cuSOLVER.",
+    "torch.ops.aten._(flash|efficient)_attention_forward": "Only a GPU has its kernel, and only torch calls it.",
+}
+
+# The two oracles disagree, and torch's CUDA source sides with the fake tensor.
+CUDA_DIFFERS = {
+    r"nn.functional.batch_norm|module.BatchNorm.*": "Without cuDNN, the result is `empty_like` the input.",
+    r"nn.functional.pixel_shuffle|module.PixelShuffle": "It ends in a contiguous clone.",
+    r"nn.functional.pad.(reflect|replicate).*|module.(Reflection|Replication)Pad.*": "The result is contiguous.",
+    "roll": "The result is contiguous.",
+}
+
+# The two oracles disagree, and the result is the kernel's.
+META_DIFFERS = {
+    r"(_?native_batch_norm|_batch_norm_with|native_(layer|group)_norm|native_dropout_b|nonzero_static).*"
+    r"|fft\..*|.*svd.*|pca_lowrank|linalg.eig|nn.functional.(channel_shuffle|max_unpool.*|soft_margin_loss)"
+    r"|module.SoftMarginLoss": (
+        "It is opaque, and gets its types from a run on the device, which here has the CPU's kernel."
+    ),
+    r"nn.functional.(interpolate|upsample_bilinear).*": "The meta kernel drops the format for few channels.",
+    r"nn.functional.conv.*|module.Conv.*": "A fake tensor knows nothing of cuDNN, which keeps channels last.",
+    r"nn.functional.huber_loss|module.HuberLoss": "The result has the input's dtype, which the meta kernel promotes.",
+}
+
+# By "entry: aspect, sample". These are counted apart.
+KNOWN = {
+    r"(nn.functional.conv|module.Conv).*3d: types, .*channels last": "cuDNN keeps the format, and the CPU does not.",
+    r"(pow|__rpow__|linalg.vector_norm): vjp, float16 .*": "A step of eager's formula overflows float16.",
+    r"nn.functional.rrelu: types, float16 .*": "It must run while tracing, and the CPU has no such kernel.",
+}
+
+
+def reason_in(table: dict[str, str], text: str) -> str:
+    return next((reason for pattern, reason in table.items() if re.fullmatch(pattern, text)), "")
