@@ -14,6 +14,7 @@ CUDA_DIFFERS = {
     r"nn.functional.batch_norm|module.BatchNorm.*": "Without cuDNN, the result is `empty_like` the input.",
     r"nn.functional.pixel_shuffle|module.PixelShuffle": "It ends in a contiguous clone.",
     r"nn.functional.pad.(reflect|replicate).*|module.(Reflection|Replication)Pad.*": "The result is contiguous.",
+    r"nn.functional.logsigmoid|module.LogSigmoid": "The result is `empty_like` the input.",
     "roll": "The result is contiguous.",
 }
 

@@ -17,7 +17,9 @@ CALLS = {
     "cross_entropy": lambda x, w, y: F.cross_entropy(x, y),
     "cross_entropy of each row": lambda x, w, y: F.cross_entropy(x, y, reduction="none", ignore_index=2),
     "cross_entropy with weights": lambda x, w, y: F.cross_entropy(x, y, w[0].detach().abs()),
-    "cross_entropy with smoothing": lambda x, w, y: F.cross_entropy(x, y, label_smoothing=0.1),
+    "cross_entropy with smoothing": lambda x, w, y: F.cross_entropy(
+        x, y, ignore_index=2, label_smoothing=0.1
+    ),
     "cross_entropy of sequences": lambda x, w, y: F.cross_entropy(x.view(2, 3, 8).mT, y.view(2, 3)),
     "cross_entropy of probabilities": lambda x, w, y: F.cross_entropy(x, w[:6].softmax(1)),
     "nll_loss": lambda x, w, y: F.nll_loss(x, y, w[0].detach().abs()),

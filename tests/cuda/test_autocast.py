@@ -38,10 +38,11 @@ def test_cross_entropy_rounds_its_log_probabilities(gpu):
     torch.testing.assert_close(ft.jit(f)(x, y), expected, rtol=0, atol=0)
 
 
-def test_cross_entropy_and_its_gradient_read_the_scores_once():
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_cross_entropy_and_its_gradient_read_the_scores_once(smoothing):
     def loss(x, y):
         with torch.autocast("cuda", torch.bfloat16):
-            return F.cross_entropy(x, y)
+            return F.cross_entropy(x, y, label_smoothing=smoothing)
 
     scores, labels = (
         ft.TensorType((512, 4096), torch.bfloat16, "cuda"),

@@ -66,6 +66,11 @@ def test_strides_of_pooled_volumes(pool):
     assert traced_strides(lambda x: pool(x, 2), x) == pool(x, 2).stride()
 
 
+def test_log_sigmoid_keeps_strides_only_on_cuda():
+    f, x = lambda x: F.logsigmoid(x.T), torch.randn(2, 3)
+    assert traced_strides(f, x) == f(x).stride() and traced_strides(f, on_cuda(2, 3)) == (1, 3)
+
+
 def test_batch_norm_without_cudnn_keeps_any_order_of_dimensions():
     assert traced_strides(lambda x: F.batch_norm(x.mT, None, None, training=True), on_cuda(2, 5, 3)) == (
         15,

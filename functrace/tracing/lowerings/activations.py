@@ -39,7 +39,12 @@ def _activation(name: str, accepts: Collection[torch.dtype] = FLOAT) -> Callable
 _activation("relu", REAL)(p.relu)
 _activation("silu", ANALYTIC)(p.silu)
 _activation("mish")(lambda x: x * p.tanh(p.logaddexp(x, 0)))
-_activation("log_sigmoid")(lambda x: 0 - p.logaddexp(-x, 0))
+
+
+@lowers("log_sigmoid", cuda_layout=like_operands)
+def _log_sigmoid(x: Atom) -> Atom:
+    require(x.dtype in FLOAT, "log_sigmoid is not implemented for {}", x.dtype)
+    return p.convert(0 - p.logaddexp(-widened(x), 0), x.dtype)
 
 
 @_activation("gelu")

@@ -37,6 +37,24 @@ def _ctc_loss(
     return (losses / losses.new_tensor(target_lengths).clamp_min(1)).mean()
 
 
+def _smoothed_cross_entropy(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = _MEAN,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Any:
+    """For autocast. torch's reduces its two terms apart, which keeps the gradient out of their kernel."""
+    if x.shape == target.shape or weight is not None or not 0 < label_smoothing <= 1 or not x.numel():
+        return NotImplemented
+    axis = min(x.ndim - 1, 1)
+    log_probs = x.log_softmax(axis, dtype=x.dtype)
+    total = log_probs.sum(axis, keepdim=True)
+    mixed = log_probs.to(total.dtype) * (1 - label_smoothing) + total * (label_smoothing / x.shape[axis])
+    return aten.nll_loss_nd(mixed, target, None, reduction, ignore_index)
+
+
 def _is_pinned_input(trace: Trace, x: Tensor) -> bool:
     storage = trace.alias(x).storage
     if storage.source is None:
@@ -56,6 +74,7 @@ def _pin_memory(x: Tensor, device: torch.device | None = None) -> Tensor:
 
 DEFINITIONS: dict[Any, Callable[..., Any]] = {
     aten._weight_norm.default: _weight_norm,
+    aten.cross_entropy_loss.default: _smoothed_cross_entropy,
     aten.ctc_loss.IntList: _ctc_loss,
     aten.pin_memory.default: _pin_memory,
 }
