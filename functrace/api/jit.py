@@ -21,6 +21,7 @@ class Options(NamedTuple):
     static_argnames: tuple[str, ...]
     donate_argnums: tuple[int, ...]
     cuda_graph: bool = False
+    dynamic: bool | None = None
 
     def __call__(self, f: Function, /) -> Any:
         return (
@@ -42,6 +43,7 @@ def jit(
     static_argnames: str | Iterable[str] = (),
     donate_argnums: int | Iterable[int] = (),
     cuda_graph: bool = False,
+    dynamic: bool | None = None,
 ) -> Any:
     """`f`, traced and compiled once for each kind of call. Without `f`, a decorator with these options.
 
@@ -58,6 +60,11 @@ def jit(
     """
     if cuda_graph and backend in ("torch", "cpu"):
         raise ValueError(f"cuda_graph=True needs the cuda backend, not {backend!r}.")
+    if cuda_graph and dynamic:
+        raise ValueError("A CUDA graph has fixed sizes, so cuda_graph=True does not go with dynamic=True.")
     static = _several(static_argnums), _several(static_argnames)
-    options = Options(backends.validated(backend), *static, _several(donate_argnums), bool(cuda_graph))
+    dynamic = None if dynamic is None else bool(dynamic)
+    options = Options(
+        backends.validated(backend), *static, _several(donate_argnums), bool(cuda_graph), dynamic
+    )
     return options if f is None else options(f)

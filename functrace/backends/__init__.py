@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from functrace.backends.compilation import compile_program
+from functrace.backends.compilation import compile_program, strides_of
 from functrace.backends.driver import Executable
 from functrace.backends.interface import NOTHING, Overwritten, ResultStrides
 from functrace.backends.selection import (
@@ -41,6 +41,7 @@ __all__ = [
     "planner_of",
     "release_memory",
     "requested",
+    "strides_of",
     "unless_failed",
     "validated",
     "work",

@@ -22,7 +22,9 @@ from functrace.compiler.plan import Plan
 from functrace.ir import Program
 from functrace.ir.builder import collector_paused
 from functrace.ir.evaluate import CompiledProgram
+from functrace.ir.sizes import cached
 from functrace.ir.strides import Strides
+from functrace.ir.substitution import instantiated, is_symbolic, substituted
 
 
 class Compiled(NamedTuple):
@@ -41,15 +43,25 @@ def _with_pools_shrunk(executable: Executable, backend: Backend, pools: Sequence
     return execute
 
 
+def strides_of(operands: Sequence[torch.Tensor], program: Program) -> tuple[Strides, ...]:
+    """Those of a program's operands, in terms of its symbols."""
+    if (symbols := program.symbols) is None:
+        return tuple([operand.stride() for operand in operands])
+    pairs = zip(program.inputs, operands, strict=True)
+    return tuple(
+        [symbols.strides_for(x.shape, y.stride()) if is_symbolic(x) else y.stride() for x, y in pairs]
+    )
+
+
 def _build(plan: Plan, has_budgets: bool, backend: Backend, is_labelled: bool) -> Executable:
     def compile_nested(body: Program) -> CompiledProgram:
-        @functools.lru_cache(maxsize=8)
+        @cached(8)
         def compiled(strides: tuple[Strides, ...]) -> Executable:
             with progress.compiling(f"a body in {plan.program.name}"):
                 return _build(backend.plan(body, strides), bool(body.budgets), backend, is_labelled)
 
         def run(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            return compiled(tuple([operand.stride() for operand in operands]))(*operands)
+            return compiled(strides_of(operands, body))(*operands)
 
         return CompiledProgram(body, run)
 
@@ -76,11 +88,15 @@ def compile_program(
     with progress.compiling(program.name):
         chosen = named(choose(program, backend))
         chosen.require()
+        if program.symbols and (has_budget(program) or not chosen.takes_sizes):
+            program, (strides, results) = instantiated(program), substituted((strides, results), int)
+        elif program.symbols and chosen.target:
+            program.symbols.assume_scale()
         plan = chosen.plan_call(program, strides, results, overwritten)
         # Memory that waits to be recycled would count against a budget, here or around a nested program.
         plan = dataclasses.replace(plan, recycles=not has_budget(program))
         build = functools.partial(_build, plan, bool(program.budgets), chosen)
-        return Compiled(build(is_labelled=False), functools.cache(lambda: build(is_labelled=True)))
+        return Compiled(build(is_labelled=False), cached(1)(lambda: build(is_labelled=True)))
 
 
 def _with_graphs(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import types
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -13,10 +14,12 @@ from functrace import torch_internals
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Call, Plan, Step
 from functrace.errors import FunctraceError
-from functrace.ir import Atom, Equation, Literal, Program, Var
+from functrace.ir import Atom, Equation, Literal, Number, Program, TensorType, Var
 from functrace.ir.evaluate import CheckFailure, CompiledProgram, literal_tensor
 from functrace.ir.origin import located
+from functrace.ir.sizes import for_each_binding
 from functrace.ir.strides import Strides, same_strides
+from functrace.ir.substitution import evaluated, is_symbolic
 
 # (*operands) -> results that share memory with nothing else
 Executable = Callable[..., list[torch.Tensor]]
@@ -29,6 +32,15 @@ def with_strides(tensor: torch.Tensor, strides: Strides) -> torch.Tensor:
     if same_strides(tensor.shape, tensor.stride(), strides):
         return tensor.as_strided(tensor.shape, strides)
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def _literal(value: Number, type: TensorType) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return literal_tensor(Literal(value, type))
+
+
+def _with_parameters(rule: Callable[..., Any], *params: tuple[str, Any]) -> Callable[..., Any]:
+    return functools.partial(rule, **dict(params))
 
 
 class Driver:
@@ -48,6 +60,8 @@ class Driver:
         self._label: Callable[[Step], str] | None = None
         self._equation_at: dict[int, Equation] = {}
         self._read_natively: set[Atom] = set()
+        self._deferred: dict[str, Callable[[], Any]] = {}
+        self._shared: dict[Any, str] = {}
 
     def label_steps(self, label: Callable[[Step], str]) -> None:
         """Makes each step a call of its own, which torch's profiler records under its label."""
@@ -71,13 +85,32 @@ class Driver:
     def constant(self, value: Any) -> str:
         name = f"c{len(self._namespace)}"
         self._namespace[name] = value
+        if self.plan.program.symbols and is_symbolic(value):
+            self._deferred[name] = functools.partial(evaluated, value)
         return name
+
+    def made(self, make: Callable[..., Any], *arguments: Any) -> str:
+        """A constant for `make(*arguments)`. If those have symbolic sizes, it is made for each set of values."""
+        if not (self.plan.program.symbols and is_symbolic(arguments)):
+            return self.constant(make(*arguments))
+        key = make, arguments, repr(arguments)  # which tells 0.0 from -0.0 and from False
+        if key not in self._shared:
+            self._shared[key] = self.for_each_call_size(lambda: make(*evaluated(arguments)))
+        return self._shared[key]
+
+    def for_each_call_size(self, make: Callable[[], Any]) -> str:
+        name = self.constant(None)
+        self._deferred[name] = make
+        return name
+
+    def numerals(self, sizes: Sequence[int]) -> str:
+        """An expression for a tuple of sizes."""
+        return self.made(tuple, tuple(sizes)) if is_symbolic(sizes) else repr(tuple(sizes))
 
     def name(self, atom: Atom) -> str:
         if atom not in self._names:
             if isinstance(atom, Literal):
-                with torch.inference_mode(False):
-                    self._names[atom] = self.constant(literal_tensor(atom))
+                self._names[atom] = self.made(_literal, atom.value, atom.type)
             else:
                 self._names[atom] = f"v{len(self._names)}"
                 self._locals.add(atom)
@@ -96,7 +129,7 @@ class Driver:
         operands = ", ".join(map(self.name, call.reads))
         target = self.destination(call.writes[0]) if primitive.run_into else None
         rule: Any = primitive.run_into if target else primitive.run
-        function = self.constant(functools.partial(rule, **params) if params else rule)
+        function = self.made(_with_parameters, rule, *params.items()) if params else self.constant(rule)
         if target:
             self.line(f"{function}({operands}, out={target})", equation)
             return
@@ -107,7 +140,8 @@ class Driver:
 
     def _conform(self, name: str, strides: Strides) -> None:
         if strides:
-            self.line(f"if {name}.stride() != {strides}: {name} = with_strides({name}, {strides})")
+            wanted = self.numerals(strides)
+            self.line(f"if {name}.stride() != {wanted}: {name} = with_strides({name}, {wanted})")
 
     def is_pooled(self, var: Var) -> bool:
         return False
@@ -192,7 +226,15 @@ class Driver:
         handler = ["    except Exception as error:", f"        {locate}(error)", "        raise"]
         source = "\n".join([header, "    try:", *self._lines, *handler])
         exec(compile(source, GENERATED_FILE, "exec"), self._namespace)
-        return self._namespace.pop("run")
+        function, namespace, deferred = self._namespace.pop("run"), self._namespace, self._deferred
+        if not deferred:
+            return function
+
+        def for_these_sizes() -> Executable:
+            constants = namespace | {name: make() for name, make in deferred.items()}
+            return types.FunctionType(function.__code__, constants, None, function.__defaults__)
+
+        return for_each_binding(for_these_sizes)
 
 
 def reported_error(check: Equation, whole: int, real: float) -> Exception:

@@ -15,6 +15,7 @@ from functrace.backends.interface import Backend
 from functrace.backends.torch_ops import TorchBackend
 from functrace.errors import BackendError
 from functrace.ir import Equation, Program
+from functrace.ir.sizes import value_of
 
 BACKENDS: dict[str, Backend] = {"torch": TorchBackend(), "cpu": CpuBackend(), "cuda": CudaBackend()}
 NAMES = ("auto", *BACKENDS)
@@ -54,8 +55,8 @@ def work(equations: Iterable[Equation], call_cost: int = _CALL_COST) -> int:
     total = 0
     for equation in equations:
         if not equation.primitive.aliases:
-            total += call_cost + sum(output.type.numel for output in equation.outputs)
-        total += sum(body.runs * work(body.program.equations) for body in equation.bodies)
+            total += call_cost + sum(value_of(output.type.numel) for output in equation.outputs)
+        total += sum(value_of(body.runs) * work(body.program.equations) for body in equation.bodies)
     return total
 
 

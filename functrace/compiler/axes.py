@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from functrace.ir import Equation, Shape
 from functrace.ir.index_maps import ROW_MAJOR, Index, index_map
+from functrace.ir.sizes import exact_quotient, value_of
 from functrace.ir.strides import contiguous_strides
 
 # The most times that unrolling may repeat an equation in a kernel.
@@ -63,6 +64,11 @@ def extent(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
+def likely_extent(axes: Iterable[Axis]) -> int:
+    """For choosing among ways that are all right: it assumes nothing of symbolic sizes."""
+    return math.prod(value_of(axis.size) for axis in axes)
+
+
 def paired(left: Sequence[Axis], right: Sequence[Axis]) -> list[tuple[Axis, Axis]] | None:
     """Two loop nests over the same elements, matched axis for axis by splitting them, if they can be."""
     ours, theirs, pairs = list(left), list(right), []
@@ -72,8 +78,8 @@ def paired(left: Sequence[Axis], right: Sequence[Axis]) -> list[tuple[Axis, Axis
             if a.size == b.size:
                 pairs.append((a, b))
                 continue
-            larger, smaller = (a, b) if a.size > b.size else (b, a)
-            if larger.size % smaller.size:
+            larger, smaller = (a, b) if exact_quotient(a.size, b.size) is not None else (b, a)
+            if exact_quotient(larger.size, smaller.size) is None:
                 return None
             larger.split(smaller.size)
         ours += leaves([a])
@@ -125,12 +131,14 @@ class Affine(NamedTuple):
         If it visits only one of a few equal parts, such as a half of each row, a new unrolled axis chooses that.
         """
         terms = self.resolved().terms
-        axes = sorted((term for term in terms if isinstance(term, Axis)), key=terms.__getitem__)
+        axes = sorted(
+            (term for term in terms if isinstance(term, Axis)), key=lambda axis: value_of(terms[axis])
+        )
         nest: list[Axis] = []
         covered, unexplained = 1, self.offset
         for axis in (*axes, None):
-            parts, rest = divmod(terms[axis] if axis else count, covered)
-            if rest or parts < 1:
+            parts = exact_quotient(terms[axis] if axis else count, covered)
+            if type(parts) is not int or parts < 1:
                 return None
             if parts > 1:
                 nest.append(Axis(parts, is_unrolled=True))
@@ -172,12 +180,15 @@ def unflattened(position: Affine, shape: Shape) -> Coordinates | None:
         dim = next(
             (dim for dim, stride in enumerate(strides) if stride <= abs(coefficient) and shape[dim] > 1), None
         )
-        if not isinstance(axis, Axis) or dim is None or coefficient % strides[dim]:
+        if (
+            not isinstance(axis, Axis)
+            or dim is None
+            or (step := exact_quotient(coefficient, strides[dim])) is None
+        ):
             return None
-        step = coefficient // strides[dim]
         if abs(step) * (axis.size - 1) >= shape[dim]:
-            inner, rest = divmod(shape[dim], abs(step))
-            if rest or inner < 2 or axis.size % inner:
+            inner = exact_quotient(shape[dim], abs(step))
+            if inner is None or inner < 2 or exact_quotient(axis.size, inner) is None:
                 return None
             axis.split(inner)
             pending += Affine({axis: coefficient}).resolved().terms.items()

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from functrace.compiler.plan import Call, Plan, Step
 from functrace.ir import CPU, Var
+from functrace.ir.sizes import for_each_binding, value_of
+from functrace.ir.substitution import is_symbolic
 
 _ALIGNMENT = 64
 # Buffers whose sizes are powers of two would otherwise all start in the same cache set.
@@ -26,35 +28,53 @@ def in_cpu_arena(step: Step, var: Var) -> bool:
     return var.device == CPU and (not isinstance(step, Call) or step.equation.primitive.run_into is not None)
 
 
-def _padded(var: Var) -> int:
-    size = -(-var.type.nbytes // _ALIGNMENT) * _ALIGNMENT
+def _padded(nbytes: int) -> int:
+    size = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
     return size + _STAGGER * (size >= _STAGGER_FROM)
 
 
 def lay_out_arena(plan: Plan, eligible: Callable[[Step, Var], bool]) -> Arena:
-    """Give each eligible temporary the smallest gap that holds it, and reuse that after its last use."""
+    """With symbolic sizes the offsets are symbolic too: the layout is made anew for each set of values."""
     temporaries = {var for released in plan.last_uses for var in released}
-    offsets: dict[Var, int] = {}
+    numbers: dict[Var, int] = {}
+    events: list[int] = []
+    for step, released in zip(plan.steps, plan.last_uses, strict=True):
+        events += [
+            numbers.setdefault(x, len(numbers)) for x in step.writes if x in temporaries and eligible(step, x)
+        ]
+        events += [~numbers[var] for var in released if var in numbers]
+    needs, symbols = [var.type.nbytes for var in numbers], plan.program.symbols
+    if symbols is None or not is_symbolic(needs):
+        *offsets, size = _offsets(events, needs)
+    else:
+        offset = for_each_binding(lambda: _offsets(events, list(map(value_of, needs))).__getitem__)
+        *offsets, size = (symbols.apply(offset, "offset", 0, number) for number in range(len(needs) + 1))
+    return Arena(dict(zip(numbers, offsets, strict=True)), size)
+
+
+def _offsets(events: list[int], nbytes: list[int]) -> list[int]:
+    """Give each temporary the smallest gap that holds it. Returns their offsets, and then the size of the whole.
+
+    An event is the number of a temporary that is written, or the complement of one that has had its last use.
+    """
+    needs, offsets = list(map(_padded, nbytes)), [0] * len(nbytes)
     gaps: list[tuple[int, int]] = []  # (start, end), in order
     size = 0
-    for step, released in zip(plan.steps, plan.last_uses, strict=True):
-        for var in step.writes:
-            if var not in temporaries or not eligible(step, var):
-                continue
-            need = _padded(var)
-            fitting = [gap for gap in gaps if gap[1] - gap[0] >= need] or [
-                gap for gap in gaps[-1:] if gap[1] == size
-            ]
-            start, end = min(fitting, key=lambda gap: gap[1] - gap[0], default=(size, size))
-            if fitting:
-                gaps.remove((start, end))
-            if start + need < end:
-                bisect.insort(gaps, (start + need, end))
-            offsets[var], size = start, max(size, start + need)
-        for var in released:
-            if var in offsets:
-                _release(gaps, offsets[var], offsets[var] + _padded(var))
-    return Arena(offsets, size)
+    for number in events:
+        if number < 0:
+            _release(gaps, offsets[~number], offsets[~number] + needs[~number])
+            continue
+        need = needs[number]
+        fitting = [gap for gap in gaps if gap[1] - gap[0] >= need] or [
+            gap for gap in gaps[-1:] if gap[1] == size
+        ]
+        start, end = min(fitting, key=lambda gap: gap[1] - gap[0], default=(size, size))
+        if fitting:
+            gaps.remove((start, end))
+        if start + need < end:
+            bisect.insort(gaps, (start + need, end))
+        offsets[number], size = start, max(size, start + need)
+    return [*offsets, size]
 
 
 def _release(gaps: list[tuple[int, int]], start: int, end: int) -> None:

@@ -21,6 +21,7 @@ from functrace.compiler.axes import (
     extent,
     flattened,
     leaves,
+    likely_extent,
     looped,
     paired,
     unrolled,
@@ -167,7 +168,7 @@ def _fits(reduction: Reduction, outer: Axes, everything: Axes) -> bool:
 
 def _suits_rows(reductions: list[Reduction]) -> bool:
     reduction = reductions[0]
-    rows, elements = extent(reduction.kept), extent(reduction.domain)
+    rows, elements = likely_extent(reduction.kept), likely_extent(reduction.domain)
     runs_across_memory = bool(reduction.domain) and reduction.domain[-1] in reduction.kept
     runs_across_memory |= elements > _FEW_ELEMENTS and any(each.is_interleaved for each in reductions)
     return reduction.occupancy.is_kept_busy(rows, elements) and (
@@ -301,13 +302,13 @@ def _unrolling_pays(first: Group, second: Group, fresh: Collection[Axis]) -> boo
     copies = [node.copies for node in nodes]
     if max(copies) > MAX_UNROLLED or sum(copies) > _MAX_EQUATIONS:
         return False
-    smaller = min(max(extent(node.domain) for node in group.nodes) for group in (first, second))
+    smaller = min(max(likely_extent(node.domain) for node in group.nodes) for group in (first, second))
     strided = 0
     for node in nodes:
         axes = leaves(node.domain)
-        runs = [extent(axes[i + 1 :]) for i, axis in enumerate(axes) if axis in fresh]
-        if runs and extent(axes) > SMALL:
-            if extent(axes) > MAX_UNROLLED * smaller:
+        runs = [likely_extent(axes[i + 1 :]) for i, axis in enumerate(axes) if axis in fresh]
+        if runs and likely_extent(axes) > SMALL:
+            if likely_extent(axes) > MAX_UNROLLED * smaller:
                 return False
             strided += runs[-1] < MIN_RUN
     return strided <= _MAX_STRIDED * any(node.pieces for node in nodes)

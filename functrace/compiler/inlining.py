@@ -12,6 +12,7 @@ from functrace.compiler.axes import ZERO, Affine, Axis, Coordinates, coordinates
 from functrace.compiler.groups import Group, Node
 from functrace.compiler.kinds import is_pointwise, through_views
 from functrace.ir import Atom, Equation, Fusion
+from functrace.ir.sizes import value_of
 
 # How many elements may be computed for each of the result's, as they are over padding. Copies cost less.
 _MAX_WASTE, _MAX_COPY_WASTE = 1.25, 2
@@ -78,4 +79,4 @@ def can_inline(
             is_one_part = reader.pieces and not reader.selects
             computed[tuple(x.key for x in at)] = operand.type.numel if is_one_part else extent(reader.domain)
     waste = _MAX_COPY_WASTE if all(node.pieces for node in group.nodes) else _MAX_WASTE
-    return sum(computed.values()) <= waste * result.output.type.numel
+    return sum(map(value_of, computed.values())) <= waste * value_of(result.output.type.numel)

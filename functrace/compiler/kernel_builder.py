@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import torch
 
-from functrace.compiler.axes import Affine, Axis, combined, extent, looped
+from functrace.compiler.axes import Affine, Axis, combined, extent, likely_extent, looped
 from functrace.compiler.groups import Axes, Group, Node
 from functrace.compiler.kernel import Address, Kernel, Load, Position, Reduce, Store, Value, readdressed
 from functrace.compiler.kernel_body import Body
 from functrace.compiler.layouts import Place
 from functrace.ir import Atom, Equation, Var
 from functrace.ir.promotion import compute_dtype
+from functrace.ir.sizes import value_of
 from functrace.ir.strides import Strides, dense_strides
 
 # The most columns that each thread keeps partial sums for.
@@ -58,7 +59,7 @@ def _memory_order(axes: list[Axis], accesses: Sequence[Affine]) -> list[Axis]:
     """`axes` as they lie in the first of the accesses that covers them all."""
     for access in accesses:
         if all(axis in access.terms for axis in axes):
-            return sorted(axes, key=lambda axis: -abs(access.terms[axis]))
+            return sorted(axes, key=lambda axis: -abs(value_of(access.terms[axis])))
     return axes
 
 
@@ -68,7 +69,11 @@ def _choose_outer(choices: list[Axes], order: list[Axis]) -> Axes:
         return choices[0]
     kept, reduced = choices
     if order[-1] in kept:
-        return reduced if extent(kept) <= _MAX_COLUMNS and extent(reduced) >= _LONG_COLUMN else kept
+        return (
+            reduced
+            if likely_extent(kept) <= _MAX_COLUMNS and likely_extent(reduced) >= _LONG_COLUMN
+            else kept
+        )
     return kept
 
 

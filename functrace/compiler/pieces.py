@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from functrace.compiler.axes import MAX_UNROLLED
 from functrace.ir import Atom, Equation, Var
+from functrace.ir.substitution import evaluated, is_symbolic
 
 # Unrolling may leave runs of neighbouring elements as short as this, which still fill vectors.
 MIN_RUN = 16
@@ -44,6 +45,9 @@ def pieces_of(equation: Equation) -> Pieces | None:
     operands, shape = equation.operands, equation.outputs[0].shape
     blocks = equation.primitive.copies(*[x.type for x in operands], **equation.params)
     dim, step = blocks[-1].axis, blocks[-1].step
+    if is_symbolic([blocks, [x.shape[dim] for x in operands], shape[dim]]):
+        return None
+    shape = evaluated(shape)  # the other sizes only choose among ways that are all right
     spans = [
         range(block.start, block.start + x.shape[dim] * block.step, block.step)
         for x, block in zip(operands, blocks, strict=True)
@@ -68,7 +72,7 @@ def pieces_of(equation: Equation) -> Pieces | None:
 
 def crowds_rows(equation: Equation, sources: Iterable[Atom]) -> bool:
     """Whether too many of its vectors would lie across the ends of pieces. Its operands are views of `sources`."""
-    pieces, shape = pieces_of(equation), equation.outputs[0].shape
+    pieces, shape = pieces_of(equation), evaluated(equation.outputs[0].shape)
     if pieces is None or pieces.parts or math.prod(shape[pieces.dim + 1 :]) >= MIN_RUN:
         return False
     loaded = sum(isinstance(source, Var) and source.type.numel > 1 for source in sources)

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functrace.compiler.kinds import is_expected_to_fuse, is_free, is_pointwise
 from functrace.ir import Atom, Equation, Program, Var
 from functrace.ir.checker import checked
+from functrace.ir.sizes import value_of
 from functrace.transforms.linearize import Linearized, join_halves
 
 # Below this, a residual costs less than finding the cut does.
@@ -65,7 +66,7 @@ def _to_recompute(
         for output in equation.outputs
     }
     sinks = dict.fromkeys(needed)
-    if all(var.type.nbytes < _MIN_BYTES_TO_CUT or var not in cheap for var in sinks):
+    if all(value_of(var.type.nbytes) < _MIN_BYTES_TO_CUT or var not in cheap for var in sinks):
         return set()
     import networkx  # takes a tenth of a second, which small programs are spared
 
@@ -86,7 +87,7 @@ def _to_recompute(
             nodes = tuple(
                 (
                     # A value that is stored anyway is only read; any other must be written as well.
-                    var.type.nbytes * (2 if var in cheap or var in copied else 1) + 1,
+                    value_of(var.type.nbytes) * (2 if var in cheap or var in copied else 1) + 1,
                     tuple(number[operand] for operand in cheap[var].variables) if var in cheap else None,
                     var in sinks,
                 )

@@ -8,6 +8,8 @@ from functrace.ir.atoms import Atom, Literal
 from functrace.ir.builder import expansion
 from functrace.ir.origin import located
 from functrace.ir.program import Equation, Program
+from functrace.ir.substitution import evaluated
+from functrace.ir.symbols import state
 from functrace.ir.types import Number
 
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
@@ -37,7 +39,7 @@ def scalar_tensor(value: Number, dtype: torch.dtype) -> torch.Tensor:
 
 
 def literal_tensor(literal: Literal) -> torch.Tensor:
-    return scalar_tensor(literal.value, literal.dtype).to(literal.device).expand(literal.shape)
+    return scalar_tensor(literal.value, literal.dtype).to(literal.device).expand(evaluated(literal.shape))
 
 
 def run_equations(equations: Iterable[Equation], values: dict[Atom, torch.Tensor]) -> None:
@@ -48,8 +50,9 @@ def run_equations(equations: Iterable[Equation], values: dict[Atom, torch.Tensor
         if primitive.run is None:
             results: Sequence[torch.Tensor] = evaluate(expansion(equation), operands)
         else:
+            params = evaluated(equation.params) if state.binding else equation.params
             try:
-                results = primitive.listed(primitive.run(*operands, **equation.params))
+                results = primitive.listed(primitive.run(*operands, **params))
             except CheckFailure as failure:
                 raise failure.at(equation) from None
         values.update(zip(equation.outputs, results, strict=True))

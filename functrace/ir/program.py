@@ -13,6 +13,7 @@ from functrace.ir.highlight import abridged, listing_html
 from functrace.ir.origin import Origin, Region
 from functrace.ir.primitive import Effect, Rules
 from functrace.ir.printer import format_program
+from functrace.ir.sizes import Size, Symbols
 from functrace.ir.types import TensorType
 
 
@@ -207,6 +208,20 @@ class Program:
         """The regions that have a budget, each before those inside it. Nested programs have their own."""
         stacks = {equation.origin.regions: None for equation in self.equations}
         return tuple({region: None for stack in stacks for region in stack if region.budget is not None})
+
+    @cached_property
+    def symbols(self) -> Symbols | None:
+        """Those of its symbolic sizes, if it has any."""
+        pending: list[Any] = [self._structure, [x.type for e in self.equations for x in e.outputs]]
+        while pending:
+            part = pending.pop()
+            if type(part) is Size:
+                return part.symbols
+            if type(part) is Program and part.symbols:
+                return part.symbols
+            if isinstance(part, tuple | list) and type(part) is not Origin:
+                pending += part
+        return None
 
     def producers(self) -> dict[Atom, Equation]:
         return {output: equation for equation in self.equations for output in equation.outputs}

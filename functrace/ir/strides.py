@@ -1,14 +1,14 @@
 """Stride arithmetic, shared by the tracer (eager's layouts) and the compiler (planned layouts)."""
 
-import functools
 from collections.abc import Iterable, Sequence
 
+from functrace.ir.sizes import cached
 from functrace.ir.types import Shape
 
 Strides = tuple[int, ...]
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(4096)
 def contiguous_strides(shape: Shape) -> Strides:
     strides, step = [], 1
     for size in reversed(shape):
@@ -75,7 +75,7 @@ def has_distinct_elements(shape: Shape, strides: Sequence[int]) -> bool:
     return True
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(4096)
 def preserved_strides(shape: Shape, strides: Strides) -> Strides:
     """The strides of a copy that keeps the memory order, as `clone` does."""
     return strides if is_dense(shape, strides) else dense_strides(shape, elementwise_order(shape, [strides]))

@@ -13,11 +13,13 @@ import torch
 from functrace import torch_internals
 from functrace.ir import Atom
 from functrace.ir.random_state import RandomState, generators_of
+from functrace.ir.sizes import bound
 from functrace.jitting.checking import Snapshot
 from functrace.jitting.fast_path import FastPath
 from functrace.jitting.guards import StateGuards
 from functrace.jitting.keys import Key, weakly_held
 from functrace.jitting.lookup import Lookup, Reads
+from functrace.jitting.patterns import History, Numbers, Pattern, Slot
 from functrace.jitting.retracing import differences
 from functrace.jitting.watch import Watch
 from functrace.runtime.floor import Debt
@@ -69,6 +71,7 @@ class CacheEntry:
         captured = staged.captured[: len(staged.captured) - len(self._pinned)]
         staged.captured = []  # the guards supply them, and some are replaced on each call
         self.guards = StateGuards(reach, changes, captured)
+        self.pattern: Pattern | None = None
         self.fast_path: FastPath | None = None
         self.may_skip_lookup = False
         self.reads = Reads(staged.guards)
@@ -86,6 +89,20 @@ class CacheEntry:
     ) -> list[torch.Tensor] | None:
         """The program's operands for this call, or None, with nothing changed, if a guard fails."""
         self._failure = None
+        if self.pattern is None:
+            return self._operands_for(arguments, lookup, watch)
+        lookup.binding = self.pattern.match(lookup.numbers)
+        if lookup.binding is None:
+            self._failure = Cause(
+                self.pattern.mismatch(lookup.numbers), "Keep that size out of Python's decisions."
+            )
+            return None
+        with bound(lookup.binding):
+            return self._operands_for(arguments, lookup, watch)
+
+    def _operands_for(
+        self, arguments: list[torch.Tensor], lookup: Lookup, watch: Watch
+    ) -> list[torch.Tensor] | None:
         lookup.note_attempt(self.guards.size, len(self.staged.program.inputs))
         if not self.guards.hold():
             self.report_changes(watch)
@@ -192,9 +209,10 @@ class Cache:
         self._function = f
         self._groups: dict[Key, _Group] = {}
         self._last_key: Key | None = None
+        self._histories: dict[Key, History] = {}  # by outline
 
     def clear(self) -> None:
-        self.fast_path, self._groups, self._last_key = None, {}, None
+        self.fast_path, self._groups, self._last_key, self._histories = None, {}, None, {}
 
     def find(self, key: Key, arguments: list[torch.Tensor], lookup: Lookup) -> Found | None:
         group = self._groups.get(key)
@@ -208,6 +226,16 @@ class Cache:
                 return entry, operands
         group.is_promising = False
         return None
+
+    def history_for(self, outline: Key, numbers: Numbers, slots: list[Slot]) -> History:
+        if (history := self._histories.get(outline)) is None:
+            for oldest in list(self._histories)[: 1 - MAX_KEYS]:
+                self._histories.pop(oldest, None)
+            history = self._histories[outline] = History(numbers, slots)
+        return history
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._groups
 
     def is_promising(self, key: Key) -> bool:
         group = self._groups.get(key)
@@ -227,16 +255,16 @@ class Cache:
         for group in list(self._groups.values()):
             group.drop_replaced()
 
-    def causes(self, key: Key) -> list[Cause]:
+    def causes(self, key: Key, outline: Key | None = None) -> list[Cause]:
         """Why `find` has found nothing."""
-        group = self._groups.get(key)
+        group = self._groups.get(outline or key)
         if group is None:
             return list(differences(self._function, key, self._last_key)) if self._last_key else []
         cause = next((entry.failure() for entry in group.entries), group.cause)
         return [cause] if cause else []
 
-    def add(self, key: Key, entry: CacheEntry) -> None:
-        self._group_for(key).note_use(entry)
+    def add(self, key: Key, entry: CacheEntry, under: Key) -> None:
+        self._group_for(under).note_use(entry)
         self._last_key = key
 
     def note_unkept(self, key: Key, cause: Cause, overwritten: Iterable[Place]) -> None:

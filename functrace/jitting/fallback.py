@@ -43,13 +43,12 @@ class Fallback:
         self._unrested = 0  # the work of failed guards, since the last trace, that has earned no rest
         self._plain_calls = 0
 
-    def find(self, key: Key, arguments: list[torch.Tensor]) -> tuple[Found | None, bool]:
+    def find(self, key: Key, arguments: list[torch.Tensor], lookup: Lookup) -> tuple[Found | None, bool]:
         """The trace for a call if there is one, and whether the call is to be plain."""
         cache, floor = self._cache, self.floor
         if self._rest > 0 and not cache.is_promising(key):
             self._rest -= 1
             return self._plain()
-        lookup = Lookup()
         if found := cache.find(key, arguments, lookup):
             floor.note_hit(key, found[0].debt)
             self._will_run(found[0])
@@ -57,7 +56,7 @@ class Fallback:
             return found, False
         if not floor.is_exhausted():
             return None, False
-        variant = cache.watched_state(key), lookup.reads
+        variant = cache.watched_state(key), lookup.reads, lookup.numbers
         if floor.admits(key, variant, cache.has_room(key)):
             return None, False
         if self._unrested < _FIRST_LOOKUPS + floor.may_be_settling * _CONFIRMING_CALLS * self._work:

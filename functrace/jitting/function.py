@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from functrace import backends, torch_internals
 from functrace.backends import progress
+from functrace.ir import CPU, checker
+from functrace.ir.random_state import RandomState
+from functrace.ir.sizes import bound
 from functrace.jitting.cache import Cache, CacheEntry
 from functrace.jitting.checking import (
     Snapshot,
@@ -23,6 +26,7 @@ from functrace.jitting.fast_path import FastPath
 from functrace.jitting.keys import Key, ambient_state, float_operand, is_float, metadata, static_key
 from functrace.jitting.lookup import Lookup
 from functrace.jitting.parameters import Parameters
+from functrace.jitting.patterns import History, Numbers, Pattern, split_key
 from functrace.jitting.plain_call import call_plainly
 from functrace.jitting.recorded_call import RecordedCall
 from functrace.jitting.retracing import Retracing
@@ -38,6 +42,7 @@ from functrace.state.comparison import same_traces
 from functrace.state.places import Place
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.subclasses import have_attributes
+from functrace.tracing.symbolic import use_symbols
 from functrace.tracing.trace import Trace, state
 
 _ESCAPES = Cause("a tensor that it stores", "Return the new value, or update a tensor in place.")
@@ -63,6 +68,27 @@ def _key(
     return tuple(key), arguments
 
 
+class _Varying(NamedTuple):
+    outline: Key
+    numbers: Numbers
+    history: History
+
+
+class _Call(NamedTuple):
+    key: Key
+    leaves: list[Any]
+    static: Collection[int]
+    arguments: list[torch.Tensor]  # the leaves that are operands, as tensors
+    varying: _Varying | None = None  # if its sizes are to be symbols
+
+
+class _Traced(NamedTuple):
+    entry: CacheEntry
+    operands: list[torch.Tensor]
+    doubt: Cause | None  # why it is good for this call alone
+    overwritten: list[Place]
+
+
 class Jitted(Wrapper):
     """A function whose traces are cached. See `jit`."""
 
@@ -75,6 +101,7 @@ class Jitted(Wrapper):
         static_argnames: Iterable[str],
         donate_argnums: Iterable[int],
         cuda_graph: bool,
+        dynamic: bool | None = None,
     ) -> None:
         super().__init__(f, transform)
         self.backend, self._graphs = backend, backends.WITH_GRAPHS * cuda_graph
@@ -84,6 +111,7 @@ class Jitted(Wrapper):
         self._retracing = Retracing(f)
         self._fallback = Fallback(self._cache, self._retracing)
         self._checks_guards = is_checking_guards()
+        self._dynamic = False if self._checks_guards or cuda_graph else dynamic
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (
@@ -105,16 +133,20 @@ class Jitted(Wrapper):
             leaves, tree = with_attributes(leaves, tree)
             static = self._static.leaves_in(tree)
             key, arguments = _key(tree, leaves, static, backend)
+            call, lookup = _Call(key, leaves, static, arguments), Lookup()
+            if self._dynamic is not False and key not in cache and (varying := self._varying(call)):
+                call, key, lookup = call._replace(varying=varying), varying.outline, Lookup(varying.numbers)
             if self._may_fall_back(backend):
-                found, is_plain = fallback.find(key, arguments)
+                found, is_plain = fallback.find(key, arguments, lookup)
                 if is_plain:
                     return call_plainly(self.__wrapped__, args, kwargs, self._static, fallback.saves_operands)
             else:
-                found = cache.find(key, arguments, Lookup())
+                found = cache.find(key, arguments, lookup)
             if found and self._checks_guards:
-                found = self._checked(*found, key, leaves, static, arguments)
-            entry, operands = found or self._trace(key, leaves, static, arguments)
-            result = entry.run(operands, backend)
+                found = self._checked(*found, call)
+            entry, operands = found or self._trace(call)
+            with bound(entry.pattern and (lookup.binding if found else entry.pattern.symbols.example)):
+                result = entry.run(operands, backend)
             if (
                 entry.may_skip_lookup
                 and not entry.fast_path
@@ -133,81 +165,118 @@ class Jitted(Wrapper):
         """Not where the user has asked for what only a program can give."""
         return backend == backends.KERNELS and not is_watching_nans()
 
-    def _trace(
-        self, key: Key, leaves: list[Any], static: Collection[int], arguments: list[torch.Tensor]
-    ) -> tuple[CacheEntry, list[torch.Tensor]]:
+    def _varying(self, call: _Call) -> _Varying | None:
+        outline, numbers, slots = split_key(call.key, call.leaves, call.static)
+        history = self._cache.history_for(outline, numbers, slots)
+        is_wanted = (self._dynamic or numbers != history.first) and history.is_worth_symbols
+        return _Varying(outline, numbers, history) if is_wanted else None
+
+    def _trace(self, call: _Call) -> tuple[CacheEntry, list[torch.Tensor]]:
+        key = call.key
         may_fall_back = self._may_fall_back(key[1])
         is_counting = not (self._fallback.floor.is_reached if may_fall_back else self._retracing.has_warned)
-        causes = self._cache.causes(key) if is_counting else []
+        causes = self._cache.causes(key, call.varying and call.varying.outline) if is_counting else []
         self._cache.drop_replaced()
-        entry, operands, doubt, overwritten = self._new_entry(key[0], leaves, static, arguments)
+        entry, operands, doubt, overwritten = self._with_symbols(call, call.varying) or self._new_entry(call)
         causes = [doubt] if doubt else causes
         if may_fall_back:
             self._fallback.note_trace(entry, operands, causes, is_kept=doubt is None)
         if doubt is None:
-            entry.may_skip_lookup = not (entry.donated or entry.stores or self._checks_guards)
-            self._cache.add(key, entry)
+            entry.may_skip_lookup = not (
+                entry.donated or entry.stores or entry.pattern or self._checks_guards
+            )
+            self._cache.add(key, entry, call.varying.outline if call.varying and entry.pattern else key)
         else:
             self._cache.note_unkept(key, doubt, overwritten)
         if not may_fall_back:
             self._retracing.record(causes)
         return entry, operands
 
+    def _with_symbols(self, call: _Call, varying: _Varying | None) -> _Traced | None:
+        """None if the function must be traced with its sizes as they are."""
+        if varying is None:
+            return None
+        _, numbers, history = varying
+        pattern = history.pattern(numbers, call.leaves if self._dynamic else None)
+        recorded, draws = (
+            self._recorded(call),
+            RandomState({CPU, *(x.device for x in call.arguments)}),
+        )
+        try:
+            with bound(pattern.symbols.example):
+                traced = self._new_entry(call, pattern, recorded)
+        except Exception as error:
+            # A size is not quite an int. If the function has changed nothing, it can simply start again.
+            history.give_up()
+            if not recorded.is_undone or checker.CHECK_PASSES:
+                error.add_note(
+                    "Sizes were traced as symbols. If that is the cause, use jit(..., dynamic=False)."
+                )
+                raise
+            draws.restore()
+            return None
+        finally:
+            pattern.close()
+        traced.entry.pattern = None if pattern.symbols.is_fixed else pattern
+        history.note_trace(has_symbols=traced.entry.pattern is not None and traced.doubt is None)
+        return traced
+
     def _checked(
-        self,
-        cached: CacheEntry,
-        operands: list[torch.Tensor],
-        key: Key,
-        leaves: list[Any],
-        static: Collection[int],
-        arguments: list[torch.Tensor],
+        self, cached: CacheEntry, operands: list[torch.Tensor], call: _Call
     ) -> tuple[CacheEntry, list[torch.Tensor]]:
         """A new trace, which must agree with the one that the guards have let through."""
         assert cached.snapshot is not None
         cached.undo_reads()
         suspects = cached.snapshot.changed()
-        fresh, fresh_operands, *_ = self._new_entry(key[0], leaves, static, arguments)
+        fresh, fresh_operands, *_ = self._new_entry(call)
         # To assign the value that a place already holds is no store, so only one of them may have that.
         with_stores = len(cached.stores) == len(fresh.stores)
         traces = [
-            comparable(x.staged, given[len(arguments) :], drop_stores=bool(x.stores) and not with_stores)
+            comparable(x.staged, given[len(call.arguments) :], drop_stores=bool(x.stores) and not with_stores)
             for x, given in ((cached, operands), (fresh, fresh_operands))
         ]
         if not (same_traces(*traces) or may_have_read_other_draws(fresh.staged)):
             raise missed_change(self.__name__, traces[0], traces[1], suspects)
         return fresh, fresh_operands
 
+    def _recorded(self, call: _Call) -> RecordedCall:
+        others = [x for i, x in enumerate(call.leaves) if not _is_operand(call, i)]
+        subclasses = {type(x) for x in call.arguments} - {torch.Tensor, torch.nn.Parameter}
+        return RecordedCall(self.__wrapped__, [*others, *subclasses, *pytrees.static_parts(call.key[0])])
+
     def _new_entry(
-        self, tree: pytrees.Tree, leaves: list[Any], static: Collection[int], arguments: list[torch.Tensor]
-    ) -> tuple[CacheEntry, list[torch.Tensor], Cause | None, list[Place]]:
-        """Also returns its operands, why it is good for this call alone if it is, and what it has overwritten."""
-        given = [
-            i
-            for i, x in enumerate(leaves)
-            if i not in static and (isinstance(x, torch.Tensor) or is_float(x))
-        ]
+        self, call: _Call, pattern: Pattern | None = None, recorded: RecordedCall | None = None
+    ) -> _Traced:
+        (tree, *_), leaves, static, arguments, _ = call
+        given = [i for i in range(len(leaves)) if _is_operand(call, i)]
         tensors = dict(zip(given, arguments, strict=True))
-        others = [x for i, x in enumerate(leaves) if i not in tensors]
-        subclasses = {type(x) for x in arguments} - {torch.Tensor, torch.nn.Parameter}
-        call = RecordedCall(self.__wrapped__, [*others, *subclasses, *pytrees.static_parts(tree)])
+        recorded = recorded or self._recorded(call)
+        ints, layouts = pattern.stand_ins(leaves) if pattern else ({}, {})
 
         def stand_in(trace: Trace, position: int, leaf: Any) -> Any:
-            if position in static:
-                return leaf
+            if position in static or position in ints:
+                return ints.get(position, leaf)
             if is_float(leaf):
                 trace.has_floats = True
                 return FloatTracer(trace.argument(tensors[position]))
             return lift(trace, leaf)
 
         def body(trace: Trace) -> Any:
-            return call.run(*tree.unflatten([stand_in(trace, *item) for item in enumerate(leaves)]))
+            if pattern:
+                use_symbols(trace, pattern.symbols, layouts)
+            return recorded.run(*tree.unflatten([stand_in(trace, *item) for item in enumerate(leaves)]))
 
-        with contextlib.closing(call.recording), progress.tracing(self.__name__):
+        with contextlib.closing(recorded.recording), progress.tracing(self.__name__):
             staged = stage(name_of(self.__wrapped__), body, pass_operands=True, runs=True)
-            operands, reach, changes = arguments + staged.captured, call.recording.reach, call.changes
+            operands, reach, changes = arguments + staged.captured, recorded.recording.reach, recorded.changes
             doubt = changes.doubt or (_ESCAPES if staged.escaped else None)
             offered = () if staged.escaped or have_attributes(arguments) else self._donated.leaves_in(tree)
             donated = [index for index, position in enumerate(given) if position in offered]
             snapshot = Snapshot(reach) if self._checks_guards and not doubt else None
             entry = CacheEntry(staged, arguments, reach, changes, donated, snapshot)
-        return entry, operands, doubt, changes.overwritten
+        return _Traced(entry, operands, doubt, changes.overwritten)
+
+
+def _is_operand(call: _Call, position: int) -> bool:
+    leaf = call.leaves[position]
+    return position not in call.static and (isinstance(leaf, torch.Tensor) or is_float(leaf))

@@ -10,6 +10,7 @@ import torch
 
 from functrace import backends
 from functrace.ir import Atom
+from functrace.ir.symbols import Binding
 from functrace.tracing.reads import Guard, digest
 
 # In the units of `backends.work`: an equation that a guard evaluates, a place that one compares, and an operand.
@@ -48,9 +49,11 @@ class Reads:
 
 
 class Lookup:
-    __slots__ = ("reads", "work")
+    __slots__ = ("binding", "numbers", "reads", "work")
 
-    def __init__(self) -> None:
+    def __init__(self, numbers: tuple[int, ...] = ()) -> None:
+        self.numbers = numbers  # the call's sizes, if its key leaves them out
+        self.binding: Binding | None = None  # for the trace that has fitted, if that has symbols
         self.reads: tuple[Read, ...] = ()  # the first that this call makes
         self.work = 0  # if no trace has fitted
 

@@ -16,6 +16,7 @@ class RecordedCall:
 
     def __init__(self, f: Function, static: Sequence[Any]) -> None:
         self._function = f
+        self.is_undone = False  # it has raised, and left no change
         self.recording = Recording([f, *static])
 
     def run(self, args: Any, kwargs: Any) -> Any:
@@ -24,7 +25,9 @@ class RecordedCall:
             with self.recording.running():
                 result = call_noting_edits(self._function, args, kwargs)
         except BaseException:
-            Changes(self.recording).take_back()  # a call that raises stores nothing
+            changes = Changes(self.recording)
+            changes.take_back()  # a call that raises stores nothing
+            self.is_undone = changes.doubt is None
             raise
         changes = self.changes = Changes(self.recording)
         if changes.doubt:  # the tensors that it has stored become real where they are

@@ -9,8 +9,11 @@ from collections.abc import Sequence
 
 import torch
 
-from functrace.ir import Atom, Fusion, Primitive, TensorType, zeros
+from functrace import primitives as p
+from functrace.ir import Atom, Fusion, Literal, Number, Primitive, TensorType, zeros
+from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.promotion import COMPLEX_OF, REAL_PART
+from functrace.ir.sizes import Size
 from functrace.ir.types import COMPLEX, INEXACT, require
 from functrace.primitives.rules import Elementwise, Tangent, elementwise, leading_batch, linear_jvp
 
@@ -92,3 +95,22 @@ conj_p = elementwise(
 
 def conj(x: Atom) -> Atom:
     return conj_p(x) if x.dtype in COMPLEX else x
+
+
+size_p = Primitive(
+    "size",
+    lambda value, dtype: TensorType((), dtype),
+    lambda value, dtype: scalar_tensor(value, dtype),
+)
+
+
+def size_value(value: int, dtype: torch.dtype) -> Atom:
+    """An int that may be symbolic, as a 0-dim tensor on the CPU."""
+    return size_p(value=value, dtype=dtype) if type(value) is Size else Literal(value, TensorType((), dtype))
+
+
+def constant_like(value: Number, like: TensorType) -> Atom:
+    """A literal, or for a symbolic size its value over the whole of `like`."""
+    if type(value) is not Size:
+        return Literal(value, like)
+    return p.broadcast_to(size_value(value, like.dtype), like.shape, like.device)

@@ -6,12 +6,14 @@ Indices are int64 and in range: lowerings pass what they get from users through 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from functrace import primitives as p
 from functrace.ir import Atom, Equation, Fusion, Primitive, Shape, TensorType, zeros
 from functrace.ir.primitive import Combiner
+from functrace.ir.sizes import Size, value_of
 from functrace.ir.types import ALL, HALF, require
 from functrace.primitives.reduction import reduced_type, reduction
 from functrace.primitives.rules import Batching, Tangent, leading_batch, linear_jvp, next_axis
@@ -38,8 +40,22 @@ def positions(x: TensorType, axis: int) -> Atom:
     return iota(x.shape, axis, x.device, torch.int32 if x.shape[axis] < 2**31 else torch.int64)
 
 
-def check_index(index: Atom, size: int, wrap: bool, error: type[Exception], message: str) -> Atom:
-    """`index` as int64 within [0, size). With `wrap`, negative ones count from the end."""
+class _Message(NamedTuple):
+    """Stands for a message that names a symbolic size."""
+
+    text: str
+    size: int
+
+    def format(self, index: object) -> str:
+        return self.text.format(index, size=value_of(self.size))
+
+
+def check_index(index: Atom, size: int, wrap: bool, error: type[Exception], text: str) -> Atom:
+    """`index` as int64 within [0, size). With `wrap`, negative ones count from the end.
+
+    `text` may have `{}` for the index, and `{size}`.
+    """
+    message: Any = _Message(text, size) if type(size) is Size else text.replace("{size}", str(size))
     if size == 0 and index.type.numel:
         raise error(message.format("any"))
     index = p.convert(index, torch.int64)

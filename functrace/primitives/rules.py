@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Literal, Primitive, TensorType, zeros
+from functrace.ir import Atom, Primitive, TensorType, zeros
 from functrace.ir.atoms import PRIMITIVES
 from functrace.ir.primitive import Rule
 from functrace.ir.types import require
@@ -120,7 +120,7 @@ class Elementwise(Primitive):
         for operand in operands:
             if not isinstance(operand, Atom):
                 like = next(x for x in reversed(operands) if isinstance(x, Atom)).type
-                operands = tuple(x if isinstance(x, Atom) else Literal(x, like) for x in operands)
+                operands = tuple(x if isinstance(x, Atom) else p.constant_like(x, like) for x in operands)
                 break
         return self.bind(operands, params)[0]
 

@@ -134,7 +134,7 @@ def concat(parts: Sequence[Atom], axis: int) -> Atom:
 
 
 def _infer_split(x: TensorType, axis: int, sizes: Shape) -> list[TensorType]:
-    fits = sum(sizes) == x.shape[axis] and min(sizes) >= 0
+    fits = sum(sizes) == x.shape[axis] and all(each >= 0 for each in sizes)
     require(fits, "cannot split axis {} of {} into sizes {}", axis, x, sizes)
     return [_resized(x, axis, size) for size in sizes]
 

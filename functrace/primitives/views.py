@@ -10,6 +10,7 @@ import torch
 from functrace import primitives as p
 from functrace.ir import CPU, Atom, Literal, Primitive, Shape, TensorType
 from functrace.ir.index_maps import ROW_MAJOR, IndexMap, along
+from functrace.ir.sizes import are_same
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, leading_batch, linear_jvp, next_axes, shifted
 
@@ -57,7 +58,7 @@ broadcast_p = Primitive(
 def broadcast_in_dim(x: Atom, shape: Shape, dims: Iterable[int], device: torch.device | None = None) -> Atom:
     """`x` repeated to `shape`, its dimensions becoming `dims`. A 0-dim CPU value may change `device`."""
     device = device or x.device
-    if shape == x.shape and device == x.device:
+    if are_same(shape, x.shape) and device == x.device:
         return x
     if isinstance(x, Literal):
         return Literal(x.value, _infer_broadcast(x.type, shape, tuple(dims), device))
@@ -78,7 +79,9 @@ def broadcast_along(x: Atom, shape: Shape, axes: Sequence[int]) -> Atom:
 
 
 def _infer_reshape(x: TensorType, shape: Shape) -> TensorType:
-    require(math.prod(shape) == x.numel and min(shape, default=0) >= 0, "cannot reshape {} to {}", x, shape)
+    require(
+        math.prod(shape) == x.numel and all(size >= 0 for size in shape), "cannot reshape {} to {}", x, shape
+    )
     return x.with_shape(shape)
 
 
@@ -96,7 +99,7 @@ reshape_p = Primitive(
 
 def reshape(x: Atom, shape: Iterable[int]) -> Atom:
     shape = tuple(shape)
-    return x if shape == x.shape else reshape_p(x, shape=shape)
+    return x if are_same(shape, x.shape) else reshape_p(x, shape=shape)
 
 
 def _infer_permute(x: TensorType, order: Shape) -> TensorType:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +13,7 @@ from functrace.backends import NOTHING, Executable, Overwritten, ResultStrides
 from functrace.backends.nans import run_watching_nans
 from functrace.ir import Program
 from functrace.ir.builder import collector_paused
+from functrace.ir.sizes import cached
 from functrace.ir.strides import Strides
 from functrace.runtime.operands import resolved
 from functrace.tracing.monitoring import unobserved
@@ -23,7 +23,7 @@ _nan_settings: list[bool] = []
 _CACHE_SIZE = 256
 
 
-@functools.lru_cache(maxsize=_CACHE_SIZE)
+@cached(_CACHE_SIZE)
 @unobserved
 def derived(transform: Callable[..., Any], program: Program, *settings: Any) -> Any:
     """`transform(program, *settings)`, computed once for all programs of one structure."""
@@ -44,7 +44,7 @@ def watching_nans(enabled: bool) -> Iterator[None]:
         _nan_settings.pop()
 
 
-@functools.lru_cache(maxsize=_CACHE_SIZE)
+@cached(_CACHE_SIZE)
 def compiled(
     program: Program,
     strides: Sequence[Strides],
@@ -81,7 +81,13 @@ def executable_for(
     overwritten: Overwritten = NOTHING,
 ) -> Executable:
     """`program` as a function of `resolved` tensors with the strides of `operands`. Its results have no `grad_fn`."""
-    return compiled(program, tuple([operand.stride() for operand in operands]), backend, results, overwritten)
+    strides = tuple([operand.stride() for operand in operands])
+    if (symbols := program.symbols) is None:
+        return compiled(program, strides, backend, results, overwritten)
+    memo, key = symbols.current.memo, (program, strides, backend, results, overwritten)
+    if key not in memo:
+        memo[key] = compiled(program, backends.strides_of(operands, program), backend, results, overwritten)
+    return memo[key]
 
 
 class LastExecutable:
@@ -99,5 +105,6 @@ class LastExecutable:
             return last[1](*operands)
         operands = resolved(operands, start)
         executable = executable_for(self._program, operands, self._backend)
-        self._last = torch_internals.tensor_guard(operands), executable
+        if self._program.symbols is None:
+            self._last = torch_internals.tensor_guard(operands), executable
         return executable(*operands)

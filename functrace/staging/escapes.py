@@ -24,6 +24,7 @@ from functrace.staging.sharing import Memory, memories_of, put_back
 from functrace.tracing.devices import program_on_host
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.survivors import survivors, survivors_of_error
+from functrace.tracing.symbolic import fix_all_sizes, tidy
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Layout, Tracer, untracked
 
@@ -94,6 +95,9 @@ class Escapes:
         if not tracers:
             return
         self._found = True
+        if trace.parent is None:
+            fix_all_sizes(trace, tracers)
+            tidy(trace)
         self._of_inputs, self._early = [], []
         needs = _Needs.of(trace, self._runs)
         with torch_internals.without_torch_function():

@@ -14,6 +14,7 @@ import torch
 from functrace import backends, torch_internals
 from functrace.ir import Atom, Effect, Program, TensorType
 from functrace.ir.strides import Strides, preserved_strides
+from functrace.ir.substitution import settled, simplified
 from functrace.runtime.apply import apply
 from functrace.runtime.autograd.nodes import History
 from functrace.runtime.operands import needs_grad_fn
@@ -36,6 +37,7 @@ from functrace.tracing.floats import FloatTracer
 from functrace.tracing.interrupts import Uninterrupted
 from functrace.tracing.reads import Guard
 from functrace.tracing.scope import nested_trace
+from functrace.tracing.symbolic import tidy
 from functrace.tracing.trace import Trace, state
 from functrace.tracing.tracer import Alias, Layout, Tracer
 
@@ -222,7 +224,7 @@ class Staged:
                 return shared[leaf.number]
             if type(leaf) is Escaped:
                 return leaf.tensor
-            return leaf.copy() if type(leaf) is np.ndarray else leaf  # each call's result is its own
+            return leaf.copy() if type(leaf) is np.ndarray else settled(leaf)  # each call's result is its own
 
         leaves = list(map(build, self.result_leaves))
         for position, appearance in self.appearances.items():
@@ -285,6 +287,7 @@ def stage_in(
         on_results = take_result_hooks(trace, hooks, outputs, last, output) if pass_operands else ()
         if trace.made_leaves and pass_operands:
             give_leaves_a_source(trace, [alias.value for alias in tracked if not alias.leaf])
+        tidy(trace)
         program = close_with_hooks(trace, hooks, outputs + last, name, [*returned.values(), *views.inputs])
     index: dict[Atom, int] = (
         {var: position for position, var in enumerate(program.inputs)} if written or returned or views else {}
@@ -298,7 +301,7 @@ def stage_in(
     captured = [trace.operand(var) for var in program.inputs[len(trace.arguments) :]]
     layouts += escaped.layouts
     layouts += (storage.layout for storage in written.values())
-    strides = tuple(preserved_strides(shape, strides) for shape, strides, _ in layouts)
+    strides = tuple(preserved_strides(shape, strides) for shape, strides, _ in simplified(layouts))
     staged = Staged(
         program,
         captured,

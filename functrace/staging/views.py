@@ -18,6 +18,7 @@ from functrace import torch_internals
 from functrace.ir import Atom
 from functrace.ir.program import live_equations
 from functrace.ir.strides import is_dense
+from functrace.ir.substitution import is_symbolic, settled
 from functrace.tracing.aliasing.steps import Detach, Lookup, Permute, Reshape, Select, Slice, Step
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Alias, Layout, Storage
@@ -42,7 +43,7 @@ class _Output(NamedTuple):
     with_gaps: Layout | None = None  # eager's, where that is not dense as a program's outputs are
 
     def of(self, outputs: Tensors) -> torch.Tensor:
-        tensor, layout = outputs[self.position], self.with_gaps
+        tensor, layout = outputs[self.position], settled(self.with_gaps)
         if layout is None or tensor.stride() == layout.strides:
             return tensor
         return tensor.new_empty_strided(layout.shape, layout.strides).copy_(tensor)
@@ -178,7 +179,7 @@ def can_share(trace: Trace, alias: Alias, requires_grad: bool) -> bool:
     source = storage.source
     if source is None:
         return _is_distinct(storage.layout)
-    if source.shape != storage.layout.shape:
+    if trace.input_of(storage).shape != storage.layout.shape:
         return not steps  # it has been resized
     if storage.written or trace.is_argument(storage) or isinstance(source, torch.nn.Parameter):
         return True
@@ -216,6 +217,8 @@ def _overlap(whole: Layout, aliases: Sequence[Alias]) -> bool:
     """Whether a write to one could show in another. The pieces of a `chunk` are better off apart."""
     if not all(alias.steps and _is_strided(alias.steps) for alias in aliases):
         return True
+    if is_symbolic([whole, *(alias.layout for alias in aliases)]):
+        return True
     extent = 1 + sum(stride * (size - 1) for size, stride in zip(*whole[:2], strict=True) if size)
     is_taken = np.zeros(extent, dtype=bool)
     for alias in aliases:
@@ -250,6 +253,7 @@ def _by(function: Callable[[torch.Tensor], torch.Tensor]) -> _Take:
 
 
 def _window(shape: Any, strides: Any, offset: int, parent: torch.Tensor, _: Tensors) -> torch.Tensor:
+    shape, strides, offset = settled((shape, strides, offset))
     return parent.as_strided(shape, strides, parent.storage_offset() + offset)
 
 

@@ -184,3 +184,15 @@ def patch_operator_lookup() -> Callable[[], None]:
     for owner, original in originals.items():
         owner.__getattr__ = locked(original)
     return undo
+
+
+def patch_symbolic_ints(made: Callable[[Any, Any], None]) -> Callable[[], None]:
+    """Call `made(it, its node)` for each `SymInt` that C++ hands to Python."""
+    original = torch.SymInt.__init__
+
+    def init(self: Any, node: Any) -> None:
+        original(self, node)
+        made(self, node)
+
+    torch.SymInt.__init__ = init  # type: ignore[method-assign]
+    return lambda: setattr(torch.SymInt, "__init__", original)

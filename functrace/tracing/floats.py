@@ -12,12 +12,15 @@ import torch
 from functrace import primitives as p
 from functrace import torch_internals
 from functrace.ir import Atom
+from functrace.ir.sizes import Size
 from functrace.tracing.trace import current_trace, state
 from functrace.tracing.tracer import Tracer, leak_error
 
 
 def _atom(value: FloatTracer | float) -> Atom:
-    return value.atom() if type(value) is FloatTracer else current_trace().scalar(float(value), torch.float64)
+    if type(value) is FloatTracer:
+        return value.atom()
+    return current_trace().scalar(value if type(value) is Size else float(value), torch.float64)
 
 
 def _settled(value: Any) -> Any:
@@ -34,7 +37,7 @@ def _arithmetic(name: str, emit: Callable[[Atom, Atom], Atom | None]) -> tuple[A
     def method(left: Any, right: Any) -> Any:
         left, right = _settled(left), _settled(right)
         kinds = {type(left), type(right)}
-        if FloatTracer in kinds and kinds <= {FloatTracer, float, int, bool}:
+        if FloatTracer in kinds and kinds <= {FloatTracer, Size, float, int, bool}:
             (left if type(left) is FloatTracer else right).atom()
             current_trace().mark()
             result = emit(_atom(left), _atom(right))

@@ -15,6 +15,7 @@ from functrace.errors import ConcretizationError
 from functrace.ir import CPU, Atom, Builder, Effect, Equation, Literal, Origin, Var, building, replay
 from functrace.ir.evaluate import literal_tensor, run_equations
 from functrace.ir.origin import located, user_location
+from functrace.ir.substitution import substituted
 from functrace.ir.types import INEXACT
 from functrace.tracing.devices import StandIns, equations_on_host
 from functrace.tracing.seeding import Seeding
@@ -110,6 +111,7 @@ class Reader:
         self.guards.append(Guard(subject, lambda values: test(*map(values.__getitem__, inputs))))
 
     def read(self, atom: Atom) -> torch.Tensor:
+        substituted(atom.shape, int)  # the reader sees that too
         if isinstance(atom, Literal):
             with torch_internals.untraced():
                 return literal_tensor(

@@ -35,7 +35,9 @@ from functrace.ir.checker import checked
 from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.origin import Location, Policy, located, nothing_saveable, user_location
 from functrace.ir.program import live_equations
+from functrace.ir.sizes import Size, Symbols
 from functrace.ir.strides import Strides, contiguous_strides
+from functrace.ir.substitution import simplified
 from functrace.ir.types import require
 from functrace.tracing import limits
 from functrace.tracing.aliasing.overlap import Overlaps
@@ -111,6 +113,10 @@ class Trace:
         # Whether torch.no_grad() inside the function has a derivative to stop.
         self.heeds_no_grad = torch.is_grad_enabled()
         self.stand_ins: StandIns | None = parent.stand_ins if parent else None
+        self.symbols: Symbols | None = parent.symbols if parent else None
+        # For the real tensors whose sizes are symbols, by id.
+        self.layouts: dict[int, Layout] = parent.layouts if parent else {}
+        self.write_count = 0
         self.is_formula = False
         self.is_backward = False  # of a custom rule, whose forward function is the parent
         self.has_floats: bool = parent is not None and parent.has_floats
@@ -232,14 +238,19 @@ class Trace:
         """A new input for a tensor that nothing else can reach."""
         stand_ins = None if isinstance(tensor, Tracer) else self.stand_ins
         var = Var(stand_ins.type_of(tensor) if stand_ins else type_of(tensor))
+        if self.symbols:
+            layout = self.layouts.get(id(tensor))
+            var.type = simplified(var.type.with_shape(layout.shape) if layout else var.type)
         self.sources[var] = tensor
         return var
 
-    def scalar(self, value: Number, dtype: torch.dtype) -> Var:
+    def scalar(self, value: Number, dtype: torch.dtype) -> Atom:
         """A Python number as an input, so that a program's structure does not depend on it.
 
         A line that uses one number many times, as in a loop over parameters, has one input for it.
         """
+        if type(value) is Size and type(value := +value) is Size:
+            return p.size_value(value, dtype)
         key = self.builder.origin.location, repr(value), dtype
         if key not in self._scalars:
             self._scalars[key] = self.constant(_scalar_operand(value, repr(value), dtype))
@@ -255,7 +266,7 @@ class Trace:
             layout = source._alias.layout
         else:
             check_supported(source)
-            layout = Layout.of(source)
+            layout = self.layouts.get(id(source)) or Layout.of(source)
         var = self.constant(source)
         return var, self._external(var, layout, source)
 
@@ -272,10 +283,12 @@ class Trace:
 
     def alias(self, tensor: torch.Tensor) -> Alias:
         if isinstance(tensor, Tracer) and tensor._alias.storage.trace is self:
-            return tensor._alias
-        alias = self._captured.get(id(tensor))
-        if alias is None:
+            alias = tensor._alias
+        elif (alias := self._captured.get(id(tensor))) is None:
             alias = self._captured[id(tensor)] = self._lift(tensor)[1]
+        if self.symbols and self.symbols.replaced:
+            alias.current()
+            alias.simplify()
         return alias
 
     def own_alias(self, tensor: torch.Tensor, action: str) -> Alias:
@@ -404,6 +417,7 @@ class Trace:
         cast(Tracer, tensor).rebind(resized)
 
     def _store(self, storage: Storage, value: Atom, tracked: bool) -> None:
+        self.write_count += 1
         storage.value = value
         storage.version += 1
         storage.written = True

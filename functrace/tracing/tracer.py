@@ -14,6 +14,7 @@ from functrace.errors import LeakedTracerError
 from functrace.ir import Atom, Location, Shape, TensorType
 from functrace.ir.origin import located
 from functrace.ir.strides import Strides
+from functrace.ir.substitution import simplified
 from functrace.tracing.aliasing.steps import Step
 from functrace.tracing.subclasses import OWN_ATTRIBUTES, Attributes, real_dict, set_type, tracer_type
 
@@ -27,7 +28,7 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> Layout:
-        return Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.storage_offset())  # type: ignore[arg-type]
 
 
 class Owner(Protocol):
@@ -81,6 +82,11 @@ class Alias:
         self.earlier.append(self.value)
         self.value, self.version = value, self.storage.version
 
+    def simplify(self) -> None:
+        """Drop the symbols that have been eliminated."""
+        self.layout, self.storage.layout = simplified((self.layout, self.storage.layout))
+        self.value.type = simplified(self.value.type)
+
     def current(self) -> Atom:
         storage = self.storage
         if self.version != storage.version:
@@ -126,10 +132,13 @@ class Tracer(torch.Tensor):
 
     def rebind(self, other: Tracer) -> None:
         """Become `other`, for operators such as `unsqueeze_` that change a tensor's metadata."""
+        self.take_metadata(other)
+        self._alias = other._alias
+
+    def take_metadata(self, other: Tracer) -> None:
         with torch_internals.untraced():
             self.data = other
             self.requires_grad = other.requires_grad
-        self._alias = other._alias
 
     @property
     def __class__(self) -> type:

@@ -52,10 +52,9 @@ class Arena:
     def tensors(self, layout: ArenaLayout) -> list[torch.Tensor]:
         if layout not in self._tensors:
             with torch.inference_mode(False):
+                whole = {dtype: self._memory.view(dtype) for dtype in {x.dtype for x, _, _ in layout.tensors}}
                 self._tensors[layout] = [
-                    self._memory[offset : offset + type.nbytes]
-                    .view(type.dtype)
-                    .as_strided(type.shape, strides)
+                    whole[type.dtype].as_strided(type.shape, strides, offset // type.dtype.itemsize)
                     for type, strides, offset in layout.tensors
                 ]
         return self._tensors[layout]

@@ -3,19 +3,37 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from functrace import torch_internals
 from functrace.backends import progress
 from functrace.backends.cpu import arena, recycling, toolchain
 from functrace.backends.cpu.native import Pointer, Steps, load_kernels
 from functrace.backends.cpu.steps import ARENA_SLOT, NativePlan
 from functrace.backends.driver import Driver, Executable, NestedCompiler
 from functrace.compiler.plan import Plan, Step
-from functrace.ir import CPU, Atom, Var
+from functrace.ir import CPU, Atom, TensorType, Var
+from functrace.ir.sizes import for_each_binding
+from functrace.ir.strides import Strides
+from functrace.ir.substitution import evaluated
+
+_TINY_BYTES = 1 << 14
+
+
+def _allocator(type: TensorType, strides: Strides, recycles: bool) -> Callable[[], torch.Tensor]:
+    empty = functools.partial(torch.empty_strided, type.shape, strides, dtype=type.dtype, device=CPU)
+    if type.nbytes <= _TINY_BYTES:  # the quickest way that torch has to allocate
+        with torch.inference_mode(False):
+            return functools.partial(torch.empty_like, empty())
+    if not arena.wants_huge_pages(type.nbytes):
+        return empty
+    return (
+        functools.partial(recycling.empty, type, strides)
+        if recycles
+        else lambda: arena.with_huge_pages(empty())
+    )
 
 
 class CpuDriver(Driver):
@@ -54,13 +72,7 @@ class CpuDriver(Driver):
 
     def _allocation(self, var: Var) -> str:
         """An expression for a new tensor in the plan's layout."""
-        (shape, dtype, _), strides = var.type, self.plan.places[var].strides
-        empty = functools.partial(torch_internals.empty_on_cpu, tuple(shape), tuple(strides), dtype)
-        if not arena.wants_huge_pages(var.type.nbytes):
-            return f"{self.constant(empty)}()"
-        if self.plan.recycles:
-            return f"{self.constant(functools.partial(recycling.empty, var.type, strides))}()"
-        return f"{self.constant(arena.with_huge_pages)}({self.constant(empty)}())"
+        return f"{self.made(_allocator, var.type, self.plan.places[var].strides, self.plan.recycles)}()"
 
     def write_native(self, steps: Sequence[Step]) -> None:
         steps = [step for step in steps if id(step) not in self._native.views]
@@ -76,22 +88,27 @@ class CpuDriver(Driver):
 
         self._native.encode(steps, native, locate)
         addresses = "".join(f", {self.name(var)}.data_ptr()" for var in slots)
-        self.line(f"{self.constant(native.callable(1 + len(slots)))}(arena{addresses})")
+        make = functools.partial(native.callable, 1 + len(slots))
+        function = self.for_each_call_size(make) if native.is_symbolic else self.constant(make())
+        self.line(f"{function}(arena{addresses})")
 
     def build(self) -> Executable:
         run = super().build()
         size, offsets = self._arena.size, self._arena.offsets
         if not offsets:
             return functools.partial(run, 0, ())
-        layout = arena.ArenaLayout(
-            size, [(var.type, self.plan.places[var].strides, offsets[var]) for var in self._arena_views]
-        )
+        views = [(var.type, self.plan.places[var].strides, offsets[var]) for var in self._arena_views]
+        if self.plan.program.symbols:
+            return for_each_binding(lambda: _in_arena(run, arena.ArenaLayout(*evaluated((size, views)))))
+        return _in_arena(run, arena.ArenaLayout(size, views))
 
-        def execute(*operands: Any) -> list[torch.Tensor]:
-            memory = arena.acquire(size)
-            try:
-                return run(memory.address, layout.tensors and memory.tensors(layout), *operands)
-            finally:
-                arena.idle.append(memory)
 
-        return execute
+def _in_arena(run: Executable, layout: arena.ArenaLayout) -> Executable:
+    def execute(*operands: Any) -> list[torch.Tensor]:
+        memory = arena.acquire(layout.size)
+        try:
+            return run(memory.address, layout.tensors and memory.tensors(layout), *operands)
+        finally:
+            arena.idle.append(memory)
+
+    return execute

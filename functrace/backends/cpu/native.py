@@ -18,6 +18,7 @@ from functrace.backends.cpu.toolchain import Toolchain, Unit
 from functrace.backends.driver import reported_error
 from functrace.errors import BackendError
 from functrace.ir import Equation
+from functrace.ir.sizes import Size, value_of
 
 # Starting the compiler takes about as long as compiling this much source does.
 _SOURCE_PER_PROCESS = 3000
@@ -93,8 +94,13 @@ class Steps:
         )
         self.checks += checks
 
+    @property
+    def is_symbolic(self) -> bool:
+        return Size in map(type, self._code)
+
     def encoded(self) -> bytes:
-        return struct.pack(f"{len(self._code) + 1}q", *self._code, 0)
+        """With the sizes of the call at hand."""
+        return struct.pack(f"{len(self._code) + 1}q", *map(value_of, self._code), 0)
 
     def callable(self, slot_count: int) -> Any:
         """A function of the addresses for slots 1 and up, which runs the steps."""

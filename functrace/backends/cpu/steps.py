@@ -20,6 +20,7 @@ from functrace.compiler.plan import Call, Plan, Step, plan_program
 from functrace.ir import CPU, Atom, Literal, Shape, Var
 from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.primitive import Block
+from functrace.ir.sizes import maximum, minimum, value_of
 from functrace.ir.strides import Strides, contiguous_strides, same_strides
 from functrace.transforms.flags import parts
 
@@ -43,7 +44,7 @@ class NativePlan:
         for step in plan.steps:
             if encoder := self._encoder(step):
                 self._encoders[id(step)] = encoder
-                self.work += 100 + sum(atom.type.numel for atom in (*step.reads, *step.writes))
+                self.work += 100 + sum(value_of(x.type.numel) for x in (*step.reads, *step.writes))
         # A view that only native steps read need not become a tensor.
         self.views: set[int] = set()
         in_python = set(plan.program.outputs)
@@ -119,7 +120,7 @@ class NativePlan:
         if product is None:
             return None
         self.kernels.append(product.kernel)
-        self.work += call.writes[0].type.numel * a.shape[-1] // 8
+        self.work += value_of(call.writes[0].type.numel * a.shape[-1]) // 8
         return lambda steps, locate: steps.launch(
             product.kernel,
             [*(self._pointer(x, steps, locate) for x in (a, b, *call.writes)), *product.settings],
@@ -141,7 +142,7 @@ class NativePlan:
 
     def _loop(self, call: Call, consts: int, carries: int, rows: range) -> Encoder | None:
         (body,), length = call.equation.subprograms, len(rows)
-        if has_budget(body):
+        if has_budget(body) or body.symbols:
             return None
         fixed, initial, stacks = parts(call.reads, consts, carries)
         strides = [*map(self._strides, fixed), *(contiguous_strides(x.shape) for x in initial)]
@@ -223,6 +224,13 @@ def _copy(
     dimensions = dimensions or [(1, 0, 0)]
     trips = math.prod(size for size, _, _ in dimensions)
     kernel = CpuKernel(
-        "ft_copy_runs", {}, "", {}, trips, max(1, min(trips, trips * run // _BYTES_PER_THREAD)), 0, False
+        "ft_copy_runs",
+        {},
+        "",
+        {},
+        trips,
+        maximum(1, minimum(trips, trips * run // _BYTES_PER_THREAD)),
+        0,
+        False,
     )
     return kernel, [run, len(dimensions), *(field for dimension in dimensions for field in dimension)]

@@ -16,6 +16,7 @@ from functrace.compiler.budget.tiles import PIECE
 from functrace.compiler.plan import Plan, plan_program
 from functrace.compiler.targets import Target
 from functrace.ir import Program, Region
+from functrace.ir.sizes import cached
 from functrace.ir.strides import Strides
 
 Results = tuple[Strides | None, ...]
@@ -84,7 +85,7 @@ def _cached_plan(
 
 
 # Cached, since a body is planned to learn its size, and a pullback to check its budget, before either is compiled.
-@functools.lru_cache(maxsize=128)
+@cached(128)
 def _planned(
     program: Program,
     limit: int | None,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from functrace import torch_internals
+from functrace.ir import symbols
 from functrace.ir.random_state import RandomState
 from functrace.runtime.autograd.plan import AutogradPlan
 from functrace.runtime.autograd.spare import Watch
@@ -20,7 +21,7 @@ _NO_DRAWS = RandomState(())
 
 class Call:
     def __init__(self, plan: AutogradPlan) -> None:
-        self.plan = plan
+        self.plan, self.binding = plan, symbols.state.binding
         self.random_state = RandomState(plan.generators) if plan.generators else _NO_DRAWS
         self.held: dict[int, tuple[torch.Tensor, int]] = {}  # spare operands, with their versions
         self.watches: dict[int, Watch] = {}  # for the spare operands that the nodes save instead

@@ -12,6 +12,8 @@ from functrace import torch_internals
 from functrace.backends import Executable, ResultStrides
 from functrace.compiler.budget import has_budget
 from functrace.ir import Program
+from functrace.ir.sizes import bound, value_of
+from functrace.ir.substitution import evaluated, instantiated
 from functrace.runtime.arrays import has_no_version
 from functrace.runtime.autograd.backward_pass import BackwardPass, through_only_node
 from functrace.runtime.autograd.call import Call
@@ -76,7 +78,8 @@ class FunctraceFunction(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Any:
         if cotangents[0] is not None and not torch.is_grad_enabled() and ctx.call.plan.only_pullback:
             return through_only_node(ctx, cotangents[0])
-        return BackwardPass.through(ctx.call, _run_differentiably).visit(ctx, cotangents)
+        with bound(ctx.call.binding):
+            return BackwardPass.through(ctx.call, _run_differentiably).visit(ctx, cotangents)
 
     @staticmethod
     def before_hook(ctx: Any, hooked: torch.Tensor | None) -> None:
@@ -107,7 +110,9 @@ def _run_differentiably(program: Program, operands: list[torch.Tensor], backend:
 
 def _survey(program: Program) -> tuple[bool, list[int]]:
     """Whether it has a budget, and which of its operands are large."""
-    return has_budget(program), [i for i, x in enumerate(program.inputs) if x.type.nbytes >= _LARGE_BYTES]
+    return has_budget(program), [
+        i for i, x in enumerate(program.inputs) if value_of(x.type.nbytes) >= _LARGE_BYTES
+    ]
 
 
 class PreparedCall:
@@ -126,6 +131,8 @@ class PreparedCall:
         untracked, private, self._stand_ins = history
         active = tuple([x.requires_grad for x in operands])
         is_budgeted, large = derived(_survey, program)
+        if is_budgeted and program.symbols:
+            program, strides = derived(instantiated, program), evaluated(strides)
         layout = tuple([x.stride() for x in savable]) if is_budgeted else None
         self._large = [i for i in large if active[i]]
         self._steady = steady = self._large_leaves(operands)

@@ -12,6 +12,7 @@ from functrace.backends import ResultStrides
 from functrace.ir import Atom, Program
 from functrace.ir.builder import collector_paused
 from functrace.ir.random_state import generators_of
+from functrace.ir.sizes import cached
 from functrace.ir.strides import Strides
 from functrace.runtime.autograd.callbacks import require_no_callbacks, with_presence
 from functrace.runtime.autograd.pullbacks import Pullback, Restarted, Tangents, without_unread
@@ -72,11 +73,9 @@ class AutogradPlan:
         for number, stage in enumerate(self.stages):
             for index in stage.reads:
                 self.readers.setdefault(index, []).append(number)
-        self._restarted = functools.lru_cache(maxsize=8)(
-            functools.partial(Restarted, self._again, self.partition, active)
-        )
-        self._pullbacks: dict[object, Pullback] = {}
-        self._recomputed = functools.lru_cache(maxsize=8)(functools.partial(_for_outputs, self._again))
+        self._restarted = cached(8)(functools.partial(Restarted, self._again, self.partition, active))
+        self.pullback = cached(_MAX_PULLBACKS)(self._pullback)
+        self._recomputed = cached(8)(functools.partial(_for_outputs, self._again))
 
     def _split(self, operand_strides: tuple[Strides, ...] | None, writable: set[int]) -> Program:
         """Have `forward` give the residuals. Returns what computes them."""
@@ -96,28 +95,22 @@ class AutogradPlan:
         primal = split.linearized.primal
         return primal.pruned(primal.outputs[len(split.linearized.nonzero) :])
 
-    def pullback(
+    def _pullback(
         self, stages: tuple[int, ...], slots: tuple[int, ...], known: tuple[int, ...] | None
     ) -> Pullback:
         """Its values are positions among the tensors. Given the outputs that are `known`, it restarts."""
-        key = stages, slots, known
-        if (pullback := self._pullbacks.get(key)) is None:
-            with collector_paused():
-                if known is None and self._tangents:
-                    pullback, sources = self._tangents.pullback(set(stages), slots), self._sources
-                else:
-                    require_no_collectives(self._again)
-                    require_no_callbacks(self._again)
-                    pullback = self._restarted(known or ()).pullback(set(stages), slots)
-                    sources = self._restart_sources
-            if len(self._pullbacks) >= _MAX_PULLBACKS:
-                self._pullbacks.clear()
-            values = tuple(sources[value] for value in pullback.values)
-            program, optional = with_presence(pullback.program, pullback.program.inputs[len(values) :])
-            self._pullbacks[key] = pullback = pullback._replace(
-                program=program, values=values, optional=optional, run=LastExecutable(program, self.backend)
-            )
-        return pullback
+        with collector_paused():
+            if known is None and self._tangents:
+                pullback, sources = self._tangents.pullback(set(stages), slots), self._sources
+            else:
+                require_no_collectives(self._again)
+                require_no_callbacks(self._again)
+                pullback = self._restarted(known or ()).pullback(set(stages), slots)
+                sources = self._restart_sources
+        values = tuple(sources[value] for value in pullback.values)
+        program, optional = with_presence(pullback.program, pullback.program.inputs[len(values) :])
+        run = LastExecutable(program, self.backend)
+        return pullback._replace(program=program, values=values, optional=optional, run=run)
 
     @functools.cached_property
     def only_pullback(self) -> tuple[Pullback, list[int], list[int | None]] | None:
@@ -127,6 +120,8 @@ class AutogradPlan:
         the node returns among the pullback's.
         """
         if not self.has_residuals or len(self.stages) != 1 or len(self.stages[0].results) != 1:
+            return None
+        if self.forward.symbols:  # its pullback may differ from call to call
             return None
         pullback = self.pullback((0,), tuple(self.stages[0].results), None)
         saved = {position: index for index, position in enumerate(self.saved[0])}

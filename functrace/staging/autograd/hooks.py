@@ -25,6 +25,7 @@ from functrace.staging import pytrees
 from functrace.staging.autograd.callbacks import call_hook
 from functrace.staging.autograd.closures import Closure
 from functrace.tracing.gradient_flow import needs_gradient
+from functrace.tracing.symbolic import fix_all_sizes
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Layout
 from functrace.transforms.custom_rules import Backward, CustomRule, HookDerivative, Variant, custom
@@ -49,6 +50,7 @@ def register_hook(register: Any, tensor: torch.Tensor, hook: Callable[..., Any])
     trace.mark()
     if torch_internals.is_functorch_wrapper(tensor) or not needs_gradient(tensor, trace):
         return register(tensor, hook)  # which raises
+    fix_all_sizes(trace, tensor)
     value, origin = trace.read(tensor), trace.builder.origin
     # The hook of a tensor from outside also sees the gradient of its uses there.
     while value in trace.sources and value not in trace.leaves:

@@ -15,6 +15,7 @@ from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Shape
 from functrace.ir.origin import located
 from functrace.ir.strides import Strides, span
+from functrace.ir.substitution import substituted
 from functrace.tracing.aliasing.neighbours import Band, Neighbours
 from functrace.tracing.aliasing.steps import Lookup
 from functrace.tracing.tracer import Storage, Tracer
@@ -87,7 +88,7 @@ def has_dynamic_offset(tensor: torch.Tensor | None) -> bool:
 
 def footprint(tensor: torch.Tensor) -> Footprint:
     space, base = _storage_start(tensor)
-    start = base + int(tensor.storage_offset()) * tensor.dtype.itemsize
+    start = base + tensor.storage_offset() * tensor.dtype.itemsize
     return Footprint(
         space, start, tuple(tensor.shape), tensor.stride(), tensor.dtype, has_dynamic_offset(tensor)
     )
@@ -166,6 +167,7 @@ class Overlaps:
 
     def _copy(self, source: Storage, target: Storage) -> None:
         written, seen = _footprint_of(source), _footprint_of(target)
+        substituted((source.layout, target.layout), int)  # what the two share is worked out for these sizes
         if source.source is target.source and source.value.type == target.value.type:
             written = seen = written._replace(has_dynamic_offset=False)
         reshaped = (written.shape, seen.shape) != (source.value.shape, target.value.shape)

@@ -14,6 +14,7 @@ from functrace import primitives as p
 from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Shape
 from functrace.ir.origin import located
+from functrace.ir.substitution import settled
 
 
 class Step(Protocol):
@@ -34,7 +35,7 @@ class Reshape(NamedTuple):
         return p.reshape(new, parent.shape)
 
     def of_tensor(self, parent: torch.Tensor) -> torch.Tensor:
-        return parent.reshape(self.shape)
+        return parent.reshape(settled(self.shape))
 
 
 class Permute(NamedTuple):
@@ -63,7 +64,7 @@ class Slice(NamedTuple):
         return p.update_slice(parent, new, self.axis, self.start, self.step)
 
     def of_tensor(self, parent: torch.Tensor) -> torch.Tensor:
-        axis, start, size, step = self
+        axis, start, size, step = settled(self)
         return torch.ops.aten.slice(parent, axis, start, start + size * step, step)
 
 
@@ -122,7 +123,7 @@ class Select(NamedTuple):
         if self.operator:
             return self.operator(parent)
         assert self.window is not None, "Trace.view places each Select"
-        shape, strides, offset = self.window
+        shape, strides, offset = settled(self.window)
         return parent.as_strided(shape, strides, parent.storage_offset() + offset)
 
 

@@ -15,6 +15,7 @@ from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Literal, Number, TensorType, zeros
 from functrace.ir.origin import located
 from functrace.ir.promotion import scalar_dtype
+from functrace.ir.sizes import Size
 from functrace.ir.strides import is_dense
 from functrace.ir.types import FLOAT, INTEGER, require
 from functrace.tracing.aliasing.steps import Slice
@@ -37,7 +38,7 @@ def new_type(
     """The type that a factory's arguments describe."""
     if layout not in (None, torch.strided):
         raise UnsupportedError(located(f"functrace makes dense tensors only, not {layout} ones."))
-    require(min(size, default=0) >= 0, "Trying to create tensor with negative dimension: {}", size)
+    require(all(each >= 0 for each in size), "Trying to create tensor with negative dimension: {}", size)
     return TensorType(tuple(size), dtype or torch.get_default_dtype(), full_device(device))
 
 
@@ -62,7 +63,7 @@ def _check_fits(value: Number, dtype: torch.dtype, count: int) -> None:
 
 def filled(value: Value, type: TensorType) -> Atom:
     """`value` over the whole of `type`. Unlike arithmetic, filling refuses a number that overflows."""
-    if isinstance(value, FloatTracer):
+    if isinstance(value, FloatTracer | Size):
         return p.broadcast_to(checked_cast(value, type.dtype), type.shape, type.device)
     if not isinstance(value, Atom):
         _check_fits(value, type.dtype, min(type.numel, 2))
@@ -182,17 +183,17 @@ for _name in ("tril_indices", "triu_indices"):
 
 @lowers("arange", dtype_from_out=True)
 def _arange(*bounds: Any, dtype: torch.dtype | None = None, **options: Any) -> Atom:
-    whole = all(type(bound) is int for bound in bounds)
+    whole = all(type(bound) in (int, Size) for bound in bounds)
     if not whole or dtype not in (None, *INTEGER, *FLOAT):
         return _computed_now(torch.arange, *bounds, dtype=dtype, **options)
-    steps = range(*bounds)
-    require((steps.stop - steps.start) * steps.step >= 0, "the bounds are inconsistent with the step's sign")
-    shape, dtype, device = new_type([len(steps)], dtype or torch.int64, **options)
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    require((stop - start) * step >= 0, "the bounds are inconsistent with the step's sign")
+    shape, dtype, device = new_type([-((start - stop) // step)], dtype or torch.int64, **options)
     values = p.iota(shape, 0, device)
-    if steps.step != 1:
-        values = values * filled(steps.step, values.type)
-    if steps.start:
-        values = values + filled(steps.start, values.type)
+    if step != 1:
+        values = values * filled(step, values.type)
+    if type(start) is Size or start:
+        values = values + filled(start, values.type)
     return p.convert(values, dtype)
 
 

@@ -23,7 +23,7 @@ _INDEX_DTYPES = (torch.int32, torch.int64)
 def _checked(index: Atom, x: Atom, axis: int, error: type[Exception], wrap: bool = False) -> Atom:
     """`index` as positions along an axis of `x`."""
     require(index.dtype in _INDEX_DTYPES and index.device == x.device, "cannot index by {}", index.type)
-    message = f"index {{}} is out of bounds for dimension {axis} with size {x.shape[axis]}"
+    message = f"index {{}} is out of bounds for dimension {axis} with size {{size}}"
     return p.check_index(index, x.shape[axis], wrap, error, message)
 
 

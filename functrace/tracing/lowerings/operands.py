@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from functrace import primitives as p
 from functrace.ir import CPU, Atom, Number, Shape, TensorType
 from functrace.ir.promotion import Kind, Operand, compute_dtype, join, operator_dtypes
+from functrace.ir.sizes import are_same, cached
 from functrace.ir.types import BOOL, COMPLEX, INEXACT, INTEGER, require
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.trace import current_trace
@@ -89,11 +89,11 @@ def widened(x: Atom) -> Atom:
 def broadcast_shape(shapes: Iterable[Shape]) -> Shape:
     result: Shape = ()
     for shape in shapes:
-        if shape and shape != result:
+        if shape and not are_same(shape, result):
             rank = max(len(shape), len(result))
             left, right = ((1,) * (rank - len(sizes)) + sizes for sizes in (result, shape))
             pairs = list(zip(left, right, strict=True))
-            fits = all(a == b or 1 in (a, b) for a, b in pairs)
+            fits = all(1 in (a, b) or a == b for a, b in pairs)
             require(fits, "cannot broadcast {} with {}", result, shape)
             result = tuple(b if a == 1 else a for a, b in pairs)
     return result
@@ -106,7 +106,7 @@ def common_device(operands: Iterable[Atom | TensorType]) -> torch.device:
     return devices.pop() if devices else CPU
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(4096)
 def _common_place(*types: TensorType) -> tuple[Shape, torch.device]:
     return broadcast_shape(type.shape for type in types), common_device(types)
 
@@ -115,11 +115,12 @@ def align(*operands: Atom) -> list[Atom]:
     """`operands` broadcast to one shape and device."""
     shape, device = _common_place(*[x.type for x in operands])
     return [
-        x if x.shape == shape and x.device == device else p.broadcast_to(x, shape, device) for x in operands
+        x if are_same(x.shape, shape) and x.device == device else p.broadcast_to(x, shape, device)
+        for x in operands
     ]
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(4096)
 def _promotion(
     kind: Kind, default: torch.dtype, *types: Operand
 ) -> tuple[torch.dtype, torch.dtype, torch.dtype, bool]:

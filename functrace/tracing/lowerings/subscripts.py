@@ -29,7 +29,7 @@ _MASKS = (torch.bool, torch.uint8)
 
 
 def checked_subscript(index: Atom, x: TensorType, axis: int) -> Atom:
-    message = f"index {{}} is out of bounds for dimension {axis} with size {x.shape[axis]}"
+    message = f"index {{}} is out of bounds for dimension {axis} with size {{size}}"
     return p.check_index(index, x.shape[axis], True, IndexError, message)
 
 

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from functrace import primitives as p
 from functrace.ir import Shape
+from functrace.ir.sizes import are_same
 from functrace.ir.strides import reshaped_strides
+from functrace.ir.substitution import settled
 from functrace.ir.types import require
 from functrace.tracing.aliasing.steps import Detach, Permute, Reshape, Select, Slice
 from functrace.tracing.lowerings.operands import axis_of
@@ -19,6 +21,8 @@ from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.lowerings.shapes import resized
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Layout
+
+_NO_END = 1 << 62  # torch passes the largest int64 for it
 
 
 def view_op(*names: str) -> Any:
@@ -110,15 +114,17 @@ def _expand(trace: Trace, x: Tensor, size: Sequence[int], implicit: bool = False
     extra = len(size) - len(old)
     require(extra >= 0, "cannot expand {} to {}", old, size)
     shape = tuple(old[axis - extra] if dim == -1 and axis >= extra else dim for axis, dim in enumerate(size))
-    require(min(shape, default=0) >= 0, "cannot expand {} to {}", old, size)
+    require(all(dim >= 0 for dim in shape), "cannot expand {} to {}", old, size)
     strides = [0] * len(shape)
     for axis in reversed(range(len(shape))):
         if axis >= extra and old[axis - extra] == shape[axis]:
             strides[axis] = old_strides[axis - extra]
         elif shape[axis] == 1 and old:
             strides[axis] = shape[axis + 1] * strides[axis + 1]
-    repeats = shape != (1,) * extra + old
-    expand = Select(lambda value: p.broadcast_to(value, shape), operator=lambda parent: parent.expand(shape))
+    repeats = not are_same(shape, (1,) * extra + old)
+    expand = Select(
+        lambda value: p.broadcast_to(value, shape), operator=lambda parent: parent.expand(settled(shape))
+    )
     return trace.view(x, Layout(shape, tuple(strides), offset), expand if repeats else Reshape(shape))
 
 
@@ -132,6 +138,12 @@ def _sliced(layout: Layout, cut: Slice) -> Layout:
     )
 
 
+def _clamped(bound: int, length: int) -> int:
+    if type(bound) is int and bound >= _NO_END:
+        return length
+    return max(bound + length, 0) if bound < 0 else min(bound, length)
+
+
 @view_op("slice.Tensor")
 def _slice(
     trace: Trace, x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
@@ -139,8 +151,9 @@ def _slice(
     layout = trace.alias(x).layout
     axis = axis_of(dim, len(layout.shape))
     require(step > 0, "slice step must be positive")
-    positions = range(layout.shape[axis])[start:end:step]
-    cut = Slice(axis, positions.start, len(positions), step)
+    length = layout.shape[axis]
+    start, end = _clamped(start or 0, length), length if end is None else _clamped(end, length)
+    cut = Slice(axis, start, max(0, (end - start + step - 1) // step), step)
     return trace.view(x, _sliced(layout, cut), cut)
 
 
@@ -152,7 +165,9 @@ def _without(layout: Layout, axis: int) -> Layout:
 def _select(trace: Trace, x: Tensor, dim: int, index: int) -> Tensor:
     layout = trace.alias(x).layout
     axis = axis_of(dim, len(layout.shape))
-    cut = Slice(axis, range(layout.shape[axis])[index], 1)
+    length = layout.shape[axis]
+    require(-length <= index < length, "index {} is out of range for {}", index, layout.shape)
+    cut = Slice(axis, index + length if index < 0 else index, 1)
     layout = _without(_sliced(layout, cut), axis)
     return trace.view(x, layout, cut, Reshape(layout.shape))
 
@@ -173,7 +188,9 @@ def _split_with_sizes(trace: Trace, x: Tensor, sizes: Sequence[int], dim: int = 
 def _split(trace: Trace, x: Tensor, split_size: int, dim: int = 0) -> list[Tensor]:
     length = x.shape[dim]
     require(split_size > 0 or (split_size == 0 and length == 0), "split_size must be positive")
-    sizes = [min(split_size, length - start) for start in range(0, length, split_size)] if length else [0]
+    whole = int(length // split_size) if length else 0
+    rest = length - whole * split_size
+    sizes = [split_size] * whole + [rest] * (not whole or rest > 0)
     return _split_with_sizes(trace, x, sizes, dim)
 
 

@@ -169,7 +169,7 @@ def _resize(
     trace: Trace, x: Tensor, size: Sequence[int], memory_format: torch.memory_format | None = None
 ) -> Tensor:
     old, shape = type_of(x), tuple(size)
-    require(min(shape, default=0) >= 0 and not x.requires_grad, "cannot resize {} to {}", old, shape)
+    require(all(each >= 0 for each in shape) and not x.requires_grad, "cannot resize {} to {}", old, shape)
     if shape == old.shape and memory_format is None:
         return x
     if old.numel or trace.alias(x).steps:

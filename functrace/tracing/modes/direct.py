@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 
 from functrace import torch_internals
 from functrace.ir import Atom, Builder, Program, TensorType, Var, building, replay
+from functrace.ir.sizes import cached
 from functrace.ir.strides import Strides
 from functrace.tracing.lowerings import Lowering, find_lowering
 from functrace.tracing.monitoring import unobserved
@@ -50,7 +50,7 @@ class _Recipe(NamedTuple):
         return values[self.program.outputs[0]]
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def _recipe(
     function: Any, default_dtype: torch.dtype, first: TensorType, last: TensorType, *strides: Strides
 ) -> _Recipe | None:

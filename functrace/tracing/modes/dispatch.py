@@ -17,6 +17,7 @@ from functrace.ir import Atom
 from functrace.ir.origin import located
 from functrace.ir.promotion import can_cast
 from functrace.ir.strides import span
+from functrace.ir.substitution import evaluated, simplified
 from functrace.ir.types import require
 from functrace.torch_internals import Op, Signature
 from functrace.tracing.aliasing.overlapping_writes import refuse_overlap
@@ -28,6 +29,7 @@ from functrace.tracing.modes.autocast import autocast_inside, casts_inside, limi
 from functrace.tracing.modes.definitions import DEFINITIONS
 from functrace.tracing.monitoring import unobserved
 from functrace.tracing.opaque.emit import emit_opaque
+from functrace.tracing.symbolic import with_sizes_fixed_on_error
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Layout, type_of
 
@@ -46,7 +48,11 @@ class DispatchMode:
         if trace.pending_floats:
             args, kwargs = trace.pending_floats.restore(args, kwargs)
         try:
-            return _handler(op)(trace, args, kwargs)
+            handler = _handler(op)
+            if trace.symbols is None:
+                return handler(trace, args, kwargs)
+            args, kwargs = simplified((args, kwargs)) if trace.symbols.replaced else (args, kwargs)
+            return with_sizes_fixed_on_error(trace, lambda *a, **k: handler(trace, a, k), args, kwargs)
         except Exception as error:
             if isinstance(error, FunctraceError):
                 raise
@@ -197,8 +203,8 @@ def _as_eager_would(error: Exception, op: Op, args: Sequence[Any], kwargs: dict[
 
     def blank(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
-            return 1.0 if isinstance(value, float) and type(value) is not float else value
-        shape, strides, _ = Layout.of(value)
+            return 1.0 if isinstance(value, float) and type(value) is not float else evaluated(value)
+        shape, strides, _ = evaluated(Layout.of(value))
         memory = torch.zeros(span(shape, strides), dtype=value.dtype, device=usable(value.device))
         return memory.as_strided(shape, strides)
 

@@ -17,12 +17,14 @@ from functrace.errors import UnsupportedError
 from functrace.ir import Literal
 from functrace.ir.origin import located
 from functrace.ir.promotion import join, scalar_dtype
+from functrace.ir.sizes import Size
 from functrace.tracing.aliasing.steps import Detach
 from functrace.tracing.floats import FloatTracer, concrete
 from functrace.tracing.lowerings import accepts_float_tracers
 from functrace.tracing.modes.direct import DIRECT, lower_directly
 from functrace.tracing.modes.identity import is_leaf, is_lookup
 from functrace.tracing.modes.scalar_indices import apply_scalar_indices
+from functrace.tracing.symbolic import with_sizes_fixed_on_error
 from functrace.tracing.trace import current_trace
 from functrace.tracing.tracer import Tracer, set_class
 
@@ -48,7 +50,14 @@ class FunctionMode(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        trace = current_trace()
+        if trace.symbols and isinstance(function, _BINDINGS):
+            return with_sizes_fixed_on_error(
+                trace, lambda *a, **k: self._call(function, a, k), args, kwargs or {}
+            )
+        return self._call(function, args, kwargs or {})
+
+    def _call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         interceptor = self._interceptors.get(function)
         if interceptor is not None:
             return interceptor(function, *args, **kwargs)
@@ -60,7 +69,7 @@ class FunctionMode(TorchFunctionMode):
             return result
         if kwargs and kwargs.get("requires_grad") is True and isinstance(function, _BINDINGS):
             # A factory would set the flag afterwards, unseen.
-            result = self.__torch_function__(function, types, args, {**kwargs, "requires_grad": False})
+            result = self._call(function, args, {**kwargs, "requires_grad": False})
             return _set_requires_grad(torch.Tensor.requires_grad_, result)
         if current_trace().has_floats:
             return _call_with_floats(function, args, kwargs)
@@ -190,7 +199,7 @@ def _tensor_from_data(function: Any, *args: Any, **kwargs: Any) -> Any:
     if str(device) == "meta" and not isinstance(data, torch.Tensor):  # torch would not report that tensor
         return _tensor_from_data(function, *args, **{**kwargs, "device": "cpu"}).to(device)
     if isinstance(data, torch.Tensor) or not any(
-        isinstance(x, torch.Tensor) or type(x) is FloatTracer for x in _flatten(data)
+        isinstance(x, torch.Tensor) or type(x) in (FloatTracer, Size) for x in _flatten(data)
     ):
         return function(*args, **kwargs)
     dtype = kwargs.get("dtype") or (args[0].dtype if position else None)
@@ -205,6 +214,8 @@ def _tensor_from_data(function: Any, *args: Any, **kwargs: Any) -> Any:
     def build(item: Any) -> torch.Tensor:
         if isinstance(item, list | tuple):
             return torch.stack([build(part) for part in item])
+        if type(item) is Size:
+            return torch.full((), item, dtype=dtype, device=device)
         if type(item) is FloatTracer or isinstance(item, torch.Tensor):
             element = item.tensor if type(item) is FloatTracer else item
             return element.detach().reshape(()).to(device or "cpu", dtype, copy=True)

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import CheckpointFunction
 from functrace import torch_internals
 from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
+from functrace.ir.sizes import Size
 from functrace.torch_internals import patches as private
 from functrace.tracing.modes.functions import Interceptor
 from functrace.tracing.trace import current_trace, state
@@ -100,6 +101,7 @@ class Patches:
                 self._undo.callback(private.patch_data_parallel(_refuse_data_parallel))
                 self._undo.callback(private.patch_device_seeding(_note_seeding))
                 self._undo.callback(private.patch_operator_lookup())
+                self._undo.callback(private.patch_symbolic_ints(Size.take_over))
             self._users += 1
 
     def __exit__(self, *_: object) -> None:

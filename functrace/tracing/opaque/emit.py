@@ -19,6 +19,7 @@ from functrace.tracing.gradient_flow import needs_gradient
 from functrace.tracing.opaque.calls import Autocast, Call
 from functrace.tracing.opaque.operators import Drawn, Revision, TorchOperator
 from functrace.tracing.opaque.outcomes import find_outcome
+from functrace.tracing.symbolic import fix_sizes
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import type_of
 from functrace.transforms.opaque import opaque
@@ -42,6 +43,7 @@ def emit_opaque(
     if "c10d" in signature.namespace:
         advice = "Use the collectives in functrace.distributed, or call it outside the function."
         raise UnsupportedError(located(f"functrace cannot trace torch's own {op}.", advice=advice))
+    args, kwargs = fix_sizes(trace, (tuple(args), kwargs))
     call, tensors = Call.of(op, signature, args, kwargs, autocast)
     if not call.is_custom:
         for position in call.written:
