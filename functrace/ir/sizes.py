@@ -82,7 +82,7 @@ def bound(binding: Binding | None) -> Iterator[None]:
 def _is_users_call() -> bool:
     """For a method of a size: whether code outside functrace has called it."""
     frame: Any = sys._getframe(2)
-    while frame.f_globals.get("__name__") in _INTERMEDIARIES:
+    while frame.f_globals.get("__name__") in _INTERMEDIARIES and frame.f_code.co_name != "look_up":
         frame = frame.f_back
     return not frame.f_globals.get("__name__", "").startswith("functrace.")
 
@@ -292,7 +292,7 @@ def cached(maxsize: int | None) -> Callable[[F], F]:
         variants_for = functools.lru_cache(maxsize)(lambda *_, **__: [])
 
         @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def look_up(*args: Any, **kwargs: Any) -> Any:
             variants = variants_for(*args, **kwargs)
             for guards, result in variants:
                 if not guards:
@@ -313,7 +313,7 @@ def cached(maxsize: int | None) -> Callable[[F], F]:
                 state.guards.update(guards)
             return result
 
-        vars(call).update(cache_clear=variants_for.cache_clear, cache_info=variants_for.cache_info)
-        return call  # type: ignore[return-value]
+        vars(look_up).update(cache_clear=variants_for.cache_clear, cache_info=variants_for.cache_info)
+        return look_up  # type: ignore[return-value]
 
     return decorate

@@ -47,7 +47,11 @@ def differences(f: Function, key: Key, other: Key) -> Iterator[Cause]:
         path = _path(f, accessors[position])
         if all(type(part) is tuple and type(part[0]) is torch.Size for part in (new, old)):
             field = next(name for name, a, b in zip(METADATA, new, old, strict=True) if a != b)
-            advice = "Pad it to a few sizes." if field == "shape" else "Convert it before the call."
+            advice = (
+                "Trace it with dynamic=True, to see which line needs its value."
+                if field == "shape"
+                else "Convert it before the call."
+            )
             yield Cause(f"the {field} of {path}", advice)
         else:
             yield Cause(

@@ -50,7 +50,7 @@ def test_equal_polynomials_are_one_object_and_need_no_guard():
     assert (n + 1) * (m * 4) // (2 * n + 2) is 2 * m
     assert n * m > n > 1 and n != 0 and 4 * n != 6 and n * m % m == 0
     assert exact_quotient(4 * n, n) == 4 and exact_quotient(n, 5) is None
-    assert not symbols.guards and str(n * m - 2 * (n // 2) + 1) == "n*m+1-2*(n//2)"
+    assert not symbols.guards and symbols.text((n * m - 2 * (n // 2) + 1).terms) == "n*m+1-2*(n//2)"
 
 
 def test_an_equality_eliminates_a_symbol():

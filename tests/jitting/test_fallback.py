@@ -39,7 +39,7 @@ class Watched:
 
     def __init__(self, f, reference=None, **options):
         self.log = log = []
-        self.reference = reference or f
+        self.reference, options = reference or f, {"dynamic": False} | options
         self.jitted = ft.jit(lambda x, *rest: log.append(type(x) is torch.Tensor) or f(x, *rest), **options)
 
     def __call__(self, *args):
@@ -58,7 +58,9 @@ def sized(sizes):
 
 def fallen(f, **options):
     """`jit(f)`, which is plain for the next three calls of any kind. With an int alone, it does nothing."""
-    jitted = ft.jit(lambda *args, **kwargs: None if type(args[0]) is int else f(*args, **kwargs), **options)
+    jitted = ft.jit(
+        lambda *args, **kwargs: None if type(args[0]) is int else f(*args, **kwargs), dynamic=False, **options
+    )
     for number in range(8):
         jitted(number)
     return jitted
@@ -273,7 +275,7 @@ def test_clear_caches_and_copies_start_afresh():
     f.count(sized(range(1, 12)))
     ft.clear_caches()
     assert f(X) == "traced"
-    g = ft.jit(torch.sin)
+    g = ft.jit(torch.sin, dynamic=False)
     for size in range(12):
         g(torch.ones(size))
     assert_same([h(X) for h in (pickle.loads(pickle.dumps(g)), copy.deepcopy(g))], [X.sin()] * 2)
@@ -341,7 +343,7 @@ def test_transforms_apply_inside_and_around_a_plain_call():
 
 def test_a_jitted_module_trains_as_eager_does():
     theirs = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.5))
-    ours = ft.jit(copy.deepcopy(theirs))
+    ours = ft.jit(copy.deepcopy(theirs), dynamic=False)
     with pytest.warns(RuntimeWarning, match="The plain function runs"):
         for rows in [*range(2, 14), *[20] * 8]:
             x = torch.randn(rows, 3)

@@ -310,7 +310,7 @@ CAUSES = {
 @pytest.mark.parametrize("cause", CAUSES)
 def test_repeated_retracing_warns_once_and_names_what_changes(cause):
     g, arguments = CAUSES[cause]
-    f = ft.jit(g)
+    f = ft.jit(g, dynamic=False)
     with warnings.catch_warnings():
         warnings.simplefilter("always")
         with pytest.warns(RuntimeWarning, match=f"What changes is {cause}\\.") as caught:
