@@ -53,7 +53,7 @@ def jit(
     Tensors and Python floats are run-time operands; every other leaf, and everything in the arguments
     named by `static_argnums` and `static_argnames`, is part of the cache key. `backend` is "auto",
     "torch", "cpu" or "cuda". `donate_argnums` names arguments that the caller will not use again: on the
-    cpu backend, results then take over their memory.
+    cpu and cuda backends, results then take over their memory.
 
     With `cuda_graph`, the second call of a kind is captured as a CUDA graph, and later ones replay that. Results,
     writes, draws and errors stay the same. A call that cannot be captured runs as usual, with a warning that says why.
