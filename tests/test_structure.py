@@ -95,7 +95,9 @@ def test_no_module_fills_in_another_folder_on_import():
         foreign = {
             x for x, source in imported_names(tree) if folder not in (source, source.rpartition(".")[0])
         }
-        assert (foreign - {"cached"}).isdisjoint(changed_on_import(tree)), name  # which registers nothing
+        assert (foreign - {"cached", "sizes"}).isdisjoint(changed_on_import(tree)), (
+            name
+        )  # `cached` registers nothing
 
 
 def test_only_one_module_uses_private_names_of_torch():

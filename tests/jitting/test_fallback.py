@@ -260,7 +260,7 @@ def test_a_named_backend_never_falls_back(by, monkeypatch):
     if by == "environment":
         monkeypatch.setenv("FUNCTRACE_BACKEND", "torch")
     f = Watched(torch.sin, **({"backend": "torch"} if by == "argument" else {}))
-    with pytest.warns(RuntimeWarning, match="What changes is the shape of `x`. Pad"):
+    with pytest.warns(RuntimeWarning, match="What changes is the shape of `x`. Trace"):
         assert f.count(sized(range(1, 30))) == {"traced": 29}
 
 
