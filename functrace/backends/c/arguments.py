@@ -139,7 +139,7 @@ class Arguments:
             last, expression = kernel.body[value.args[-1]], value.expression
             if not last.dtype.is_floating_point:
                 is_plain = bool(_PLAIN.fullmatch(expression)) and not self._is_fixed(axes)
-            elif "/" in expression and isinstance(last, Constant) and len(kernel.sizes) - 1 in axes:
+            elif "/" in expression and isinstance(last, Constant) and axes:
                 is_plain = abs(math.frexp(last.value)[0]) != 0.5  # or else it becomes a multiplication
             else:
                 is_plain = bool(_PLAIN.fullmatch(expression) or _PLAIN_FOR_FLOATS.fullmatch(expression))

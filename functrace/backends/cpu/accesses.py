@@ -157,7 +157,7 @@ class Accesses:
             return []
         row = kernel.row_length * itemsize
         is_large = at_least(kernel.rows * row, _PREFETCHED_FROM) * at_least(_MAX_PREFETCHED_ROW, row)
-        return [f"if ({loops.arguments.named('is_large', is_large)}) {{ {' '.join(calls)} }}"]
+        return [f"if (__builtin_expect({loops.arguments.named('is_large', is_large)}, 0)) {{ {' '.join(calls)} }}"]
 
     def _place_to_prefetch(self, buffer: int, address: Address, is_load: bool) -> str | None:
         kernel, loops, step = self._kernel, self._loops, self._vectors.step(address)

@@ -22,6 +22,7 @@ from functrace.errors import BackendError
 # Contraction is off, so that an expression has the same bits wherever it is computed.
 _FLAGS = (
     "-O2",
+    "-falign-loops=32",  # or the speed of a short loop depends on the code before it
     "-std=gnu11",
     "-shared",
     "-fPIC",
