@@ -17,7 +17,7 @@ ROWS = [500, 1023, 1024, 1025, 2049, 12_000]
 
 def evaluated(kernel):
     numbers = {name: value_of(getattr(kernel, name)) for name in ("trips", "max_threads", "work_bytes")}
-    arguments = tuple(each._replace(value=value_of(each.value)) for each in kernel.arguments)
+    arguments = tuple(each.evaluated() for each in kernel.arguments)
     return kernel._replace(arguments=arguments, **numbers)
 
 
@@ -92,11 +92,11 @@ def test_a_symbolic_product_has_the_settings_of_each_concrete_one(monkeypatch):
             assert (evaluated(general.kernel), tuple(map(value_of, general.settings))) == product(size)
 
 
-@pytest.mark.parametrize("backend_name", ["cpu"])
-def test_a_gpt_step_at_a_second_length_needs_no_new_kernel(backend_name):
+@pytest.mark.parametrize(("backend_name", "new"), [("cpu", 0), ("cuda", 1)])
+def test_a_gpt_step_at_a_second_length_needs_hardly_a_new_kernel(backend_name, new):
     def kernels(length):
         loss, params, data = gpt(layers=1, width=64, heads=2, batch=4, length=length, vocab=96)
         report = ft.explain(ft.value_and_grad(loss), params, *data, backend=backend_name)
         return {kernel.name for kernel in report.kernels}
 
-    assert len(kernels(45)) >= 8 and kernels(45) == kernels(112)
+    assert len(kernels(45)) >= 8 and len(kernels(112) - kernels(45)) <= new

@@ -22,6 +22,8 @@ from functrace.ir.sizes import Size, exact_quotient, value_of
 SHORT = 16
 # What a symbolic size is taken to be at least, where a choice must suit all of its values.
 _TYPICAL = 128
+# Past this many buffers and arguments, concrete numbers stay in the source. A GPU has little room for them.
+_ROOM = 200
 _SIMPLE_FLOATS = (0, 0.5, 1, 2, math.inf)
 # The operations that are no quicker when the compiler knows an operand.
 _PLAIN = re.compile(r"(l[te]|eq|ne|add|select|m..imum)\([{}\d, ]+\)|\{0\} - \{1\}")
@@ -31,7 +33,10 @@ _PLAIN_FOR_FLOATS = re.compile(r"mul\([{}\d, ]+\)|\{0\} / \{1\}")
 class Argument(NamedTuple):
     name: str
     value: int | float  # or a `Size`
-    dtype: torch.dtype | None = None  # of a constant; the others are sizes
+    dtype: torch.dtype
+
+    def evaluated(self) -> Argument:
+        return self._replace(value=value_of(self.value)) if type(self.value) is Size else self
 
 
 def is_symbolic(*numbers: int) -> bool:
@@ -47,6 +52,21 @@ def is_multiple(number: int, factor: int) -> bool:
     return exact_quotient(number, factor) is not None
 
 
+def common_factor(power: int, *numbers: int) -> int:
+    """The largest power of two up to `power` that divides all of `numbers`, whatever the symbols are."""
+    while not all(is_multiple(number, power) for number in numbers):
+        power //= 2
+    return power
+
+
+def is_small(number: int, limit: int, leeway: int) -> bool:
+    """For a choice that is right either way, and where only the one for small numbers can go very wrong.
+
+    A symbolic number that starts small counts as small up to `leeway` times the limit. A large one leaves no guard.
+    """
+    return value_of(number) <= limit and number <= leeway * limit
+
+
 def ceil_div(count: int, divisor: int) -> int:
     return (count + divisor - 1) // divisor
 
@@ -59,17 +79,23 @@ def estimate(number: int) -> int:
 class Arguments:
     """Gives the text for each number. The loops over `fixed` axes have their bounds in the source."""
 
-    def __init__(self, kernel: Kernel, fixed: Collection[int]) -> None:
+    def __init__(self, kernel: Kernel, fixed: Collection[int], index: torch.dtype = torch.int64) -> None:
+        self._index = index
         self._kernel, self.fixed = kernel, frozenset(fixed)
         self._by_name: dict[str, Argument] = {}
-        self._families: dict[str, list[int]] = {}
+        self._families: dict[str, list[tuple[str, int]]] = {}
         self._known = self._constants_worth_knowing()
 
     def __iter__(self) -> Iterator[Argument]:
         return iter(self._by_name.values())
 
-    def named(self, name: str, value: int) -> str:
-        self._by_name.setdefault(name, Argument(name, value))
+    def _has_room_for(self, name: str) -> bool:
+        return name in self._by_name or len(self._by_name) + len(self._kernel.buffers) < _ROOM
+
+    def named(self, name: str, value: int, dtype: torch.dtype | None = None) -> str:
+        if not is_symbolic(value) and not self._has_room_for(name):
+            return str(value)
+        self._by_name.setdefault(name, Argument(name, value, dtype or self._index))
         return name
 
     def size(self, name: str, value: int, axes: Iterable[int]) -> str:
@@ -83,13 +109,12 @@ class Arguments:
         if is_short(value):
             return str(value)
         members = self._families.setdefault(family, [])
-        gaps = (value - member for member in members)
-        index = next((i for i, gap in enumerate(gaps) if not is_symbolic(gap) and abs(gap) <= slack), None)
-        if index is None:
-            members.append(value)
-            return self.named(f"{family}_{len(members) - 1}", value)
-        gap = value - members[index]
-        return f"({family}_{index} {'-+'[gap > 0]} {abs(gap)})" if gap else f"{family}_{index}"
+        for name, member in members:
+            if not is_symbolic(gap := value - member) and abs(gap) <= slack:
+                return f"({name} {'-+'[gap > 0]} {abs(gap)})" if gap else name
+        name = self.named(f"{family}_{len(members)}", value)
+        members += [(name, value)] * (name in self._by_name)
+        return name
 
     def stride(self, axis: int, stride: int) -> str:
         return self.number(f"stride{axis}", stride)
@@ -120,9 +145,9 @@ class Arguments:
         assert isinstance(constant, Constant)
         value, is_float = constant.value, constant.dtype.is_floating_point
         is_simple = abs(value) in _SIMPLE_FLOATS or value != value if is_float else abs(value) <= SHORT
-        if is_simple or number in self._known:
-            return None
         name = f"constant{number}"
+        if is_simple or number in self._known or not self._has_room_for(name):
+            return None
         if name not in self._by_name:
             wide = getattr(torch, f"{'float' if is_float else 'int'}{register_type(constant.dtype).bits}")
             self._by_name[name] = Argument(name, scalar_tensor(value, constant.dtype).item(), wide)

@@ -218,8 +218,8 @@ class _Generator:
         loops, words = self.loops, set(re.findall(r"\w+", "\n".join(function.render())))
         lines = []
         for position, (name, _, dtype) in enumerate(loops.arguments, len(self.kernel.buffers)):
-            type, text = register_type(dtype or torch.int64), f"(i64)buffers[{position}]"
-            if dtype and dtype.is_floating_point:
+            type, text = register_type(dtype), f"(i64)buffers[{position}]"
+            if dtype.is_floating_point:
                 text = loops.c.call("from_bits({0})", type, text)
             lines += [f"const {loops.library.type(type)} {name} = {text};"] * (name in words)
         function.items[:0] = lines

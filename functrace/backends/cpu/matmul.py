@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from functrace.backends.c.arguments import ceil_div, is_symbolic
+from functrace.backends.c.arguments import ceil_div, is_small
 from functrace.backends.c.expression import register_type
 from functrace.backends.c.library import CType
 from functrace.backends.cpu import host
@@ -106,4 +106,4 @@ def _is_quicker(work: int, useful: int) -> bool:
     """Than torch's. Choosing torch leaves no guard, since at worst it costs a call from Python."""
     if host.blas_is_narrow() and value_of(work) <= 2 * value_of(useful):
         return True
-    return value_of(work) <= _SMALL and (not is_symbolic(work) or work <= _LEEWAY * _SMALL)
+    return is_small(work, _SMALL, _LEEWAY)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from functrace.backends.c.arguments import common_factor, estimate, is_multiple
 from functrace.compiler.kernel import Address, Kernel, Load, Reduce, Store, readdressed
 
 VECTOR_BYTES = 16
@@ -18,7 +19,7 @@ _SHORT_AXIS = 32
 class Access(NamedTuple):
     address: Address
     itemsize: int
-    nbytes: int
+    nbytes: int  # an estimate
     # The axes along which data chooses the element, and the strides by which it does.
     gathered: frozenset[int] = frozenset()
     scales: tuple[int, ...] = ()
@@ -28,7 +29,7 @@ class Access(NamedTuple):
         itemsize = kernel.buffers[access.buffer].itemsize
         args, scales = (access.args, access.scales) if isinstance(access, Load) else ((), ())
         gathered = frozenset[int]().union(*(kernel.dependencies[arg] for arg in args))
-        count = math.prod(kernel.sizes[axis] for axis in access.address.axes | gathered)
+        count = math.prod(estimate(kernel.sizes[axis]) for axis in access.address.axes | gathered)
         return Access(access.address, itemsize, count * itemsize, gathered, scales)
 
     def is_contiguous(self, axis: int) -> bool:
@@ -39,14 +40,14 @@ class Access(NamedTuple):
         if not self.is_contiguous(axis):
             return 1
         others = [stride for other, stride in enumerate(self.address.strides) if other != axis]
-        return math.gcd(VECTOR_BYTES // self.itemsize, self.address.offset, *others, *self.scales)
+        return common_factor(VECTOR_BYTES // self.itemsize, self.address.offset, *others, *self.scales)
 
 
 def is_whole_or_absent(load: Load, axis: int, width: int) -> bool:
     """Whether each vector along `axis` is either all within the load's bounds, or all outside."""
     for (strides, offset), size in load.bounds:
         others = [stride for other, stride in enumerate(strides) if other != axis]
-        if strides[axis] and math.gcd(offset, size, *others) % (width * strides[axis]):
+        if strides[axis] and not all(is_multiple(x, width * strides[axis]) for x in (offset, size, *others)):
             return False
     return True
 
@@ -60,7 +61,9 @@ def _axes_by_traffic(kernel: Kernel) -> list[tuple[int, int]]:
     """Each axis that is the closest in memory for some access, with the bytes of those accesses, most first."""
     traffic: collections.Counter[int] = collections.Counter()
     for access in accesses(kernel):
-        steps = [(abs(access.address.strides[axis]), axis) for axis in access.address.axes - access.gathered]
+        steps = [
+            (estimate(access.address.strides[axis]), axis) for axis in access.address.axes - access.gathered
+        ]
         if steps:
             traffic[min(steps)[1]] += access.nbytes
     return traffic.most_common()
@@ -87,7 +90,7 @@ def arranged(kernel: Kernel) -> tuple[Kernel, int | None]:
     transposes = (
         second != fast
         and 8 * next_most >= most
-        and min(kernel.sizes[fast], kernel.sizes[second]) >= _SHORT_AXIS
+        and min(estimate(kernel.sizes[axis]) for axis in (fast, second)) >= _SHORT_AXIS
         and not any(isinstance(value, Reduce) for value in kernel.body)
     )
     groups = [range(len(kernel.sizes))] if transposes else [kernel.outer_axes, kernel.inner_axes]
@@ -103,4 +106,4 @@ def vector_width(kernel: Kernel, axis: int) -> int:
     most = max(access.nbytes for access in candidates)
     width = min(_MAX_WIDTH, max(access.widest(axis) for access in candidates if access.nbytes == most))
     size = kernel.sizes[axis]
-    return width if size >= _SHORT_AXIS else math.gcd(width, size)
+    return width if estimate(size) >= _SHORT_AXIS else math.gcd(width, size)

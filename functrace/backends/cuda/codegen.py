@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from functrace.backends.cuda.passes import Rows, closure
 from functrace.backends.cuda.reductions import Columns, Partials, RowReduction, Total, second_stage
 from functrace.backends.cuda.source import CudaKernel, Parameter, cuda_kernel, joined_source
 from functrace.compiler.kernel import Apply, Check, Constant, Kernel, Load, Reduce, Store
+from functrace.ir import sizes
 
 
 class Stages(NamedTuple):
@@ -23,14 +24,16 @@ class Stages(NamedTuple):
 
     Their operands are the kernel's buffers, then a buffer for each of `partials`, and then, if the kernel
     has checks, the device's flag, the host's record and the number of the launch's site (see failures.py).
+    `unaligned` gives functions with the same layout, and so the same bits, in which no access is a vector.
     """
 
     kernels: tuple[CudaKernel, ...]
     partials: tuple[tuple[int, torch.dtype], ...]
+    unaligned: Callable[[], tuple[CudaKernel, ...]] | None = None
 
     @property
     def source(self) -> str:
-        return joined_source(self.kernels)
+        return joined_source(self.kernels) + "".join(kernel.launch_comment for kernel in self.kernels)
 
 
 class _Generator:
@@ -75,7 +78,13 @@ class _Generator:
         shared = [f"  __shared__ {type} shared_{type}[{layout.threads}];" for type in types]
         blocks = layout.groups * layout.splits
         return cuda_kernel(
-            kind, loops.library, self._parameters(), shared + loops.lines, blocks, layout.threads
+            kind,
+            loops.library,
+            self._parameters(),
+            shared + loops.lines,
+            blocks,
+            layout.threads,
+            loops.arguments,
         )
 
     def _stores_of(self, stage: int, along_row: bool) -> list[Store]:
@@ -192,27 +201,25 @@ class _Generator:
         return parameters
 
 
-@functools.lru_cache(maxsize=1024)
-def generate(
-    kernel: Kernel, device: Properties, by_value: frozenset[int] = frozenset(), aligned: bool = True
-) -> Stages:
-    """The buffers `by_value` are passed as numbers. If not `aligned`, no load is a vector, for the same bits."""
-    first = _Generator(choose_layout(kernel, device), device, by_value, aligned)
+@sizes.cached(1024)
+def generate(kernel: Kernel, device: Properties, by_value: frozenset[int] = frozenset()) -> Stages:
+    """The buffers `by_value` are passed as numbers."""
+    first = _Generator(choose_layout(kernel, device), device, by_value, aligned=True)
     functions = [first.function(kernel.schedule)]
     by_shape: dict[tuple[range, int], list[Partials]] = {}
     for each in first.partials:
         by_shape.setdefault((each.axes, each.shares), []).append(each)
     for partials in by_shape.values():
         second, buffers = second_stage(first.kernel, partials)
-        layout = choose_layout(second, device, may_split=False)
+        layout = choose_layout(second, device, is_second_stage=True)
         function = _Generator(layout, device, (), aligned=True).function("combine")
         parameters = tuple(each._replace(operand=buffers[each.operand]) for each in function.parameters)
         functions.append(function._replace(parameters=parameters))
-    sizes = first.kernel.sizes
-    return Stages(
-        tuple(functions),
-        tuple(
-            (each.shares * math.prod(sizes[axis] for axis in each.axes), each.dtype)
-            for each in first.partials
-        ),
-    )
+    main, shape = first.layout, first.kernel.sizes
+
+    @functools.cache
+    def unaligned() -> tuple[CudaKernel, ...]:
+        return _Generator(main, device, by_value, aligned=False).function(kernel.schedule), *functions[1:]
+
+    counts = ((x.shares * math.prod(shape[axis] for axis in x.axes), x.dtype) for x in first.partials)
+    return Stages(tuple(functions), tuple(counts), unaligned)

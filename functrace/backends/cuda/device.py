@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ from functrace import torch_internals
 from functrace.backends.c.expression import register_type
 from functrace.backends.cuda import nvrtc
 from functrace.backends.cuda.layout import Properties
-from functrace.backends.cuda.source import CudaKernel, Parameter, joined_source
+from functrace.backends.cuda.source import CudaKernel, joined_source
 from functrace.errors import BackendError
 
 Result = TypeVar("Result")
@@ -24,15 +23,27 @@ _SLOT_BYTES = 8
 _SLOTS = 1024  # a kernel has 4 KiB of parameters, and each takes at least 4 bytes
 
 
-def format_of(parameter: Parameter) -> str:
-    return _SCALARS[register_type(parameter.dtype).element] if parameter.kind == "value" else "Q"
+def formats_of(kernel: CudaKernel) -> list[str]:
+    """For each parameter, and then each argument."""
+    dtypes = [each.dtype if each.kind == "value" else None for each in kernel.parameters]
+    dtypes += (each.dtype for each in kernel.arguments)
+    return [_SCALARS[register_type(dtype).element] if dtype else "Q" for dtype in dtypes]
 
 
 def _packer(kernel: CudaKernel) -> Callable[..., None]:
-    """Writes each argument to the start of its slot."""
-    formats = [f"{x}{_SLOT_BYTES - struct.calcsize(x)}x" for x in map(format_of, kernel.parameters)]
-    assert len(formats) <= _SLOTS
-    return struct.Struct("=" + "".join(formats)).pack_into
+    """Writes each parameter to the start of its slot, and then the arguments, which are packed already."""
+    formats = [
+        f"{x}{_SLOT_BYTES - struct.calcsize(x)}x" for x in formats_of(kernel)[: len(kernel.parameters)]
+    ]
+    assert len(formats) + len(kernel.arguments) <= _SLOTS
+    return struct.Struct(f"={''.join(formats)}{len(kernel.arguments) * _SLOT_BYTES}s").pack_into
+
+
+def _argument_packer(kernel: CudaKernel) -> Callable[..., bytes]:
+    formats = (
+        f"{x}{_SLOT_BYTES - struct.calcsize(x)}x" for x in formats_of(kernel)[len(kernel.parameters) :]
+    )
+    return struct.Struct("=" + "".join(formats)).pack
 
 
 class Stream:
@@ -46,11 +57,6 @@ class Stream:
         first = ctypes.addressof(self.slots)
         self._addresses = (ctypes.c_void_p * _SLOTS)(*range(first, first + len(self.slots), _SLOT_BYTES))
         self.arguments = ctypes.addressof(self._addresses)
-
-
-@functools.lru_cache(maxsize=1024)
-def _compiled(source: str) -> Any:
-    return compile(source, "<functrace launch>", "exec")
 
 
 def _launch_source(kernels: Sequence[CudaKernel]) -> str:
@@ -67,9 +73,9 @@ def _launch_source(kernels: Sequence[CudaKernel]) -> str:
         lines.append(f"if {' or '.join(tests)}: return unaligned(stream, *operands)")
     for n, kernel in enumerate(kernels):
         lines.append(
-            f"pack{n}(stream.slots, 0, {', '.join(f'a{each.operand}' for each in kernel.parameters)})"
+            f"pack{n}(stream.slots, 0, {', '.join(f'a{each.operand}' for each in kernel.parameters)}, arguments{n})"
         )
-        sizes = f"{kernel.blocks}, 1, 1, {kernel.threads}, 1, 1, 0"
+        sizes = f"blocks{n}, 1, 1, {kernel.threads}, 1, 1, 0"
         lines.append(f"launch_kernel(function{n}, {sizes}, stream.handle, stream.arguments, 0)")
     return "\n    ".join(["def launch(stream, *operands):", *lines])
 
@@ -98,6 +104,8 @@ class Gpu:
         self.device, self._index = device, device.index
         self.properties = properties_of(device)
         self._functions: dict[str, Any] = {}
+        # For each sequence of functions and operands, the code that launches them, and their packers.
+        self._templates: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
         self._idle: list[Stream] = []  # each call takes one, since the driver lets other threads run
         self._current_device, self._current_stream, self.empty_strided = torch_internals.cuda_bindings()
         self._launch_kernel, self._set_device = self._driver_calls()
@@ -128,9 +136,16 @@ class Gpu:
     def bind(self, kernels: Sequence[CudaKernel], unaligned: Callable[..., None]) -> Callable[..., None]:
         """A function of a stream and a step's operands, which launches the loaded `kernels` or calls `unaligned`."""
         namespace: dict[str, Any] = {"launch_kernel": self._launch_kernel, "unaligned": unaligned}
-        for n, kernel in enumerate(kernels):
-            namespace |= {f"function{n}": self._handle(kernel), f"pack{n}": _packer(kernel)}
-        exec(_compiled(_launch_source(kernels)), namespace)
+        key = tuple([(kernel.name, kernel.parameters) for kernel in kernels])
+        if (template := self._templates.get(key)) is None:
+            code = compile(_launch_source(kernels), "<functrace launch>", "exec")
+            template = self._templates[key] = code, [(_packer(x), _argument_packer(x)) for x in kernels]
+        code, packers = template
+        for n, (kernel, (pack, pack_arguments)) in enumerate(zip(kernels, packers, strict=True)):
+            namespace[f"function{n}"], namespace[f"pack{n}"] = self._handle(kernel), pack
+            namespace[f"blocks{n}"] = kernel.blocks
+            namespace[f"arguments{n}"] = pack_arguments(*[each.value for each in kernel.arguments])
+        exec(code, namespace)
         return namespace.pop("launch")
 
     def run(self, function: Callable[..., Result], operands: Sequence[Any]) -> Result:

@@ -22,11 +22,11 @@ from functrace.ir.strides import is_dense
 from functrace.ir.types import INEXACT
 
 
-def stages_of(launch: Launch, device: Properties, aligned: bool = True) -> Stages:
+def stages_of(launch: Launch, device: Properties) -> Stages:
     if launch.parts or launch.reuses:
         return multi_tensor_stages(launch, device)
     by_value = frozenset(buffer for buffer, var in enumerate(launch.reads) if var.device == CPU)
-    return generate(launch.kernel, device, by_value, aligned)
+    return generate(launch.kernel, device, by_value)
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -99,7 +99,7 @@ class CudaDriver(Driver):
             operands += map(self.constant, (failures.flag, failures.record, failures.site(launch.checks)))
         if launch.is_guarded:
             operands.append(self.constant(self._failures(launch.device).flag))
-        launcher = Launcher(gpu, stages.kernels, lambda: stages_of(launch, gpu.properties, False).kernels)
+        launcher = Launcher(gpu, stages.kernels, stages.unaligned)
         self._write_launcher(launcher, operands)
 
     @functools.cached_property

@@ -25,8 +25,8 @@ from functrace.ir import Equation
 from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.strides import is_dense, same_strides
 
-# Two addresses for each must fit in the 4 KiB of a kernel's parameters.
-_REPAIRS_PER_LAUNCH = 200
+# Two addresses and a count for each must fit in the 4 KiB of a kernel's parameters.
+_REPAIRS_PER_LAUNCH = 160
 
 
 def is_debugging() -> bool:

@@ -8,10 +8,14 @@ import torch
 
 from functrace.backends.cuda.device import Gpu, Stream
 from functrace.backends.cuda.source import CudaKernel
+from functrace.ir import sizes
 
 
 class Launcher:
-    """Launches `kernels` in order. `unaligned` gives the ones for operands that they cannot take."""
+    """Launches `kernels` in order. `unaligned` gives the ones for operands that they cannot take.
+
+    Symbolic sizes keep the values that they have when the launcher is made.
+    """
 
     def __init__(
         self,
@@ -21,14 +25,17 @@ class Launcher:
     ) -> None:
         gpu.load(kernels)
         self._gpu, self._unaligned = gpu, unaligned
+        self._binding = sizes.state.binding
         self._fallback: Launcher | None = None
         # (stream, *operands), for a caller that is inside `gpu.run`
-        self.on_stream = gpu.bind(kernels, self._launch_unaligned)
+        self.on_stream = gpu.bind([kernel.evaluated() for kernel in kernels], self._launch_unaligned)
 
     def __call__(self, *operands: torch.Tensor) -> None:
         self._gpu.run(self.on_stream, operands)
 
     def _launch_unaligned(self, stream: Stream, *operands: torch.Tensor) -> None:
         assert self._unaligned is not None
-        self._fallback = self._fallback or Launcher(self._gpu, self._unaligned())
+        if self._fallback is None:
+            with sizes.bound(self._binding):
+                self._fallback = Launcher(self._gpu, self._unaligned())
         self._fallback.on_stream(stream, *operands)

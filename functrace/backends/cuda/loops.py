@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
+from functrace.backends.c.arguments import Arguments, is_short, is_symbolic
 from functrace.backends.c.expression import memory_type, register_type
 from functrace.backends.c.library import CType
 from functrace.backends.cuda.accesses import Access, is_whole_or_absent
@@ -33,6 +34,9 @@ class Loops:
         self._by_value, self._aligned = by_value, aligned
         bits = 64 if layout.needs_wide_indices else 32
         self._index, self._count = (self.library.type(CType(f"{sign}{bits}")) for sign in "iu")
+        self._is_wide = bits == 64
+        fixed = [axis for axis, size in enumerate(self.kernel.sizes) if is_short(size)]
+        self.arguments = Arguments(self.kernel, fixed, torch.int64 if self._is_wide else torch.int32)
         self.lines: list[str] = []
         self._depth = 1
         # The bytes that each buffer must be aligned to, where that is more than an element's.
@@ -57,9 +61,9 @@ class Loops:
         self.line("}")
 
     @contextmanager
-    def loop(self, name: str, count: int, unroll: int | None = None) -> Iterator[None]:
+    def loop(self, name: str, count: int | str, unroll: int | None = None) -> Iterator[None]:
         """Unrolled wholly, so that arrays indexed by `name` are registers, or else `unroll` times."""
-        if count > 1:
+        if str(count) != "1":
             self.line("#pragma unroll" + f" {unroll}" * (unroll is not None))
         with self.block(f"for ({self._index} {name} = 0; {name} < {count}; {name}++)"):
             yield
@@ -89,50 +93,76 @@ class Loops:
             f"const {self._count} {near} = threadIdx.x % {count}, "
             f"{far} = threadIdx.x / {count} % {layout.threads // count};"
         )
-        self.line(
-            f"const {self._count} split = blockIdx.x % {layout.splits}, group = blockIdx.x / {layout.splits};"
-        )
+        group, splits = self._quotient("blockIdx.x", "splits", layout.splits)
+        self.line(f"const {self._count} group = {group}, split = blockIdx.x - group * {splits};")
 
-    def _locate(self, name: str, text: str, axes: range, covered: int, flag: str, sure: str) -> None:
-        """Define the positions on `axes` from their flat number, `text`, which is less than `covered`."""
-        layout = self.layout
+    def _quotient(self, text: str, name: str, divisor: int) -> tuple[str, str]:
+        """`text / divisor`, and the divisor. A GPU divides slowly by an argument, so it also gets the inverse."""
+        if is_short(divisor):
+            return text + f" / {divisor}" * (divisor > 1), str(divisor)
+        self.arguments.named(name, divisor)
+        if self._is_wide:
+            return f"{text} / {name}", name
+        inverse = self.arguments.named(f"per_{name}", 2**62 // divisor + 1, torch.int64)
+        return f"{self.library.template('divide')}({text}, {inverse})", name
+
+    def _locate(self, name: str, text: str, axes: range, flag: str | None, sure: str = "") -> None:
+        """Define the positions on `axes` from their flat number, `text`. With a `flag`, that may be past the end."""
+        layout, arguments = self.layout, self.arguments
         steps = layout.steps(axes)
-        count = math.prod(steps)
-        if covered > count:
-            self.line(f"const bool {flag} = {sure} || {text} < {count};")
+        if flag:
+            count = arguments.size(f"{name}s", math.prod(steps), axes)
+            self.line(f"const bool {flag} = {sure}{text} < {count};")
             self._conditions.append(flag)
-            text = f"{flag} ? {text} : {count - 1}"
+            text = f"{flag} ? {text} : {count} - 1"
         self.line(f"const {self._count} {name} = {text};")
-        for depth, axis in enumerate(axes):
-            below = math.prod(steps[depth + 1 :])
-            position = name + f" / {below}" * (below > 1) + f" % {steps[depth]}" * (depth > 0)
+        rest = name
+        for depth, axis in reversed(list(enumerate(axes))):
+            position = rest
+            if depth:
+                quotient, divisor = self._quotient(rest, f"steps{axis}", steps[depth])
+                rest = f"above{axis}"
+                self.line(f"const {self._count} {rest} = {quotient};")
+                position = f"({position} - {rest} * {divisor})"
             is_vector = axis == layout.vector_axis and layout.width > 1
             self.line(f"const {self._index} i{axis} = {position}{f' * {layout.width}' * is_vector};")
             if is_vector and layout.is_ragged:
-                rest = self.kernel.sizes[axis] % layout.width
+                size = arguments.size(f"size{axis}", self.kernel.sizes[axis], [axis])
                 self.line(
-                    f"const int left = i{axis} < {self.kernel.sizes[axis] - rest} ? {layout.width} : {rest};"
+                    f"const int left = {size} - i{axis} < {layout.width} ? {size} - i{axis} : {layout.width};"
                 )
 
     @contextmanager
     def over_rows(self) -> Iterator[None]:
-        layout = self.layout
-        each = layout.groups * layout.slots
-        with self.loop("turn", layout.turns, 1 if self.kernel.inner_axes else _UNROLL):
-            text = f"turn * {each} + group * {layout.slots} + slot"
-            sure = f"turn < {layout.turns - 1}"
-            self._locate("row", text, self.kernel.outer_axes, layout.turns * each, "live", sure)
+        layout, kernel, axes = self.layout, self.kernel, self.kernel.outer_axes
+        each, count = layout.groups * layout.slots, math.prod(layout.steps(axes))
+        is_fixed = self.arguments.fixed.issuperset(axes) and not is_symbolic(each)
+        varies = not is_short(layout.turns) or (not is_fixed and any(map(kernel.accumulates, kernel.body)))
+        turns = self.arguments.named("turns", layout.turns) if varies else str(layout.turns)
+        with self.loop("turn", turns, 1 if kernel.inner_axes else _UNROLL):
+            text = f"group * {layout.slots} + slot"
+            if turns != "1":
+                text = f"turn * {self.arguments.size('rows_per_turn', each, axes)} + {text}"
+            self._locate("row", text, axes, None if is_fixed and layout.turns * each == count else "live")
             yield
 
     @contextmanager
     def over_row(self) -> Iterator[None]:
         """The loop of one pass over the row."""
-        layout, names = self.layout, dict(self.names)
-        each = layout.splits * layout.lanes
-        with self.loop("trip", layout.trips, _UNROLL if layout.rows is Rows.STREAMED else None):
-            text = f"trip * {each} + split * {layout.lanes} + lane"
-            sure = f"trip < {layout.trips - 1}"
-            self._locate("column", text, self.kernel.inner_axes, layout.trips * each, "inside", sure)
+        layout, names, axes = self.layout, dict(self.names), self.kernel.inner_axes
+        each, count = layout.splits * layout.lanes, math.prod(layout.steps(axes))
+        is_streamed = layout.rows is Rows.STREAMED
+        trips = self.arguments.size("trips", layout.trips, axes) if is_streamed else str(layout.trips)
+        with self.loop("trip", trips, _UNROLL if is_streamed else None):
+            text = f"split * {layout.lanes} + lane"
+            if trips != "1":
+                step = each if is_short(layout.splits) else self.arguments.named("columns_per_trip", each)
+                text = f"trip * {step} + {text}"
+            # A concrete row that the threads cover exactly, or but for its last trip, is a class of its own.
+            is_known = not is_symbolic(each, count, layout.trips) and not layout.is_second_stage
+            is_exact = is_known and layout.trips * each == count
+            sure = f"trip < {trips} - 1 || " * (is_known and trips != "1")
+            self._locate("column", text, axes, None if is_exact else "inside", sure)
             self._in_pass = True
             yield
         self._in_pass, self.names = False, names
@@ -151,16 +181,14 @@ class Loops:
     def is_vector(self, number: int) -> bool:
         return self.layout.vector_axis in self.kernel.dependencies[number]
 
-    def offset(self, address: Address, of_element: bool = True) -> str:
+    def offset(self, address: Address, of_element: bool = True, is_index: bool = False) -> str:
         """The place of the current element, or else of its vector."""
         step = " + (e < left ? e : 0)" if self.layout.is_ragged else " + e"
-        terms = [
-            (f"(i{axis}{step})" if of_element and axis == self.layout.vector_axis else f"i{axis}")
-            + f" * {stride}" * (stride != 1)
-            for axis, stride in enumerate(address.strides)
-            if stride
-        ]
-        return " + ".join([*terms, *[str(address.offset)] * bool(address.offset)]) or "0"
+        positions = (
+            f"(i{axis}{step})" if of_element and axis == self.layout.vector_axis else f"i{axis}"
+            for axis in range(len(address.strides))
+        )
+        return " + ".join(self.arguments.terms(address, positions, is_index)) or "0"
 
     def _instruction_width(self, access: Load | Store) -> int:
         """The elements that each instruction of the access moves, or 0 if it is made element by element."""
@@ -227,7 +255,11 @@ class Loops:
             return []
         once = address is not None and not address.axes
         layout = self.layout
-        return ["lane == 0" * (layout.lanes > 1), "split == 0" * (layout.splits > 1), "row == 0" * once]
+        return [
+            "lane == 0" * (layout.lanes > 1),
+            "split == 0" * (is_symbolic(layout.splits) or layout.splits > 1),
+            "row == 0" * once,
+        ]
 
     def declare(self, number: int) -> None:
         """A vector that lives as long as its row does."""
@@ -252,21 +284,23 @@ class Loops:
         return f"kept{number}[trip][{'e' if self.is_vector(number) else 0}]"
 
     def _place(self, load: Load, of_element: bool) -> str:
-        chosen = (f"{self.names[arg]} * {scale}" for arg, scale in zip(load.args, load.scales, strict=True))
+        scales = (self.arguments.number("scale", scale) for scale in load.scales)
+        chosen = (f"{self.names[arg]} * {scale}" for arg, scale in zip(load.args, scales, strict=True))
         return " + ".join([self.offset(load.address, of_element), *chosen])
 
     def _inside(self, load: Load, of_element: bool) -> str:
         """The load's bounds. A negative position becomes a large one."""
         return " && ".join(
-            f"({self._count})({self.offset(position, of_element)}) < {size}" for position, size in load.bounds
+            f"({self._count})({self.offset(position, of_element, True)}) < {self.arguments.limit(position, size)}"
+            for position, size in load.bounds
         )
 
     def _expression(self, number: int) -> str:
         value = self.kernel.body[number]
         if isinstance(value, Constant):
-            return self.c.constant(value)
+            return self.arguments.constant(number) or self.c.constant(value)
         if isinstance(value, Position):
-            return self.offset(value.address)
+            return self.offset(value.address, is_index=True)
         if isinstance(value, Load):
             if value.buffer in self._by_value:
                 return f"b{value.buffer}"

@@ -45,6 +45,13 @@ static __device__ __forceinline__ void write(T *__restrict__ to, const T (&from)
   }
 }
 
+//: divide
+// `count / divisor` for both up to 2^31, given that `inverse` is 2^62 / divisor + 1.
+static __device__ __forceinline__ unsigned divide(unsigned count, unsigned long long inverse) {
+  const unsigned long long wide = count;
+  return (wide * (unsigned)(inverse >> 32) + (wide * (unsigned)inverse >> 32)) >> 30;
+}
+
 //: warp_reduce
 // Combines the values of COUNT threads that are STRIDE apart. Each of them gets the same bits.
 template <class T, T COMBINE(T, T), int STRIDE, int COUNT>

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from functrace.backends.c.arguments import is_symbolic
 from functrace.backends.c.expression import register_type
 from functrace.backends.cuda.layout import WARP
 from functrace.backends.cuda.loops import Loops
@@ -65,7 +66,7 @@ class _Reduction:
 
     @property
     def has_second_stage(self) -> bool:
-        return self._shares > 1
+        return is_symbolic(self._shares) or self._shares > 1
 
     def take_buffer(self, buffer: int) -> None:
         self.partials = Partials(buffer, self.dtype, self._kept, self._shares, self.number)
@@ -104,7 +105,8 @@ class _Reduction:
         kept = tuple(sizes[axis] for axis in self._kept)
         strides = dict(zip(self._kept, contiguous_strides(kept), strict=True))
         address = Address(tuple(strides.get(axis, 0) for axis in range(len(sizes))))
-        return f"b{self.partials.buffer}[({share}) * {math.prod(kept)}LL + {self.loops.offset(address)}]"
+        count = self.loops.arguments.number("results", math.prod(kept))
+        return f"b{self.partials.buffer}[(long long)({share}) * {count} + {self.loops.offset(address)}]"
 
     def _write(self, share: str, owner: str) -> None:
         """The block's partial result, or the whole if there is no other block."""
@@ -187,7 +189,7 @@ class Columns(_Reduction):
 
     @property
     def has_second_stage(self) -> bool:
-        return self._in_memory or self._shares > 1
+        return self._in_memory or super().has_second_stage
 
     def start(self) -> None:
         loops, layout = self.loops, self.layout

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from functrace.backends.c.arguments import Argument
 from functrace.backends.c.expression import memory_type
 from functrace.backends.cuda.library import CudaExpressions, CudaLibrary
 from functrace.backends.cuda.source import CudaKernel, Parameter, cuda_kernel
@@ -29,6 +30,7 @@ def repair_kernel(repairs: Sequence[Repair], architecture: int, processors: int)
     c = CudaExpressions(library)
     blocks = min(processors, -(-max(repair.numel for repair in repairs) // _THREADS))
     parameters = [Parameter("failed", 0, torch.int32, "read")]
+    arguments = [Argument("step", blocks * _THREADS, torch.int32)]
     lines = ["  if (!*failed) return;", f"  const long long first = blockIdx.x * {_THREADS} + threadIdx.x;"]
     for dtype, numel, copies in repairs:
         element = torch.uint8 if copies else REAL_PART.get(dtype, dtype)
@@ -40,7 +42,6 @@ def repair_kernel(repairs: Sequence[Repair], architecture: int, processors: int)
             value = f"b{target + 1}[i]"
         else:
             value = c.stored(c.constant(Constant(element, (), repr(math.nan))), element, 1)
-        lines.append(
-            f"  for (long long i = first; i < {count}; i += {blocks * _THREADS}) b{target}[i] = {value};"
-        )
-    return cuda_kernel("repair", library, parameters, lines, blocks, _THREADS)
+        arguments.append(Argument(f"count{target}", count, torch.int64))
+        lines.append(f"  for (long long i = first; i < count{target}; i += step) b{target}[i] = {value};")
+    return cuda_kernel("repair", library, parameters, lines, blocks, _THREADS, arguments)

@@ -1,4 +1,4 @@
-"""A CUDA function with its launch. Its signature and its arguments both come from `parameters`."""
+"""A CUDA function with its launch. Its signature and its arguments come from `parameters`, and then `arguments`."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from typing import Literal, NamedTuple
 import torch
 
 from functrace.backends import cache
+from functrace.backends.c.arguments import Argument, described
 from functrace.backends.c.expression import memory_type, register_type
 from functrace.backends.c.library import Library
+from functrace.ir.sizes import value_of
 
 
 class Parameter(NamedTuple):
@@ -28,6 +30,8 @@ class Parameter(NamedTuple):
 
 
 class CudaKernel(NamedTuple):
+    """The name and the source do not depend on `blocks` or on the arguments' values, which may be symbolic."""
+
     name: str
     declarations: dict[str, str]
     function: str
@@ -35,6 +39,17 @@ class CudaKernel(NamedTuple):
     blocks: int
     threads: int
     lines: tuple[str, ...]  # the function's body
+    arguments: tuple[Argument, ...]
+
+    def evaluated(self) -> CudaKernel:
+        """With the sizes of the call at hand."""
+        return self._replace(
+            blocks=value_of(self.blocks), arguments=tuple([x.evaluated() for x in self.arguments])
+        )
+
+    @property
+    def launch_comment(self) -> str:
+        return f"// {self.name}<<<{self.blocks}, {self.threads}>>>\n{described(self.arguments)}"
 
 
 def cuda_kernel(
@@ -44,14 +59,17 @@ def cuda_kernel(
     lines: Sequence[str],
     blocks: int,
     threads: int,
+    arguments: Iterable[Argument] = (),
 ) -> CudaKernel:
-    signature = ", ".join(parameter.declaration(library) for parameter in parameters)
-    rest = "\n".join([f"({signature}) {{", *lines, "}"])
-    name = f"{kind}_{cache.key_of(str((blocks, threads)), *library.declarations.values(), rest)[:16]}"
-    function = (
-        f'// <<<{blocks}, {threads}>>>\nextern "C" __global__ void __launch_bounds__({threads}) {name}{rest}'
+    arguments = tuple(arguments)
+    declarations = [parameter.declaration(library) for parameter in parameters]
+    declarations += (f"{library.type(register_type(dtype))} {name}" for name, _, dtype in arguments)
+    rest = "\n".join([f"({', '.join(declarations)}) {{", *lines, "}"])
+    name = f"{kind}_{cache.key_of(str(threads), *library.declarations.values(), rest)[:16]}"
+    function = f'extern "C" __global__ void __launch_bounds__({threads}) {name}{rest}'
+    return CudaKernel(
+        name, library.declarations, function, tuple(parameters), blocks, threads, tuple(lines), arguments
     )
-    return CudaKernel(name, library.declarations, function, tuple(parameters), blocks, threads, tuple(lines))
 
 
 def joined_source(kernels: Iterable[CudaKernel]) -> str:

@@ -17,7 +17,7 @@ import torch
 import functrace as ft
 from functrace import backends
 from functrace.backends.cuda.backend import CudaBackend
-from functrace.backends.cuda.device import Gpu, format_of
+from functrace.backends.cuda.device import Gpu, formats_of
 from functrace.backends.cuda.layout import Properties
 from functrace.backends.cuda.source import joined_source
 from tests.cuda.emulator import graphs
@@ -74,7 +74,7 @@ class EmulatedGpu(Gpu):
         *sizes, stream, addresses, extra = rest
         assert sizes == [kernel.blocks, 1, 1, kernel.threads, 1, 1, 0] and not extra
         assert torch.cuda.current_device() == self.device.index
-        widths = [struct.calcsize(format_of(each)) for each in kernel.parameters]
+        widths = list(map(struct.calcsize, formats_of(kernel)))
         arguments = list(
             map(ctypes.string_at, (ctypes.c_void_p * len(widths)).from_address(addresses), widths)
         )
