@@ -123,6 +123,16 @@ def test_a_donated_tensor_is_not_overwritten_in_the_launch_that_reads_it_for_ano
     assert_same(ft.jit(f, donate_argnums=0)(x.clone(), y, z), f(x, y, z))
 
 
+def test_a_kernel_with_a_check_takes_the_memory_of_a_donated_tensor(emulated_gpu):
+    step = ft.jit(lambda x, y, index: (x @ y)[index] + 1, donate_argnums=0)
+    x, y, index = torch.rand(5, 5), torch.rand(5, 5), torch.randperm(5)
+    expected, result = (x @ y)[index] + 1, step(x, y, index)
+    assert_same(result, expected)
+    assert result.data_ptr() == x.data_ptr()
+    with pytest.raises(IndexError):
+        step(result, y, index + 9)
+
+
 def test_a_failed_check_skips_the_writes_of_every_launch(emulated_gpu, monkeypatch):
     monkeypatch.delenv("FUNCTRACE_CUDA_DEBUG")
 

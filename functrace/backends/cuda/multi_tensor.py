@@ -167,6 +167,8 @@ def multi_tensor_stages(launch: Launch, device: Properties) -> Stages:
             start = partials.setdefault(dtype, 0)
             arguments.append(_Operand(len(operands) + list(partials).index(dtype), start))
             partials[dtype] += ceil_div(count, _PARTIALS_ALIGNMENT) * _PARTIALS_ALIGNMENT
+        if part.checks:  # it is then the only part. These are the flag, the record and the site.
+            arguments += (_Operand(len(operands) + len(partials) + i) for i in range(3))
         for stage, (usual, fallback) in enumerate(zip(aligned.kernels, aligned.unaligned(), strict=True)):
             code = _Code(usual, fallback, [])
             codes = functions.setdefault((stage > 0, usual.threads if code.shared_memory else 0), {})
