@@ -162,6 +162,17 @@ def max_pooling(memory_format, device):
     )
 
 
+def embedding_by_frequency(device):
+    table, index = normal(device, 6, 4, dtype=torch.bfloat16), torch.full((3000,), 3, device=device)
+    gradient = ft.grad(lambda table: F.embedding(index, table, scale_grad_by_freq=True).sum())
+    assert_close([ft.jit(gradient, backend="cuda")(table)[3]], [torch.ones_like(table[3])], roundings=1)
+
+
+def pooling_in_one_dimension(device):
+    x, f = normal(device, 2, 6, 3).mT, lambda x: F.max_pool1d(x, 2)
+    torch.testing.assert_close(ft.jit(f, backend="cuda")(x), f(x), check_stride=True)
+
+
 def normalized(x, weight):
     return F.batch_norm(x, None, None, weight, weight, training=True).relu()
 
@@ -194,11 +205,13 @@ def _each(label, check, names, dtypes):
 CHECKS = {
     **_each("gradient of ", lookup_gradient, LOOKUPS, {"bfloat16": torch.bfloat16, "float32": torch.float32}),
     **_each("", addition, ADDITIONS, {"bfloat16": torch.bfloat16, "float32": torch.float32}),
+    "gradient of embedding by frequency": embedding_by_frequency,
     "deterministic sums": deterministic_sums,
     **_each("", product, PRODUCTS, HALVES),
     **_each("out_dtype of ", wide_product, PRODUCTS, HALVES),
     "max pooling": functools.partial(max_pooling, torch.contiguous_format),
     "max pooling, channels last": functools.partial(max_pooling, torch.channels_last),
     "batch norm, channels last": channels_last_norm,
+    "max pooling in one dimension": pooling_in_one_dimension,
     "convolution of doubles": convolution_of_doubles,
 }

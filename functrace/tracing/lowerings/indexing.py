@@ -9,7 +9,7 @@ import torch
 from functrace import primitives as p
 from functrace.ir import Atom, Literal, TensorType, zeros
 from functrace.ir.strides import contiguous_strides
-from functrace.ir.types import FLOAT, INEXACT, require
+from functrace.ir.types import FLOAT, HALF, INEXACT, require
 from functrace.tracing.lowerings.copies import like_first
 from functrace.tracing.lowerings.creation import filled, filled_like
 from functrace.tracing.lowerings.operands import Value, axis_of, cast_like, checked_cast, widened
@@ -42,7 +42,10 @@ def _embedding(
 ) -> Atom:
     require(weight.ndim == 2, "'weight' must be 2-D")
     index = _checked(index, weight, 0, IndexError)
-    has_kernel = weight.device.type == "cuda" and weight.dtype in FLOAT
+    # When it scales, eager's kernel sums in float32 however few the rows are. So does the gradient of a gather.
+    has_kernel = weight.device.type == "cuda" and weight.dtype in (
+        FLOAT - HALF if scale_grad_by_freq else FLOAT
+    )
     rows = (p.embedding if has_kernel else p.gather)(weight, index)
     if weight.dtype not in INEXACT or (padding_idx < 0 and not scale_grad_by_freq):
         return rows

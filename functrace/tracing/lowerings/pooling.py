@@ -79,7 +79,9 @@ def _max_pool1d(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> Atom:
-    """Eager has a kernel for this, with contiguous results, which the composite keeps from tracers."""
+    """The CPU has a kernel for this, with contiguous results, which the composite keeps from tracers."""
+    if x.device.type != "cpu":
+        return NotImplemented
     require(x.ndim in (2, 3) and x.dtype in FLOAT, "max_pool1d cannot take {}", x.type)
     ((width,), (step,), (pad,), (gap,)) = window, stride or window, padding, dilation
     kernel = p.PlaneKernel("max_pool2d_with_indices", ((1, width), (1, step), (0, pad), (1, gap), ceil_mode))
