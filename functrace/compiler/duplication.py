@@ -20,7 +20,9 @@ _MAX_EQUATIONS = 32
 class _Duplicator:
     def __init__(self, program: Program, kernels: Sequence[Sequence[Equation]]) -> None:
         self._producers = program.producers()
-        self._kernel_of = {x: k for k, kernel in enumerate(kernels) for e in kernel for x in e.outputs}
+        self._kernel_of: dict[Atom, int] = {
+            x: k for k, kernel in enumerate(kernels) for e in kernel for x in e.outputs
+        }
         called = [
             e
             for e in program.equations
