@@ -24,5 +24,5 @@ def explain(f: Function, *args: Any, backend: str = "auto", **kwargs: Any) -> Ex
     jitted = jitted_function(f)
     name = jitted.backend if backend == "auto" and isinstance(jitted, Jitted) else backends.validated(backend)
     if isinstance(jitted, Jitted):
-        return explain_call(f, args, kwargs, name, jitted._donated.leaves_in)
+        return explain_call(f, args, kwargs, name, jitted._donated.leaves_in, jitted._symbols_for)
     return explain_call(f, args, kwargs, name)

@@ -9,6 +9,8 @@ import torch
 
 from functrace.functions.inspection import common_dtype_of, with_numbers_inline
 from functrace.ir import Program
+from functrace.jitting.function import Jitted
+from functrace.jitting.module import jitted_function
 from functrace.staging.stage import stage_types
 from functrace.staging.tracebacks import user_facing
 from functrace.staging.wrappers import Function, wraps
@@ -19,13 +21,15 @@ def make_ir(f: Function) -> Callable[..., Program]:
 
     Its inputs are the tensor arguments, then the captured tensors. Its outputs are the tensor results, then
     the new contents of any input that `f` writes to. A `TensorType` will do for a tensor, on any device, even
-    one that this machine lacks.
+    one that this machine lacks. If `f` is jitted, the sizes that it takes to vary are symbols.
     """
 
     @wraps(f)
     @user_facing
     def traced(*args: Any, **kwargs: Any) -> Program:
-        staged, operands = stage_types(f, args, kwargs)
+        jitted = jitted_function(f)
+        vary = jitted._symbols_for if isinstance(jitted, Jitted) else None
+        staged, operands = stage_types(f, args, kwargs, vary=vary)
         return with_numbers_inline(staged.program, operands)
 
     return traced

@@ -53,6 +53,17 @@ def strides_of(operands: Sequence[torch.Tensor], program: Program) -> tuple[Stri
     )
 
 
+def as_compiled(
+    program: Program, strides: Sequence[Strides], results: ResultStrides, backend: str
+) -> tuple[Program, Sequence[Strides], ResultStrides]:
+    """With ints for the symbolic sizes, if one plan cannot serve many."""
+    if program.symbols and has_budget(program):
+        return instantiated(program), *substituted((strides, results), int)
+    if program.symbols and named(backend).target:
+        program.symbols.assume_scale()
+    return program, strides, results
+
+
 def _build(plan: Plan, has_budgets: bool, backend: Backend, is_labelled: bool) -> Executable:
     def compile_nested(body: Program) -> CompiledProgram:
         @cached(8)
@@ -86,12 +97,10 @@ def compile_program(
         name = choose(program, backend.removesuffix(WITH_GRAPHS))
         return _with_graphs(program, strides, name, results, overwritten)
     with progress.compiling(program.name):
-        chosen = named(choose(program, backend))
+        backend = choose(program, backend)
+        chosen = named(backend)
         chosen.require()
-        if program.symbols and (has_budget(program) or not chosen.takes_sizes):
-            program, (strides, results) = instantiated(program), substituted((strides, results), int)
-        elif program.symbols and chosen.target:
-            program.symbols.assume_scale()
+        program, strides, results = as_compiled(program, strides, results, backend)
         plan = chosen.plan_call(program, strides, results, overwritten)
         # Memory that waits to be recycled would count against a budget, here or around a nested program.
         plan = dataclasses.replace(plan, recycles=not has_budget(program))

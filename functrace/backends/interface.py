@@ -45,8 +45,6 @@ class Backend(abc.ABC):
 
     # What the compiler plans for.
     target: Target | None = None
-    # Whether it compiles a program once for all values of its symbolic sizes.
-    takes_sizes = True
 
     @abc.abstractmethod
     def require(self) -> None:

@@ -15,7 +15,7 @@ from functrace.reports.explanation import Explanation
 from functrace.runtime.operands import needs_grad_fn
 from functrace.staging.in_place import targets_of
 from functrace.staging.pytrees import Tree, flatten_to_types, is_numeric_array
-from functrace.staging.stage import stage_types
+from functrace.staging.stage import Vary, stage_types
 from functrace.staging.staged import Staged
 from functrace.staging.wrappers import Function, wraps
 from functrace.tracing.aliasing.overlap import clusters, footprint
@@ -48,9 +48,11 @@ def _explainer(
     staged: Staged, operands: Sequence[torch.Tensor], backend: str, offered: Sequence[int]
 ) -> Callable[..., Explanation]:
     """What is left to do once a call is traced. It holds none of the call's tensors."""
-    strides = [operand.stride() for operand in operands]
+    strides = backends.strides_of(operands, staged.program)
     overwritten = backends.Overwritten(_donated(staged, operands, offered), targets_of(staged, operands))
-    return functools.partial(explain_program, staged.program, strides, staged.strides, overwritten, backend)
+    return functools.partial(
+        explain_program, staged.program, strides, staged.strides, overwritten, backend, staged.symbols
+    )
 
 
 def explain_call(
@@ -59,6 +61,7 @@ def explain_call(
     kwargs: dict[str, Any],
     backend: str,
     donated_leaves: Callable[[Tree], Collection[int]] = lambda _: (),
+    vary: Vary | None = None,
 ) -> Explanation:
     leaves, tree = flatten_to_types((args, kwargs))
     tensors = [
@@ -69,8 +72,9 @@ def explain_call(
     donated = donated_leaves(tree)
     offered = [index for index, position in enumerate(tensors) if position in donated]
     requested = backends.requested(backend, backends.KERNELS)
+    target = backends.accelerator_of(requested)
     stage = functools.partial(
-        stage_types, args=args, kwargs=kwargs, pass_operands=True, target=backends.accelerator_of(requested)
+        stage_types, args=args, kwargs=kwargs, pass_operands=True, target=target, vary=vary
     )
     staged, operands = stage(f)
     backend = backends.choose(staged.program, requested, may_be_absent=True)

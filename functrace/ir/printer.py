@@ -3,7 +3,7 @@
 import itertools
 import keyword
 import string
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -42,6 +42,9 @@ class _Program(Protocol):
     @property
     def equations(self) -> Sequence[_Equation]: ...
 
+    @property
+    def symbols(self) -> Any: ...
+
 
 def routine_last(primitives: Iterable[str]) -> list[str]:
     """For a summary that may be cut short: the primitives that nearly every kernel has go last."""
@@ -75,8 +78,8 @@ def _format_literal(literal: Literal) -> str:
 class Printer:
     """Names values in the order in which it meets them."""
 
-    def __init__(self) -> None:
-        self._fresh = _fresh_names()
+    def __init__(self, reserved: Collection[str] = ()) -> None:
+        self._fresh = (name for name in _fresh_names() if name not in reserved)
         self._names: dict[Atom, str] = {}
 
     def name(self, atom: Atom) -> str:
@@ -126,4 +129,6 @@ def _note(equation: _Equation) -> str:
 
 
 def format_program(program: _Program) -> str:
-    return "\n".join(Printer().program(program, program.name))
+    symbols = program.symbols
+    reserved = [symbols.factors[number].text for number in symbols.inputs] if symbols else []
+    return "\n".join(Printer(reserved).program(program, program.name))

@@ -20,7 +20,7 @@ import torch
 
 from functrace.ir.polynomials import Terms
 from functrace.ir.size_nodes import Node
-from functrace.ir.symbols import Binding, SymbolTable, state
+from functrace.ir.symbols import Binding, Guard, SymbolTable, state
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MAX_VARIANTS = 64
@@ -69,10 +69,10 @@ class Symbols(SymbolTable):
 
 
 @contextmanager
-def bound(binding: Binding | None) -> Iterator[None]:
-    """Make `binding` the call at hand."""
+def bound(binding: Binding | None, guards: dict[Guard, None] | None = None) -> Iterator[None]:
+    """Make `binding` the call at hand. Given `guards` to add to, passes decide as for all sizes that meet those."""
     previous = state.binding, state.guards
-    state.binding, state.guards = binding, None
+    state.binding, state.guards = binding, guards
     try:
         yield
     finally:

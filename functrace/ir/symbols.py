@@ -19,6 +19,7 @@ from functrace.ir.polynomials import Terms
 
 _NAMES = "nmkpqrst"
 _BINDINGS_KEPT = 256
+_UNREACHABLE = 1 << 62
 _RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
 
 
@@ -95,6 +96,7 @@ class SymbolTable:
         self.is_open = True
         self.factors: list[_Factor] = []
         self.inputs: list[int] = []  # the numbers of the factors that are symbols
+        self.meanings: list[str] = []  # of those, for a report
         self.guards: dict[Guard, Location | None] = {}
         self.replaced: dict[int, Any] = {}
         self.example = Binding(self, ())
@@ -144,6 +146,14 @@ class SymbolTable:
 
     def text(self, terms: Terms) -> str:
         return polynomials.text(terms, lambda number: self.factors[number].text)
+
+    def described(self) -> Iterator[str]:
+        """Each symbol, and then what is assumed of them, with the line that has assumed it."""
+        for number, meaning in itertools.zip_longest(self.inputs, self.meanings, fillvalue="state"):
+            yield f"{self.factors[number].text} is {meaning}, here {self.example.factor(number)}"
+        for guard, location in self.guards.items():
+            is_fixing = guard.relation == "==" and sum(map(len, guard.size.terms)) == 1
+            yield f"{'fixed' if is_fixing else 'assumed'}: {guard}" + (f"  # {location}" if location else "")
 
     # Arithmetic. Go through `compute`.
 
@@ -258,10 +268,18 @@ class SymbolTable:
         elif state.guards is not None:
             state.guards[guard] = None
 
+    def _is_of_dimensions(self, x: Any) -> bool:
+        """Whether it is one dimension of a real tensor, or the negative of one."""
+        (monomial, c), *others = x.terms.items()
+        is_symbol = len(monomial) == 1 and self.factors[monomial[0]].function is None
+        return not others and abs(c) == 1 and is_symbol and self.factors[monomial[0]].least is not None
+
     def is_natural(self, x: Any) -> bool:
         x = self.simplified(x)
         if self.is_at_least(x, 0) or self.is_at_least(-x, 1):
             return self.is_at_least(x, 0)
+        if abs(constant := x.terms.get((), 0)) >= _UNREACHABLE and self._is_of_dimensions(x - constant):
+            return constant > 0  # as when a slice with no end is compared with the largest int64
         answer = self.current[x] >= 0
         self._assume(x if answer else -x - 1, ">=")
         return answer

@@ -209,10 +209,10 @@ class Cache:
         self._function = f
         self._groups: dict[Key, _Group] = {}
         self._last_key: Key | None = None
-        self._histories: dict[Key, History] = {}  # by outline
+        self.histories: dict[Key, History] = {}  # by outline
 
     def clear(self) -> None:
-        self.fast_path, self._groups, self._last_key, self._histories = None, {}, None, {}
+        self.fast_path, self._groups, self._last_key, self.histories = None, {}, None, {}
 
     def find(self, key: Key, arguments: list[torch.Tensor], lookup: Lookup) -> Found | None:
         group = self._groups.get(key)
@@ -228,10 +228,10 @@ class Cache:
         return None
 
     def history_for(self, outline: Key, numbers: Numbers, slots: list[Slot]) -> History:
-        if (history := self._histories.get(outline)) is None:
-            for oldest in list(self._histories)[: 1 - MAX_KEYS]:
-                self._histories.pop(oldest, None)
-            history = self._histories[outline] = History(numbers, slots)
+        if (history := self.histories.get(outline)) is None:
+            for oldest in list(self.histories)[: 1 - MAX_KEYS]:
+                self.histories.pop(oldest, None)
+            history = self.histories[outline] = History(numbers, slots)
         return history
 
     def __contains__(self, key: Key) -> bool:

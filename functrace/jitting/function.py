@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ from functrace.jitting.parameters import Parameters
 from functrace.jitting.patterns import History, Numbers, Pattern, split_key
 from functrace.jitting.plain_call import call_plainly
 from functrace.jitting.recorded_call import RecordedCall
-from functrace.jitting.retracing import Retracing
+from functrace.jitting.retracing import Retracing, path_of
 from functrace.runtime.executables import is_watching_nans
 from functrace.staging import pytrees
 from functrace.staging.attributes import with_attributes
@@ -42,7 +43,7 @@ from functrace.state.comparison import same_traces
 from functrace.state.places import Place
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.subclasses import have_attributes
-from functrace.tracing.symbolic import use_symbols
+from functrace.tracing.symbolic import Varying, use_symbols
 from functrace.tracing.trace import Trace, state
 
 _ESCAPES = Cause("a tensor that it stores", "Return the new value, or update a tensor in place.")
@@ -170,6 +171,18 @@ class Jitted(Wrapper):
         history = self._cache.history_for(outline, numbers, slots)
         is_wanted = (self._dynamic or numbers != history.first) and history.is_worth_symbols
         return _Varying(outline, numbers, history) if is_wanted else None
+
+    def _symbols_for(self, leaves: list[Any], tree: pytrees.Tree) -> Varying | None:
+        """For `explain` and `make_ir`: the symbols that a new trace would have. It changes nothing."""
+        static = self._static.leaves_in(tree)
+        key, _ = _key(tree, leaves, static, backends.requested(self.backend, backends.KERNELS))
+        outline, numbers, slots = split_key(key, leaves, static)
+        history = copy.copy(self._cache.histories.get(outline)) or History(numbers, slots)
+        if self._dynamic is False or not (self._dynamic or history.has_varied):
+            return None
+        pattern = history.pattern(numbers, leaves if self._dynamic else None)
+        pattern.name_symbols(lambda leaf: path_of(self.__wrapped__, tree.accessors()[leaf]))
+        return Varying(pattern.symbols, *pattern.stand_ins(leaves))
 
     def _trace(self, call: _Call) -> tuple[CacheEntry, list[torch.Tensor]]:
         key = call.key

@@ -6,7 +6,7 @@ Its *outline* is its key without them.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -64,6 +64,10 @@ class History:
     @property
     def is_worth_symbols(self) -> bool:
         return self._failures < _MAX_FAILURES
+
+    @property
+    def has_varied(self) -> bool:
+        return any(self._varies)
 
     def note_trace(self, has_symbols: bool) -> None:
         self._failures = 0 if has_symbols else self._failures + 1
@@ -126,6 +130,14 @@ class Pattern:
                 shape, strides = (tuple(self.sizes[at : at + rank]) for at in (start, start + rank))
                 layouts[id(leaves[leaf])] = Layout(shape, strides, leaves[leaf].storage_offset())
         return ints, layouts
+
+    def name_symbols(self, path: Callable[[int], str]) -> None:
+        """Say where each comes from. `path` names a leaf."""
+        for position in self.sources:
+            leaf, start, rank = next(slot for slot in reversed(self._slots) if slot.start <= position)
+            kind, dim = divmod(position - start, rank or 1)
+            part = "" if rank is None else f"{('dimension', 'stride')[kind]} {dim} of "
+            self.symbols.meanings.append(part + path(leaf))
 
     def close(self) -> None:
         self.symbols.is_open = False

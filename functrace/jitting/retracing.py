@@ -21,7 +21,7 @@ _PATIENCE = 8  # traces for one cause
 _EVICTED = Cause("the kind of call", "Call it in fewer ways.")
 
 
-def _path(f: Function, accessor: Any) -> str:
+def path_of(f: Function, accessor: Any) -> str:
     """A leaf of (args, kwargs), as the function would name it."""
     is_keyword, entry = accessor.path[:2]
     root = entry if is_keyword else f"args[{entry}]"
@@ -44,7 +44,7 @@ def differences(f: Function, key: Key, other: Key) -> Iterator[Cause]:
     changed = [(i, x, y) for i, (x, y) in enumerate(zip(key[3:], other[3:], strict=True)) if x != y]
     accessors = tree.accessors() if changed else []
     for position, new, old in changed[:_PATIENCE]:
-        path = _path(f, accessors[position])
+        path = path_of(f, accessors[position])
         if all(type(part) is tuple and type(part[0]) is torch.Size for part in (new, old)):
             field = next(name for name, a, b in zip(METADATA, new, old, strict=True) if a != b)
             advice = (

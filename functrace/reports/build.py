@@ -13,6 +13,7 @@ from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.kinds import through_views
 from functrace.compiler.plan import Call, Plan, Step, equations_of
 from functrace.ir import Atom, Equation, Program
+from functrace.ir.sizes import Symbols, bound, value_of
 from functrace.reports.explanation import Explanation
 from functrace.reports.report import Report
 from functrace.reports.steps import Block, KernelReport, Node, Phase, ValueReport
@@ -60,7 +61,7 @@ def _nodes(plan: Plan, backend: str, numbers: Iterator[int]) -> Iterator[Node]:
             yield Node(_kernel_report(step, backend), _phase(step), (), number, sources)
             continue
         blocks = tuple(
-            Block(name, runs, tuple(_nodes(planner.body_plan(plan, step, body), backend, numbers)))
+            Block(name, value_of(runs), tuple(_nodes(planner.body_plan(plan, step, body), backend, numbers)))
             for name, body, runs, *_ in step.equation.bodies
         )
         yield Node(_report(step.equation), _phase(step), blocks, number, sources)
@@ -72,7 +73,9 @@ def _costs(plan: Plan, planner: Planner) -> Iterator[float]:
         cost = step_cost(step)
         if isinstance(step, Call):
             for body in step.equation.bodies:
-                cost += body.runs * sum(_costs(planner.body_plan(plan, step, body.program), planner))
+                cost += value_of(body.runs) * sum(
+                    _costs(planner.body_plan(plan, step, body.program), planner)
+                )
         yield cost
 
 
@@ -84,7 +87,7 @@ def _plans(plan: Plan, planner: Planner, runs: int = 1, needed: int = 1) -> Iter
             if body.runs:
                 usual = body.runs_without_recomputation or body.runs
                 nested = planner.body_plan(plan, call, body.program)
-                yield from _plans(nested, planner, runs * body.runs, needed * usual)
+                yield from _plans(nested, planner, runs * value_of(body.runs), needed * value_of(usual))
 
 
 def _fallbacks(program: Program) -> Iterable[str]:
@@ -129,7 +132,7 @@ def _extra_operations(plan: Plan, planner: Planner) -> int:
     for call in plan.nesting_calls:
         within = _operations if call.equation in copies else _extra_operations
         for body in call.equation.bodies:
-            total += body.runs * within(planner.body_plan(plan, call, body.program), planner)
+            total += value_of(body.runs) * within(planner.body_plan(plan, call, body.program), planner)
     return total
 
 
@@ -143,22 +146,26 @@ def explain_program(
     results: backends.ResultStrides,
     overwritten: backends.Overwritten,
     backend: str,
+    symbols: Symbols | None,
     without_remat: Callable[[], Report] | None = None,
 ) -> Explanation:
-    plan = backends.plan_for(program, strides, backend, results, overwritten)
-    planner = backends.planner_of(backend)
-    plans, footprint = list(_plans(plan, planner)), planner.footprint(plan)
-    return Explanation(
-        backend,
-        plan.program,
-        tuple(dict.fromkeys(_fallbacks(plan.program))),
-        tuple(value for nested, _, _ in plans for value in _saved(nested)),
-        tuple(value for nested, runs, needed in plans for value in _recomputed(nested, runs / needed)),
-        _operations(plan, planner),
-        _extra_operations(plan, planner),
-        tuple(footprint.in_use),
-        footprint.peak,
-        Block(program.name, 1, tuple(_nodes(plan, backend, itertools.count()))),
-        tuple(_costs(plan, planner)),
-        without_remat,
-    )
+    with bound(symbols and symbols.example, guards={}):
+        program, strides, results = backends.as_compiled(program, strides, results, backend)
+        plan = backends.plan_for(program, strides, backend, results, overwritten)
+        planner = backends.planner_of(backend)
+        plans, footprint = list(_plans(plan, planner)), planner.footprint(plan)
+        return Explanation(
+            backend,
+            plan.program,
+            tuple(symbols.described()) if symbols else (),
+            tuple(dict.fromkeys(_fallbacks(plan.program))),
+            tuple(value for nested, _, _ in plans for value in _saved(nested)),
+            tuple(value for nested, runs, needed in plans for value in _recomputed(nested, runs / needed)),
+            _operations(plan, planner),
+            _extra_operations(plan, planner),
+            tuple(footprint.in_use),
+            footprint.peak,
+            Block(program.name, 1, tuple(_nodes(plan, backend, itertools.count()))),
+            tuple(_costs(plan, planner)),
+            without_remat,
+        )

@@ -16,6 +16,7 @@ class Report:
 
     steps          the kernels and torch calls, in order, each loop or branch followed by its bodies' steps;
                    views are left out
+    sizes          the symbols for sizes that vary, and what each line assumes of them; figures are for this call
     fallbacks      the operators that functrace has no rules of its own for
     saved          what the forward half of a gradient stores for its backward half
     recomputed     what that backward half computes again
@@ -27,6 +28,7 @@ class Report:
 
     backend: str
     program: Program
+    sizes: tuple[str, ...]
     fallbacks: tuple[str, ...]
     saved: tuple[ValueReport, ...]
     recomputed: tuple[ValueReport, ...]

@@ -54,6 +54,7 @@ def as_text(report: Report) -> str:
         f"{size_text(report.peak_bytes)} of temporaries at the peak"
     )
     sections = {
+        "sizes": list(report.sizes),
         "steps": list(_block(report._flow)),
         "fallbacks": list(report.fallbacks),
         "saved for the backward pass": _tallied(report.saved),

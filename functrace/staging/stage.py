@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from functrace.ir import TensorType
+from functrace.ir.sizes import bound
 from functrace.staging import pytrees
 from functrace.staging.attributes import with_attributes
 from functrace.staging.autograd.function import apply_function
@@ -20,8 +21,11 @@ from functrace.staging.wrappers import Function, name_of
 from functrace.tracing.devices import StandIns
 from functrace.tracing.modes.moving import MovingMode
 from functrace.tracing.scope import Frontend
-from functrace.tracing.trace import Trace
+from functrace.tracing.symbolic import Varying, use_symbols
+from functrace.tracing.trace import Trace, state
 
+# (the leaves of the arguments, their tree) -> the sizes that are to be symbols, if any
+Vary = Callable[[list[Any], pytrees.Tree], Varying | None]
 FRONTEND = Frontend(
     apply_function, {torch.autograd.grad: autograd_grad, torch.Tensor.register_hook: register_hook}
 )
@@ -50,19 +54,28 @@ def stage_call(
     pass_operands: bool = False,
     runs: bool = False,
     stand_ins: StandIns | None = None,
+    vary: Vary | None = None,
 ) -> tuple[Staged, list[torch.Tensor]]:
     """Trace `function(*args, **kwargs)`. Also returns the program's operands."""
     leaves, tree = pytrees.flatten_arguments((args, kwargs))
     if pass_operands:
         leaves, tree = with_attributes(leaves, tree)
 
+    varying = vary(leaves, tree) if vary and state.trace is None else None
+    ints = varying.ints if varying else {}
+
     def body(trace: Trace) -> Any:
         trace.stand_ins = stand_ins or trace.stand_ins
-        args, kwargs = tree.unflatten([lift(trace, leaf) for leaf in leaves])
+        if varying:
+            use_symbols(trace, varying.symbols, varying.layouts)
+        args, kwargs = tree.unflatten([lift(trace, ints.get(i, leaf)) for i, leaf in enumerate(leaves)])
         with MovingMode(stand_ins) if stand_ins else nullcontext():
             return function(*args, **kwargs)
 
-    staged = stage(name_of(function), body, pass_operands, runs)
+    with bound(varying.symbols.example) if varying else nullcontext():
+        staged = stage(name_of(function), body, pass_operands, runs)
+    if varying:
+        varying.symbols.is_open, staged.symbols = False, varying.symbols
     return staged, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)] + staged.captured
 
 
@@ -72,6 +85,7 @@ def stage_types(
     kwargs: dict[str, Any],
     pass_operands: bool = False,
     target: torch.device | None = None,
+    vary: Vary | None = None,
 ) -> tuple[Staged, list[torch.Tensor]]:
     """`stage_call` for a program that will not run, so a `TensorType` will do for a tensor.
 
@@ -84,9 +98,9 @@ def stage_types(
     }
     stand_ins = StandIns(target if devices <= {"cpu", "meta"} else None)
     if not types and not stand_ins.target:
-        return stage_call(function, args, kwargs, pass_operands)
+        return stage_call(function, args, kwargs, pass_operands, vary=vary)
     args, kwargs = tree.unflatten(
         [stand_ins.tensor_for(x) if isinstance(x, TensorType) else x for x in leaves]
     )
     with stand_ins.devices_present():
-        return stage_call(function, args, kwargs, pass_operands, stand_ins=stand_ins)
+        return stage_call(function, args, kwargs, pass_operands, stand_ins=stand_ins, vary=vary)

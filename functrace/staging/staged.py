@@ -13,6 +13,7 @@ import torch
 
 from functrace import backends, torch_internals
 from functrace.ir import Atom, Effect, Program, TensorType
+from functrace.ir.sizes import Symbols
 from functrace.ir.strides import Strides, preserved_strides
 from functrace.ir.substitution import settled, simplified
 from functrace.runtime.apply import apply
@@ -74,6 +75,7 @@ class Staged:
     repeats: Sequence[tuple[int, int]] = ()  # a leaf that is the same tensor as an earlier one, and that one
     enables_grad: bool = False  # the caller is under no_grad, and the function records history all the same
     hooks: Sequence[ResultHooks] = ()
+    symbols: Symbols | None = None  # for a report, which also lists those that have been fixed
 
     @property
     def result_count(self) -> int:

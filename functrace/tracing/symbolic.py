@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import optree
 import torch
@@ -17,6 +17,14 @@ from functrace.ir.substitution import is_symbolic, simplified, substituted
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Layout, Tracer
+
+
+class Varying(NamedTuple):
+    """The symbols for one call, and what they stand for."""
+
+    symbols: Symbols
+    ints: dict[int, Any]  # by position among the leaves of the arguments
+    layouts: dict[int, Layout]
 
 
 def use_symbols(trace: Trace, symbols: Symbols, layouts: dict[int, Layout]) -> None:

@@ -42,7 +42,7 @@ def _autocast(half):
     return torch.autocast("cuda", half, enabled=half is not None)
 
 
-def _by_backward(model, batch, half):
+def by_backward(model, batch, half):
     model.zero_grad()
     with _autocast(half):
         loss = model(**batch).loss
@@ -54,13 +54,13 @@ def _assert_steps_agree(step, twin, batch, half):
     """Twice, with dropout on: the second call reuses the trace, and must draw anew."""
     for seed in range(2):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            exact = _by_backward(copy.deepcopy(twin), batch, None)[1]
+            exact = by_backward(copy.deepcopy(twin), batch, None)[1]
             torch.manual_seed(seed)
             start = torch.cuda.get_rng_state()
             loss, gradients, state = step()
             end = torch.cuda.get_rng_state()
             torch.manual_seed(seed)
-            expected_loss, expected = _by_backward(twin, batch, half)
+            expected_loss, expected = by_backward(twin, batch, half)
         assert torch.equal(end, torch.cuda.get_rng_state()), "the generator is not where eager leaves it"
         assert_near({"loss": loss}, {"loss": expected_loss}, half)
         # In another precision, dropout may have other masks.
@@ -71,7 +71,7 @@ def _assert_steps_agree(step, twin, batch, half):
 def jitted_module(name, half, device):
     model, batch = _build(name, device)
     twin, jitted = copy.deepcopy(model), ft.jit(model, backend="cuda")
-    _assert_steps_agree(lambda: (*_by_backward(jitted, batch, half), model.state_dict()), twin, batch, half)
+    _assert_steps_agree(lambda: (*by_backward(jitted, batch, half), model.state_dict()), twin, batch, half)
 
 
 def jitted_gradient(name, half, device):

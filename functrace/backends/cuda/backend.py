@@ -35,8 +35,6 @@ class CudaBackend(Backend):
         duplicates=True,
     )
 
-    takes_sizes = False
-
     def __init__(self, open_gpu: Callable[[torch.device], Gpu] = Gpu) -> None:
         self.gpu_for = functools.cache(open_gpu)
         self.failures = FailuresByDevice()

@@ -45,6 +45,7 @@ class CudaDriver(Driver):
     ) -> None:
         super().__init__(plan, compile_nested)
         self._gpu_for, self._by_device = gpu_for, failures
+        self._launchers: dict[tuple[Gpu, int], tuple[str, Stages]] = {}
         launches = [step for step in plan.steps if isinstance(step, Launch)]
         devices = {launch.device for launch in launches}
         # With kernels on one device, the whole call is inside its `run`. Otherwise each launch is.
@@ -63,15 +64,23 @@ class CudaDriver(Driver):
     def _empty(self, gpu: Gpu, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> str:
         """An expression for a new tensor."""
         if self._only_gpu:
-            return f"{self.constant(gpu.empty_strided)}({tuple(shape)}, {tuple(strides)}, {self.constant(dtype)})"
+            layout = f"{self.numerals(shape)}, {self.numerals(strides)}"
+            return f"{self.constant(gpu.empty_strided)}({layout}, {self.constant(dtype)})"
         allocate = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=gpu.device)
         return f"{self.constant(allocate)}()"
 
-    def _write_launcher(self, launcher: Launcher, operands: Sequence[str]) -> None:
-        if self._only_gpu:
-            self.line(f"{self.constant(launcher.on_stream)}(stream, {', '.join(operands)})")
-        else:
-            self.line(f"{self.constant(launcher)}({', '.join(operands)})")
+    def _launcher(self, gpu: Gpu, stages: Stages) -> str:
+        """Like layers share one, since with symbolic sizes it is made anew for each set of values."""
+        is_on_stream = bool(self._only_gpu)
+
+        def make() -> Callable[..., None]:
+            launcher = Launcher(gpu, stages.kernels, stages.unaligned)
+            return launcher.on_stream if is_on_stream else launcher
+
+        if (key := (gpu, id(stages))) not in self._launchers:
+            name = self.for_each_call_size(make) if self.plan.program.symbols else self.constant(make())
+            self._launchers[key] = name, stages
+        return self._launchers[key][0]
 
     def write_call(self, call: Call) -> None:
         if call.equation.primitive.fusion is Fusion.CHECK and not call.writes[0].type.numel:
@@ -99,8 +108,7 @@ class CudaDriver(Driver):
             operands += map(self.constant, (failures.flag, failures.record, failures.site(launch.checks)))
         if launch.is_guarded:
             operands.append(self.constant(self._failures(launch.device).flag))
-        launcher = Launcher(gpu, stages.kernels, stages.unaligned)
-        self._write_launcher(launcher, operands)
+        self.line(f"{self._launcher(gpu, stages)}({'stream, ' * bool(self._only_gpu)}{', '.join(operands)})")
 
     @functools.cached_property
     def _checked_results(self) -> dict[Failures, list[int]]:

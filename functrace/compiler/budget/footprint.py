@@ -16,6 +16,7 @@ from functrace.compiler.buffers import in_cpu_arena, lay_out_arena
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Call, Plan, equations_of
 from functrace.ir import Atom, Var
+from functrace.ir.sizes import value_of
 from functrace.ir.strides import same_strides
 
 _MAPPED_FROM = 32 << 20
@@ -40,21 +41,21 @@ def _with_holes(nbytes: int) -> int:
 
 def _allocated_bytes(plan: Plan, step: Call | Launch, var: Var) -> int:
     if isinstance(step, Call) and step.equation.primitive.view:
-        return max(0, plan.copied_bytes(var) - plan.copied_bytes(step.reads[0]))
-    return 0 if isinstance(step, Call) and step.equation.primitive.aliases else var.type.nbytes
+        return max(0, value_of(plan.copied_bytes(var) - plan.copied_bytes(step.reads[0])))
+    return 0 if isinstance(step, Call) and step.equation.primitive.aliases else value_of(var.type.nbytes)
 
 
 def _conforming_bytes(plan: Plan) -> int:
     """A result that torch made with other strides than the caller's is copied at the end."""
     pairs = zip(plan.program.outputs, plan.result_strides, strict=True)
     copied = (x for x, wanted in pairs if wanted and not same_strides(x.shape, plan.strides_of(x), wanted))
-    return max((x.type.nbytes for x in copied), default=0)
+    return max((value_of(x.type.nbytes) for x in copied), default=0)
 
 
 def measure(
     plan: Plan, scope: Scope, has_arena: bool, inside: Callable[[Call], Iterable[Footprint]]
 ) -> Footprint:
-    """`inside` gives the footprints of a call's nested programs."""
+    """For the sizes of the call at hand. `inside` gives the footprints of a call's nested programs."""
     counted = scope.counted(plan.program)
     arena = lay_out_arena(plan, lambda step, var: has_arena and in_cpu_arena(step, var) and counted(var))
     temporaries = {var for released in plan.last_uses for var in released}
@@ -74,7 +75,7 @@ def measure(
                     on_heap[var] = resident(size)
                     alive_unpooled += on_heap[var]
         own = scope.counts_all or any(map(scope.covers, equations_of(step)))
-        scratch = scratch_bytes(step, plan) if own else 0
+        scratch = value_of(scratch_bytes(step, plan)) if own else 0
         nested = list(inside(step)) if own and is_loop and isinstance(step, Call) else []
         for body in nested:
             nested_pools = tuple(map(max, itertools.zip_longest(nested_pools, body.pools, fillvalue=0)))
@@ -86,4 +87,5 @@ def measure(
             alive_unpooled -= on_heap.pop(var, 0)
     if unpooled and scope.counts_all:
         unpooled[-1] = max(unpooled[-1], _conforming_bytes(plan))
-    return Footprint((arena.size,) * bool(arena.size) + nested_pools, unpooled, in_use)
+    pool = value_of(arena.size)
+    return Footprint((pool,) * bool(pool) + nested_pools, unpooled, in_use)
