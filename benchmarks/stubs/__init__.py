@@ -72,6 +72,7 @@ def stub_torch():
         _is_in_bad_fork=bool,
         _exchange_device=int,
         _maybe_exchange_device=int,
+        is_current_stream_capturing=bool,
         is_available=lambda: True,
         is_bf16_supported=lambda including_emulation=True: True,
         get_device_properties=lambda device: h100,

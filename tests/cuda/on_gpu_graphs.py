@@ -14,6 +14,7 @@ from torch import nn
 import functrace as ft
 from functrace import cuda
 from functrace.backends.cuda.graphs.graph import Graph
+from tests.cuda.on_gpu_models import assert_near
 from tests.support.optimizers import adamw
 
 graphed = functools.partial(ft.jit, cuda_graph=True)
@@ -289,3 +290,31 @@ def a_capture_that_fails(device):
         same_draws(device, lambda: jitted(x), lambda: f(x))
     assert ["the capture failed" in str(x.message) for x in caught] == [True], caught
     same_draws(device, lambda: other(x), lambda: _noisy(x))
+
+
+def _model(name, device):
+    """Whole steps, the gradient included, against `jit` with no graph."""
+    from tests.models.architectures import ARCHITECTURES  # importing transformers takes seconds
+
+    make_model, make_batch = ARCHITECTURES[name]
+    model, batch = make_model().to(device).train(), {key: x.to(device) for key, x in make_batch().items()}
+    params = {key: x.detach() for key, x in model.named_parameters()}
+
+    def loss(params):
+        with torch.autocast("cuda", torch.bfloat16):
+            return torch.func.functional_call(model, params, (), batch).loss
+
+    ours, plain = (compile(ft.value_and_grad(loss)) for compile in (graphed, ft.jit))
+    with replays() as seen:
+        for seed in range(3):
+            results = []
+            for step in (ours, plain):
+                torch.manual_seed(seed)
+                value, gradients = step(params)
+                results.append({"loss": value, **gradients})
+            assert_near(*results, torch.bfloat16)
+    assert len(seen) == 2
+
+
+MODELS = {f"cuda_graph: {name}": functools.partial(_model, name) for name in ("gpt2", "llama", "resnet")}
+CHECKS |= MODELS

@@ -26,7 +26,7 @@ def normal(*shape):
     return torch.randn(shape, device="cuda")
 
 
-@pytest.mark.parametrize("name", checks.CHECKS)
+@pytest.mark.parametrize("name", [*(x for x in checks.CHECKS if x not in checks.MODELS), "cuda_graph: gpt2"])
 def test_checks(gpu, name):
     checks.CHECKS[name](gpu.device)
 
