@@ -62,7 +62,7 @@ def chain(length, launches):
     return (lambda: jitted(*args), contextlib.nullcontext()), launches.value - before
 
 
-def measure():
+def measure(rounds):
     """Seconds by name. It stubs the GPU, so it needs a process of its own."""
     launches = ctypes.c_longlong.in_dll(stubs.stub_cupy(), "launches")
     stubs.stub_torch()
@@ -75,20 +75,21 @@ def measure():
     }
     (cases["few"], few), (cases["many"], many) = chain(FEW, launches), chain(MANY, launches)
     best = dict.fromkeys(cases, float("inf"))
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, (function, context) in cases.items():
             with context:
                 best[name] = min(best[name], *timeit.repeat(function, number=CALLS, repeat=2))
     seconds = {name: value / CALLS for name, value in best.items()}
+    assert many - few >= MANY - FEW, "kernels were fused, or did not reach the driver"
     return seconds | {"launch": (seconds["many"] - seconds["few"]) / (many - few)}
 
 
-def measured(checkout):
+def measured(checkout, rounds):
     """In a new process, with this benchmark and the functrace of `checkout`."""
     script = (
         "import functrace, json, os, sys; sys.path.insert(0, sys.argv[1]); import benchmarks.calls as calls; "
     )
-    script += "print(json.dumps(calls.measure()), flush=True); os._exit(0)"
+    script += f"print(json.dumps(calls.measure({rounds})), flush=True); os._exit(0)"
     command = [sys.executable, "-c", script, Path(__file__).resolve().parents[1]]
     return json.loads(subprocess.check_output(command, cwd=checkout, env=os.environ | {"PYTHONSAFEPATH": ""}))
 
@@ -97,9 +98,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", type=Path, help="another checkout, to measure in turn with this one")
     parser.add_argument("--processes", type=int, default=PROCESSES)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     options = parser.parse_args()
     checkouts = [Path(__file__).parents[1], *filter(None, [options.against])]
-    runs = [list(map(measured, checkouts)) for _ in range(options.processes)]
+    runs = [[measured(checkout, options.rounds) for checkout in checkouts] for _ in range(options.processes)]
 
     def row(label, name, eager):
         ours, *other = (min(run[i][name] for run in runs) * 1e6 for i in range(len(checkouts)))

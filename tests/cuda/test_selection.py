@@ -76,3 +76,9 @@ def test_cupy_launches_on_the_tensors_device_and_torchs_stream_with_arguments_of
     launches = [["launch", 1, [70000, 1, 1, 128, 1, 1, 0], stream, arguments] for stream in (0, 2**40 + 8)]
     assert seen["events"] == [["load", 1, "ELF"], *launches]
     assert seen["device"] == 0
+
+
+@needs_nvrtc
+def test_the_benchmark_of_calls_runs_on_its_stubs():
+    table = python("-m", "benchmarks.calls", "--processes=1", "--rounds=1")
+    assert "a launch" in table and table.count("with .backward()") == 2
