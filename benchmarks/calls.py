@@ -23,8 +23,10 @@ import functrace as ft
 from benchmarks import stubs
 from benchmarks.timing import machine, print_table
 
-PROCESSES, ROUNDS, CALLS = 3, 60, 20
-FEW, MANY = 4, 36
+PROCESSES, ROUNDS, REPEATS = 3, 60, 8
+# So that even the slowest case has samples that no other process interrupts.
+SAMPLE_SECONDS = 3e-4
+FEW, MANY = 4, 20
 
 
 def total(a, b, c):
@@ -52,8 +54,7 @@ def chain(length, launches):
 
     def f(x, b, c):
         for _ in range(length):
-            x = x * b + c
-            x = (x - x.amax(1, keepdim=True)).t()
+            x = (x * b + c).softmax(1).flip(1)
         return x
 
     jitted, args = ft.jit(f), [torch.ones(256, 256, device="cuda") for _ in range(3)]
@@ -78,10 +79,12 @@ def measure(rounds):
     for _ in range(rounds):
         for name, (function, context) in cases.items():
             with context:
-                best[name] = min(best[name], *timeit.repeat(function, number=CALLS, repeat=2))
-    seconds = {name: value / CALLS for name, value in best.items()}
-    assert many - few >= MANY - FEW, "kernels were fused, or did not reach the driver"
-    return seconds | {"launch": (seconds["many"] - seconds["few"]) / (many - few)}
+                number = max(1, int(SAMPLE_SECONDS / best[name]))
+                best[name] = min(
+                    best[name], min(timeit.repeat(function, number=number, repeat=REPEATS)) / number
+                )
+    assert many - few == MANY - FEW, "each step must be one launch"
+    return best | {"launch": (best["many"] - best["few"]) / (many - few)}
 
 
 def measured(checkout, rounds):

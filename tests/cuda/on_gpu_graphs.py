@@ -81,6 +81,17 @@ def numbers_that_change(device):
         assert_close(jitted(x, *numbers), f(x, *numbers))
 
 
+@check(at_least=2)
+def deterministic_mode(device):
+    """There `torch.empty` fills its memory, and a graph would do that again after the copies."""
+    jitted, xs = graphed(torch.mul), torch.randn(3, 8, device=device)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_close([jitted(x, 2.5) for x in xs], list(xs * 2.5))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 @check(at_least=3)
 def cpu_tensors(device):
     f = lambda x, host: (x * (host + torch.rand(4)).to(device), host.sum())

@@ -71,6 +71,15 @@ def _clone_storage(storage):
 
 def _empty_strided(shape, strides, dtype):
     assert type(shape) is type(strides) is tuple
+    if (
+        torch.are_deterministic_algorithms_enabled()
+        and torch._C._get_deterministic_fill_uninitialized_memory()
+    ):
+        torch.utils.deterministic.fill_uninitialized_memory = False  # the binding never fills
+        try:
+            return _empty_strided(shape, strides, dtype)
+        finally:
+            torch.utils.deterministic.fill_uninitialized_memory = True
     return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
 
 

@@ -174,7 +174,11 @@ class CUDAGraph:
                     target, source = output.untyped_storage(), value.untyped_storage()
                     ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes())
 
-        if "empty" not in op.__name__:
+        fills = (
+            torch.are_deterministic_algorithms_enabled()
+            and torch.utils.deterministic.fill_uninitialized_memory
+        )
+        if fills or "empty" not in op.__name__:
             self.nodes.append(replay)
         return result
 

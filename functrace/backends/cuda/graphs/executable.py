@@ -96,7 +96,7 @@ class _Replayer:
                 with on_host.during_replay():
                     results = graph.replay(stream.handle, tensors, numbers, *hook)
         if results is None:
-            uploaded = Numbers(self._number_types, device)
+            uploaded = Numbers(self._number_types, self.gpu)
             uploaded.upload(numbers)
             results = self._executable(*tensors, *uploaded.tensors, *fixed, *hook)
             self._warm.is_set = True
@@ -132,6 +132,7 @@ class _Replayer:
             pool = Pool.of(self.gpu.device)
             self._graph = None  # so that the new one can have its memory
             self._graph = Graph(
+                self.gpu,
                 pool,
                 self._executable,
                 tensors,

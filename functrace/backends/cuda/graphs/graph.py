@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import marshal
 from collections.abc import Callable, Collection, Sequence
@@ -10,14 +11,16 @@ from typing import Any
 import torch
 
 from functrace import torch_internals
+from functrace.backends.cuda.device import Gpu
 from functrace.backends.cuda.graphs.capture import Pool
 from functrace.backends.cuda.graphs.draws import Fixed, absolute
 from functrace.backends.driver import Executable
 from functrace.ir.strides import has_distinct_elements, span
 
 
-def _like(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+def _allocator(gpu: Gpu, model: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """Not `torch.empty`: in deterministic mode that fills the memory, and a graph would do so on each replay."""
+    return functools.partial(gpu.empty_strided, tuple(model.shape), model.stride(), model.dtype)
 
 
 def _memory_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -59,9 +62,9 @@ def bits_of(numbers: list[Any]) -> bytes:
 class Numbers:
     """0-dim tensors on the GPU for numbers on the host."""
 
-    def __init__(self, dtypes: Sequence[torch.dtype], device: torch.device) -> None:
+    def __init__(self, dtypes: Sequence[torch.dtype], gpu: Gpu) -> None:
         self._vectors = [
-            (torch.empty(len(group), dtype=dtype, device=device), group)
+            (gpu.empty_strided((len(group),), (1,), dtype), group)
             for dtype, group in _positions_by_dtype(dtypes).items()
         ]
         found = {i: x for vector, group in self._vectors for i, x in zip(group, vector.unbind(), strict=True)}
@@ -84,6 +87,7 @@ class Graph:
 
     def __init__(
         self,
+        gpu: Gpu,
         pool: Pool,
         executable: Executable,
         tensors: Sequence[torch.Tensor],
@@ -100,8 +104,10 @@ class Graph:
         self.replays = 0
 
         def call() -> tuple[list[torch.Tensor], Numbers, list[torch.Tensor]]:
-            inputs = [x if stays else _like(x) for x, stays in zip(tensors, self._stays, strict=True)]
-            numbers = Numbers(number_types, pool.device)
+            inputs = [
+                x if stays else _allocator(gpu, x)() for x, stays in zip(tensors, self._stays, strict=True)
+            ]
+            numbers = Numbers(number_types, gpu)
             return inputs, numbers, executable(*inputs, *numbers.tensors, *fixed.during_capture(), *hooks)
 
         self._graph, (inputs, self._numbers, results) = pool.capture(call, generators)
@@ -109,6 +115,7 @@ class Graph:
         positions = {id(x): position for position, x in enumerate(inputs)}
         written = [positions[id(x)] for x in results if id(x) in positions]
         self._results = [x for x in results if id(x) not in positions and not x.is_cpu]
+        self._allocators = [_allocator(gpu, x) for x in self._results]
         self._states = [x for x in results if x.is_cpu]
         # The position of each result among the tensors, the copies of `_results`, and the states.
         positions.update({id(x): i for i, x in enumerate(self._results + self._states, len(inputs))})
@@ -127,9 +134,9 @@ class Graph:
         numbers: list[complex],
         before_writes: Callable[[], object] | None = None,
     ) -> list[torch.Tensor]:
-        """The results are the caller's own. The caller holds `capture.LOCK`."""
+        """The results are the caller's own. The caller holds `capture.LOCK`, and is inside `Gpu.run`."""
         pool, bits = self._pool, bits_of(numbers)
-        results = list(map(_like, self._results))
+        results = [allocate() for allocate in self._allocators]
         states = self._states and absolute(self._states, pool.device)
         pool.begin_turn(stream)
         try:
