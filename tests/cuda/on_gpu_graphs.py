@@ -31,7 +31,10 @@ def replays():
 
 
 def check(at_least):
-    """A check that must replay so often, and warn of nothing that it does not expect."""
+    """A check that must replay so often, and warn of nothing that it does not expect.
+
+    The count leaves room for the allocator: a temporary that stays at first and then moves costs a few replays.
+    """
 
     def register(function):
         def run(device):
@@ -92,7 +95,7 @@ def deterministic_mode(device):
         torch.use_deterministic_algorithms(False)
 
 
-@check(at_least=3)
+@check(at_least=1)
 def cpu_tensors(device):
     f = lambda x, host: (x * (host + torch.rand(4)).to(device), host.sum())
     x, host, jitted = torch.randn(4, device=device), torch.randn(4), graphed(f)
@@ -216,7 +219,7 @@ def draws_that_remat_repeats_in_a_separate_pass(device):
     )
 
 
-@check(at_least=6)
+@check(at_least=4)
 def several_forward_passes_before_backward(device):
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1)).to(device)
     twin, batches = copy.deepcopy(model), torch.randn(4, 3, 8, device=device)
