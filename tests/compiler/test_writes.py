@@ -1,6 +1,8 @@
 """A jitted function's last kernels write straight into the tensors that it changes."""
 
+import contextlib
 import copy
+import itertools
 import signal
 
 import numpy as np
@@ -80,6 +82,38 @@ def test_a_training_step_holds_its_gradients_and_nothing_more(kernels):
 
 def test_a_step_with_a_budget_writes_in_place(kernels):
     check(lambda *state: train(*state, loss=ft.remat(loss, budget=1 << 20)), training_state, kernels)
+
+
+def test_a_step_takes_its_budget_and_its_gradients(kernels):
+    def peak(loss):
+        state = optimizers.state_for([(256, 256), (256,)] * 8, lambda s: ft.TensorType(s, torch.float32))
+        batch = ft.TensorType((8192, 256), torch.float32), ft.TensorType((8192,), torch.int64)
+        return ft.explain(lambda *xs: train(*xs, loss=loss), *state, *batch, backend=kernels).peak_bytes
+
+    budget, gradients = 30 << 20, 8 * 257 * 256 * 4
+    assert peak(ft.remat(loss, budget=budget)) <= budget + gradients < peak(loss)
+
+
+def test_running_out_of_memory_at_any_allocation_leaves_everything_as_it_was(emulated_gpu, monkeypatch):
+    allocate, allowed = emulated_gpu.empty_strided, []
+
+    def failing(*args):
+        if not allowed:
+            raise torch.OutOfMemoryError
+        return allowed.pop() and allocate(*args)
+
+    step, state = ft.jit(train), training_state()
+    before, after = copy.deepcopy(state), copy.deepcopy(state)
+    train(*after)
+    monkeypatch.setattr(emulated_gpu, "empty_strided", failing)
+    for count in itertools.count():
+        allowed[:] = [True] * count
+        with contextlib.suppress(torch.OutOfMemoryError):
+            step(*state)
+            break
+        assert_same(state, before, rtol=0, atol=0)
+    assert count > 5
+    assert_same(state, after)
 
 
 def test_a_failed_check_leaves_everything_as_it_was(kernels):

@@ -1,11 +1,13 @@
 """Like kernels over many tensors share a launch."""
 
+import copy
 import re
 
 import optree
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import functrace as ft
 from functrace import cuda
@@ -49,6 +51,22 @@ def test_the_kernels_of_a_large_model_do_not_spill_and_move_whole_vectors():
         assert re.search(r"ld\.global\S*\.v4\.", compiled.ptx)
         # A thread branches to its own addresses. It does not select among all of them.
         assert len(re.findall(r"selp\.b64", compiled.ptx)) < 20
+
+
+def test_a_modules_parameters_and_running_statistics_are_written_in_one_launch(emulated_gpu):
+    def step(model, x, y):
+        loss, params = F.cross_entropy(model(x), y), list(model.parameters())
+        grads = torch.autograd.grad(loss, params)
+        with torch.no_grad():
+            torch._foreach_add_(params, grads, alpha=-0.1)
+        return loss.detach()
+
+    ours = nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 8), nn.Tanh(), nn.BatchNorm1d(8), nn.Linear(8, 4))
+    theirs, jitted, batch = copy.deepcopy(ours), ft.jit(step), (torch.randn(5, 6), torch.randint(4, (5,)))
+    for _ in range(3):
+        loss, kernels = launches(emulated_gpu, jitted, ours, *batch)
+        assert_same((loss, ours.state_dict()), (step(theirs, *batch), theirs.state_dict()))
+    assert sum(x.kind == "written" for x in kernels[-1].parameters) == len(ours.state_dict())
 
 
 def test_sums_of_squares_share_launches_and_have_the_bits_of_separate_ones(emulated_gpu):
