@@ -124,9 +124,10 @@ class CacheEntry:
         return None
 
     def _shares_as_before(self, separation: Separation, operands: Sequence[torch.Tensor]) -> bool:
-        return (not self._sharing and separation.holds(operands)) or _sharing(
-            self.staged, operands
-        ) == self._sharing
+        # `separation` knows the sizes of the traced call, which under a pattern may not be this one's.
+        if not self._sharing and self.pattern is None and separation.holds(operands):
+            return True
+        return _sharing(self.staged, operands) == self._sharing
 
     def report_changes(self, watch: Watch) -> None:
         """Only once, since it looks at each place in Python."""

@@ -218,6 +218,26 @@ def test_a_later_call_notices_that_its_arguments_overlap(kernels):
         assert_same((result, ours), (f(theirs[:20], theirs[start : start + 20]), theirs))
 
 
+def test_a_later_call_notices_that_its_longer_arguments_overlap(kernels):
+    def f(x, y):
+        x.add_(1)
+        return y * 2
+
+    jitted, ours, theirs = ft.jit(f, backend=kernels, dynamic=True), torch.zeros(90), torch.zeros(90)
+    for size in (20, 24, 30, 50, 22):
+        result = jitted(ours[:size], ours[32 : 32 + size])
+        assert_same((result, ours), (f(theirs[:size], theirs[32 : 32 + size]), theirs))
+
+
+def test_an_optimizer_with_symbolic_sizes(kernels):
+    step = ft.jit(optimizers.clipped_adamw, backend=kernels, dynamic=True)
+    for size in (40, 52, 1500):
+        ours, theirs = (
+            torch.manual_seed(0) and optimizers.state_for([(size, 3), (size,), (7,)]) for _ in range(2)
+        )
+        assert_same((step(*ours), ours), (optimizers.clipped_adamw(*theirs), theirs))
+
+
 def test_a_later_call_refuses_what_the_first_would(kernels):
     step, x = ft.jit(lambda x: x.add_(1), backend=kernels), torch.zeros(3)
     for _ in range(3):
