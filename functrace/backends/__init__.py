@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from functrace.backends.compilation import as_compiled, compile_program, strides_of
+from functrace.backends.compilation import compile_program, strides_of
 from functrace.backends.driver import Executable
 from functrace.backends.interface import NOTHING, Overwritten, ResultStrides
 from functrace.backends.selection import (
@@ -34,7 +34,6 @@ __all__ = [
     "Overwritten",
     "ResultStrides",
     "accelerator_of",
-    "as_compiled",
     "choose",
     "compile_program",
     "kernel_source",

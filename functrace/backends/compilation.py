@@ -22,9 +22,10 @@ from functrace.compiler.plan import Plan
 from functrace.ir import Program
 from functrace.ir.builder import collector_paused
 from functrace.ir.evaluate import CompiledProgram
-from functrace.ir.sizes import cached
+from functrace.ir.sizes import bound, cached, for_each_binding
 from functrace.ir.strides import Strides
-from functrace.ir.substitution import instantiated, is_symbolic, substituted
+from functrace.ir.substitution import is_symbolic
+from functrace.ir.symbols import state
 
 
 class Compiled(NamedTuple):
@@ -53,17 +54,6 @@ def strides_of(operands: Sequence[torch.Tensor], program: Program) -> tuple[Stri
     )
 
 
-def as_compiled(
-    program: Program, strides: Sequence[Strides], results: ResultStrides, backend: str
-) -> tuple[Program, Sequence[Strides], ResultStrides]:
-    """With ints for the symbolic sizes, if one plan cannot serve many."""
-    if program.symbols and has_budget(program):
-        return instantiated(program), *substituted((strides, results), int)
-    if program.symbols and named(backend).target:
-        program.symbols.assume_scale()
-    return program, strides, results
-
-
 def _build(plan: Plan, has_budgets: bool, backend: Backend, is_labelled: bool) -> Executable:
     def compile_nested(body: Program) -> CompiledProgram:
         @cached(8)
@@ -81,8 +71,15 @@ def _build(plan: Plan, has_budgets: bool, backend: Backend, is_labelled: bool) -
         if is_labelled:
             driver.label_steps(lambda step: label_of(step, lambda launch: backend.kernel_source(launch)[0]))
         executable = driver.build()
-    pools = backend.planner.footprint(plan).pools if has_budgets else ()
-    return _with_pools_shrunk(executable, backend, pools) if pools else executable
+    if not has_budgets:
+        return executable
+
+    def within_pools() -> Executable:
+        with bound(state.binding, guards={}):
+            pools = backend.planner.footprint(plan).pools
+        return _with_pools_shrunk(executable, backend, pools) if pools else executable
+
+    return for_each_binding(within_pools) if plan.program.symbols else within_pools()
 
 
 def compile_program(
@@ -97,10 +94,10 @@ def compile_program(
         name = choose(program, backend.removesuffix(WITH_GRAPHS))
         return _with_graphs(program, strides, name, results, overwritten)
     with progress.compiling(program.name):
-        backend = choose(program, backend)
-        chosen = named(backend)
+        chosen = named(choose(program, backend))
         chosen.require()
-        program, strides, results = as_compiled(program, strides, results, backend)
+        if program.symbols and chosen.target:
+            program.symbols.assume_scale()
         plan = chosen.plan_call(program, strides, results, overwritten)
         # Memory that waits to be recycled would count against a budget, here or around a nested program.
         plan = dataclasses.replace(plan, recycles=not has_budget(program))

@@ -8,6 +8,7 @@ estimate asks `value_of`, which leaves none.
 from __future__ import annotations
 
 import functools
+import math
 import numbers
 import operator
 import sys
@@ -24,7 +25,6 @@ from functrace.ir.symbols import Binding, Guard, SymbolTable, state
 
 F = TypeVar("F", bound=Callable[..., Any])
 _MAX_VARIANTS = 64
-_SCALE = 16
 _COMPARISONS = (operator.eq, operator.ne, operator.ge, operator.gt)
 _INTERMEDIARIES = (__name__, "collections", "dataclasses", "functools")
 _PLAIN = (numbers.Number, Sequence, np.ndarray, np.generic)
@@ -37,13 +37,22 @@ class Symbols(SymbolTable):
         self.as_float: Callable[[Size], Any] = float
         self._loose_strides: list[Any] = []
 
-    def assume_scale(self) -> None:
-        """For a plan whose choices went by `value_of`: guard that no dimension is of another order of magnitude."""
+    def assume(self, test: Callable[[], bool]) -> None:
+        """Guard what no expression can say. `test` holds now, and is run once for each other set of values."""
+
+        def passes() -> int:
+            with bound(state.binding, guards={}):
+                return int(test())
+
+        self.is_natural(self.apply(passes, "test", 0) - 1)
+
+    def assume_scale(self, factor: int = 16) -> None:
+        """For a plan whose choices went by `value_of`: guard that no dimension changes by more than `factor`."""
         for number in self.inputs:
             if self.factors[number].least and type(size := +self.size({(number,): 1})) is Size:
                 value = value_of(size)
-                self.is_natural(size - value // _SCALE)
-                self.is_natural(value * _SCALE - size)
+                self.is_natural(size - value // factor)
+                self.is_natural(value * factor - size)
 
     def strides_for(
         self, shape: Sequence[Any], strides: Sequence[int], otherwise: Callable[[int], Any] | None = None
@@ -272,6 +281,23 @@ def exact_quotient(a: Any, b: Any) -> Any:
     size = a if type(a) is Size else b
     quotient, rest = size.symbols.compute(SymbolTable.divided, a, b) if type(size) is Size else divmod(a, b)
     return quotient if type(rest) is int and not rest else None
+
+
+def gcd(*sizes: Any) -> Any:
+    """A divisor of all `sizes` whatever the symbols are. For ints, the greatest. It leaves no guard."""
+
+    def of_two(a: Any, b: Any) -> Any:
+        if type(a) is not Size and type(b) is not Size:
+            return math.gcd(a, b)
+        a, b = (a, b) if type(a) is Size else (b, a)
+        step = math.gcd(*a.terms.values())
+        if (quotient := exact_quotient(b, a // step)) is not None:
+            return a // step * of_two(step, quotient)
+        if type(b) is Size and exact_quotient(a, b // math.gcd(*b.terms.values())) is not None:
+            return of_two(b, a)
+        return of_two(step, b)
+
+    return functools.reduce(of_two, sizes, 0)
 
 
 def for_each_binding(make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:

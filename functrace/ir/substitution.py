@@ -80,8 +80,3 @@ def settled(value: Any) -> Any:
 def simplified(value: Any) -> Any:
     """`value`, with any programs in it, without the symbols that have been eliminated."""
     return substituted(value, operator.pos, {})
-
-
-def instantiated(program: Program) -> Program:
-    """`program` for just the sizes of the call at hand, on which it leaves guards."""
-    return substituted(program, int, {})

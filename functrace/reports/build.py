@@ -150,7 +150,6 @@ def explain_program(
     without_remat: Callable[[], Report] | None = None,
 ) -> Explanation:
     with bound(symbols and symbols.example, guards={}):
-        program, strides, results = backends.as_compiled(program, strides, results, backend)
         plan = backends.plan_for(program, strides, backend, results, overwritten)
         planner = backends.planner_of(backend)
         plans, footprint = list(_plans(plan, planner)), planner.footprint(plan)

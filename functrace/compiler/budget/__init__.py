@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,9 +17,10 @@ from functrace.compiler.budget.tiles import PIECE
 from functrace.compiler.plan import Plan, plan_program
 from functrace.compiler.targets import Target
 from functrace.ir import Program, Region
-from functrace.ir.sizes import cached
+from functrace.ir.sizes import Symbols, cached, value_of
 from functrace.ir.strides import Strides
 
+_RANGE = 4
 Results = tuple[Strides | None, ...]
 
 
@@ -64,7 +66,7 @@ def _fit_goal(
     region, limit = goal
     scope = Scope(region)
     others = scope.others(base.program)
-    if others and sum(x.type.nbytes for e in others for x in e.outputs) <= limit / 2:
+    if others and sum(value_of(x.type.nbytes) for e in others for x in e.outputs) <= limit / 2:
         fit = search_in(scope).fit(program, base, limit)
         if fit.peak <= limit:
             return fit, scope
@@ -96,9 +98,9 @@ def _planned(
     planner = planner_for(target)
     search_in = functools.partial(Search, planner, strides, results)
     goals = [] if limit is None else [_Goal(None, limit)]
-    goals += [_Goal(region, (region.budget or 0) - region.held) for region in program.budgets]
+    goals += [_Goal(region, _allowance(region)) for region in program.budgets]
     program = _with_a_forward_half(program) if program.budgets else program
-    plan = base = plan_program(program, strides, results, target)
+    plan = base = unlimited = plan_program(program, strides, results, target)
     scopes = []
     for goal in goals:
         fit, scope = _fit_goal(goal, program, base, search_in)
@@ -120,4 +122,32 @@ def _planned(
     for call in plan.nesting_calls:  # so that a budget inside a loop is refused before anything runs
         for body in filter(has_budget, call.equation.subprograms):
             planner.body_plan(plan, call, body)
+    if program.symbols and goals:
+        _guard(
+            plan, program.symbols, planner, [(goal.region, scope) for _, goal, scope in peaks if goal.region]
+        )
+        if plan is not unlimited:  # much smaller calls should not pay for its recomputation
+            program.symbols.assume_scale(_RANGE)
     return dataclasses.replace(plan, is_budgeted=True)
+
+
+def _allowance(region: Region) -> int:
+    return (region.budget or 0) - value_of(region.held)
+
+
+def _guard(plan: Plan, symbols: Symbols, planner: Planner, budgets: list[tuple[Region, Scope]]) -> None:
+    """The search went by the sizes at hand. For other sizes the plan is measured, and kept only if it fits."""
+
+    def nested(plan: Plan) -> list[Plan]:
+        calls = plan.nesting_calls
+        plans = [planner.body_plan(plan, call, body) for call in calls for body in call.equation.subprograms]
+        return [each for own in plans for each in (own, *nested(own))]
+
+    def fits() -> bool:
+        if not all(map(operator.is_, nested(plan), bodies)):  # or it would measure what is not run
+            return False
+        return all(planner.footprint(plan, scope).peak <= _allowance(region) for region, scope in budgets)
+
+    if budgets:
+        bodies = nested(plan)
+        symbols.assume(fits)

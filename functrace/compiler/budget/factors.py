@@ -6,6 +6,7 @@ import math
 
 from functrace.ir import Equation
 from functrace.ir.index_maps import ROW_MAJOR, index_map
+from functrace.ir.sizes import gcd
 from functrace.primitives.tiling import Factor, shared_dims
 
 
@@ -46,4 +47,4 @@ def factors_of(equation: Equation) -> list[Factor]:
 def units_of(equation: Equation, factor: Factor) -> int:
     """The most equal pieces that `factor` can cut the equation into."""
     pairs = zip((*equation.operands, *equation.outputs), factor.operands + factor.results, strict=True)
-    return math.gcd(*(x.shape[dim] for x, dim in pairs if dim is not None))
+    return gcd(*(x.shape[dim] for x, dim in pairs if dim is not None))

@@ -7,6 +7,8 @@ from functrace.compiler.budget.scope import Scope
 from functrace.compiler.plan import Call, Plan
 from functrace.errors import BudgetError
 from functrace.ir import Equation, Region, Var
+from functrace.ir.sizes import value_of
+from functrace.ir.substitution import evaluated
 from functrace.ir.wording import size_text
 
 _LISTED = 5
@@ -30,16 +32,18 @@ def _alive_at_peak(plan: Plan, scope: Scope, planner: Planner) -> list[tuple[Var
 
 def budget_error(region: Region, plan: Plan, peak: int, scope: Scope, planner: Planner) -> BudgetError:
     assert region.budget is not None
-    minimum = peak + region.held
+    held = value_of(region.held)
+    minimum = peak + held
     lines = [
         f"No schedule fits a budget of {size_text(region.budget)}. "
         f"The smallest peak found is {size_text(minimum)}. The largest values alive then:"
     ]
-    if region.held:
-        lines.append(f"{size_text(region.held)}, held from the forward to the backward pass")
-    alive = sorted(_alive_at_peak(plan, scope, planner), key=lambda item: -item[0].type.nbytes)
+    if held:
+        lines.append(f"{size_text(held)}, held from the forward to the backward pass")
+    alive = sorted(_alive_at_peak(plan, scope, planner), key=lambda item: -value_of(item[0].type.nbytes))
     for var, equation in alive[:_LISTED]:
-        lines.append(f"{size_text(var.type.nbytes)}, {var.type} from {equation.primitive.name}")
+        type = evaluated(var.type)
+        lines.append(f"{size_text(type.nbytes)}, {type} from {equation.primitive.name}")
         lines += [equation.origin.location.quote()] if equation.origin.location else []
     lines.append(f"Pass budget={minimum} or more, or make these values smaller.")
     return BudgetError("\n".join(lines), minimum)

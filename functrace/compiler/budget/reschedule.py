@@ -15,6 +15,7 @@ from functrace.compiler.layouts import Place
 from functrace.compiler.plan import Call, Plan, Scheduler, Step, equations_of
 from functrace.ir import Atom, Builder, Effect, Equation, Program, Var, building, replay
 from functrace.ir.checker import checked
+from functrace.ir.sizes import value_of
 
 
 def _is_repeatable(equation: Equation) -> bool:
@@ -38,13 +39,13 @@ class Rescheduler:
         for step in self._steps:
             for var in step.writes:
                 # A result that shares its operand's memory keeps all of that alive.
-                size = max(var.type.nbytes, plan.owner(var).type.nbytes)
+                size = max(value_of(var.type.nbytes), value_of(plan.owner(var).type.nbytes))
                 if size and var not in self._results and counted(var):
                     numbers[var] = len(sizes)
                     sizes.append(size)
             equations = equations_of(step)
             covered = any(map(scope.covers, equations))
-            scratch = scratch_bytes(step, plan) + sum(map(plan.copied_bytes, step.reads))
+            scratch = value_of(scratch_bytes(step, plan) + sum(map(plan.copied_bytes, step.reads)))
             sources = dict.fromkeys(map(self._source, step.reads))
             tasks.append(
                 Task(
@@ -159,8 +160,8 @@ def with_barriers_at_checkpoints(plan: Plan, scope: Scope) -> Program | None:
     separated: dict[Equation, set[Atom]] = {}
     for step in forward:
         if isinstance(step, Launch) and all(map(scope.covers, step.equations)):
-            largest = max((var.type.numel for var in step.writes), default=0)
-            large = {var for var in step.writes if var.type.numel == largest}
+            largest = max((value_of(var.type.numel) for var in step.writes), default=0)
+            large = {var for var in step.writes if value_of(var.type.numel) == largest}
             if len(large) > 1:
                 separated.update(dict.fromkeys(step.equations, passed_on & large))
     changed = False

@@ -38,6 +38,8 @@ from functrace.ir.evaluate import evaluate
 from functrace.ir.primitive import Nesting
 from functrace.ir.program import Body
 from functrace.ir.random_state import RandomState, Source, generator_of, generators_of, set_state, state_type
+from functrace.ir.sizes import value_of
+from functrace.ir.substitution import evaluated
 from functrace.transforms.flags import parts, reject
 from functrace.transforms.nested import body_results_bytes, build_body, contiguous_copies, types_of
 from functrace.transforms.prune import prune_deeply
@@ -98,7 +100,7 @@ def _run(
     generators: tuple[Source, ...],
 ) -> list[torch.Tensor]:
     states, consts, first, xs, later_consts, later, later_xs = parts(operands, *counts)
-    rows = step.output_types[len(later) :]
+    rows = evaluated(step.output_types[len(later) :])
     ys = [torch.empty((length, *shape), dtype=dtype, device=device) for shape, dtype, device in rows]
     # One block for each carry, so that the snapshots do not fragment the heap.
     stores = [x.new_empty((slots, *x.shape)) for x in (*first, *states)]
@@ -149,7 +151,7 @@ def _fit(room: Room, **params: Any) -> Params:
     if spare < 0:
         return room.with_limited_bodies(params)
     # A few slots fewer cost almost nothing, and the carries that come and go leave holes in the heap.
-    slots = params["slots"] + spare * 4 // 5 // max(_snapshot_bytes(**params), 1)
+    slots = params["slots"] + spare * 4 // 5 // max(value_of(_snapshot_bytes(**params)), 1)
     return params | {"slots": max(fewest_slots(length), min(slots, length - 2))}
 
 
@@ -229,8 +231,9 @@ def without_stacks(program: Program, covers: Callable[[Equation], bool], worth: 
             if y not in program.outputs
             and all(covers(e) and _reads_backwards(e, source, y) for e in readers[y])
         }
-        size = sum(y.type.nbytes for y in stacks)
-        kept = (fewest_slots(source.params["length"]) + 3) * sum(x.type.nbytes for x in carries)
+        size = value_of(sum(y.type.nbytes for y in stacks))
+        slots = fewest_slots(value_of(source.params["length"]))
+        kept = (slots + 3) * value_of(sum(x.type.nbytes for x in carries))
         for reader in (reader for y in stacks for reader in readers[y]):
             if size > max(worth, kept, chosen[reader][0] if reader in chosen else 0):
                 chosen[reader] = size, source, stacks

@@ -23,6 +23,7 @@ from functrace.compiler.budget.splitting import split_programs
 from functrace.compiler.plan import Call, Plan, plan_program, plan_simplified
 from functrace.compiler.simplify import simplify
 from functrace.ir import Program
+from functrace.ir.sizes import value_of
 from functrace.ir.strides import Strides
 
 # A plan that fits and costs at most this much more than one with no limit ends the search.
@@ -60,13 +61,13 @@ class Search:
         """The largest temporary. No order of the steps takes less."""
         counted = self.scope.counted(plan.program)
         values = (var for released in plan.last_uses for var in released if plan.owner(var) is var)
-        return max((var.type.nbytes for var in values if counted(var)), default=0)
+        return max((value_of(var.type.nbytes) for var in values if counted(var)), default=0)
 
     def _cost(self, plan: Plan) -> float:
         total = sum(map(step_cost, plan.steps))
         for call in plan.nesting_calls:
             total += sum(
-                body.runs * self._cost(self.planner.body_plan(plan, call, body.program))
+                value_of(body.runs) * self._cost(self.planner.body_plan(plan, call, body.program))
                 for body in call.equation.bodies
             )
         return total

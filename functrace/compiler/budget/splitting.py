@@ -9,7 +9,6 @@ just before loop n. A large value that two loops need is computed in both, and a
 from __future__ import annotations
 
 import collections
-import math
 from collections.abc import Iterable, Iterator
 
 from functrace import primitives as p
@@ -21,6 +20,7 @@ from functrace.compiler.kinds import is_library_call, through_views
 from functrace.ir import Atom, Effect, Equation, Origin, Program, Var
 from functrace.ir.checker import checked
 from functrace.ir.program import dependents
+from functrace.ir.sizes import gcd, value_of
 from functrace.primitives.tiling import Factor
 
 # How many times over the loops together may do the work that they replace.
@@ -55,7 +55,7 @@ class _Graph:
                     atoms = (*equation.operands, *equation.outputs)
                     for factor in () if equation in axis else self.factors[equation]:
                         cuts = list(zip(atoms, factor.operands + factor.results, strict=True))
-                        if cut in cuts and (common := math.gcd(units, units_of(equation, factor))) > 1:
+                        if cut in cuts and (common := gcd(units, units_of(equation, factor))) > 1:
                             axis[equation], units = factor, common
                             fresh = [(x, d) for x, d in cuts if d is not None and x in self.producers]
                             pending += [other for other in fresh if other not in seen]  # type: ignore[misc]
@@ -65,7 +65,9 @@ class _Graph:
 
     def downstream(self, axis: Axis, heavy: int) -> Axis:
         """Without the small work that comes first, such as counting labels, which would make a loop of its own."""
-        reached = dependents(self.program.equations, [x for x in self.producers if x.type.numel >= heavy])
+        reached = dependents(
+            self.program.equations, [x for x in self.producers if value_of(x.type.numel) >= heavy]
+        )
         return {e: factor for e, factor in axis.items() if not reached.isdisjoint(e.outputs)}
 
     def around(self, axis: Axis, heavy: int) -> Axis:
@@ -73,7 +75,7 @@ class _Graph:
         touching = {
             e
             for e in axis
-            if any(x.type.numel >= heavy and x in self.producers for x in (*e.operands, *e.outputs))
+            if any(value_of(x.type.numel) >= heavy and x in self.producers for x in (*e.operands, *e.outputs))
         }
         cheap = [
             e
@@ -124,7 +126,7 @@ class _Stages:
 
     def _place_in_loops(self, equation: Equation, needs: list[int], earliest: int) -> None:
         loops = set().union(*(self._pieces[x] for x in equation.outputs))
-        is_light = all(x.type.numel < self._heavy for x in equation.outputs)
+        is_light = all(value_of(x.type.numel) < self._heavy for x in equation.outputs)
         is_wanted = not self._whole.keys().isdisjoint(equation.outputs)
         if not equation.primitive.view and (is_wanted or is_light):
             loop = max(*loops, max(needs, default=0) + 1, earliest)
@@ -147,7 +149,7 @@ class _Stages:
                 sources = [producers.get(through_views(x, producers)[0]) for x in equation.variables]
                 made = [source for source in sources if source is not None]
                 ready = min((max(self.loops.get(e) or [self.levels.get(e, 0)]) for e in made), default=0)
-                heavy = [e for e in made if e.outputs[0].type.numel >= self._heavy]
+                heavy = [e for e in made if value_of(e.outputs[0].type.numel) >= self._heavy]
                 result[equation] = max(
                     (n for e in heavy for n in self.loops.get(e, ()) if n <= ready), default=0
                 )
@@ -160,7 +162,7 @@ class _Stages:
 
     def whole_bytes(self) -> int:
         values = {*self._graph.temporaries(self.levels), *(self.stored - self._graph.results)}
-        return sum(x.type.nbytes for x in values)
+        return sum(value_of(x.type.nbytes) for x in values)
 
 
 def _loop(stages: _Stages, number: int, members: list[Equation], scope: Scope) -> Iterator[Equation]:
@@ -183,7 +185,7 @@ def _loop(stages: _Stages, number: int, members: list[Equation], scope: Scope) -
     backward = any(equation.origin.backward for equation in members)
     origin = Origin(largest.origin.location, scope.split_regions(largest)[0], backward)
     totals = tuple(x if x.type == t else Var(t) for (x, _), t in zip(results, work.result_types, strict=True))
-    params = {"work": work, "units": work.units, "body": None, "tail": None}
+    params = {"work": work, "pieces": (), "body": None, "tail": None}
     yield Equation(tiled_p, tuple(x for x, _ in operands), totals, params, origin)
     for (result, _), total in zip(results, totals, strict=True):
         if total is not result:
@@ -211,9 +213,9 @@ def split_programs(program: Program, scope: Scope) -> Iterator[Program]:
     """
     graph = _Graph(program, scope)
     values = graph.temporaries(equation for equation, factors in graph.factors.items() if factors)
-    values.sort(key=lambda x: -x.type.numel)
-    largest = values[0].type.numel if values else 0
-    seeds = [x for x in values if x.type.numel >= largest / 2]
+    values.sort(key=lambda x: -value_of(x.type.numel))
+    largest = value_of(values[0].type.numel) if values else 0
+    seeds = [x for x in values if value_of(x.type.numel) >= largest / 2]
     axes = [
         graph.propagated([x for x in seeds if dim < x.ndim], dim)
         for dim in range(seeds[0].ndim if seeds else 0)
@@ -229,7 +231,7 @@ def split_programs(program: Program, scope: Scope) -> Iterator[Program]:
             if axis and stages.is_affordable():
                 choices.append(stages)
         best = min(choices, key=_Stages.whole_bytes, default=None)
-        unsplit = sum(x.type.nbytes for x in graph.temporaries(program.equations))
+        unsplit = sum(value_of(x.type.nbytes) for x in graph.temporaries(program.equations))
         if best and best.whole_bytes() < 0.9 * unsplit and best.loops not in tried:
             tried.append(best.loops)
             yield _rewritten(program, best, scope)

@@ -7,11 +7,10 @@ only here, after the last transform, and write only to memory that the loop has 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -24,6 +23,8 @@ from functrace.ir.evaluate import evaluate
 from functrace.ir.primitive import Nesting
 from functrace.ir.program import Body
 from functrace.ir.promotion import compute_dtype
+from functrace.ir.sizes import Size, gcd, value_of
+from functrace.ir.substitution import evaluated
 from functrace.ir.types import HALF
 from functrace.primitives.tiling import Factor
 from functrace.transforms.nested import build_body
@@ -39,6 +40,14 @@ _TRIES = 5
 _NEGLIGIBLE = 256
 # A body of fewer equations is planned so fast that a better size is worth another try.
 _SHORT_BODY = 400
+
+
+class Pieces(NamedTuple):
+    """The parameter `body` does `units` units, `times` times in a row."""
+
+    body: str
+    units: int
+    times: int
 
 
 def _writing(name: str, write: Callable[..., object], **rules: Any) -> Primitive:
@@ -75,7 +84,7 @@ class Work:
     @cached_property
     def units(self) -> int:
         """The count of the smallest pieces."""
-        return math.gcd(*(units_of(equation, factor) for equation, factor in self.equations))
+        return gcd(*(units_of(equation, factor) for equation, factor in self.equations))
 
     @cached_property
     def result_types(self) -> list[TensorType]:
@@ -131,19 +140,20 @@ def _adds_in_place(equation: Equation, factor: Factor) -> bool:
     return is_summed and result.ndim == 2 and result.dtype not in HALF
 
 
-def _run(*operands: torch.Tensor, work: Work, units: int, body: Program, tail: Program | None) -> Any:
+def _run(*operands: torch.Tensor, work: Work, pieces: tuple[Pieces, ...], **bodies: Program | None) -> Any:
     results = [
         (torch.zeros if dim is None else torch.empty)(shape, dtype=dtype, device=device)
-        for (shape, dtype, device), (_, dim) in zip(work.result_types, work.results, strict=True)
+        for (shape, dtype, device), (_, dim) in zip(evaluated(work.result_types), work.results, strict=True)
     ]
-    tensors = list(zip((*operands, *results), work.dims, strict=True))
-    for start in range(0, work.units, units):
-        count = min(units, work.units - start)
-        pieces = [
-            x if dim is None else x.narrow(dim, (unit := x.shape[dim] // work.units) * start, unit * count)
-            for x, dim in tensors
-        ]
-        evaluate(tail if tail is not None and count < units else body, pieces)
+    tensors, total, start = list(zip((*operands, *results), work.dims, strict=True)), value_of(work.units), 0
+    for name, units, count in pieces:
+        for _ in range(count):
+            parts = [
+                x if dim is None else x.narrow(dim, (unit := x.shape[dim] // total) * start, unit * units)
+                for x, dim in tensors
+            ]
+            evaluate(cast(Program, bodies[name]), parts)
+            start += units
     return results
 
 
@@ -155,21 +165,33 @@ def _piece_size(total: int, units: int) -> int:
 
 
 def _pieces_of(work: Work, units: int) -> Params:
-    left = work.units % units
-    return {"work": work, "units": units, "body": work.body(units), "tail": work.body(left) if left else None}
+    """For pieces of at most `units`, in the call at hand."""
+    total = work.units
+    if type(total) is Size and value_of(total // (count := -(-value_of(total) // units))) > 1:
+        # The count stays, and the pieces grow and shrink. Some have one unit more, so that none is ever tiny.
+        pieces = [
+            Pieces("body", total // count, count - total % count),
+            Pieces("tail", total // count + 1, total % count),
+        ]
+        pieces = pieces[: 1 + (type(total % count) is Size or total % count > 0)]
+    else:
+        count, left = divmod(int(total), units)
+        pieces = [Pieces("body", units, count), *[Pieces("tail", left, 1)] * bool(left)]
+    bodies = {"tail": None} | {name: work.body(units) for name, units, _ in pieces}
+    return {"work": work, "pieces": tuple(pieces), **bodies}
 
 
 def _fit(room: Room, work: Work, **_: Any) -> Params:
     """About the largest pieces that fit, taking their memory to grow in proportion to their size."""
-    total = work.units
+    total = value_of(work.units)
     least = _piece_size(total, -(-total // _MAX_PIECES))
-    fitting, too_large = None, total + 1
+    fitting, largest, too_large = None, 0, total + 1
     guess = total * room.free / room.unsplit
     params: Params = {}
     need = 0
     for _try in range(_TRIES):
         units = _piece_size(total, max(least, min(int(guess), too_large - 1)))
-        if units >= too_large or (fitting and units <= fitting["units"]):
+        if units >= too_large or units <= largest:
             break
         params = _pieces_of(work, units)
         need = room.need(params)
@@ -177,26 +199,25 @@ def _fit(room: Room, work: Work, **_: Any) -> Params:
         if need > room.free:
             too_large = units
         else:
-            fitting = params
+            fitting, largest = params, units
         if fitting and len(work.equations) > _SHORT_BODY:
             break
     return fitting or (params if need < room.unsplit / _NEGLIGIBLE else room.with_limited_bodies(params))
 
 
 def _unlimited(**params: Any) -> Params:
-    return _pieces_of(params["work"], params["units"]) if params["body"] is None else params
+    return params if params["pieces"] else _pieces_of(params["work"], value_of(params["work"].units))
 
 
-def _bodies(work: Work, units: int, body: Program | None, tail: Program | None) -> list[Body]:
-    runs = [("body", body, work.units // units), ("tail", tail, 1)]
-    return [Body(name, program, count) for name, program, count in runs if program is not None]
+def _bodies(work: Work, pieces: tuple[Pieces, ...], **bodies: Program) -> list[Body]:
+    return [Body(name, bodies[name], count) for name, _, count in pieces]
 
 
-def _note(work: Work, units: int, **_: Any) -> str:
-    return f"in {-(-work.units // units)} pieces"
+def _note(pieces: tuple[Pieces, ...], **_: Any) -> str:
+    return f"in {sum(each.times for each in pieces)} pieces"
 
 
-# `body` does `units` units at a time, and `tail` the rest. Both are None until the size is chosen, so the
+# `body` does pieces of one size, and `tail` those of another. Both are None until the sizes are chosen, so the
 # primitive itself stands for the checks that they may hold.
 tiled_p = Primitive(
     "tiled",

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from functrace import torch_internals
-from functrace.backends import Executable, ResultStrides
+from functrace.backends import Executable, ResultStrides, strides_of
 from functrace.compiler.budget import has_budget
 from functrace.ir import Program
 from functrace.ir.sizes import bound, value_of
-from functrace.ir.substitution import evaluated, instantiated
 from functrace.runtime.arrays import has_no_version
 from functrace.runtime.autograd.backward_pass import BackwardPass, through_only_node
 from functrace.runtime.autograd.call import Call
@@ -131,9 +130,7 @@ class PreparedCall:
         untracked, private, self._stand_ins = history
         active = tuple([x.requires_grad for x in operands])
         is_budgeted, large = derived(_survey, program)
-        if is_budgeted and program.symbols:
-            program, strides = derived(instantiated, program), evaluated(strides)
-        layout = tuple([x.stride() for x in savable]) if is_budgeted else None
+        layout = strides_of(savable, program) if is_budgeted else None
         self._large = [i for i in large if active[i]]
         self._steady = steady = self._large_leaves(operands)
         self.plan = plan = derived(
