@@ -16,6 +16,7 @@ from functrace.ir import Atom, Effect, Program, TensorType, inline, zeros
 from functrace.ir.evaluate import evaluate
 from functrace.ir.primitive import Nesting
 from functrace.ir.program import Body, OperandLayout, dependents
+from functrace.ir.substitution import evaluated
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
 from functrace.transforms import nested
@@ -80,7 +81,7 @@ def _run(
     fixed, state, xs = parts(operands, consts, carries)
     ys = [
         torch.empty(shape, dtype=dtype, device=device)
-        for shape, dtype, device in _stacked(body.output_types[carries:], length)
+        for shape, dtype, device in _stacked(evaluated(body.output_types[carries:]), length)
     ]
     for step in reversed(range(length)) if reverse else range(length):
         results = evaluate(body, [*fixed, *state, *[x[step] for x in xs]])
