@@ -14,7 +14,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -23,7 +23,8 @@ from functrace.ir.polynomials import Terms
 from functrace.ir.size_nodes import Node
 from functrace.ir.symbols import Binding, Guard, SymbolTable, state
 
-F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
 _MAX_VARIANTS = 64
 _COMPARISONS = (operator.eq, operator.ne, operator.ge, operator.gt)
 _INTERMEDIARIES = (__name__, "collections", "dataclasses", "functools")
@@ -146,7 +147,13 @@ def _extreme(function: Any, a: Any, b: Any) -> Any:
     return size.symbols.compute(SymbolTable.maximum if function is max else SymbolTable.minimum, a, b)
 
 
-class Size(torch.SymInt):
+if TYPE_CHECKING:
+    _Base = int
+else:
+    _Base = torch.SymInt
+
+
+class Size(_Base):
     """A polynomial that is not constant. It passes for an int, also in torch's C++."""
 
     def __init__(self, symbols: Any, terms: Terms) -> None:
@@ -159,7 +166,7 @@ class Size(torch.SymInt):
         """torch has made a `SymInt` around `node`. If that is ours, it becomes the size."""
         if type(node) is Node:
             vars(made).update(vars(node.value))
-            made.__class__ = Size
+            made.__class__ = Size  # type: ignore[assignment]
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -217,10 +224,10 @@ class Size(torch.SymInt):
     def __sym_float__(self) -> Any:
         return self * 1.0
 
-    def __sym_min__(self, other: Any) -> Any:  # type: ignore[override]
+    def __sym_min__(self, other: Any) -> Any:
         return minimum(self, other)
 
-    def __sym_max__(self, other: Any) -> Any:  # type: ignore[override]
+    def __sym_max__(self, other: Any) -> Any:
         return maximum(self, other)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -311,10 +318,16 @@ def for_each_binding(make: Callable[[], Callable[..., Any]]) -> Callable[..., An
     return call
 
 
-def cached(maxsize: int | None) -> Callable[[F], F]:
+class Cached(Protocol[P, R]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+    def cache_clear(self) -> None: ...
+
+
+def cached(maxsize: int | None) -> Callable[[Callable[P, R]], Cached[P, R]]:
     """`lru_cache` for a function that may look at sizes: each result is kept with the guards that it has left."""
 
-    def decorate(function: F) -> F:
+    def decorate(function: Callable[P, R]) -> Cached[P, R]:
         variants_for = functools.lru_cache(maxsize)(lambda *_, **__: [])
 
         @functools.wraps(function)

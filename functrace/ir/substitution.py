@@ -57,7 +57,7 @@ def substituted(value: Any, replace: Replace, variables: dict[Var, Var] | None =
     if kind is Var or (kind is Program and variables is None) or not (parts := _parts(value)):
         return value
     own: Any = {} if kind is Program else variables
-    new = [part if type(part) is int else substituted(part, replace, own) for part in parts]
+    new: list[Any] = [part if type(part) is int else substituted(part, replace, own) for part in parts]
     if kind is dict:
         return dict(zip(value, new, strict=True))
     if kind is functools.partial:

@@ -149,7 +149,7 @@ class SymbolTable:
 
     def described(self) -> Iterator[str]:
         """Each symbol, and then what is assumed of them, with the line that has assumed it."""
-        for number, meaning in itertools.zip_longest(self.inputs, self.meanings, fillvalue="state"):
+        for number, meaning in zip(self.inputs, self.meanings, strict=True):
             yield f"{self.factors[number].text} is {meaning}, here {self.example.factor(number)}"
         for guard, location in self.guards.items():
             is_fixing = guard.relation == "==" and sum(map(len, guard.size.terms)) == 1

@@ -149,7 +149,7 @@ def explain_program(
     symbols: Symbols | None,
     without_remat: Callable[[], Report] | None = None,
 ) -> Explanation:
-    with bound(symbols and symbols.example, guards={}):
+    with bound(symbols.example if symbols else None, guards={}):
         plan = backends.plan_for(program, strides, backend, results, overwritten)
         planner = backends.planner_of(backend)
         plans, footprint = list(_plans(plan, planner)), planner.footprint(plan)

@@ -284,8 +284,10 @@ class Trace:
     def alias(self, tensor: torch.Tensor) -> Alias:
         if isinstance(tensor, Tracer) and tensor._alias.storage.trace is self:
             alias = tensor._alias
-        elif (alias := self._captured.get(id(tensor))) is None:
-            alias = self._captured[id(tensor)] = self._lift(tensor)[1]
+        else:
+            alias = self._captured.get(id(tensor)) or self._captured.setdefault(
+                id(tensor), self._lift(tensor)[1]
+            )
         if self.symbols and self.symbols.replaced:
             alias.current()
             alias.simplify()

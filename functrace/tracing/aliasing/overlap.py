@@ -88,7 +88,7 @@ def has_dynamic_offset(tensor: torch.Tensor | None) -> bool:
 
 def footprint(tensor: torch.Tensor) -> Footprint:
     space, base = _storage_start(tensor)
-    start = base + tensor.storage_offset() * tensor.dtype.itemsize
+    start: Any = base + tensor.storage_offset() * tensor.dtype.itemsize
     return Footprint(
         space, start, tuple(tensor.shape), tensor.stride(), tensor.dtype, has_dynamic_offset(tensor)
     )
