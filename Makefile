@@ -5,7 +5,7 @@ PYTHON_VENV ?= .venv-python-$(VERSION)
 PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-guards test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more bench-calls bench-varying conformance conformance-cuda docs
+.PHONY: demo test test-guards test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more bench-calls bench-gpu-plan bench-varying conformance conformance-cuda docs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -70,6 +70,10 @@ bench: $(VENV)/.has-bench
 bench-more: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.startup $(ARGS)
 	$(BIN)/python -m benchmarks.layouts
+
+# The plan of a large Llama for a GPU, beside eager's step on fake tensors. It needs no GPU.
+bench-gpu-plan: $(VENV)/.has-test
+	$(BIN)/python -m benchmarks.gpu_plan $(ARGS)
 
 # What a launch and a call cost in Python, with CUDA's driver stubbed. For ratios: ARGS="--against OTHER_CHECKOUT"
 bench-calls: $(VENV)/.has-test

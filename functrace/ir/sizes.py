@@ -207,7 +207,7 @@ class Size(_Base):
     def __abs__(self) -> Any:
         return self if self >= 0 else -self
 
-    def __round__(self, digits: int | None = None) -> Any:
+    def __round__(self, digits: Any = None) -> Any:
         return self if digits is None else round(int(self), digits)
 
     def __bool__(self) -> bool:
