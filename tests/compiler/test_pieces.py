@@ -1,5 +1,7 @@
 """Concatenation, padding, slices and slice updates inside kernels."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -107,6 +109,14 @@ def test_a_large_rotary_embedding_is_one_kernel_each_way(f, target):
         ft.explain(backward, x, table, table, x.float(), backend=target),
     ):
         assert len(report.kernels) == 1 and report.torch_calls == [] and report.peak_bytes == 0
+
+
+@pytest.mark.parametrize("name", ["rotary", "padded by vectors"])
+def test_aligned_pieces_move_in_vectors_on_a_gpu(name):
+    f, shapes, _ = CASES[name]
+    (kernel,) = ft.explain(f, *map(torch.empty, shapes), backend="cuda").kernels
+    assert "read<4>" in kernel.source and "write<4>" in kernel.source
+    assert not re.search(r"\bb\d+\[", kernel.source)
 
 
 def test_a_row_loss_over_halves_and_its_gradient_pass_over_the_data_once():
