@@ -34,6 +34,7 @@ META_DIFFERS = {
 KNOWN = {
     r"(nn.functional.conv|module.Conv).*3d: types, .*channels last": "cuDNN keeps the format, and the CPU does not.",
     r"(pow|__rpow__|linalg.vector_norm): vjp, float16 .*": "A step of eager's formula overflows float16.",
+    r"_?(native_\w+_norm|batch_norm_with)\w*: absent, .*": "The statistics are CUDA's there, and the CPU's here.",
     r"nn.functional.rrelu: types, float16 .*": "It must run while tracing, and the CPU has no such kernel.",
 }
 

@@ -120,7 +120,7 @@ def _half_floor_divide(x: Atom, y: Atom, dtype: torch.dtype) -> Atom:
 def _times_reciprocal(x: Value, y: Value) -> tuple[Atom, torch.dtype]:
     """How CUDA divides by a number on the host. The quotient is not yet rounded to its dtype."""
     (x, divisor), dtype = promote(Kind.INT_TO_FLOAT, x, y, unrounded=(1,), accepts=INEXACT)
-    if type(y) not in (int, float):
+    if type(y) is not int and type(y) is not float:
         return x * p.reciprocal(divisor), dtype
     with torch_internals.untraced():
         inverse = scalar_tensor(y, x.dtype).reciprocal().item()
