@@ -35,6 +35,12 @@ KNOWN = {
     r"(nn.functional.conv|module.Conv).*3d: types, .*channels last": "cuDNN keeps the format, and the CPU does not.",
     r"(pow|__rpow__|linalg.vector_norm): vjp, float16 .*": "A step of eager's formula overflows float16.",
     r"_?(native_\w+_norm|batch_norm_with)\w*: absent, .*": "The statistics are CUDA's there, and the CPU's here.",
+    r"nn.functional.binary_cross_entropy_with_logits: values, .*first in \w+": (
+        "Eager rounds a step to the input's half type, and functrace rounds once."
+    ),
+    r"nn.functional.multi_head_attention_forward: vjp, (float32 sample 0 rearranged|float16 sample 0)": (
+        "They differ by rounding, and a run in float64 gives other values altogether, so it cannot allow for that."
+    ),
     r"nn.functional.rrelu: types, float16 .*": "It must run while tracing, and the CPU has no such kernel.",
 }
 

@@ -191,6 +191,7 @@ REFUSED = [
     lambda x: x.masked_scatter(x > 0, x[0, 0]),
     lambda x: x.repeat_interleave(rows - 1, 0),
     lambda x: x.repeat_interleave(rows, 0, output_size=4),
+    lambda x: x.put(torch.tensor([0]), torch.ones(1, dtype=torch.float16)),
     lambda x: (-rows).bincount(),
     lambda x: torch.index_select(x, 1, rows, out=x.new_zeros(1).expand(3)),
 ]

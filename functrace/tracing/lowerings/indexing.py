@@ -288,6 +288,7 @@ def _take(x: Atom, index: Atom) -> Atom:
 @lowers("put", layout=like_first)
 def _put(x: Atom, index: Atom, source: Atom, accumulate: bool = False) -> Atom:
     require(index.dtype == torch.int64, "Expected a long tensor for index")
+    require(x.dtype == source.dtype, "cannot put {} into {}", source.dtype, x.dtype)
     return p.reshape(
         _write_rows(accumulate, flattened(x), 0, flattened(index), flattened(source), IndexError, True),
         x.shape,
