@@ -68,6 +68,28 @@ def _refuse_data_parallel() -> None:
         raise UnsupportedError(located("functrace cannot trace DistributedDataParallel.", advice=advice))
 
 
+def _patch_to_call(owner: Any, name: str, before: Callable[[], None]) -> Callable[[], None]:
+    original = getattr(owner, name)
+
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        if _is_traced():
+            before()
+        return original(*args, **kwargs)
+
+    setattr(owner, name, patched)
+    return lambda: setattr(owner, name, original)
+
+
+def _refuse_event() -> None:
+    """The function's work is queued only after it returns, and later calls would not come here at all."""
+    advice = "Order streams outside the function. It runs on the stream that is current when it is called."
+    raise UnsupportedError(located("functrace cannot trace CUDA events, or a stream's wait.", advice=advice))
+
+
+def _note_synchronization() -> None:
+    current_trace().reader.require("its call of torch.cuda.synchronize", lambda: False)
+
+
 def _note_seeding(device_type: str) -> None:
     if state.trace is not None:
         state.trace.reader.seeding.note_seeding(device_type)
@@ -101,6 +123,9 @@ class Patches:
                 self._undo.callback(private.patch_data_parallel(_refuse_data_parallel))
                 self._undo.callback(private.patch_device_seeding(_note_seeding))
                 self._undo.callback(private.patch_operator_lookup())
+                self._undo.callback(_patch_to_call(torch.cuda.Event, "record", _refuse_event))
+                self._undo.callback(_patch_to_call(torch.cuda.Event, "wait", _refuse_event))
+                self._undo.callback(_patch_to_call(torch.cuda, "synchronize", _note_synchronization))
                 self._undo.callback(private.patch_symbolic_ints(Size.take_over))
             self._users += 1
 
