@@ -16,6 +16,7 @@ from functrace.compiler.budget.scope import Scope
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Call, Plan, Step
 from functrace.ir import Atom, Var
+from functrace.ir.substitution import is_symbolic
 
 # The peak may rise by this share of itself, or by this many bytes.
 _SLACK, _SLACK_BYTES = 1 / 32, 1 << 20
@@ -165,22 +166,34 @@ def _joined(parts: Sequence[Launch]) -> Launch:
     )
 
 
+def _numbers(launch: Launch) -> int:
+    """A bound, in buffers, on the room for the sizes and strides of a launch whose sizes are symbols, or else 0."""
+    buffers = launch.reads + launch.writes
+    varying = sum(map(is_symbolic, buffers))
+    return varying and 4 + len(launch.kernel.sizes) * (1 + varying)
+
+
 def _launches(group: Sequence[Step], max_buffers: int) -> Iterator[Step]:
-    """As few as hold the buffers of `group`. Tensors of one size stay together, since they share their code."""
+    """As few as hold the buffers of `group`. Tensors of about one size stay together, and share their code."""
     launches = [step for step in group if isinstance(step, Launch)]
     yield from (step for step in group if isinstance(step, Call))
+    # Beside one with symbolic sizes, every launch needs room for the range of its blocks.
+    least = 2 * any(map(_numbers, launches))
     for device in dict.fromkeys(launch.device for launch in launches):
         parts: list[Launch] = []
         buffers: set[Var] = set()
+        numbers = 0
         here = (launch for launch in launches if launch.device == device)
         for launch in sorted(here, key=lambda launch: -launch.kernel.rows * launch.kernel.row_length):
             reused = dict(launch.reuses)
             own = {reused.get(var, var) for var in launch.reads + launch.writes}
-            if parts and len(buffers) + len(own - buffers) > max_buffers:
+            extra = least + _numbers(launch)
+            if parts and len(buffers) + len(own - buffers) + numbers + extra > max_buffers:
                 yield _joined(parts)
-                parts, buffers = [], set()
+                parts, buffers, numbers = [], set(), 0
             parts.append(launch)
             buffers |= own
+            numbers += extra
         yield _joined(parts)
 
 

@@ -32,12 +32,23 @@ def launches(gpu, f, *args):
 
 
 def test_hundreds_of_tensors_are_updated_in_as_few_launches_as_hold_their_addresses(emulated_gpu):
-    shapes = [(3,), (5, 7), (1030,)] * 50
+    shapes = [(3,), (5, 7), (1030,)] * 10 + [(size,) for size in range(30, 150)]
     ours, theirs = (torch.manual_seed(0) and optimizers.state_for(shapes) for _ in range(2))
     _, kernels = launches(emulated_gpu, ft.jit(optimizers.foreach_adamw), *ours)
     optimizers.foreach_adamw(*theirs)
     assert_same(ours, theirs)
+    assert sum(kernel.function.count("sqrt_f32(") for kernel in kernels) < 30  # sizes share their code
     assert len(kernels) == 2 and all(8 * len(kernel.parameters) <= 4096 for kernel in kernels)
+
+
+def test_symbolic_sizes_fit_among_the_parameters(emulated_gpu):
+    f = ft.jit(lambda tensors: [x.sin() for x in tensors], dynamic=True)
+    for size in (40, 44):
+        tensors = [torch.rand(size + i % 3, 8) for i in range(260)]
+        results, kernels = launches(emulated_gpu, f, tensors)
+        assert_same(results, [x.sin() for x in tensors])
+        assert len(kernels) < 10 and any(kernel.arguments for kernel in kernels)
+        assert all(8 * len(kernel.parameters + kernel.arguments) <= 4096 for kernel in kernels)
 
 
 @needs_nvrtc

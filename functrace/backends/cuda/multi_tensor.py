@@ -83,45 +83,65 @@ def _in_place(launch: Launch) -> tuple[Kernel, list[Var]]:
     return dataclasses.replace(kernel, buffers=dtypes, body=tuple(body), stores=tuple(stores)), kept
 
 
-def _body(kernel: CudaKernel, numbers: _Numbers) -> Iterator[str]:
-    for name, value, dtype in kernel.arguments:
-        text = numbers.text(value, dtype, (kernel.name, name))
-        yield f"      const {numbers.library.type(register_type(dtype))} {name} = {text};"
+def _body(kernel: CudaKernel, variant: str) -> Iterator[str]:
+    yield from (f"      const auto {x.name} = {variant}_{x.name};" for x in kernel.arguments)
     yield from (
         "    " + line.replace("blockIdx.x", "block") for line in kernel.lines if "__shared__" not in line
     )
 
 
-def _blocks_of(code: _Code, first: int, threads: int, numbers: _Numbers) -> Iterator[str]:
-    """The lines for the blocks from `first` on, which choose their launch's operands and then run it."""
-    kernel, calls = code.aligned, [list(map(numbers.address, call)) for call in code.calls]
-    start, each, end = (
-        numbers.text(count, torch.int32, (kernel.name, role))
-        for role, count in enumerate((first, kernel.blocks, first + kernel.blocks * len(calls)))
-    )
-    yield f"  if (blockIdx.x < {end}) {{"
-    if kernel.threads < threads:
-        yield f"    if (threadIdx.x >= {kernel.threads}) return;"
-    yield f"    const unsigned block = (blockIdx.x - {start}){f' % {each}' * (len(calls) > 1)};"
-    for parameter, argument in zip(kernel.parameters, calls[0], strict=True):
-        yield f"    {parameter.declaration(numbers.library)} = {argument};"
-    if len(calls) > 1:
-        yield f"    switch ((blockIdx.x - {start}) / {each}) {{"
-        for number, arguments in enumerate(calls[1:], 1):
-            rows = zip(kernel.parameters, arguments, calls[0], strict=True)
-            changes = (f"{x.name} = {own}; " for x, own, usual in rows if own != usual)
+def _choice(codes: Sequence[_Code], first: int, numbers: _Numbers) -> Iterator[str]:
+    """The lines by which a block finds its launch, and defines that one's operands and sizes."""
+    kernel, library = codes[0].aligned, numbers.library
+    declarations = {x.name: x.declaration(library) for x in kernel.parameters} | {"block": "unsigned block"}
+    cases: list[dict[str, str]] = []
+    tests = []
+    for code in codes:
+        blocks, count = code.aligned.blocks, len(code.calls)
+        start, each, end = (
+            numbers.text(number, torch.int32, (kernel.name, role))
+            for role, number in enumerate((first, blocks, first + blocks * count))
+        )
+        sizes = {"block": f"(blockIdx.x - {start})" + f" % {each}" * (count > 1)}
+        # The two variants number their strides separately.
+        for variant, own in (("aligned", code.aligned), ("unaligned", code.unaligned)):
+            for name, value, dtype in own.arguments:
+                declarations[f"{variant}_{name}"] = f"{library.type(register_type(dtype))} {variant}_{name}"
+                sizes[f"{variant}_{name}"] = numbers.text(value, dtype, (own.name, name))
+        tests.append((end, f"{len(cases)}" + f" + (blockIdx.x - {start}) / {each}" * (count > 1)))
+        for call in code.calls:
+            cases.append(dict(zip(declarations, map(numbers.address, call), strict=False)) | sizes)
+        first += blocks * count
+    yield from (f"    {declarations[name]} = {text};" for name, text in cases[0].items())
+    if len(cases) > 1:
+        # A switch stays a tree of branches. With ifs, each thread might select among all the addresses.
+        earlier = "".join(f"blockIdx.x < {end} ? {case} : " for end, case in tests[:-1])
+        yield f"    switch ({earlier}{tests[-1][1]}) {{"
+        for number, case in enumerate(cases[1:], 1):
+            changes = (f"{name} = {text}; " for name, text in case.items() if text != cases[0][name])
             yield f"      case {number}: {''.join(changes)}break;"
         yield "    }"
-    if code.unaligned.name == kernel.name:
+
+
+def _blocks_of(
+    codes: Sequence[_Code], first: int, end: int, threads: int, numbers: _Numbers
+) -> Iterator[str]:
+    """The lines for the blocks from `first` to `end`, whose launches differ only in their operands and sizes."""
+    kernel, unaligned, _ = codes[0]
+    yield f"  if (blockIdx.x < {numbers.text(end, torch.int32, (kernel.name, 'end'))}) {{"
+    if kernel.threads < threads:
+        yield f"    if (threadIdx.x >= {kernel.threads}) return;"
+    yield from _choice(codes, first, numbers)
+    if unaligned.name == kernel.name:
         yield "    {"
     else:
         rests = (
             f"(unsigned long long){x.name} % {x.alignment}" for x in kernel.parameters if x.alignment > 1
         )
         yield f"    if ({' | '.join(rests)}) {{"
-        yield from _body(code.unaligned, numbers)
+        yield from _body(unaligned, "unaligned")
         yield "    } else {"
-    yield from _body(kernel, numbers)
+    yield from _body(kernel, "aligned")
     yield "    }"
     yield "    return;"
     yield "  }"
@@ -142,9 +162,12 @@ def _function(codes: Sequence[_Code], flag: int | None, architecture: int) -> Cu
     blocks, threads = 0, max(code.aligned.threads for code in codes)
     is_several = sum(len(code.calls) for code in codes) > 1
     numbers = _Numbers(library, in_source=is_several)
+    by_text: dict[tuple[str, str], list[_Code]] = {}
     for code in codes:
-        lines += _blocks_of(code, blocks, threads, numbers)
-        blocks += code.aligned.blocks * len(code.calls)
+        by_text.setdefault((code.aligned.name, code.unaligned.name), []).append(code)
+    for alike in by_text.values():
+        first, blocks = blocks, blocks + sum(code.aligned.blocks * len(code.calls) for code in alike)
+        lines += _blocks_of(alike, first, blocks, threads, numbers)
     kind = "multi_tensor" if is_several else "in_place"
     return cuda_kernel(
         kind, library, list(parameters.values()), lines, blocks, threads, numbers.arguments.values()
