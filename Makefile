@@ -51,7 +51,7 @@ test-install:
 
 # Every test that takes a backend, on the CUDA emulator.
 test-emulated: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --emulate-all -k emulated_cuda $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --emulate-all $(ARGS)
 
 # 21,000 random programs, with the generated C under sanitizers. It needs GCC's libasan and libubsan.
 fuzz: $(VENV)/.has-test

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import sys
@@ -20,22 +21,44 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--emulate-all", action="store_true", help="emulate CUDA in every test that takes a backend"
+        "--emulate-all", action="store_true", help="run just the tests that take a backend, on the emulator"
     )
+
+
+def pytest_configure(config):
+    """With --emulate-all, the tensors that test modules make on import are on the GPU too."""
+    if config.getoption("emulate_all"):
+        from tests.cuda.emulator.device import virtual_gpu
+
+        undo = contextlib.ExitStack()
+        config.add_cleanup(undo.close)
+        undo.enter_context(virtual_gpu())
+        undo.enter_context(torch.device("cuda"))
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        emulated = metafunc.config.getoption("emulate_all") or metafunc.definition.get_closest_marker(
-            "emulated"
-        )
-        metafunc.parametrize("backend", ["torch", "cpu", *["emulated_cuda"] * bool(emulated)], indirect=True)
+        names = ["torch", "cpu"]
+        if metafunc.config.getoption("emulate_all"):
+            names = ["emulated_cuda"]
+        elif metafunc.definition.get_closest_marker("emulated"):
+            names.append("emulated_cuda")
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("emulate_all"):
+        config.hook.pytest_deselected(items=[item for item in items if "emulated_cuda" not in item.name])
+        items[:] = [item for item in items if "emulated_cuda" in item.name]
 
 
 @pytest.fixture
 def backend(request, monkeypatch):
     """Runs the test once per backend. Naming one also compiles programs that "auto" finds too small."""
     if request.param == "emulated_cuda":
+        for mark in request.node.iter_markers("not_emulated"):
+            if any(case in request.node.callspec.id for case in mark.kwargs.get("cases", [""])):
+                pytest.skip(*mark.args)
         request.getfixturevalue("emulated_gpu")
         return "cuda"
     if request.param == "cpu" and request.path.parent.name == "tracing":
@@ -75,6 +98,12 @@ def cuda_kernels():
     kernels = {}
     yield kernels
     assert_all_compile(list(kernels.values()))
+
+
+@pytest.fixture(autouse=True)
+def _emulator_outlasts_other_fixtures(request):
+    if request.config.getoption("emulate_all"):
+        request.getfixturevalue("emulated_gpu")
 
 
 @pytest.fixture(autouse=True)

@@ -31,6 +31,9 @@ def test_each_kind_has_a_variation():
 
 
 @each(lambda case: True)
+@pytest.mark.not_emulated(
+    "the CPU sums the squares in float64, and CUDA in float32", cases=["std_at_extreme_scales"]
+)
 def test_values_and_writes(case, backend):
     (f, ours), (_, theirs) = case.build(), case.build()
     assert_same(seeded(ft.jit(f), *ours), seeded(f, *theirs))

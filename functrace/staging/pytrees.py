@@ -172,7 +172,10 @@ def match_leaves(
         if wanted is None:
             continue
         leaf = leaves[position]
-        leaf = from_numpy(leaf) if isinstance(leaf, np.ndarray) else as_tensor(leaf, wanted.dtype)
+        if isinstance(leaf, np.ndarray):
+            leaf = from_numpy(leaf)
+        elif is_number(leaf):
+            leaf = as_tensor(leaf, wanted.dtype).to(wanted.device)
         found = type_of(leaf) if isinstance(leaf, torch.Tensor) else type(leaf).__name__
         if found != wanted:
             path = leaf_paths(structure, name)[position]

@@ -36,6 +36,7 @@ def eager_gradient(f, w, *rest):
     return torch.autograd.grad(f(w, *rest), w)[0]
 
 
+@pytest.mark.not_emulated("the emulator is for one thread at a time")
 def test_one_jitted_function_on_eight_threads(backend):
     f, w = ft.jit(ft.grad(layers)), torch.randn(24, 24) / 5
     batches = [torch.randn(30 + number % 2, 24) for number in range(THREADS)]

@@ -18,9 +18,9 @@ from functrace.backends.cuda.driver import stages_of
 from functrace.backends.cuda.layout import Properties
 from functrace.compiler.kernel_builder import Launch
 from functrace.errors import BackendError
-from functrace.staging.stage import stage_call
+from functrace.staging.stage import stage_types
 from tests.cuda.compiling import kernels_of, needs_nvrtc
-from tests.cuda.placement import as_if_on_gpu
+from tests.cuda.placement import GPU
 
 
 @pytest.fixture(autouse=True)
@@ -30,14 +30,14 @@ def _no_data(monkeypatch):
 
 
 def program_of(f, *args):
-    staged, operands = stage_call(f, args, {}, pass_operands=True)
+    staged, operands = stage_types(f, args, {}, pass_operands=True, target=GPU)
     return staged.program, [x.stride() for x in operands], staged.strides
 
 
 def planned(f, *args, device=None):
     """The launches of the plan, each with its stages."""
     program, strides, results = program_of(f, *args)
-    plan = backends.plan_for(as_if_on_gpu(program), strides, "cuda", results)
+    plan = backends.plan_for(program, strides, "cuda", results)
     return [
         (step, stages_of(step, device or Properties())) for step in plan.steps if isinstance(step, Launch)
     ]

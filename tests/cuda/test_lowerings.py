@@ -152,3 +152,38 @@ def test_a_bare_cuda_is_the_current_device_of_each_call(gpu):
     for index in (0, 0, 1, 0):
         with torch.cuda.device(index):
             assert [y.device.index for y in f(torch.ones(2))] == [index, index]
+
+
+FACTORIES = {
+    "zeros": lambda out: torch.zeros(3, out=out),
+    "full": lambda out: torch.full((3,), 2.5, out=out),
+    "arange": lambda out: torch.arange(3, out=out),
+    "linspace": lambda out: torch.linspace(0, 1, 3, out=out),
+    "eye": lambda out: torch.eye(3, out=out),
+    "randn": lambda out: torch.randn(3, out=out),
+    "randint": lambda out: torch.randint(9, (3,), out=out),
+    "randperm": lambda out: torch.randperm(3, out=out),
+    "normal": lambda out: torch.normal(1.0, 2.0, (3,), out=out),
+}
+
+
+@pytest.mark.parametrize("name", FACTORIES)
+def test_a_factory_works_on_the_device_of_out(name, gpu):
+    assert_matches_eager(lambda x: FACTORIES[name](x.new_empty(0)), torch.ones(3, device="cuda"), grad=False)
+
+
+def test_a_tensor_of_traced_elements_is_on_the_default_device(emulated_gpu):
+    assert_matches_eager(lambda x: x * torch.tensor([x[1].detach(), 2.0]), torch.randn(2))
+
+
+@pytest.mark.parametrize("as_lengths", [list, torch.tensor, lambda lengths: torch.tensor(lengths).cuda()])
+def test_ctc_loss(as_lengths, gpu):
+    labels = torch.tensor([[1, 2], [3, 0]], device="cuda")
+    lengths = as_lengths([5, 4]), as_lengths([2, 1])
+    x = torch.randn(5, 2, 4, device="cuda")
+    assert_matches_eager(lambda x: F.ctc_loss(x.log_softmax(2), labels, *lengths), x)
+
+
+def test_the_lengths_to_pack_must_be_on_the_host(gpu):
+    x, lengths = torch.ones(3, 2, 1, device="cuda"), torch.tensor([3, 2], device="cuda")
+    assert_raises_like_eager(torch.nn.utils.rnn.pack_padded_sequence, x, lengths)

@@ -56,7 +56,7 @@ def test_the_first_line_to_make_a_nan_is_named(transform, backend):
 )
 def test_a_nan_from_the_backward_pass_names_its_forward_line(gradient, backend):
     what, line = blamed(gradient, X)[:2]
-    assert "made a NaN at index [1] of f32[3] in the backward pass of this line" in what
+    assert f"made a NaN at index [1] of {ft.TensorType.of(X)} in the backward pass of this line" in what
     assert line.endswith("z = y.sqrt() * y")
 
 

@@ -60,7 +60,9 @@ def test_a_bad_budget_is_refused_at_once(budget):
 def test_a_budget_that_cannot_be_met(backend):
     args, state = chain_inputs(6), torch.get_rng_state()
     noisy = lambda weights, h: chain(weights, F.dropout(h))
-    with pytest.raises(BudgetError, match=r"(?s)f64\[256,32\] from .*test_budget.py:\d+ in chain") as refused:
+    with pytest.raises(
+        BudgetError, match=r"(?s)f64\[256,32\](@cuda:0)? from .*test_budget.py:\d+ in chain"
+    ) as refused:
         ft.grad(ft.remat(noisy, budget="1KiB"))(*args)
     assert torch.equal(torch.get_rng_state(), state)
     minimum = refused.value.minimum

@@ -86,7 +86,7 @@ def test_draws_are_replayed_and_the_generator_moves_once(name):
 
 
 def test_a_pullback_replays_draws_from_their_own_generator():
-    generator, x = torch.Generator(), torch.randn(4000, requires_grad=True)
+    generator, x = torch.Generator(torch.get_default_device()), torch.randn(4000, requires_grad=True)
     f = lambda x: (x * torch.rand(4000, generator=generator)).sin()
     generator.manual_seed(3)
     expected = torch.autograd.grad(f(x).sum(), x)

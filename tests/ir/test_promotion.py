@@ -175,6 +175,7 @@ def test_half_types_round_scalars_exactly_where_eager_does(dtype, scalar, backen
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("scalar", [0.3337123, torch.tensor(0.3337123)], ids=["number", "0-dim"])
+@pytest.mark.not_emulated("CUDA does not round it")
 def test_alpha_is_rounded_to_a_half_type_and_its_product_is_not(dtype, scalar, backend):
     """So does eager's vector loop. Its scalar loop, the only one in the plain build, rounds the product too."""
     f = lambda x, y, s: x.add(y, alpha=float(s))
@@ -186,6 +187,7 @@ def test_alpha_is_rounded_to_a_half_type_and_its_product_is_not(dtype, scalar, b
     assert_same(ft.jit(f)(x, y, scalar), rounded_once, rtol=0, atol=0)
 
 
+@pytest.mark.not_emulated("on a GPU only a scalar on the host stays unrounded")
 def test_a_scalar_beyond_float16_overflows_only_where_it_does_in_eager(backend):
     def f(x, big):
         return x * big, big * x, x / big, torch.mul(big, x), x + big, x.addcmul(x, x, value=1e5), x * 1e5

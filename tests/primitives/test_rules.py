@@ -115,7 +115,8 @@ def test_backends_agree_with_the_reference(case, backend):
     if backend == "cuda" and "cuda" not in case.devices:
         pytest.skip("its kernel is the CPU's")
     with torch.device("cpu"):
-        program, inputs = program_of(case.body, case.inputs), case.inputs
+        inputs = [x.cpu() for x in case.inputs]
+        program = program_of(case.body, inputs)
         expected = evaluate(program, inputs)
         if backend == "cuda":
             inputs = [x.cuda() for x in inputs]

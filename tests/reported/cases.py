@@ -25,7 +25,8 @@ def case(source=None, *, kind, grad):
 
 
 def normal(seed, *shape, dtype=torch.float32):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, device="cpu").to(torch.get_default_device(), dtype)
 
 
 @case("https://github.com/Lightning-AI/lightning-thunder/issues/1239", kind="promotion", grad=(0, 1))

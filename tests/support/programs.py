@@ -22,7 +22,8 @@ def case(name, body, *inputs, **options):
 
 
 def normal(*shape, seed=0, dtype=torch.float64):
-    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(seed))
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, dtype=dtype, generator=generator, device="cpu").to(torch.get_default_device())
 
 
 def program_of(body, inputs):

@@ -47,7 +47,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_values_and_gradients(name, backend):
-    refused = name == "mask and causal" and TORCH_VERSION >= (2, 14)
+    refused = name == "mask and causal" and (TORCH_VERSION >= (2, 14) or q.is_cuda)
     (assert_raises_like_eager if refused else assert_matches_eager)(VARIANTS[name], q, k, v)
 
 
@@ -68,6 +68,7 @@ def primitives_of(f, *args):
     return [equation.primitive.name for equation in ft.make_ir(f)(*args).equations]
 
 
+@pytest.mark.not_emulated("CUDA has no fused attention in float64")
 def test_batched_gradients_run_on_the_kernels_alone(backend):
     gradient = ft.grad(lambda q, k: attend(q, k, v, visible).square().sum(), (0, 1))
     batched, queries = ft.vmap(gradient, (0, None)), normal(3, *q.shape)

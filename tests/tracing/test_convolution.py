@@ -58,6 +58,7 @@ def test_other_dtypes(name, backend):
     assert_matches_eager(f, *((4 * x).long() for x in tensors))
 
 
+@pytest.mark.not_emulated("with cuDNN, torch adds the bias afterwards")
 def test_half_types_add_the_bias_before_they_round(backend):
     x, w, b = (torch.tensor(data, dtype=torch.bfloat16) for data in ([[[4096, 1]]], [[[1, 1]]], [-4096]))
     assert ft.jit(F.conv1d)(x, w, b).item() == 1

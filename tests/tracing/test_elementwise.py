@@ -315,6 +315,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.not_emulated("a GPU divides by zero unchecked", cases=["by zero", "wraps to zero"])
 def test_what_eager_refuses(name, backend):
     assert_raises_like_eager(REFUSED[name], FLOATS, INTEGERS)
 

@@ -88,7 +88,7 @@ GROUPS = {
         grid.unique_consecutive(return_counts=True),
         F.one_hot(i),
         i.unique(dim=0),
-        x.tensor_split(i[1:3], 2),
+        x.tensor_split(i[1:3].cpu(), 2),
     ],
 }
 
@@ -141,6 +141,7 @@ def test_a_repeated_index_reads_the_old_row_and_passes_the_gradient_to_every_val
     assert_matches_eager(lambda x: written(x, [2, 0, 2, 2], x[[2, 0, 2, 2]] * 3 + 1), block)
 
 
+@pytest.mark.not_emulated("on a GPU any of them may win")
 def test_the_last_of_many_writes_to_one_position_wins(backend):
     index, values = torch.arange(60_000) % 3, torch.arange(60_000.0)
     assert_same(ft.jit(lambda x, i, v: x.scatter(0, i, v))(torch.zeros(3), index, values), values[-3:])

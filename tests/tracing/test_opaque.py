@@ -20,7 +20,7 @@ gain = torch.tensor([1.0, 2.0, 3.0], dtype=torch.float64)
 @torch.library.custom_op("functrace_tests::cube", mutates_args=())
 def cube(x: Tensor) -> Tensor:
     calls.append("cube")
-    return torch.from_numpy(x.detach().view(-1).numpy() ** 3).view(x.shape) * gain
+    return torch.from_numpy(x.detach().view(-1).cpu().numpy() ** 3).view(x.shape).to(x.device) * gain
 
 
 cube.register_fake(torch.empty_like)
@@ -229,7 +229,9 @@ def test_only_the_shapes_of_a_data_dependent_result_are_guarded(f, backend):
 
 
 def test_a_wrong_fake_kernel_is_noticed(backend):
-    with pytest.raises(UnsupportedError, match=r"returned \(f64\[2\]\), but .* \(f64\[3\]\)"):
+    with pytest.raises(
+        UnsupportedError, match=r"returned \(f64\[2\](@cuda:0)?\), but .* \(f64\[3\](@cuda:0)?\)"
+    ):
         ft.jit(misdescribed)(normal(3))
 
 

@@ -65,6 +65,7 @@ def test_higher_derivatives_and_batching(backend):
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.not_emulated("torch cannot pack with CUDA as the default device")
 def test_packed_sequences(batch_first, backend):
     module = nn.LSTM(4, 5, 2, bidirectional=True, dropout=0.2).double()
 

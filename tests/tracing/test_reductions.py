@@ -135,6 +135,7 @@ def test_long_mean_does_not_drift(backend):
     assert_matches_eager(torch.mean, 0.3 + 0.001 * torch.randn(2**22), grad=False)
 
 
+@pytest.mark.not_emulated("the CPU sums the squares in float64, and CUDA in float32")
 def test_std_at_extreme_scales_and_far_from_zero(backend):
     x = torch.randn(4, 12) * torch.tensor([[1e25], [1], [1e-25], [1]]) + torch.tensor([[0], [0], [0], [1e6]])
     assert_matches_eager(lambda x: x.std(1), x, grad=False, rtol=1e-6, atol=0)

@@ -96,3 +96,9 @@ def _binary_cross_entropy_with_logits(
     if pos_weight is not None:
         log_sigmoid = log_sigmoid * ((cast_like(pos_weight, x) - 1) * target + 1)
     return _reduced(_weighted((1 - target) * x - log_sigmoid, weight), reduction, dtype)
+
+
+@lowers("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss", takes_tensors=True)
+def _use_library_ctc_loss(*_: object) -> bool:
+    """`ctc_loss` asks this on a GPU. The answer would depend on the lengths, and torch's own kernel takes all."""
+    return False

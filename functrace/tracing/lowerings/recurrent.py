@@ -131,6 +131,7 @@ def _packed_positions(counts: Sequence[int], device: torch.device) -> list[Atom]
 
 @lowers("_pack_padded_sequence")
 def _pack(x: Atom, lengths: Atom, batch_first: bool) -> tuple[Atom, Atom]:
+    require(lengths.device.type == "cpu", "the lengths must be on the CPU, not {}", lengths.device)
     x = p.move_axis(x, int(batch_first), 0)
     counts = _conjugate(_integers(lengths))
     require(counts[0] == x.shape[1] and len(counts) <= x.shape[0], "the lengths do not fit {}", x.type)

@@ -54,7 +54,7 @@ class Lowering(NamedTuple):
     is_view: bool = False
     # Its result may be written to a tensor of a wider kind of dtype, and not only of the same dtype.
     casts_result: bool = False
-    # Its `dtype=` defaults to, and must agree with, the dtype of `out=`.
+    # Its `dtype=` defaults to, and must agree with, the dtype of `out=`. A factory takes its device too.
     dtype_from_out: bool = False
     # Any float argument may be a FloatTracer. Using one as a number is still right, at the cost of a guard.
     takes_floats: bool = False

@@ -24,17 +24,20 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
 def _ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
-    input_lengths: list[int],
-    target_lengths: list[int],
+    input_lengths: Any,
+    target_lengths: Any,
     blank: int = 0,
     reduction: int = _MEAN,
     zero_infinity: bool = False,
 ) -> Any:
-    """For the mean, torch's copies the lengths into a tensor through raw memory."""
+    """For the mean, torch's copies a list of lengths through raw memory, and leaves a tensor on its own device."""
     if reduction != _MEAN:
         return NotImplemented
     losses = torch.ctc_loss(log_probs, targets, input_lengths, target_lengths, blank, _NONE, zero_infinity)
-    return (losses / losses.new_tensor(target_lengths).clamp_min(1)).mean()
+    lengths = (
+        target_lengths.to(losses) if isinstance(target_lengths, Tensor) else losses.new_tensor(target_lengths)
+    )
+    return (losses / lengths.clamp_min(1)).mean()
 
 
 def _smoothed_cross_entropy(
@@ -76,5 +79,6 @@ DEFINITIONS: dict[Any, Callable[..., Any]] = {
     aten._weight_norm.default: _weight_norm,
     aten.cross_entropy_loss.default: _smoothed_cross_entropy,
     aten.ctc_loss.IntList: _ctc_loss,
+    aten.ctc_loss.Tensor: _ctc_loss,
     aten.pin_memory.default: _pin_memory,
 }

@@ -69,7 +69,7 @@ def _handler(op: Op) -> Handler:
     fallback = functools.partial(_fall_back, op, signature)
     lowering = find_lowering(name, signature.overload)
     if lowering is not None and signature.outs:
-        attempt = functools.partial(_write_out, lowering, signature.outs)
+        attempt = functools.partial(_write_out, lowering, signature)
     elif lowering is not None:
         attempt = functools.partial(_apply, lowering)
     elif signature.written and (lowering := find_lowering(_functional_name(name), signature.overload)):
@@ -150,15 +150,17 @@ def _write_in_place(lowering: Lowering, trace: Trace, args: Sequence[Any], kwarg
 
 
 def _write_out(
-    lowering: Lowering, names: tuple[str, ...], trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]
+    lowering: Lowering, signature: Signature, trace: Trace, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
-    targets = [kwargs[name] for name in names]
-    options = {key: value for key, value in kwargs.items() if key not in names}
+    targets = [kwargs[name] for name in signature.outs]
+    options = {key: value for key, value in kwargs.items() if key not in signature.outs}
     if lowering.dtype_from_out:
         wanted = options["dtype"] = options.get("dtype") or targets[0].dtype
         require(
             wanted == targets[0].dtype, "dtype={} differs from the dtype of out, {}", wanted, targets[0].dtype
         )
+        if "self" not in signature.arguments:  # a factory
+            options["device"] = type_of(targets[0]).device
     results = _apply(lowering, trace, args, options)
     if results is NotImplemented:
         return results

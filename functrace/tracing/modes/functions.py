@@ -210,6 +210,7 @@ def _tensor_from_data(function: Any, *args: Any, **kwargs: Any) -> Any:
         dtype = kinds[0]
         for kind in kinds:
             dtype = join(dtype, kind)
+    device = device or torch.get_default_device()
 
     def build(item: Any) -> torch.Tensor:
         if isinstance(item, list | tuple):
@@ -218,7 +219,7 @@ def _tensor_from_data(function: Any, *args: Any, **kwargs: Any) -> Any:
             return torch.full((), item, dtype=dtype, device=device)
         if type(item) is FloatTracer or isinstance(item, torch.Tensor):
             element = item.tensor if type(item) is FloatTracer else item
-            return element.detach().reshape(()).to(device or "cpu", dtype, copy=True)
+            return element.detach().reshape(()).to(device, dtype, copy=True)
         return torch.tensor(item, dtype=dtype, device=device)
 
     return build(data)

@@ -22,7 +22,7 @@ def _unrounded(name, a, b, dtype, rounding_mode=None, **alpha):
     by_reciprocal = name == "div" and _is_on_host(b) and rounding_mode != "floor"
     if not (dtype.is_floating_point or dtype.is_complex) or not (dtype in HALF or by_reciprocal):
         return None
-    if rounding_mode and not by_reciprocal:
+    if rounding_mode == "floor":
         return None
     wide = torch.promote_types(dtype, torch.float32)
 
@@ -35,7 +35,8 @@ def _unrounded(name, a, b, dtype, rounding_mode=None, **alpha):
 
     a, b = operand(a, _is_on_host(a) and name != "div"), operand(b, _is_on_host(b))
     if not by_reciprocal:
-        return getattr(aten, name).Tensor(a, b, **alpha)
+        result = getattr(aten, name).Tensor(a, b, **alpha)
+        return result.to(dtype).trunc() if rounding_mode else result
     quotient = a * b.reciprocal()
     return quotient.trunc() if rounding_mode else quotient
 

@@ -180,6 +180,11 @@ def _pack(x, lengths, batch_first):
     return rows.to(x.device), counts
 
 
+for _library in ("cudnn", "miopen"):
+    if hasattr(aten, _name := f"_use_{_library}_ctc_loss"):
+        implements(_name, f"{_name}.Tensor")(lambda *args: False)
+
+
 def _is_acceptable(x):
     return torch.backends.cudnn.enabled and x.is_cuda and x.dtype in DTYPES and x.numel() > 0
 

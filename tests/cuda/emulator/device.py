@@ -94,7 +94,7 @@ _MODULE = {
     "_initialized": True,
     "_is_in_bad_fork": lambda: False,
     "_exchange_device": _exchange_device,
-    "_maybe_exchange_device": _exchange_device,
+    "_maybe_exchange_device": lambda index: _exchange_device(index),  # Dynamo wants two functions
     "is_available": lambda: True,
     "_is_compiled": lambda: True,
     "_cached_device_count": DEVICES,
@@ -113,6 +113,9 @@ def virtual_gpu(backward_threads=False):
 
     Autograd makes its threads for devices once, so `backward_threads` needs a process that has run no backward pass.
     """
+    if torch.cuda.Stream is Stream:  # it is open already
+        yield
+        return
     library = _library()
     with contextlib.ExitStack() as undo:
         if not torch.cuda.is_initialized():

@@ -52,6 +52,14 @@ for _op in (aten._softmax_backward_data, aten._log_softmax_backward_data):
         return on_host(op, cotangent, result, dim, result.dtype).to(dtype)
 
 
+for _op in (aten.pixel_shuffle, aten.pixel_unshuffle):
+
+    @implements(_op.__name__)
+    def _shuffle(x, factor, op=_op):
+        """Only the CPU's kernel keeps channels last."""
+        return on_host(op, x, factor).contiguous()
+
+
 @implements("histc", waits=True)
 def _histc(x, *args):
     """CUDA's kernel reads the least and the greatest value, and so waits."""
