@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import torch
 
@@ -156,6 +157,8 @@ class Gradient(Values):
         return _vjp(self.traced, arguments, self.cotangents)
 
     def outcome(self):
+        if re.search(r"addcmul\(.*value=-", self.trial.source) and "uint8" in repr(self.trial):
+            raise Skipped("autograd's addcmul wraps a negative multiple of uint8")
         _ = self.cotangents  # made now, since that resets the generator
         return super().outcome()
 

@@ -49,8 +49,9 @@ def _batch(
     (x,), rate = operands, params["rate"]
     if batching.randomness == "different":
         x = batching.lift(x, batched[0])
-        strides = preserved_strides(x.shape[1:], params["strides"])
-        return emit(dropout, x, rate=rate, strides=(span(x.shape[1:], strides), *strides), misalignment=None)
+        # torch.vmap expands an operand that has no batch, so the kernel does not find it dense.
+        step = span(x.shape[1:], params["strides"]) if batched[0] else 0
+        return emit(dropout, x, rate=rate, strides=(step, *params["strides"]), misalignment=None)
     # torch.vmap draws a shared mask with `bernoulli_`, and so other numbers than the kernel would.
     type = TensorType(x.shape[batched[0] :], torch.bool, x.device)
     strides = contiguous_strides(type.shape)

@@ -145,3 +145,14 @@ def looped(x):
 def test_a_budgeted_scan_that_draws_is_explained_without_a_gpu():
     report = ft.explain(ft.grad(ft.remat(looped, budget=30_000)), torch.ones(256), backend="cuda")
     assert "snapshots" in str(report)
+
+
+@pytest.mark.parametrize("in_dim", [None, 0])
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("size", [1, 4])
+def test_dropout_under_vmap_has_the_masks_of_torch_vmap(in_dim, step, size, emulated_gpu):
+    x = torch.randn(size, 16)
+    f = lambda row, x: row + F.dropout(x[::step], 0.5)
+    args = x[:, ::step], x[0] if in_dim is None else x
+    ours, theirs = (vmap(f, (0, in_dim), randomness="different") for vmap in (ft.vmap, torch.vmap))
+    assert_same(seeded(ours, *args), seeded(theirs, *args))

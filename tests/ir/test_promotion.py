@@ -167,14 +167,18 @@ def scalar_operators(x, s):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("scalar", [0.3337123, torch.tensor(0.3337123)], ids=["number", "0-dim"])
+@pytest.mark.parametrize(
+    "scalar", [0.3337123, torch.tensor(0.3337123, device="cpu")], ids=["number", "0-dim"]
+)
 def test_half_types_round_scalars_exactly_where_eager_does(dtype, scalar, backend):
     x = (torch.rand(4096) * 4).to(dtype)
     assert_same(ft.jit(scalar_operators)(x, scalar), scalar_operators(x, scalar), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("scalar", [0.3337123, torch.tensor(0.3337123)], ids=["number", "0-dim"])
+@pytest.mark.parametrize(
+    "scalar", [0.3337123, torch.tensor(0.3337123, device="cpu")], ids=["number", "0-dim"]
+)
 @pytest.mark.not_emulated("CUDA does not round it")
 def test_alpha_is_rounded_to_a_half_type_and_its_product_is_not(dtype, scalar, backend):
     """So does eager's vector loop. Its scalar loop, the only one in the plain build, rounds the product too."""
