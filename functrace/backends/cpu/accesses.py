@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from functrace.backends.c.arguments import is_short
 from functrace.backends.c.expression import memory_type
 from functrace.backends.cpu.loop_nest import LoopNest
 from functrace.backends.cpu.transposition import QUAD
@@ -50,7 +49,7 @@ class Accesses:
             return f"at[{' + '.join([loops.lane_offset(load.address, lane), *chosen])}]"
 
         def by_lanes(elements: Iterable[str]) -> str:
-            start = f"const {memory_type(load.dtype)} *at = b{load.buffer} + {offset};{self._opaque(load.address)}"
+            start = f"const {memory_type(load.dtype)} *at = b{load.buffer} + {offset};"
             return f"({{ {start} ({type}){{{', '.join(elements)}}}; }})"
 
         whole = f"*(const {type} *)(b{load.buffer} + {offset})"
@@ -66,10 +65,6 @@ class Accesses:
             edge = by_lanes(f"{self._inside(load, i, i)} ? {element(i)} : 0" for i in range(lanes))
             otherwise = f"{self._inside(load, lanes - 1, 0)} ? {edge} : {otherwise}"
         return f"({self._inside(load, 0, lanes - 1)} ? {whole} : {otherwise})"
-
-    def _opaque(self, address: Address) -> str:
-        """Without this, GCC keeps a pointer for each lane of an unknown stride, and runs out of registers."""
-        return "" if is_short(self._vectors.step(address)) else ' __asm__("" : "+r"(at));'
 
     def _inside(self, load: Load, low: int, high: int) -> str:
         """The condition that lane `low` is past the start of each bound, and lane `high` is before its end."""
@@ -162,9 +157,11 @@ class Accesses:
             return []
         row = kernel.row_length * itemsize
         is_large = at_least(kernel.rows * row, _PREFETCHED_FROM) * at_least(_MAX_PREFETCHED_ROW, row)
-        return [
-            f"if (__builtin_expect({loops.arguments.named('is_large', is_large)}, 0)) {{ {' '.join(calls)} }}"
-        ]
+        # With the position hidden from it, GCC does not slow the loop down by keeping these addresses at hand.
+        position = f"i{loops.inner[-1]}"
+        hidden = f'i64 hidden = {position}; __asm__("" : "+r"(hidden)); const i64 {position} = hidden;'
+        condition = f"__builtin_expect({loops.arguments.named('is_large', is_large)}, 0)"
+        return [f"if ({condition}) {{ {hidden} {' '.join(calls)} }}"]
 
     def _place_to_prefetch(self, buffer: int, address: Address, is_load: bool) -> str | None:
         kernel, loops, step = self._kernel, self._loops, self._vectors.step(address)
