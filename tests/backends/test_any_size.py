@@ -5,20 +5,14 @@ import torch
 
 import functrace as ft
 from benchmarks.workloads import gpt
-from functrace.backends.cpu import backend, codegen, host, matmul, steps
+from functrace.backends.cpu import host, matmul
 from functrace.ir import TensorType, sizes
-from functrace.ir.sizes import value_of
-from tests.support.any_size import CASES, MARKER, Symbolic
+from functrace.ir.substitution import evaluated
+from tests.support.any_size import CASES, builds_for
 from tests.support.eager import assert_same
 
-LENGTHS = [20, 31, 32, 33, 64, 65, 127, 180]
+LENGTHS = [21, 31, 20, 32, 33, 64, 65, 127, 180]
 ROWS = [500, 1023, 1024, 1025, 2049, 12_000]
-
-
-def evaluated(kernel):
-    numbers = {name: value_of(getattr(kernel, name)) for name in ("trips", "max_threads", "work_bytes")}
-    arguments = tuple(each.evaluated() for each in kernel.arguments)
-    return kernel._replace(arguments=arguments, **numbers)
 
 
 def names(f, *args):
@@ -26,30 +20,14 @@ def names(f, *args):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_symbolic_kernel_has_one_class_but_for_short_sizes(case, monkeypatch):
-    f, shapes = CASES[case]
-    planned, classes = [], {}
-    monkeypatch.setattr(
-        backend, "generate", lambda kernel, _: planned.append(kernel) or codegen.generate(kernel)
-    )
-    names(f, *map(torch.empty, shapes(MARKER)))
-    symbolic = Symbolic(planned)
+def test_one_class_serves_a_range_of_sizes(case, monkeypatch):
+    assert not builds_for(monkeypatch, case, LENGTHS, "cpu")
+    assert not builds_for(monkeypatch, case, ROWS[: 4 if case == "positions" else None], "cpu")
 
-    def generate(kernel, in_place):
-        general = symbolic.standing_for(kernel)
-        assert general or size < 20
-        generated = codegen.generate(general or kernel, in_place)
-        classes.setdefault(size, set()).add(id(generated))
-        return evaluated(generated)
 
-    monkeypatch.setattr(steps, "generate", generate)
-    long = LENGTHS + ROWS[: 4 if case == "positions" else None]
-    for size in [*long, 2, 3, 4, 7, 8, 9, 15, 16, 17]:
-        args = [torch.randn(shape) for shape in shapes(size)]
-        with symbolic.at(size):
-            result = ft.jit(lambda *args: f(*args), backend="cpu")(*args)
-        assert_same(result, f(*args), rtol=1e-4, atol=1e-4)
-    assert all(classes[size] == classes[20] for size in long)
+@pytest.mark.parametrize("case", CASES)
+def test_sizes_around_a_vector(case, monkeypatch):
+    assert len(builds_for(monkeypatch, case, [18, 19, 17, 16, 15, 9, 8, 7, 4, 3, 2], "cpu")) <= 4
 
 
 @pytest.mark.parametrize("size", [128 * 8, 128 * 8 + 1, 64**2 * 8, 64**3 * 8 + 5])
@@ -70,8 +48,8 @@ def test_a_mean_and_an_index_check_take_their_constants_as_arguments():
 
 
 def test_explain_shows_the_arguments():
-    (kernel,) = ft.explain(lambda x: x.mean(1), torch.ones(50, 4096), backend="cpu").kernels
-    assert "trips0 = 50" in kernel.source and "= 4096.0" in kernel.source
+    (kernel,) = ft.explain(lambda x: x.mean(1), torch.ones(50, 1000), backend="cpu").kernels
+    assert "trips0 = 50" in kernel.source and "= 1000.0" in kernel.source
 
 
 def test_a_symbolic_product_has_the_settings_of_each_concrete_one(monkeypatch):
@@ -89,13 +67,13 @@ def test_a_symbolic_product_has_the_settings_of_each_concrete_one(monkeypatch):
     for size in LENGTHS:
         with sizes.bound(symbols.binding(size)):
             assert product(n) is general
-            assert (evaluated(general.kernel), tuple(map(value_of, general.settings))) == product(size)
+            assert evaluated(general) == product(size)
 
 
 @pytest.mark.parametrize(("backend_name", "new"), [("cpu", 0), ("cuda", 1)])
 def test_a_gpt_step_at_a_second_length_needs_hardly_a_new_kernel(backend_name, new):
     def kernels(length):
-        loss, params, data = gpt(layers=1, width=64, heads=2, batch=4, length=length, vocab=96)
+        loss, params, data = gpt(layers=1, width=128, heads=2, batch=4, length=length, vocab=96)
         report = ft.explain(ft.value_and_grad(loss), params, *data, backend=backend_name)
         return {kernel.name for kernel in report.kernels}
 

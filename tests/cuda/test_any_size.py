@@ -4,88 +4,48 @@ import pytest
 import torch
 
 import functrace as ft
-from functrace.backends.cuda import codegen, driver, multi_tensor
-from functrace.ir.sizes import value_of
 from tests.cuda.programs import assert_close
-from tests.support.any_size import CASES, MARKER, Symbolic
+from tests.support.any_size import CASES, builds_for
 
 pytestmark = pytest.mark.usefixtures("emulated_gpu")
-LENGTHS = [20, 32, 33, 128, 129, 180]
-ROWS = [500, 1025, 12_000]
-
-
-def standing_in(monkeypatch, f, shapes):
-    """From now on, symbolic kernels run in place of `f`'s. Gives them, and a list of their stages in each call."""
-    planned, used = [], []
-
-    def record(kernel, *rest):
-        planned.append(kernel)
-        return codegen.generate(kernel, *rest)
-
-    def generate(kernel, *rest):
-        general = symbolic.standing_for(kernel)
-        stages = codegen.generate(general or kernel, *rest)
-        used.extend([stages] * bool(general))
-        return stages._replace(partials=tuple((value_of(count), dtype) for count, dtype in stages.partials))
-
-    for module in (driver, multi_tensor):
-        monkeypatch.setattr(module, "generate", record)
-    ft.explain(f, *map(torch.empty, shapes(MARKER)))
-    symbolic = Symbolic(planned)
-    for module in (driver, multi_tensor):
-        monkeypatch.setattr(module, "generate", generate)
-    return symbolic, used
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_symbolic_kernel_has_few_classes(case, monkeypatch):
-    f, shapes = CASES[case]
-    symbolic, used = standing_in(monkeypatch, f, shapes)
-    for sizes in (LENGTHS, ROWS[: 1 if case == "positions" else None], [2, 8, 9]):
-        classes = set()
-        for size in sizes:
-            args = [torch.randn(shape) for shape in shapes(size)]
-            used.clear()
-            with symbolic.at(size):
-                assert_close(ft.jit(lambda *args: f(*args))(*args), f(*args))
-            assert used or size < 20
-            classes.add(frozenset(map(id, used)))
-        assert len(classes) <= 4
+def test_a_few_classes_serve_a_range_of_sizes(case, monkeypatch):
+    assert len(builds_for(monkeypatch, case, [21, 31, 20, 32, 33, 64, 65, 128, 129, 180], "cuda")) <= 3
 
 
-@pytest.mark.parametrize("case", ["total", "rows_and_columns", "long_columns", "softmax"])
-def test_a_kernel_made_for_a_large_size_is_right_for_a_small_one(case, monkeypatch):
-    f, shapes = CASES[case]
-    symbolic, _ = standing_in(monkeypatch, f, shapes)
-    for size in (3000 if case == "softmax" else 17_000, 2049, 21):
-        args = [torch.randn(shape) for shape in shapes(size)]
-        with symbolic.at(size):
-            assert_close(ft.jit(lambda *args: f(*args))(*args), f(*args))
+@pytest.mark.parametrize("case", ["total", "rows_and_columns", "long_columns", "short_rows", "transpose"])
+@pytest.mark.parametrize("lengths", [[700, 900, 500, 2048, 2049, 12_000], [17_000, 17_001, 1100, 9, 2]])
+def test_sizes_on_either_side_of_a_second_stage(case, lengths, monkeypatch):
+    assert len(builds_for(monkeypatch, case, lengths, "cuda")) <= 4
 
 
-def test_an_unaligned_operand_may_come_after_the_sizes_are_no_longer_bound(monkeypatch, emulated_gpu):
-    f, shapes = CASES["rows_and_columns"]
-    symbolic, _ = standing_in(monkeypatch, f, shapes)
-    jitted, x, gain = ft.jit(f), torch.randn(900 * 24 + 1)[1:].view(900, 24), torch.randn(24)
-    with symbolic.at(900):
-        expected = jitted(x.clone(), gain)
-    aligned = {kernel.name for kernel in emulated_gpu.launched}
-    assert all(map(torch.equal, jitted(x, gain), expected))
-    assert {kernel.name for kernel in emulated_gpu.launched} > aligned
+def test_an_unaligned_operand_has_the_same_bits_at_each_size(emulated_gpu):
+    jitted, gain = ft.jit(CASES["rows_and_columns"][0], dynamic=True), torch.randn(24)
+    for rows in (900, 1500, 1100):
+        x = torch.randn(rows * 24 + 1)[1:].view(rows, 24)
+        assert all(map(torch.equal, jitted(x, gain), jitted(x.clone(), gain)))
 
 
-def test_writes_in_place_take_symbolic_sizes(monkeypatch):
+def test_joined_writes_in_place_take_symbolic_sizes(emulated_gpu):
     def f(x, y):
         x.mul_(2)
-        y.add_(x.sum())
+        y.mul_(2)
 
-    shapes = lambda n: [(n, 4), (3, n)]
-    symbolic, used = standing_in(monkeypatch, f, shapes)
-    for size in (50, 700):
-        actual = [torch.randn(shape) for shape in shapes(size)]
-        expected = [x.clone() for x in actual]
-        f(*expected)
-        with symbolic.at(size):
-            ft.jit(lambda *args: f(*args))(*actual)
+    jitted, names = ft.jit(f), []
+    for size in (501, 701, 1001, 803):
+        actual = [torch.randn(size, 4), torch.randn(3, size)]
+        expected = [x * 2 for x in actual]
+        jitted(*actual)
         assert_close(actual, expected)
-    assert used
+        names.append(emulated_gpu.launched[-1].name)
+    assert len(set(names[1:])) == 1 and names[-1].startswith("multi_tensor")
+
+
+def test_a_graph_is_captured_for_each_size():
+    f = lambda x: (x * 2).sum(0)
+    jitted = ft.jit(f, cuda_graph=True)
+    for size in (40, 50, 50, 50, 50, 60, 60, 60, 60, 50):
+        x = torch.randn(size, 8)
+        assert_close(jitted(x), f(x))

@@ -1,52 +1,23 @@
-"""Kernels with a symbolic size, made from concrete ones, and functions of a size to make them from."""
-
-import dataclasses
+"""Functions with one size that varies, which cover each way of scheduling a kernel."""
 
 import torch
 import torch.nn.functional as F
 
-from functrace.compiler.kernel import Address, Bound, Load, readdressed
-from functrace.ir import sizes
-
-# A size that no other number in these kernels comes near, so that each is a polynomial in it in one way.
-MARKER = 10007
+import functrace as ft
+from functrace.backends.driver import Driver
+from tests.support.eager import assert_same
 
 
-def renumbered(kernel, change):
-    def moved(address):
-        return Address(tuple(map(change, address.strides)), change(address.offset))
-
-    def changed(value):
-        value = readdressed(value, moved)
-        if not isinstance(value, Load):
-            return value
-        bounds = tuple(Bound(position, change(size)) for position, size in value.bounds)
-        return dataclasses.replace(value, scales=tuple(map(change, value.scales)), bounds=bounds)
-
-    stores = tuple(store._replace(address=moved(store.address)) for store in kernel.stores)
-    body = tuple(map(changed, kernel.body))
-    return dataclasses.replace(kernel, sizes=tuple(map(change, kernel.sizes)), body=body, stores=stores)
-
-
-class Symbolic:
-    """`kernels`, which were planned for the size MARKER, with a symbol in its place."""
-
-    def __init__(self, kernels):
-        self._symbols = sizes.Symbols()
-        self._size = self._symbols.new(MARKER)
-        self._symbols.is_open = False
-        self.kernels = [renumbered(kernel, self._polynomial) for kernel in kernels]
-
-    def _polynomial(self, number):
-        high, low = divmod(number + MARKER // 2, MARKER)
-        return (high and self._polynomial(high) * self._size) + low - MARKER // 2
-
-    def at(self, size):
-        return sizes.bound(self._symbols.binding(size))
-
-    def standing_for(self, kernel):
-        """The one that is `kernel` at the current size. The plan for a short size may have other kernels."""
-        return next((x for x in self.kernels if renumbered(x, sizes.value_of) == kernel), None)
+def builds_for(monkeypatch, case, lengths, backend):
+    """Checks the case at each length. Gives the lengths at which its plan was built, after the first two."""
+    f, shapes = CASES[case]
+    jitted, builds, build = ft.jit(lambda *args: f(*args), backend=backend), [], Driver.build
+    monkeypatch.setattr(Driver, "build", lambda self: builds.append(length) or build(self))
+    for length in lengths:
+        args = [torch.randn(shape) for shape in shapes(length)]
+        assert_same(jitted(*args), f(*args), rtol=1e-4, atol=1e-4)
+    assert builds[:2] == lengths[:2]  # concrete, and then symbolic
+    return builds[2:]
 
 
 def _softmax(x, gain):

@@ -153,8 +153,9 @@ class _Generator:
             loops.line(f"i64 count = end - row < {trips} - first ? end - row : {trips} - first;")
             if self.accumulations:
                 loops.line(f"if (count > {2 * BLOCK}) count = {2 * BLOCK};")
+            position = self._position_in_run(last)
             with loops.block(f"for (i64 t{last} = first; t{last} < first + count; t{last}++)", [last]):
-                loops.line(loops.position(last))
+                loops.line(position)
                 with self._undivided_loop():
                     self._row([task for task in self._tasks if task.axes])
             loops.line("row += count, first += count;")
@@ -165,6 +166,19 @@ class _Generator:
                     loops.line("unflushed = 0;")
                     for accumulation in self.accumulations.values():
                         accumulation.flush()
+
+    def _position_in_run(self, axis: int) -> str:
+        """A vector that overlaps its neighbour gets a run of its own, so that addresses advance evenly in each."""
+        loops, lanes = self.loops, self.loops.lanes
+        if axis != loops.vector_axis or axis in loops.arguments.fixed or not loops.stale_lanes():
+            return loops.position(axis)
+        whole, last = (
+            loops.arguments.named(f"whole{axis}", self.kernel.sizes[axis] // lanes),
+            loops.last(axis),
+        )
+        loops.line(f"if (first < {whole} && count > {whole} - first) count = {whole} - first;")
+        loops.line(f"const i64 overlap = first < {whole} ? 0 : first * {lanes} - {last};")
+        return f"const i64 i{axis} = t{axis} * {lanes} - overlap;"
 
     @contextmanager
     def _undivided_loop(self) -> Iterator[None]:

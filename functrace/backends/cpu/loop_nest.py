@@ -145,13 +145,17 @@ class LoopNest:
     def loop_header(self, axis: int) -> str:
         return f"for (i64 t{axis} = 0; t{axis} < {self.count([axis])}; t{axis}++)"
 
+    def last(self, axis: int) -> str:
+        """The position of the last vector."""
+        return self.arguments.size(f"last{axis}", self.kernel.sizes[axis] - self.lanes, [axis])
+
     def position(self, axis: int) -> str:
         """The statement that defines the position on `axis` from its trip."""
-        size, position = self.kernel.sizes[axis], f"t{axis}"
+        position = f"t{axis}"
         if axis == self.vector_axis:
             position = f"t{axis} * {self.lanes}"
             if self.vectors.may_overlap(self.kernel):
-                last = self.arguments.size(f"last{axis}", size - self.lanes, [axis])
+                last = self.last(axis)
                 position = f"{position} < {last} ? {position} : {last}"
         return f"const i64 i{axis} = {position};"
 

@@ -35,7 +35,9 @@ class Loops:
         bits = 64 if layout.needs_wide_indices else 32
         self._index, self._count = (self.library.type(CType(f"{sign}{bits}")) for sign in "iu")
         self._is_wide = bits == 64
-        fixed = [axis for axis, size in enumerate(self.kernel.sizes) if is_short(size)]
+        # A second stage's row is of partial results, whose number varies even when it is small.
+        axes = self.kernel.outer_axes if layout.is_second_stage else range(len(self.kernel.sizes))
+        fixed = [axis for axis in axes if is_short(self.kernel.sizes[axis])]
         self.arguments = Arguments(self.kernel, fixed, torch.int64 if self._is_wide else torch.int32)
         self.lines: list[str] = []
         self._depth = 1
