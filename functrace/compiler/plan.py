@@ -224,6 +224,9 @@ def plan_program(
     """Plan `program` with kernels for `target`, or with none. A result with no strides may have any."""
     program = simplify(program, fuses=target is not None)
     if target is not None:
+        for rewrite in target.rewrites:
+            rewritten = rewrite(program, input_strides)
+            program = program if rewritten is program else simplify(rewritten, fuses=True)
         program = recompute_in_backward(program)
     plan = plan_simplified(_with_owned_results(program), input_strides, strides_of_results, target)
     if target is None or not target.duplicates:

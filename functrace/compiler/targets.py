@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.occupancy import Occupancy
+from functrace.ir import Program
+from functrace.ir.strides import Strides
+
+# (a simplified program, its inputs' strides) -> one with the same inputs and results, or the same object if there is
+# nothing to do. No transform follows, so new primitives need only rules for running and planning. A rewrite may meet
+# its own result again, and under autograd it sees the forward and the backward half as separate programs.
+Rewrite = Callable[[Program, Sequence[Strides]], Program]
 
 
 class Target(NamedTuple):
@@ -22,3 +29,5 @@ class Target(NamedTuple):
     max_buffers: int = 0
     # Whether several kernels may compute one elementwise value, to spare storing it.
     duplicates: bool = False
+    # These run in order, after simplification and before recomputation and fusion.
+    rewrites: tuple[Rewrite, ...] = ()

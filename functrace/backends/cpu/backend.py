@@ -15,10 +15,11 @@ from functrace.backends.interface import Backend
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.occupancy import Occupancy
 from functrace.compiler.plan import Plan
-from functrace.compiler.targets import Target
+from functrace.compiler.targets import Rewrite, Target
 
 # Each thread keeps a partial sum and a wider total for every column that a kernel adds up.
 _BYTES_PER_COLUMN = 12
+_REWRITES: tuple[Rewrite, ...] = ()
 
 
 def _partial_bytes(launch: Launch) -> int:
@@ -29,7 +30,11 @@ def _partial_bytes(launch: Launch) -> int:
 
 class CpuBackend(Backend):
     target = Target(
-        "cpu", Occupancy(rows=4, elements=1 << 15, row_length=0), has_arena=True, partial_bytes=_partial_bytes
+        "cpu",
+        Occupancy(rows=4, elements=1 << 15, row_length=0),
+        has_arena=True,
+        partial_bytes=_partial_bytes,
+        rewrites=_REWRITES,
     )
 
     def require(self) -> None:

@@ -12,7 +12,7 @@ from functrace.backends.cpu import host, transposition
 _WITHIN_AN_ULP = "exp exp2 expm1 log log2 log10 sin cos tan asin acos atan atan2 tanh erf pow"
 _SLEEF = {"erfc": "u15", "hypot": "u05"} | dict.fromkeys(_WITHIN_AN_ULP.split(), "u10")
 # MIX picks lanes from two vectors, by positions of the integer `type`. CONCAT gives a `type` twice as wide.
-_SHUFFLES = """#if defined(__clang__) || __GNUC__ >= 12
+SHUFFLES = """#if defined(__clang__) || __GNUC__ >= 12
 #define CONCAT(a, b, type, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #define MIX(a, b, type, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
@@ -37,7 +37,7 @@ class CpuLibrary(Library):
         if name.startswith("across_"):
             return self._horizontal(name, type)
         if name in transposition.TEMPLATES:
-            self.declarations.setdefault("MIX", _SHUFFLES)
+            self.declarations.setdefault("MIX", SHUFFLES)
             for part in transposition.vector_types(type):
                 self.type(part)
             return transposition.TEMPLATES[name](type)
@@ -72,7 +72,7 @@ class CpuLibrary(Library):
 
     def _horizontal(self, name: str, type: CType) -> str:
         """`across_add` and its like combine a vector's lanes pairwise."""
-        self.declarations.setdefault("MIX", _SHUFFLES)
+        self.declarations.setdefault("MIX", SHUFFLES)
         combiner, steps = name.removeprefix("across_"), []
         for bit in reversed(range(type.lanes.bit_length() - 1)):
             partners = ", ".join(str(lane ^ (1 << bit)) for lane in range(type.lanes))

@@ -9,15 +9,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from functrace import primitives as p
+from functrace.backends.cpu import matmul
 from functrace.backends.cpu.codegen import CpuKernel, generate
-from functrace.backends.cpu.matmul import native_product
 from functrace.backends.cpu.native import Pointer, Steps
+from functrace.backends.cpu.routines import RoutineRule
 from functrace.compiler.budget import has_budget
 from functrace.compiler.buffers import Arena, in_cpu_arena, lay_out_arena
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.layouts import Place, place_of_view
 from functrace.compiler.plan import Call, Plan, Step, plan_program
-from functrace.ir import CPU, Atom, Literal, Shape, Var
+from functrace.ir import CPU, Atom, Literal, Primitive, Shape, Var
 from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.primitive import Block
 from functrace.ir.sizes import maximum, minimum, value_of
@@ -30,6 +31,10 @@ Locator = Callable[[Var], Pointer]
 Encoder = Callable[[Steps, Locator], None]
 _BYTES_PER_THREAD = 1 << 17
 _ADVANCES, _CARRY_IN, _CARRY_OUT = range(3)
+# The primitives that have C of their own.
+ROUTINES: dict[Primitive, RoutineRule] = {
+    p.matmul_p: matmul.routines,
+}
 
 
 class NativePlan:
@@ -112,19 +117,22 @@ class NativePlan:
         layout = step.equation.layout
         if layout and layout.rows is not None:
             return self._loop(step, layout.consts, layout.carries, layout.rows)
-        return self._matmul(step) if primitive is p.matmul_p else None
+        return self._routines(step) if primitive in ROUTINES else None
 
-    def _matmul(self, call: Call) -> Encoder | None:
-        a, b = call.reads
-        product = native_product(a.type, self._strides(a), b.type, self._strides(b))
-        if product is None:
+    def _routines(self, call: Call) -> Encoder | None:
+        equation = call.equation
+        routines = ROUTINES[equation.primitive](equation, [*map(self._strides, call.reads)])
+        if not routines:
             return None
-        self.kernels.append(product.kernel)
-        self.work += value_of(call.writes[0].type.numel * a.shape[-1]) // 8
-        return lambda steps, locate: steps.launch(
-            product.kernel,
-            [*(self._pointer(x, steps, locate) for x in (a, b, *call.writes)), *product.settings],
-        )
+        self.kernels += (routine.kernel for routine in routines)
+        self.work += value_of(equation.primitive.flops(equation)) // 16 if equation.primitive.flops else 0
+
+        def encode(steps: Steps, locate: Locator) -> None:
+            pointers = [self._pointer(x, steps, locate) for x in (*call.reads, *call.writes)]
+            for kernel, settings in routines:
+                steps.launch(kernel, [*pointers, *settings])
+
+        return encode
 
     def _copies(self, copies: Sequence[tuple[Atom, Var, Block]]) -> Encoder:
         """Each is a source, a target, and the block of the target that the source goes to."""
