@@ -63,6 +63,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy
 
 bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.whole_models --costs
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.memory
 
