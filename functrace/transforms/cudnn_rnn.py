@@ -184,10 +184,9 @@ def _batch(
 
 
 def _flops(equation: Equation) -> int:
-    """Of one product with each weight for each row. The gradient takes two."""
+    """Of one product with each weight for each row."""
     x, *rest = equation.operands[: len(equation.params.get("active", equation.operands))]
-    products = 1 if equation.primitive is rnn else 2
-    return 2 * products * x.shape[0] * sum(w.type.numel for w in rest if w.ndim == 2)
+    return 2 * x.shape[0] * sum(w.type.numel for w in rest if w.ndim == 2)
 
 
 # operands -> the outputs, the final state, and for the gradient, bytes of each of the sizes `saved`
@@ -286,7 +285,7 @@ rnn_backward: Primitive = Primitive(
     _run_backward,
     expand=_expand_backward,
     strides=lambda *types, network, active: [contiguous_strides(x.shape) for x in select(types, active)],
-    flops=_flops,
+    flops=lambda equation: 2 * _flops(equation),  # one product for the inputs, and one for the weights
     # A copy of the reserve space, and the buffers of the weights and of their gradients.
     scratch=lambda equation, _: sum(x.type.nbytes for x in (*equation.operands, *equation.outputs)),
     multiple=True,

@@ -34,9 +34,13 @@ def _tensors(tree):
     return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
 
 
-def _spoil(storages):
+def _fill(storages, byte):
     for storage in storages:
-        ctypes.memset(storage.data_ptr(), 0x7F, storage.nbytes())
+        ctypes.memset(storage.data_ptr(), byte, storage.nbytes())
+
+
+def _spoil(storages):
+    _fill(storages, 0x7F)
 
 
 def _fixed(tensor):
@@ -162,7 +166,10 @@ class CUDAGraph:
         known = {x.untyped_storage().data_ptr() for x in operands}
         is_new = [x.untyped_storage().data_ptr() not in known for x in _tensors(result)]
         outputs = [_fixed(x) for x in itertools.compress(_tensors(result), is_new)]
-        self.allocated += [x.untyped_storage() for x in outputs if x.is_cuda]
+        allocated = [x.untyped_storage() for x in outputs if x.is_cuda]
+        self.allocated += allocated
+        if "empty" in op.__name__:  # it may be for indices that only a replay copies in
+            _fill(allocated, 0)
         args, kwargs = tree_map_only(torch.Tensor, _fixed, (args, kwargs))
 
         def replay(offsets):
