@@ -31,10 +31,10 @@ def resnet(rows=128, side=224, **sizes):
     return model.to(memory_format=torch.channels_last).train(), batch
 
 
-def training_step(model, batch, half=torch.bfloat16):
-    """Forward, under autocast unless `half` is None, and backward. Returns the loss."""
+def training_step(model, batch):
+    """Forward under autocast, and backward. Returns the loss."""
     model.zero_grad()
-    with torch.autocast("cuda", half, enabled=half is not None):
+    with torch.autocast("cuda", torch.bfloat16):
         loss = model(**batch).loss
     loss.backward()
     return loss.detach()

@@ -56,8 +56,12 @@ def eager_step(**sizes):
             model, batch = gpu_models.llama(**sizes)
         ledger = Ledger()
         ledger.leave_out([*model.parameters(), *model.buffers(), *batch.values()])
-        # With fake tensors transformers takes itself to be traced, and would make a mask that it otherwise spares.
-        with ledger, mock.patch("transformers.masking_utils._ignore_causal_mask_sdpa", return_value=True):
+        # With fake tensors transformers cannot read the positions, and would make a mask that it otherwise spares.
+        answers = {
+            "find_packed_sequence_indices": mock.Mock(return_value=None),
+            "_ignore_causal_mask_sdpa": mock.Mock(return_value=True),
+        }
+        with ledger, mock.patch.multiple("transformers.masking_utils", **answers):
             gpu_models.training_step(model, batch)
     return ledger
 

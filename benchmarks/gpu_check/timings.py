@@ -91,13 +91,30 @@ def nll(rows, reduction, device):
     return _measure(ft.jit(loss, backend="cuda"), loss, lambda: torch.compile(loss), args, nbytes, device)
 
 
-def _checked_step(model, batch, half=torch.bfloat16):
-    """The loss and the gradients, on the host, and the peak of memory."""
+def _on_host(loss, model):
+    return {"loss": loss.cpu()} | {name: x.grad.cpu() for name, x in model.named_parameters()}
+
+
+def _checked_step(model, batch):
+    """The loss and the gradients, and the peak of memory."""
     model.zero_grad()
     torch.cuda.reset_peak_memory_stats()
-    loss = gpu_models.training_step(model, batch, half)
-    results = {"loss": loss.cpu()} | {name: x.grad.cpu() for name, x in model.named_parameters()}
-    return results, torch.cuda.max_memory_allocated()
+    return _on_host(gpu_models.training_step(model, batch), model), torch.cuda.max_memory_allocated()
+
+
+def float32_step(model, batch):
+    """The loss and the gradients, a row at a time unless a batch norm joins the rows.
+
+    No fused kernel has grouped heads in float32, and with all of the Llama's scores it would not fit an H100.
+    """
+    is_joined = any(isinstance(module, torch.nn.BatchNorm2d) for module in model.modules())
+    count, total = 1 if is_joined else len(batch["labels"]), 0
+    model.zero_grad()
+    for piece in range(count):
+        loss = model(**{name: x.chunk(count)[piece] for name, x in batch.items()}).loss / count
+        loss.backward()
+        total += loss.detach()
+    return _on_host(total, model)
 
 
 def model(name, device, **sizes):
@@ -105,7 +122,7 @@ def model(name, device, **sizes):
         plain, batch = getattr(gpu_models, name)(**sizes)
     jitted = ft.jit(plain, backend="cuda")
     (expected, eager_peak), (results, peak) = (_checked_step(each, batch) for each in (plain, jitted))
-    assert_near(results, expected, torch.bfloat16, exact=_checked_step(plain, batch, None)[0])
+    assert_near(results, expected, torch.bfloat16, exact=float32_step(plain, batch))
 
     def step(model):
         return functools.partial(gpu_models.training_step, model, batch)

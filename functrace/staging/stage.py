@@ -89,18 +89,15 @@ def stage_types(
 ) -> tuple[Staged, list[torch.Tensor]]:
     """`stage_call` for a program that will not run, so a `TensorType` will do for a tensor.
 
-    If no argument is on an accelerator, the call is traced as if it were on `target`.
+    If no real tensor among the arguments is on an accelerator, the call is traced as if it were on `target`.
     """
     leaves, tree = pytrees.flatten_to_types((args, kwargs))
-    types = [leaf for leaf in leaves if isinstance(leaf, TensorType)]
-    devices = {
-        torch.device(leaf.device).type for leaf in leaves if isinstance(leaf, TensorType | torch.Tensor)
-    }
-    stand_ins = StandIns(target if devices <= {"cpu", "meta"} else None)
-    if not types and not stand_ins.target:
+    stand_ins = StandIns()
+    stood_in = [stand_ins.tensor_for(x) if isinstance(x, TensorType) else x for x in leaves]
+    if target and all(x.is_cpu or x.is_meta for x in leaves if isinstance(x, torch.Tensor)):
+        stand_ins.move_to(target)
+    if not stand_ins.target and not any(isinstance(x, TensorType) for x in leaves):
         return stage_call(function, args, kwargs, pass_operands, vary=vary)
-    args, kwargs = tree.unflatten(
-        [stand_ins.tensor_for(x) if isinstance(x, TensorType) else x for x in leaves]
-    )
+    args, kwargs = tree.unflatten(stood_in)
     with stand_ins.devices_present():
         return stage_call(function, args, kwargs, pass_operands, stand_ins=stand_ins, vary=vary)

@@ -18,7 +18,10 @@ _SET_REQUIRES_INIT = "_ZN5torch5utils24set_requires_device_initEN3c1010DeviceTyp
 
 
 def _number(device_type: str) -> int:
-    return getattr(_C._autograd.DeviceType, device_type.upper()).value
+    numbers = {name.lower(): kind.value for name, kind in _C._autograd.DeviceType.__members__.items()}
+    if device_type not in numbers:
+        raise BackendError(f"functrace can only trace for {device_type} where it is present.")
+    return numbers[device_type]
 
 
 @functools.cache

@@ -61,10 +61,20 @@ class StandIns:
 
     def tensor_for(self, type: TensorType) -> torch.Tensor:
         """A contiguous tensor that has no values."""
-        with torch_internals.untraced():
-            tensor = torch.empty(type.shape, dtype=type.dtype, device="meta")
-        self._devices[tensor] = full_device(torch.device(type.device))
+        try:
+            with torch_internals.untraced():
+                tensor = torch.empty(type.shape, dtype=type.dtype, device="meta")
+            self._devices[tensor] = full_device(torch.device(type.device))
+        except (TypeError, RuntimeError) as error:
+            error.add_note(f"{type!r} describes no tensor.")
+            raise
         return tensor
+
+    def move_to(self, target: torch.device) -> None:
+        """Take `target`, or the device of its kind that the types are on. Types on another kind rule it out."""
+        named = [device for device in self._devices.values() if device.type not in _HOST]
+        if all(device.type == target.type for device in named):
+            self.target = named[0] if named else target
 
     def place(self, device: torch.device) -> torch.device:
         return self.target if self.target and device.type in _HOST else device

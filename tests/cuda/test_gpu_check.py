@@ -5,10 +5,12 @@ import json
 import pytest
 import torch
 
+from benchmarks import gpu_models
 from benchmarks.gpu_check import __main__ as gpu_check
 from benchmarks.gpu_check import report, runner, suite, timings
 from benchmarks.gpu_check.report import Timing
 from tests.cuda import on_gpu, suites
+from tests.cuda.on_gpu_models import by_backward
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -81,6 +83,12 @@ def test_a_check_that_hangs_fails(tmp_path):
 def test_checks_pass_with_autograds_thread_for_the_device(run, gpu):
     status, outcomes = run(suites.on_emulator, "--only", "^(backward|recomputed_dropout|graph_capture)$")
     assert status == 0 and len(outcomes) == 3, outcomes
+
+
+def test_the_float32_reference_is_that_of_the_whole_batch():
+    model, batch = gpu_models.llama(1, 3, 8, vocab_size=32, hidden_size=64, intermediate_size=16)
+    loss, gradients = by_backward(model, batch, None)
+    torch.testing.assert_close(timings.float32_step(model, batch), {"loss": loss, **gradients})
 
 
 TIMED = {

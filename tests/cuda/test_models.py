@@ -26,6 +26,24 @@ def test_a_large_llama_plans_few_kernels_no_score_matrix_and_less_memory_than_ea
     assert gpu_plan.planned_peak(two) <= gpu_plan.eager_step(layers=2).peak
 
 
+def test_eager_is_counted_on_fake_tensors_as_on_real_ones(gpu):
+    sizes = {
+        "layers": 1,
+        "rows": 2,
+        "length": 8,
+        "vocab_size": 32,
+        "hidden_size": 512,
+        "intermediate_size": 16,
+    }
+    with gpu.device:
+        model, batch = gpu_models.llama(**sizes)
+    with gpu_plan.Ledger() as real:
+        real.leave_out([*model.parameters(), *model.buffers(), *batch.values()])
+        gpu_models.training_step(model, batch)
+    fake = gpu_plan.eager_step(**sizes)
+    assert fake.peak == real.peak and not +(fake.operators - real.operators)
+
+
 def test_a_jitted_module_takes_less_memory_than_eager_through_backward(gpu):
     with gpu.device:
         model, batch = gpu_models.llama(2, 2, 64, vocab_size=256, hidden_size=64, intermediate_size=128)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import functrace as ft
-from functrace.errors import ConcretizationError
+from functrace.errors import BackendError, ConcretizationError
 from tests.support.eager import assert_same
 
 GPU = torch.device("cuda", 0)
@@ -100,7 +100,27 @@ def test_errors_are_eagers():
         ft.eval_shape(torch.add, f32(3), f32(3, device="cpu"))
 
 
-def test_torch_is_left_as_it_was():
+@pytest.mark.parametrize(
+    "fields",
+    [((-1, 3), torch.float32), ((None,), torch.float32), ((3,), "float32"), ((3,), torch.float32, "gpu")],
+)
+def test_an_invalid_type_is_named(fields):
+    with pytest.raises((TypeError, RuntimeError), match=r"TensorType\(shape=.* describes no tensor"):
+        ft.eval_shape(torch.sin, ft.TensorType(*fields))
+
+
+def test_a_device_that_torch_cannot_stand_in_for_is_refused():
+    with pytest.raises(BackendError, match="only trace for privateuseone where it is present"):
+        ft.eval_shape(torch.sin, f32(3, device="privateuseone"))
+
+
+def test_torch_is_left_as_it_was(monkeypatch):
+    def start():
+        raise RuntimeError("the driver would start")
+
+    # Once the emulator has run, a CUDA build's own would succeed with no GPU, and spoil later tests.
+    monkeypatch.setattr(torch.cuda, "_lazy_init", start)
+
     def observed():
         found = [torch.cuda.amp.common.amp_definitely_not_available(), torch.cuda.is_bf16_supported]
         for device in ("cuda", "mps"):
@@ -137,6 +157,12 @@ def test_explain_moves_arguments_captured_tensors_and_factories_to_the_gpu(devic
     assert all(type.device == GPU for type in program.input_types if type.shape)
     assert program.output_types[0] == f32(4, 8, device=GPU)  # the CPU's autocast leaves softmax in bfloat16
     assert "bf16[4,8]@cuda:0" in str(program)
+
+
+@pytest.mark.parametrize("device", ["cuda:0", "cuda:1"])
+def test_explain_moves_captured_tensors_to_the_gpu_of_a_type(device):
+    program = ft.explain(Cached(), f32(4, 8, device=device), backend="cuda").program
+    assert {type.device for type in program.input_types if type.shape} == {torch.device(device)}
 
 
 def test_explain_reads_the_examples_and_leaves_them_usable():

@@ -118,7 +118,9 @@ def virtual_gpu(backward_threads=False):
         return
     library = _library()
     with contextlib.ExitStack() as undo:
-        if not torch.cuda.is_initialized():
+        if torch.cuda.is_available():
+            torch.cuda.init()  # C++ does that once, and would take the virtual device's start for it
+        else:
             undo.enter_context(torch_internals.as_if_initialized("cuda"))
         library.install()
         undo.callback(library.uninstall)

@@ -1,6 +1,7 @@
 """Stand-ins for the kernels that only CUDA has, or that take more there than on the CPU."""
 
 import contextlib
+import ctypes
 import warnings
 
 import torch
@@ -18,11 +19,11 @@ def implements(*names, key="CUDA", waits=False):
 
     def register(kernel):
         def unnoticed(*args, **kwargs):
-            before = _waits[0].value
+            before = bytes(_waits[0])
             try:
                 return kernel(*args, **kwargs)
-            finally:
-                _waits[0].value = before
+            finally:  # `jit` would take an assignment for a change to the traced function's state
+                ctypes.memmove(ctypes.byref(_waits[0]), before, len(before))
 
         _KERNELS.update({(name, key): kernel if waits else unnoticed for name in names})
         return kernel
