@@ -21,6 +21,7 @@ from functrace.ir.evaluate import CheckFailure, CompiledProgram, run_equations, 
 from functrace.ir.origin import located
 from functrace.ir.program import Body
 from functrace.ir.strides import Strides
+from functrace.ir.substitution import evaluated
 from functrace.ir.types import INEXACT
 
 
@@ -168,7 +169,8 @@ class _Watcher:
         layout = equation.layout
         assert layout is not None, f"{equation} has no operand layout"
         start, carries = layout.own + layout.consts, layout.carries
-        state, steps = list(incoming), itertools.count() if layout.rows is None else iter(layout.rows)
+        rows = evaluated(layout.rows)
+        state, steps = list(incoming), itertools.count(rows.first, rows.step) if rows else itertools.count()
         others: Blames = [None] * (len(equation.outputs) - carries)
 
         def watched(body: Body) -> CompiledProgram:

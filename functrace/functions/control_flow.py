@@ -12,6 +12,7 @@ from functrace.errors import StructureError, UnsupportedError
 from functrace.functions.bodies import Body, Closure, Leaves, fitted, stage_body
 from functrace.ir import Atom, TensorType
 from functrace.ir.origin import located
+from functrace.ir.sizes import maximum
 from functrace.ir.types import INTEGER
 from functrace.staging import pytrees
 from functrace.staging.attributes import agreed, given_attributes, static_attributes
@@ -74,17 +75,19 @@ def _stage_step(
 
 
 def _scan_length(xs: Leaves, length: int | None) -> int:
-    lengths = {} if length is None else {operator.index(length): f"length is {length}"}
+    steps = length if length is None or isinstance(length, torch.SymInt) else operator.index(length)
+    lengths = [] if steps is None else [(steps, f"length is {steps}")]
     for path, type in zip(xs.paths("xs"), xs.types, strict=True):
         if not type.shape:
             advice = "Let the body close over a value that every step shares."
             raise StructureError(located(f"scan cannot step through {path}, which is {type}.", advice=advice))
-        lengths.setdefault(type.shape[0], f"{path} is {type}")
-    if len(lengths) != 1 or min(lengths) < 0:
-        found = "; ".join(lengths.values()) or "it got neither a tensor in xs nor a length"
+        if not any(type.shape[0] == known for known, _ in lengths):
+            lengths.append((type.shape[0], f"{path} is {type}"))
+    if len(lengths) != 1 or lengths[0][0] < 0:
+        found = "; ".join(text for _, text in lengths) or "it got neither a tensor in xs nor a length"
         advice = "Give every tensor in xs the same first dimension, or pass a length and no xs."
         raise StructureError(located(f"scan needs one number of steps, but {found}.", advice=advice))
-    return min(lengths)
+    return lengths[0][0]
 
 
 def _predicate(value: Any, what: str) -> torch.Tensor:
@@ -97,7 +100,8 @@ def _predicate(value: Any, what: str) -> torch.Tensor:
 
 
 def _bound(value: Any, name: str) -> torch.Tensor:
-    tensor = pytrees.as_tensor(value)
+    is_symbolic = isinstance(value, torch.SymInt)
+    tensor = torch.full((), value, device="cpu") if is_symbolic else pytrees.as_tensor(value)
     found = type_of(tensor) if isinstance(tensor, torch.Tensor) else None
     if found is None or found.shape or found.dtype not in INTEGER:
         message = (
@@ -225,7 +229,7 @@ def call_fori_loop(lower: Any, upper: Any, body_fn: Function, init: Any) -> Any:
 
     if isinstance(lower, torch.Tensor) or isinstance(upper, torch.Tensor):
         return call_while_loop(lambda _: counter < end, step, init)
-    return call_scan(lambda carry, _: (step(carry), None), init, None, max(upper - lower, 0), False)[0]
+    return call_scan(lambda carry, _: (step(carry), None), init, None, maximum(upper - lower, 0), False)[0]
 
 
 def call_cond(pred: Any, if_true: Function, if_false: Function, *operands: Any) -> Any:

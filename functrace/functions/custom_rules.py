@@ -26,7 +26,6 @@ from functrace.staging.stage import stage
 from functrace.staging.staged import Staged
 from functrace.staging.tracebacks import user_facing
 from functrace.staging.wrappers import Function, Wrapper, name_of
-from functrace.tracing.symbolic import fix_all_sizes
 from functrace.tracing.trace import Trace, state
 from functrace.tracing.tracer import type_of
 from functrace.transforms.custom_rules import (
@@ -124,7 +123,6 @@ class _CustomFunction(Wrapper):
     @user_facing
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         args = self._positional(args, kwargs)
-        fix_all_sizes(state.trace, pytrees.flatten(args)[0])
         own = _state.own_call
         if own is not None and own.answers(self, args):
             own.used = True

@@ -13,7 +13,7 @@ from functrace.ir.highlight import abridged, listing_html
 from functrace.ir.origin import Origin, Region
 from functrace.ir.primitive import Effect, Rules
 from functrace.ir.printer import format_program
-from functrace.ir.sizes import Size, Symbols
+from functrace.ir.sizes import HoldsSizes, Size, Symbols
 from functrace.ir.types import TensorType
 
 
@@ -92,6 +92,14 @@ class Body(NamedTuple):
     is_test: bool = False  # its result steers the equation, and is none of its results
 
 
+class Rows(NamedTuple):
+    """A `range` whose numbers may be symbolic."""
+
+    first: int
+    length: int
+    step: int
+
+
 class OperandLayout(NamedTuple):
     """An equation's operands: `own` ones that no body sees, constants, carries, and then stacks.
 
@@ -102,7 +110,7 @@ class OperandLayout(NamedTuple):
     own: int
     consts: int
     carries: int = 0
-    rows: range | None = None
+    rows: Rows | None = None
 
 
 class Equation:
@@ -221,6 +229,8 @@ class Program:
                 return part.symbols
             if isinstance(part, tuple | list) and type(part) is not Origin:
                 pending += part
+            elif isinstance(part, HoldsSizes):
+                pending += part.parts()
         return None
 
     def producers(self) -> dict[Atom, Equation]:

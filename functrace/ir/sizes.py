@@ -165,7 +165,9 @@ class Size(_Base):
     def take_over(made: torch.SymInt, node: Any) -> None:
         """torch has made a `SymInt` around `node`. If that is ours, it becomes the size."""
         if type(node) is Node:
-            vars(made).update(vars(node.value))
+            assert state.binding is not None
+            size = node.value if type(node.value) is Size else Size(state.binding.symbols, {(): node.value})
+            vars(made).update(vars(size))
             made.__class__ = Size  # type: ignore[assignment]
 
     @property  # type: ignore[misc]
@@ -255,6 +257,13 @@ class Size(_Base):
     __str__ = __repr__
 
 
+class HoldsSizes:
+    """Marks a dataclass among an equation's parameters whose fields may have symbolic sizes in them."""
+
+    def parts(self) -> list[Any]:
+        return [getattr(self, name) for name in self.__match_args__]  # type: ignore[attr-defined]
+
+
 def value_of(x: Any) -> Any:
     """What `x` is in the call at hand, with no guard. It may only choose among answers that are all right."""
     return x.symbols.current[x] if type(x) is Size else x
@@ -281,6 +290,11 @@ def are_same(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(
         type(difference := x - y) is int and not difference for x, y in zip(a, b, strict=True)
     )
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """`are_same` for two sizes."""
+    return type(difference := a - b) is int and not difference
 
 
 def exact_quotient(a: Any, b: Any) -> Any:

@@ -11,7 +11,7 @@ import torch
 
 from functrace.ir.atoms import Literal, Var
 from functrace.ir.program import Equation, Program
-from functrace.ir.sizes import Size, value_of
+from functrace.ir.sizes import HoldsSizes, Size, value_of
 
 Replace = Callable[[Size], Any]
 
@@ -28,6 +28,8 @@ def _parts(value: Any) -> Any:
         return value.args, value.keywords
     if kind is Var or kind is Literal:
         return value.type.shape
+    if issubclass(kind, HoldsSizes):
+        return value.parts()
     if kind is Equation:
         return value.operands, value.outputs, value.params
     return (value.inputs, value.equations, value.outputs) if kind is Program else ()

@@ -165,8 +165,10 @@ class SymbolTable:
 
     def simplified(self, x: Any) -> Any:
         """`x` without the factors that have been eliminated."""
-        if type(x) is int or not self.replaced:
+        if type(x) is int:
             return x
+        if not self.replaced:
+            return x if any(x.terms) else x.terms[()]  # torch's C++ can hand back a constant as a size
         if (key := (x.key,)) not in self._results:
             self._results[key] = self.size(
                 polynomials.composed(x.terms, lambda n: _terms(self._replacement(n)))
@@ -265,6 +267,7 @@ class SymbolTable:
             return
         if self.is_open:
             self.guards[guard] = user_location()
+            self._tighten(size, relation)
         elif state.guards is not None:
             state.guards[guard] = None
 
@@ -273,6 +276,20 @@ class SymbolTable:
         (monomial, c), *others = x.terms.items()
         is_symbol = len(monomial) == 1 and self.factors[monomial[0]].function is None
         return not others and abs(c) == 1 and is_symbol and self.factors[monomial[0]].least is not None
+
+    def _tighten(self, size: Any, relation: str) -> None:
+        """A guard on one quotient or extreme may raise its lower bound, which spares many later guards."""
+        terms = [(monomial, c) for monomial, c in size.terms.items() if monomial]
+        (number, *others), scale = terms[0]
+        factor = self.factors[number]
+        if len(terms) > 1 or others or scale < 0 or factor.function is None or relation == "==":
+            return
+        least = -(size.terms.get((), 0) // scale)
+        if relation == "!=" and least != factor.least:
+            return
+        least += relation == "!="
+        if factor.least is None or least > factor.least:
+            self.factors[number], self._results = factor._replace(least=least), {}
 
     def is_natural(self, x: Any) -> bool:
         x = self.simplified(x)

@@ -20,6 +20,7 @@ from functrace.ir.builder import build_program
 from functrace.ir.origin import located
 from functrace.ir.primitive import Nesting
 from functrace.ir.program import Body, dependents
+from functrace.ir.sizes import HoldsSizes
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense, total
 from functrace.transforms import nested
 from functrace.transforms.flags import Flags, parts, place, present, select
@@ -60,7 +61,7 @@ class Derivative(Protocol):
 
 
 @dataclass(frozen=True)
-class CustomRule:
+class CustomRule(HoldsSizes):
     name: str
     derivative: Derivative
     covered: Flags  # the operands that the derivative accounts for
@@ -77,7 +78,7 @@ def custom(primal: Program, rule: CustomRule, operands: Sequence[Atom]) -> list[
 
 
 @dataclass(frozen=True)
-class JvpDerivative:
+class JvpDerivative(HoldsSizes):
     """`program` maps the leading inputs and the covered tangents to the results and their tangents."""
 
     program: Program
@@ -110,7 +111,7 @@ class Variant(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Backward:
+class Backward(HoldsSizes):
     """Where no variant fits, the first is given zeros. All their programs have the same type."""
 
     name: str
@@ -138,7 +139,7 @@ class Backward:
 
 
 @dataclass(frozen=True)
-class VjpDerivative:
+class VjpDerivative(HoldsSizes):
     """`forward` maps the leading inputs to the results and the residuals."""
 
     forward: Program
@@ -158,7 +159,7 @@ class VjpDerivative:
 
 
 @dataclass(frozen=True)
-class HookDerivative:
+class HookDerivative(HoldsSizes):
     """Of the identity on the first operand, with the others as residuals. Forward mode runs no hook."""
 
     backward: Backward
@@ -184,7 +185,7 @@ class FailedDerivative:
 
 
 @dataclass(frozen=True)
-class _BatchedDerivative:
+class _BatchedDerivative(HoldsSizes):
     """The derivative of an equation before `vmap`, to be batched when it is needed."""
 
     primal: Program

@@ -15,7 +15,7 @@ from functrace import primitives as p
 from functrace.ir import Atom, Effect, Program, TensorType, inline, zeros
 from functrace.ir.evaluate import evaluate
 from functrace.ir.primitive import Nesting
-from functrace.ir.program import Body, OperandLayout, dependents
+from functrace.ir.program import Body, OperandLayout, Rows, dependents
 from functrace.ir.substitution import evaluated
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
@@ -300,7 +300,7 @@ def _prune(used: Flags, body: Program, consts: int, carries: int, **__: Any) -> 
 
 
 def _layout(length: int, reverse: bool, consts: int, carries: int, **_: Any) -> OperandLayout:
-    return OperandLayout(0, consts, carries, range(length)[:: -1 if reverse else 1])
+    return OperandLayout(0, consts, carries, Rows(length - 1, length, -1) if reverse else Rows(0, length, 1))
 
 
 _NESTING = Nesting(

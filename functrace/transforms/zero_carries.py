@@ -92,7 +92,9 @@ def gated(
         return tuple(output in reached for output in body.outputs)
 
     states, last = set(), first
-    for _ in itertools.count() if length is None else range(length):
+    for step in itertools.count():
+        if last not in states and length is not None and step >= length:
+            break
         if last in states:  # it goes round from here on, and any state of the round may be the last
             cycle = [last]
             while (following := reached_from(cycle[-1])[:carries]) != last:

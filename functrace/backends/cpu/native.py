@@ -72,12 +72,13 @@ class Steps:
     def __init__(self, toolchain: Toolchain, libraries: Mapping[str, ctypes.CDLL]) -> None:
         self.toolchain, self.libraries = toolchain, libraries
         self._runtime = toolchain.runtime
-        self._code: list[int] = []
+        self._code: list[int | Steps] = []
         # Objects that must stay alive, because the steps hold their addresses.
         self.referents: list[object] = []
         self.checks: list[Equation] = []
 
-    def add(self, function: str, arguments: Sequence[Pointer | int]) -> None:
+    def add(self, function: str, arguments: Sequence[Pointer | int | Steps]) -> None:
+        """Nested steps are passed as the address of their code."""
         self._code += (address_of(self._runtime, function), len(arguments))
         for argument in arguments:
             self._code += argument if isinstance(argument, Pointer) else (0, argument)
@@ -96,15 +97,22 @@ class Steps:
 
     @property
     def is_symbolic(self) -> bool:
-        return Size in map(type, self._code)
+        return any(type(x) is Size or (type(x) is Steps and x.is_symbolic) for x in self._code)
 
-    def encoded(self) -> bytes:
-        """With the sizes of the call at hand."""
-        return struct.pack(f"{len(self._code) + 1}q", *map(value_of, self._code), 0)
+    def _encoded(self, nested: list[Any]) -> bytes:
+        """With the sizes of the call at hand. It holds the addresses of the buffers that it adds to `nested`."""
+
+        def address(steps: Steps) -> int:
+            nested.append(ctypes.create_string_buffer(steps._encoded(nested)))
+            return ctypes.addressof(nested[-1])
+
+        numbers = [address(x) if type(x) is Steps else value_of(x) for x in self._code]
+        return struct.pack(f"{len(numbers) + 1}q", *numbers, 0)
 
     def callable(self, slot_count: int) -> Any:
         """A function of the addresses for slots 1 and up, which runs the steps."""
-        code, pack = self.encoded(), struct.Struct(f"{slot_count + 1}Q").pack
+        nested: list[Any] = []
+        code, pack = self._encoded(nested), struct.Struct(f"{slot_count + 1}Q").pack
         run, last_failure = _entry_points(self._runtime)
         threads = torch.get_num_threads
 
@@ -112,6 +120,7 @@ class Steps:
             if run(code, pack(0, *addresses), threads()):
                 raise _error(last_failure().contents, self.checks)
 
+        vars(call)["referents"] = nested
         return call
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -21,6 +20,7 @@ from functrace.compiler.plan import Call, Plan, Step, plan_program
 from functrace.ir import CPU, Atom, Literal, Primitive, Shape, Var
 from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.primitive import Block
+from functrace.ir.program import Rows
 from functrace.ir.sizes import maximum, minimum, value_of
 from functrace.ir.strides import Strides, contiguous_strides, same_strides
 from functrace.transforms.flags import parts
@@ -148,9 +148,9 @@ class NativePlan:
 
         return encode
 
-    def _loop(self, call: Call, consts: int, carries: int, rows: range) -> Encoder | None:
-        (body,), length = call.equation.subprograms, len(rows)
-        if has_budget(body) or body.symbols:
+    def _loop(self, call: Call, consts: int, carries: int, rows: Rows) -> Encoder | None:
+        (body,), length = call.equation.subprograms, rows.length
+        if has_budget(body):
             return None
         fixed, initial, stacks = parts(call.reads, consts, carries)
         strides = [*map(self._strides, fixed), *(contiguous_strides(x.shape) for x in initial)]
@@ -162,13 +162,13 @@ class NativePlan:
         if results is None or not length:
             return None
         self.kernels += inner.kernels
-        self.work += length * inner.work
+        self.work += value_of(length) * inner.work
         first_values = self._copies([(*pair, Block()) for pair in zip(initial, call.writes, strict=False)])
 
         def encode(steps: Steps, locate: Locator) -> None:
             def advancing(stack: Atom, moves: bool = True) -> _Slot:
                 stride = self._strides(stack)[0] if moves else 0
-                start = self._pointer(stack, steps, locate, rows[0] * stride)
+                start = self._pointer(stack, steps, locate, rows.first * stride)
                 return _Slot(start, _ADVANCES, stride * stack.dtype.itemsize * rows.step)
 
             size, carried = inner.arena.size + 64, []
@@ -176,7 +176,7 @@ class NativePlan:
                 carried.append(
                     _Slot(self._pointer(carry, steps, locate), _CARRY_IN, 0, size, carry.type.nbytes)
                 )
-                size += -(-carry.type.nbytes // 64) * 64
+                size += (carry.type.nbytes + 63) // 64 * 64
             slots = [*(advancing(x, moves=False) for x in fixed), *carried, *map(advancing, stacks)]
             slots += [slot._replace(role=_CARRY_OUT) for slot in carried]
             slots += map(advancing, call.writes[carries:])
@@ -185,11 +185,9 @@ class NativePlan:
             }
             nested = Steps(steps.toolchain, steps.libraries)
             inner.encode(inner.plan.steps, nested, lambda var: Pointer(numbers[var]))
-            code = ctypes.create_string_buffer(nested.encoded())
-            steps.referents += (code, nested)
             first_values(steps, locate)
             sizes = length, min(inner.work + 1, 1 << 40), size, len(steps.checks), len(slots)
-            arguments: list[Any] = [ctypes.addressof(code), *sizes]
+            arguments: list[Any] = [nested, *sizes]
             arguments += itertools.chain.from_iterable(slots)
             steps.add("ft_loop", arguments)
             steps.checks += nested.checks

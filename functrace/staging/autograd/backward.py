@@ -17,9 +17,11 @@ from functrace import torch_internals
 from functrace.errors import ConcretizationError, StructureError, UnsupportedError
 from functrace.ir import Atom, Effect, Literal, TensorType
 from functrace.ir.origin import located
+from functrace.ir.substitution import is_symbolic, simplified
 from functrace.staging.autograd.callbacks import FLAG, call_back, zeros_of
 from functrace.staging.autograd.closures import Closure
 from functrace.staging.rules import StagedBackward, attempt, joined, stage_backward
+from functrace.tracing.symbolic import fix_all_sizes
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Tracer, type_of
 from functrace.transforms.custom_rules import Backward, FailedDerivative, Variant
@@ -136,6 +138,11 @@ def _called(
     signature: Signature, rule: Callable[..., Any], context: Context, trace: Trace, failure: FailedDerivative
 ) -> tuple[StagedBackward, bool]:
     """The variant that calls `rule` in the backward pass, and whether it can. If not, it raises `failure`."""
+    fix_all_sizes(
+        trace, [x for x in vars(context).values() if isinstance(x, torch.Tensor)] + [*context.to_save]
+    )
+    signature = simplified(signature)
+    vars(context).update({name: simplified(x) for name, x in vars(context).items() if is_symbolic(x)})
     # A parameter stays itself, so that `backward` can differentiate a module that uses it.
     saved = [x for x in context.to_save if x is not None and not (x.requires_grad and x.is_leaf)]
     closure = Closure((rule, vars(context)), trace, copies=True, also=saved)

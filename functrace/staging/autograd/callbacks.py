@@ -17,6 +17,7 @@ from functrace import torch_internals
 from functrace.errors import DifferentiationError
 from functrace.ir import Atom, Effect, TensorType, build_program
 from functrace.ir.strides import contiguous_strides
+from functrace.ir.substitution import simplified
 from functrace.runtime.autograd.callbacks import Callback
 from functrace.tracing.opaque.operators import Helper
 from functrace.transforms.flags import Flags
@@ -95,7 +96,7 @@ def _copy(x: torch.Tensor) -> torch.Tensor:
 
 
 def _contiguous(types: Iterable[TensorType]) -> Types:
-    return tuple(StridedType(type, contiguous_strides(type.shape)) for type in types)
+    return tuple(StridedType(type, contiguous_strides(type.shape)) for type in simplified([*types]))
 
 
 def _call(

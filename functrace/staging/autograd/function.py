@@ -15,7 +15,6 @@ from functrace.staging import pytrees
 from functrace.staging.autograd.backward import Context, Signature, stage_function_backward
 from functrace.staging.staged import stage_nested
 from functrace.tracing.gradient_flow import needs_gradient
-from functrace.tracing.symbolic import fix_all_sizes
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import type_of
 from functrace.transforms.custom_rules import (
@@ -124,7 +123,6 @@ def _computed_beforehand(forward: Program, inputs: Sequence[Atom]) -> tuple[Prog
 
 
 def apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = fix_all_sizes(current_trace(), (args, kwargs))
     application = _Application(function, args, kwargs)
     with torch.no_grad():
         staged = stage_nested(function.__name__, application.body, runs=True)
