@@ -27,6 +27,7 @@ from functrace.ir import (
 from functrace.ir.builder import build_program, inline, rewrite
 from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.promotion import JOIN
+from functrace.ir.sizes import is_same
 from functrace.ir.types import FLOAT, HALF, INEXACT, INTEGER, ORDERED
 from functrace.transforms.prune import prune_deeply
 
@@ -185,7 +186,7 @@ class _Simplifier:
         return None
 
     def _concat(self, *parts: Atom, axis: int) -> Atom | None:
-        filled = [part for part in parts if part.shape[axis]]
+        filled = [part for part in parts if not is_same(part.shape[axis], 0)]  # or the type would change
         if len(filled) == len(parts):
             return None
         return self.emit(p.concat_p, *filled, axis=axis) if len(filled) > 1 else filled[0]

@@ -64,7 +64,9 @@ def _infer(role: str, given: dict[str, TensorType], size: Shape, sliding: Slidin
         shapes[role] = (shapes["y"][1], shapes["x"][1] // groups, *size)
     x, w, y = (shapes[name] for name in "xwy")
     fits = x[1] == w[1] * groups and w[0] % groups == 0 and y == (x[0], w[0], *sliding.windows(x[2:], w[2:]))
-    require(fits and min(w + x[2:] + y[2:]) > 0, "{} is not a convolution of {} by {}", y, x, w)
+    require(
+        fits and all(size > 0 for size in w + x[2:] + y[2:]), "{} is not a convolution of {} by {}", y, x, w
+    )
     return first.with_shape(shapes[role])
 
 

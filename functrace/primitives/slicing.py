@@ -11,6 +11,7 @@ import torch
 from functrace.ir import Atom, Fusion, Primitive, Shape, TensorType, zeros
 from functrace.ir.index_maps import IndexMap, along
 from functrace.ir.primitive import Block
+from functrace.ir.sizes import are_same
 from functrace.ir.types import require
 from functrace.primitives.rules import Tangent, dense, leading_batch, linear_jvp, next_axis
 from functrace.primitives.tiling import tile_other_dims
@@ -57,7 +58,7 @@ slice_p = Primitive(
 
 def slice(x: Atom, axis: int, start: int, size: int, step: int = 1) -> Atom:
     """`size` positions along `axis`, `step` apart from `start`."""
-    if size == x.shape[axis] and start == 0 and step == 1:
+    if are_same((size, start, step), (x.shape[axis], 0, 1)):
         return x
     return slice_p(x, axis=axis, start=start, size=size, step=step)
 
@@ -100,7 +101,8 @@ update_slice_p = Primitive(
 
 def update_slice(x: Atom, block: Atom, axis: int, start: int, step: int = 1) -> Atom:
     """`x` with `block` in place of the matching `slice`."""
-    return block if block.type == x.type else update_slice_p(x, block, axis=axis, start=start, step=step)
+    is_whole = are_same(block.shape, x.shape) and block.type == x.type
+    return block if is_whole else update_slice_p(x, block, axis=axis, start=start, step=step)
 
 
 def _infer_concat(first: TensorType, *rest: TensorType, axis: int) -> TensorType:

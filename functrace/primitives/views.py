@@ -69,7 +69,11 @@ def broadcast_to(x: Atom, shape: Shape, device: torch.device | None = None) -> A
     """Broadcasting as torch does it: aligned on the right, and stretching dimensions of size 1."""
     extra = len(shape) - x.ndim
     require(extra >= 0, "cannot broadcast {} to {}", x.type, shape)
-    kept = [dim for dim, size in enumerate(x.shape, extra) if size != 1 or shape[dim] == 1]
+    kept = [
+        dim
+        for dim, size in enumerate(x.shape, extra)
+        if are_same([size], [shape[dim]]) or size != 1 or shape[dim] == 1
+    ]
     return broadcast_in_dim(reshape(x, [x.shape[dim - extra] for dim in kept]), shape, kept, device)
 
 

@@ -79,7 +79,7 @@ def is_scalar_operand(tensor: torch.Tensor) -> bool:
 
 
 def _require_distinct(layout: Layout) -> None:
-    repeats = any(size > 1 and stride == 0 for size, stride in zip(*layout[:2], strict=True))
+    repeats = any(stride == 0 and size > 1 for size, stride in zip(*layout[:2], strict=True))
     require(not repeats or 0 in layout.shape, "several elements of the written tensor share one location")
 
 

@@ -15,7 +15,7 @@ from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Shape
 from functrace.ir.origin import located
 from functrace.ir.strides import Strides, span
-from functrace.ir.substitution import substituted
+from functrace.ir.substitution import is_symbolic, substituted
 from functrace.tracing.aliasing.neighbours import Band, Neighbours
 from functrace.tracing.aliasing.steps import Lookup
 from functrace.tracing.tracer import Storage, Tracer
@@ -44,7 +44,7 @@ class Footprint(NamedTuple):
 
     @property
     def band(self) -> Band:
-        if self.has_dynamic_offset:
+        if self.has_dynamic_offset or is_symbolic(self[1:4]):
             return _ANYWHERE
         if 0 in self.shape:
             return Band(0, self.start, 0)

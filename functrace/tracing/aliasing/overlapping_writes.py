@@ -14,6 +14,7 @@ from functrace.errors import UnsupportedError
 from functrace.ir import Shape
 from functrace.ir.origin import located
 from functrace.ir.strides import is_dense
+from functrace.ir.substitution import evaluated
 from functrace.torch_internals import Op
 from functrace.tracing.aliasing.overlap import footprint
 from functrace.tracing.trace import Trace
@@ -22,7 +23,8 @@ from functrace.tracing.trace import Trace
 def _may_share(trace: Trace, target: torch.Tensor, other: torch.Tensor) -> bool:
     storages = trace.alias(target).storage, trace.alias(other).storage
     return storages[0] is storages[1] or all(
-        storage.source is not None and storage.source.shape == storage.value.shape for storage in storages
+        storage.source is not None and evaluated(storage.source.shape) == evaluated(storage.value.shape)
+        for storage in storages
     )
 
 

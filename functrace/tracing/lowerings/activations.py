@@ -76,7 +76,10 @@ def _softplus(x: Atom, beta: Value = 1, threshold: Value = 20) -> Atom:
     sharpness = scalar_like(beta, x)
     scaled = x * sharpness
     linear = scaled > scalar_like(threshold, x)
-    return p.where(linear, x, p.log1p(p.exp(p.where(linear, 0, scaled))) / sharpness)
+    curved = p.log1p(p.exp(p.where(linear, 0, scaled))) / sharpness
+    if isinstance(beta, int) and beta == 0:  # the result is infinite, and eager's slope is the limit
+        curved = p.reroute(curved, x * 0.5)
+    return p.where(linear, x, curved)
 
 
 @_activation("hardsigmoid")

@@ -12,15 +12,15 @@ from torch import Tensor
 from functrace import primitives as p
 from functrace.ir import Atom, TensorType, zeros
 from functrace.ir.promotion import join
+from functrace.ir.sizes import is_same, maximum, minimum
 from functrace.ir.strides import contiguous_strides, reshaped_strides
 from functrace.ir.types import require
-from functrace.tracing.aliasing.steps import Slice
 from functrace.tracing.lowerings.copies import common_format, like_first, strides_like
 from functrace.tracing.lowerings.creation import filled
 from functrace.tracing.lowerings.operands import Value, axes_of, axis_of
 from functrace.tracing.lowerings.registry import Strided, contiguous, lowers
 from functrace.tracing.lowerings.shapes import flattened, resized
-from functrace.tracing.lowerings.views import unsqueezed
+from functrace.tracing.lowerings.views import slice_of, unsqueezed
 from functrace.tracing.trace import Trace
 
 
@@ -60,17 +60,19 @@ def _padded_axes(x: Atom, pad: Sequence[int]) -> list[tuple[int, int, int]]:
 @lowers("constant_pad_nd", takes_tensors=True, takes_floats=True)
 def _constant_pad_nd(trace: Trace, x: Tensor, pad: Sequence[int], value: Value = 0) -> Tensor:
     layout, result = trace.alias(x).layout, _constant_pad(trace.read(x), pad, value)
-    if max(pad, default=0) > 0:
+    is_plain = layout.strides == contiguous_strides(layout.shape) and x.ndim < 4  # either way gives the same
+    if is_plain or any(size > 0 for size in pad):
         return trace.wrap(result, common_format(result.shape, [layout]), x.requires_grad)
     return trace.wrap(result, strides_like(layout._replace(shape=result.shape)), x.requires_grad)
 
 
 def _constant_pad(x: Atom, pad: Sequence[int], value: Value = 0) -> Atom:
     for axis, before, after in _padded_axes(x, pad):
-        x = p.slice(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+        cut_before, cut_after = (0 if size >= 0 else -size for size in (before, after))
+        x = p.slice(x, axis, cut_before, x.shape[axis] - cut_before - cut_after)
         left, right = (
-            [filled(value, x.type.with_shape(resized(x.shape, axis, size)))] if size > 0 else []
-            for size in (before, after)
+            [filled(value, x.type.with_shape(resized(x.shape, axis, size)))] if not is_same(size, 0) else []
+            for size in (before + cut_before, after + cut_after)
         )
         x = p.concat([*left, x, *right], axis)
     return x
@@ -93,9 +95,10 @@ def _replicated(x: Atom, axis: int, before: int, after: int) -> list[Atom]:
 def _edge_pad(extend: Callable[..., list[Atom]], rank: int, x: Atom, pad: Sequence[int]) -> Atom:
     require(len(pad) == 2 * rank and x.ndim - rank in (1, 2), "bad padding {} for {}", pad, x.type)
     require(all(x.shape[-rank - 1 :]) and x.dtype != torch.bool, "cannot pad {}", x.type)
-    for axis, before, after in _padded_axes(x, pad):
-        size = x.shape[axis] + before + after
-        require(size > 0, "the padded size is too small")
+    axes = _padded_axes(x, pad)
+    sizes = [x.shape[axis] + before + after for axis, before, after in axes]
+    require(any(size > 0 for size in sizes), "the padded size is too small")
+    for (axis, before, after), size in zip(axes, sizes, strict=True):
         parts = extend(x, axis, max(before, 0), max(after, 0))
         x = p.slice(p.concat([part for part in parts if part.shape[axis]], axis), axis, max(-before, 0), size)
     return x
@@ -137,7 +140,8 @@ def _rolled(x: Atom, shifts: Sequence[int], dims: Sequence[int]) -> Atom:
         if x.type.numel:
             axis = axis_of(dim, x.ndim)
             size = x.shape[axis]
-            if moved := shift % size:
+            moved = shift if 0 <= shift <= size else shift + size if -size <= shift < 0 else shift % size
+            if not (is_same(moved, 0) or is_same(moved, size)):
                 x = p.concat(p.split(x, axis, (size - moved, moved))[::-1], axis)
     return x
 
@@ -155,7 +159,7 @@ def _above_diagonal(x: Atom, diagonal: int) -> Atom:
     """How far each element of the last two dimensions lies above the given diagonal."""
     require(x.ndim >= 2, "input tensor must have at least 2 dimensions")
     rows, columns = (p.positions(x.type, axis) for axis in (x.ndim - 2, x.ndim - 1))
-    return columns - rows - max(-x.shape[-2], min(diagonal, x.shape[-1]))
+    return columns - rows - maximum(-x.shape[-2], minimum(diagonal, x.shape[-1]))
 
 
 @lowers("tril")
@@ -196,15 +200,15 @@ def _slice_scatter(
     x: Atom, source: Atom, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Atom:
     axis = axis_of(dim, x.ndim)
-    require(step > 0, "slice step must be positive")
-    positions = range(x.shape[axis])[start:end:step]
-    require(source.shape == resized(x.shape, axis, len(positions)), "src must have the size of the slice")
-    return Slice(axis, positions.start, len(positions), step).update(x, p.convert(source, x.dtype))
+    cut = slice_of(x.shape, axis, start, end, step)
+    require(source.shape == resized(x.shape, axis, cut.size), "src must have the size of the slice")
+    return cut.update(x, p.convert(source, x.dtype))
 
 
 @lowers("select_scatter", layout=like_first)
 def _select_scatter(x: Atom, source: Atom, dim: int, index: int) -> Atom:
     axis = axis_of(dim, x.ndim)
     require(source.shape == resized(x.shape, axis), "src must have the size of the slice")
-    start = range(x.shape[axis])[index]
+    require(-x.shape[axis] <= index < x.shape[axis], "index {} is out of range for {}", index, x.type)
+    start = index + x.shape[axis] if index < 0 else index
     return _slice_scatter(x, p.reshape(source, resized(x.shape, axis, 1)), axis, start, start + 1)

@@ -71,6 +71,9 @@ def _convolution(
         _works_channels_last(trace, input, weight),
     )
     extra = _per_dimension(output_padding, rank, 0)
+    if not transposed and x.ndim == w.ndim and x.shape[1] == w.shape[1] == 0:  # torch then gives no channels
+        shape = (x.shape[0], 0, *sliding.windows(x.shape[2:], w.shape[2:]))
+        return trace.wrap(zeros(x.type.with_shape(shape)), None, input.requires_grad or weight.requires_grad)
     if bias is not None and dtype in HALF and x.device == CPU:  # its kernels add the bias before they round
         x, w = widened(x), widened(w)
     if transposed:

@@ -66,7 +66,10 @@ def filled(value: Value, type: TensorType) -> Atom:
     if isinstance(value, FloatTracer | Size):
         return p.broadcast_to(checked_cast(value, type.dtype), type.shape, type.device)
     if not isinstance(value, Atom):
-        _check_fits(value, type.dtype, min(type.numel, 2))
+        try:
+            _check_fits(value, type.dtype, 2)
+        except RuntimeError:  # only now does the size matter
+            _check_fits(value, type.dtype, 2 if type.numel > 1 else int(type.numel))
     return p.broadcast_to(cast(value, type.dtype), type.shape, type.device)
 
 

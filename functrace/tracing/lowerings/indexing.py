@@ -117,11 +117,12 @@ def _write_rows(
 @lowers("index_add", takes_floats=True)
 def _index_add(x: Atom, dim: int, index: Atom, source: Atom, alpha: Value = 1) -> Atom:
     require(source.ndim == x.ndim, "source tensor shape must match self tensor shape")
-    if type(alpha) is not int or alpha != 1:
+    is_plain = type(alpha) is int and alpha == 1
+    if not is_plain:
         source = source * cast_like(checked_cast(alpha, source.dtype), source)
     # Eager hands the first and last of several dimensions to scatter_add, and reports as that does.
     axis = axis_of(dim, x.ndim)
-    scatters = x.ndim > 1 and axis in (0, x.ndim - 1) and index.dtype == torch.int64 and type(alpha) is int
+    scatters = x.ndim > 1 and axis in (0, x.ndim - 1) and index.dtype == torch.int64 and is_plain
     return _write_rows(True, x, dim, index, source, RuntimeError if scatters else IndexError)
 
 

@@ -12,7 +12,9 @@ import torch
 from functrace import primitives as p
 from functrace import torch_internals
 from functrace.ir import CPU, Atom, Primitive, Shape
+from functrace.ir.sizes import minimum
 from functrace.ir.strides import Strides, channel_strides, looks_channels_last
+from functrace.ir.substitution import evaluated, is_symbolic, substituted
 from functrace.ir.types import FLOAT, INEXACT, require
 from functrace.tracing.lowerings.operands import widened
 from functrace.tracing.lowerings.registry import contiguous, lowers
@@ -21,12 +23,39 @@ from functrace.tracing.tracer import Layout
 
 
 @functools.lru_cache(maxsize=1024)
-def _result_size(kernel: p.PlaneKernel, shape: Shape, dtype: torch.dtype, rank: int) -> Shape:
+def _probed_size(kernel: p.PlaneKernel, shape: Shape, dtype: torch.dtype, rank: int) -> Shape:
     """The kernel's own answer, and its own refusals, for a batch with no example."""
     examples = 0 if dtype.is_floating_point else 1  # it looks at the dtype only once there is work
     with torch_internals.untraced():
         result = kernel(torch.zeros((examples, min(shape[1], 1), *shape[2:]), dtype=dtype, device="cpu"))
         return tuple((result[0] if isinstance(result, tuple) else result).shape[-rank:])
+
+
+def _window_count(size: int, window: int, step: int, pad: int, gap: int, ceil_mode: bool) -> int:
+    count = (size + 2 * pad - gap * (window - 1) - 1 + ceil_mode * (step - 1)) // step + 1
+    # The last window starts inside the input, or in the padding before it.
+    return minimum(count, (size + pad - 1) // step + 1) if ceil_mode else count
+
+
+def _result_size(kernel: p.PlaneKernel, shape: Shape, dtype: torch.dtype, rank: int) -> Shape:
+    probed = _probed_size(evaluated(kernel), evaluated(shape), dtype, rank)
+    if not is_symbolic([shape[2:], kernel]):
+        return probed
+    if "upsample" in kernel.name or "adaptive" in kernel.name:
+        size = _per_plane(kernel.arguments[0], rank)
+    else:
+        window, stride, padding, *rest = kernel.arguments
+        dilation, ceil_mode = rest[:2] if "max" in kernel.name else ((1,), rest[0])
+        settings = (_per_plane(x, rank) for x in (window, stride or window, padding, dilation))
+        size = tuple(_window_count(*x, bool(ceil_mode)) for x in zip(shape[2:], *settings, strict=True))
+    if evaluated(size) != probed or not all(each > 0 for each in (*shape[1:], *size)):
+        substituted((shape, kernel), int)
+        return probed
+    return size
+
+
+def _per_plane(values: Any, rank: int) -> Shape:
+    return tuple(values) * (rank // len(values))
 
 
 def _probed_dtype(x: Atom) -> torch.dtype:
@@ -95,7 +124,7 @@ def _global_average(x: Atom, output_size: list[int], rank: int) -> Any:
     if output_size != [1] * rank or x.ndim - rank not in (1, 2) or x.dtype not in INEXACT or not x.type.numel:
         return NotImplemented
     total = p.sum(widened(x), range(x.ndim - rank, x.ndim))
-    mean = total / (x.type.numel // total.type.numel)
+    mean = total / math.prod(x.shape[-rank:])
     return p.reshape(p.convert(mean, x.dtype), (*mean.shape, *output_size))
 
 

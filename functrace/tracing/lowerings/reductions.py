@@ -11,6 +11,7 @@ import torch
 from functrace import primitives as p
 from functrace.ir import Atom, Literal, Primitive, Shape
 from functrace.ir.promotion import Kind, compute_dtype, operator_dtypes, reduction_dtype
+from functrace.ir.sizes import minimum
 from functrace.ir.types import BOOL, FLOAT, INEXACT, require
 from functrace.tracing.lowerings.operands import axes_of, axis_of, promote, widened
 from functrace.tracing.lowerings.registry import lowers
@@ -91,7 +92,7 @@ def _logsumexp(x: Atom, dim: Any, keepdim: bool = False) -> Atom:
 def _trace(x: Atom) -> Atom:
     is_summed = x.dtype not in BOOL or x.device.type == "cuda"
     require(x.ndim == 2 and is_summed, "trace expects a matrix of numbers, got {}", x.type)
-    return _sum(p.slice(flattened(x), 0, 0, min(x.shape), x.shape[1] + 1))
+    return _sum(p.slice(flattened(x), 0, 0, minimum(*x.shape), x.shape[1] + 1))
 
 
 @lowers("count_nonzero")

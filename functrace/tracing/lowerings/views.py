@@ -11,7 +11,7 @@ from torch import Tensor
 
 from functrace import primitives as p
 from functrace.ir import Shape
-from functrace.ir.sizes import are_same
+from functrace.ir.sizes import are_same, value_of
 from functrace.ir.strides import reshaped_strides
 from functrace.ir.substitution import settled
 from functrace.ir.types import require
@@ -27,6 +27,12 @@ _NO_END = 1 << 62  # torch passes the largest int64 for it
 
 def view_op(*names: str) -> Any:
     return lowers(*names, takes_tensors=True, is_view=True)
+
+
+@lowers("size.default", takes_tensors=True)
+def _size(trace: Trace, x: Tensor) -> list[int]:
+    """torch's C++ wants plain ints. `x` must stay as it is, since the caller may hold the last answer's address."""
+    return list(map(int, trace.alias(x).layout.shape))
 
 
 @view_op("alias")
@@ -103,7 +109,7 @@ def _squeeze(trace: Trace, x: Tensor, dim: int | Sequence[int] | None = None) ->
     dims = range(len(shape)) if dim is None else [dim] if isinstance(dim, int) else dim
     axes = {axis_of(dim, len(shape)) for dim in dims}
     require(len(axes) == len(dims), "a dimension appears twice in {}", dims)
-    kept = [axis for axis, size in enumerate(shape) if size != 1 or axis not in axes]
+    kept = [axis for axis, size in enumerate(shape) if axis not in axes or size != 1]
     layout = Layout(tuple(shape[axis] for axis in kept), tuple(strides[axis] for axis in kept), offset)
     return trace.view(x, layout, Reshape(layout.shape))
 
@@ -141,7 +147,17 @@ def _sliced(layout: Layout, cut: Slice) -> Layout:
 def _clamped(bound: int, length: int) -> int:
     if type(bound) is int and bound >= _NO_END:
         return length
-    return max(bound + length, 0) if bound < 0 else min(bound, length)
+    if bound < 0:
+        return bound + length if bound + length >= 0 else 0
+    return bound if bound <= length else length
+
+
+def slice_of(shape: Shape, axis: int, start: int | None, end: int | None, step: int) -> Slice:
+    require(step > 0, "slice step must be positive")
+    length = shape[axis]
+    start = 0 if start is None else _clamped(start, length)
+    end = length if end is None else _clamped(end, length)
+    return Slice(axis, start, (end - start + step - 1) // step if end >= start else 0, step)
 
 
 @view_op("slice.Tensor")
@@ -150,10 +166,7 @@ def _slice(
 ) -> Tensor:
     layout = trace.alias(x).layout
     axis = axis_of(dim, len(layout.shape))
-    require(step > 0, "slice step must be positive")
-    length = layout.shape[axis]
-    start, end = _clamped(start or 0, length), length if end is None else _clamped(end, length)
-    cut = Slice(axis, start, max(0, (end - start + step - 1) // step), step)
+    cut = slice_of(layout.shape, axis, start, end, step)
     return trace.view(x, _sliced(layout, cut), cut)
 
 
@@ -188,10 +201,10 @@ def _split_with_sizes(trace: Trace, x: Tensor, sizes: Sequence[int], dim: int = 
 def _split(trace: Trace, x: Tensor, split_size: int, dim: int = 0) -> list[Tensor]:
     length = x.shape[dim]
     require(split_size > 0 or (split_size == 0 and length == 0), "split_size must be positive")
-    whole = int(length // split_size) if length else 0
-    rest = length - whole * split_size
-    sizes = [split_size] * whole + [rest] * (not whole or rest > 0)
-    return _split_with_sizes(trace, x, sizes, dim)
+    whole = (value_of(length) - 1) // value_of(split_size) if length else 0
+    last = length - whole * split_size
+    require(not length or 0 < last <= split_size, "this only guards the number of pieces")
+    return _split_with_sizes(trace, x, [*[split_size] * whole, last], dim)
 
 
 @view_op("unbind.int")

@@ -14,7 +14,9 @@ from functrace import torch_internals
 from functrace.errors import UnsupportedError
 from functrace.ir import Atom, Literal, TensorType, zeros
 from functrace.ir.origin import located
+from functrace.ir.sizes import maximum, minimum
 from functrace.ir.strides import contiguous_strides, is_dense, memory_order, span
+from functrace.ir.substitution import settled
 from functrace.ir.types import require
 from functrace.tracing.aliasing.overlap import Footprint, find_addresses, has_dynamic_offset
 from functrace.tracing.aliasing.steps import Detach, Reinterpret, Select
@@ -34,7 +36,7 @@ def _diagonal_of(layout: Layout, offset: int, dim1: int, dim2: int) -> tuple[Lay
     require(rows != columns, "diagonal dimensions cannot be identical")
     others = [axis for axis in range(len(shape)) if axis not in (rows, columns)]
     first_row, first_column = max(-offset, 0), max(offset, 0)
-    length = max(min(shape[rows] - first_row, shape[columns] - first_column), 0)
+    length = maximum(minimum(shape[rows] - first_row, shape[columns] - first_column), 0)
 
     def view(x: Atom) -> Atom:
         steps = p.iota((length,), 0, x.device)
@@ -46,7 +48,9 @@ def _diagonal_of(layout: Layout, offset: int, dim1: int, dim2: int) -> tuple[Lay
         (*(strides[axis] for axis in others), strides[rows] + strides[columns]),
         start + (first_row * strides[rows] + first_column * strides[columns] if length else 0),
     )
-    return diagonal, Select(view, repeats=False, operator=lambda parent: parent.diagonal(offset, dim1, dim2))
+    return diagonal, Select(
+        view, repeats=False, operator=lambda parent: parent.diagonal(*settled((offset, dim1, dim2)))
+    )
 
 
 @view_op("diagonal.default")
@@ -83,7 +87,7 @@ def _unfold(trace: Trace, x: Tensor, dim: int, size: int, step: int) -> Tensor:
         return p.move_axis(p.move_axis(gathered, 1, -1), 0, axis)
 
     new_strides = (*resized(strides, axis, strides[axis] * step), strides[axis])
-    unfold = Select(view, size > step, lambda parent: parent.unfold(axis, size, step))
+    unfold = Select(view, size > step, lambda parent: parent.unfold(*settled((axis, size, step))))
     return trace.view(x, Layout((*resized(shape, axis, windows[0]), size), new_strides, offset), unfold)
 
 

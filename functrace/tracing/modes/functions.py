@@ -18,6 +18,7 @@ from functrace.ir import Literal
 from functrace.ir.origin import located
 from functrace.ir.promotion import join, scalar_dtype
 from functrace.ir.sizes import Size
+from functrace.ir.substitution import evaluated, is_symbolic
 from functrace.tracing.aliasing.steps import Detach
 from functrace.tracing.floats import FloatTracer, concrete
 from functrace.tracing.lowerings import accepts_float_tracers
@@ -51,7 +52,7 @@ class FunctionMode(TorchFunctionMode):
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         trace = current_trace()
-        if trace.symbols and isinstance(function, _BINDINGS):
+        if trace.symbols and (isinstance(function, _BINDINGS) or hasattr(function, "overloads")):
             return with_sizes_fixed_on_error(
                 trace, lambda *a, **k: self._call(function, a, k), args, kwargs or {}
             )
@@ -149,6 +150,22 @@ def _tensor_split(function: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any
     if args and isinstance(args[0], torch.Tensor) and args[0].ndim == 1 and args[0].dtype == torch.int64:
         args = (_read_contents(torch.Tensor.tolist, args[0]), *args[1:])
     return function(tensor, *map(concrete, args), **kwargs)
+
+
+@intercepts(torch.einsum)
+def _einsum(function: Any, equation: Any, *operands: Any) -> Any:
+    """The order of several contractions is chosen from plain ints. Any order is right, so this fixes no size."""
+    planner = torch.backends.opt_einsum
+    is_planned = (
+        len(operands) > 2 and isinstance(equation, str) and planner.enabled and planner.is_available()
+    )
+    if not (is_planned and is_symbolic(shapes := [getattr(x, "shape", ()) for x in operands])):
+        return function(equation, *operands)
+    shapes = [tuple(shape) for shape in evaluated(shapes)]
+    path, _ = planner.get_opt_einsum().contract_path(
+        equation, *shapes, shapes=True, optimize=planner.strategy
+    )
+    return torch.ops.aten.einsum(equation, operands, path=[position for step in path for position in step])
 
 
 @intercepts(torch.allclose, torch.Tensor.allclose)
