@@ -44,6 +44,11 @@ def is_shallow_copy() -> bool:
     return not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.PythonTLSSnapshot)
 
 
+def with_python_kernels() -> Any:
+    """Operators prefer their kernels in Python, which take symbolic sizes where those in C++ may not."""
+    return _C._EnablePythonDispatcher()
+
+
 def without_torch_function() -> Any:
     return _C.DisableTorchFunction()
 

@@ -18,6 +18,7 @@ from functrace.ir.builder import build_program, current_builder, replay, rewrite
 from functrace.ir.origin import located
 from functrace.ir.program import dependents
 from functrace.ir.strides import Strides, contiguous_strides, is_dense
+from functrace.ir.substitution import evaluated
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
 from functrace.transforms.flags import Flags, merged, parts, place, present, reject, select
@@ -116,7 +117,7 @@ def _transpose_tangent(
     return [*[None] * len(point), *place(map(p.conj, gradients), nonzero)]
 
 
-def _without_checks_on(program: Program, inputs: Sequence[Atom]) -> Program:
+def without_checks_on(program: Program, inputs: Sequence[Atom]) -> Program:
     reached = dependents(program.equations, inputs)
 
     def emit(equation: Equation, values: list[Atom]) -> Sequence[Atom]:
@@ -132,7 +133,7 @@ def _expand_tangent(*operands: Atom, op: Operator, active: Flags) -> list[Atom]:
     program, nonzero = _derivative_query(op, op.formula, active, op.differentiable(active))
     # Any cotangents would do but zeros: the formula of logcumsumexp takes their logarithms.
     cotangents = [Literal(1, type) for type in program.input_types[len(point) :]]
-    unchecked = _without_checks_on(program, program.inputs[len(point) :])
+    unchecked = without_checks_on(program, program.inputs[len(point) :])
     here = build_program(program.input_types, lambda *inputs: inline_here(unchecked, inputs))
     linearized = linearize(here, [False] * len(point) + [True] * len(cotangents))
     _, residuals = emit_primal(linearized, [*point, *cotangents])
@@ -151,7 +152,7 @@ def _transpose(cotangents: Sequence[Tangent], operands: Sequence[Atom], op: Oper
     differentiable = _derivative_query(op, op.differentiable, active)
     if any(reject(cotangents, differentiable)):
         raise NotLinear
-    program = _derivative_query(op, op.formula, active, present(cotangents)).program
+    program = _derivative_query(op, evaluated(op).formula, active, present(cotangents)).program
     unknown = select(
         program.inputs, [*active, *[True] * len(op.results), *[False] * sum(present(cotangents))]
     )

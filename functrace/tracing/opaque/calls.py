@@ -14,6 +14,7 @@ from functrace import torch_internals
 from functrace.errors import UnsupportedError
 from functrace.ir import TensorType
 from functrace.ir.origin import located
+from functrace.ir.sizes import Size
 from functrace.ir.strides import is_dense, same_strides
 from functrace.torch_internals import Op, Signature
 from functrace.tracing.trace import check_supported
@@ -43,6 +44,8 @@ class _Constant:
 def _frozen(value: Any, position_of: Callable[[Tensor], int]) -> Any:
     if isinstance(value, Tensor):
         return _Hole(position_of(value))
+    if type(value) is Size:  # bare, so that it is found and evaluated
+        return value
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple, *(_frozen(item, position_of) for item in value))
     if isinstance(value, torch.ScriptObject):
@@ -53,7 +56,9 @@ def _frozen(value: Any, position_of: Callable[[Tensor], int]) -> Any:
 def _filled(template: Any, tensors: Sequence[Tensor]) -> Any:
     if isinstance(template, tuple):
         return template[0](_filled(item, tensors) for item in template[1:])
-    return tensors[template.position] if isinstance(template, _Hole) else template.value
+    if isinstance(template, _Hole):
+        return tensors[template.position]
+    return template.value if isinstance(template, _Constant) else template
 
 
 def _leaves(template: Any) -> Iterator[Any]:
@@ -167,7 +172,7 @@ class Call(NamedTuple):
     def run(self, operands: Sequence[Tensor]) -> tuple[Outcome, list[Tensor]]:
         """`make` as a pure function, whose results share memory with nothing."""
         given = [
-            _as_in_eager(x, wanted, position in self.written)
+            as_in_eager(x, wanted, position in self.written)
             for position, (x, wanted) in enumerate(zip(operands, self.operands, strict=True))
         ]
         outcome, results = self.make(given)
@@ -184,7 +189,7 @@ def _is_dense(tensor: StridedType) -> bool:
     return is_dense(tensor.type.shape, tensor.strides)
 
 
-def _as_in_eager(x: Tensor, wanted: StridedType, copy: bool) -> Tensor:
+def as_in_eager(x: Tensor, wanted: StridedType, copy: bool) -> Tensor:
     """Kernels may insist on the layout that their caller arranged, and random numbers follow it."""
     if not _is_dense(wanted):
         return x.clone() if copy else x

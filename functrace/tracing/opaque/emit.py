@@ -13,12 +13,13 @@ from functrace import torch_internals
 from functrace.errors import UnsupportedError
 from functrace.ir import CPU, Atom, Effect
 from functrace.ir.origin import located
+from functrace.ir.substitution import is_symbolic, simplified
 from functrace.torch_internals import Op, Signature
 from functrace.tracing.aliasing.overlapping_writes import refuse_overlap
 from functrace.tracing.gradient_flow import needs_gradient
 from functrace.tracing.opaque.calls import Autocast, Call
 from functrace.tracing.opaque.operators import Drawn, Revision, TorchOperator
-from functrace.tracing.opaque.outcomes import find_outcome
+from functrace.tracing.opaque.outcomes import find_outcome, symbolic_outcome
 from functrace.tracing.symbolic import fix_sizes
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import type_of
@@ -43,13 +44,19 @@ def emit_opaque(
     if "c10d" in signature.namespace:
         advice = "Use the collectives in functrace.distributed, or call it outside the function."
         raise UnsupportedError(located(f"functrace cannot trace torch's own {op}.", advice=advice))
-    args, kwargs = fix_sizes(trace, (tuple(args), kwargs))
     call, tensors = Call.of(op, signature, args, kwargs, autocast)
+    outcome = None
+    if trace.symbols:
+        call = simplified(call)
+        outcome = symbolic_outcome(call) if is_symbolic(call) else None
+        if outcome is None:
+            args, kwargs = fix_sizes(trace, (tuple(args), kwargs))
+            call, tensors = Call.of(op, signature, args, kwargs, autocast)
     if not call.is_custom:
         for position in call.written:
             refuse_overlap(trace, op, args, kwargs, tensors[position], same_is_fine=False)
     operands = [trace.read(tensor) for tensor in tensors]
-    operator = TorchOperator(call, find_outcome(trace, call, operands), trace.formulas)
+    operator = TorchOperator(call, outcome or find_outcome(trace, call, operands), trace.formulas)
     active = tuple(tensor.requires_grad for tensor in tensors)
     if call.is_custom and (trace.heeds_no_grad or trace.has_tangents):
         needs = tuple(needs_gradient(tensor, trace) for tensor in tensors)

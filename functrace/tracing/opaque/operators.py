@@ -13,8 +13,11 @@ from torch import Tensor
 from functrace.errors import UnsupportedError
 from functrace.ir import Effect, Var
 from functrace.ir.evaluate import CheckFailure
+from functrace.ir.sizes import HoldsSizes
+from functrace.ir.substitution import evaluated, is_symbolic
 from functrace.tracing.opaque.calls import Call, Outcome
 from functrace.tracing.opaque.protocol import Formulas
+from functrace.tracing.opaque.pullbacks import symbolic_formula
 from functrace.transforms.opaque import Formula, StridedType
 
 
@@ -26,7 +29,7 @@ class Revision(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TorchOperator:
+class TorchOperator(HoldsSizes):
     """An ATen or custom operator, as a pure function from its tensors to those of its outcome."""
 
     call: Call
@@ -71,9 +74,11 @@ class TorchOperator:
         return results
 
     def differentiable(self, active: tuple[bool, ...]) -> tuple[bool, ...]:
-        return self.formulas.differentiable(self, active)
+        return self.formulas.differentiable(evaluated(self), active)
 
     def formula(self, active: tuple[bool, ...], present: tuple[bool, ...]) -> Formula:
+        if is_symbolic(self):
+            return symbolic_formula(self, active, present)
         if self.revision:
             # A formula that is traced later is cached under this revision, so it must be of the same one.
             traced, formula = self.revision
@@ -88,7 +93,7 @@ class TorchOperator:
 
 
 @dataclass(frozen=True)
-class Drawn:
+class Drawn(HoldsSizes):
     """Takes a random operator's operands and results, and gives the results their derivative.
 
     The draw itself has none, so that a read can turn its results into inputs of the program.

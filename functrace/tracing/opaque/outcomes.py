@@ -15,7 +15,8 @@ from functrace.errors import ConcretizationError, FunctraceError, UnsupportedErr
 from functrace.ir import CPU, Atom, TensorType
 from functrace.ir.origin import located
 from functrace.ir.random_state import RandomState
-from functrace.ir.strides import span
+from functrace.ir.strides import dense_strides, memory_order, same_strides, span
+from functrace.ir.substitution import evaluated
 from functrace.ir.types import is_absent
 from functrace.tracing.devices import full_device, usable
 from functrace.tracing.opaque.calls import NOTHING, Call, Outcome
@@ -42,6 +43,8 @@ _READS_VALUES = frozenset({torch.Tag.dynamic_output_shape, torch.Tag.data_depend
 
 def _blank(operand: StridedType, device: torch.device | str) -> Tensor:
     (shape, dtype, _), strides = operand
+    if device == "meta":
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
     return torch.zeros(span(shape, strides), dtype=dtype, device=device).as_strided(shape, strides)
 
 
@@ -110,6 +113,34 @@ def from_types(call: Call) -> Outcome | str:
         raise errors[0]
     reason = str(errors[0]).partition("\n")[0]
     return f"no meta or fake kernel tells what it returns ({reason})"
+
+
+def symbolic_outcome(call: Call) -> Outcome | None:
+    """For a call with symbolic sizes, if its meta kernel can compute with those.
+
+    The kernel leaves guards like any other code. It must agree with the outcome for the sizes at hand, and each run
+    checks its answer again.
+    """
+    example = None if call.is_custom or call.written else from_types(evaluated(call))
+    if example is NOTHING:
+        return NOTHING
+    if not isinstance(example, Outcome) or not example.tensors:
+        return None
+    with torch_internals.untraced(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        try:
+            with torch_internals.with_python_kernels():
+                found = _from_meta_kernel(call)
+        except Exception:
+            return None
+    shapes = [[x.type.shape for x in outcome.tensors] for outcome in (evaluated(found), example)]
+    if found.template != example.template or shapes[0] != shapes[1]:
+        return None
+    tensors = []
+    for (type, strides), known in zip(found.tensors, example.tensors, strict=True):
+        if not same_strides(known.type.shape, evaluated(strides), known.strides):
+            strides = dense_strides(type.shape, memory_order(known.strides))
+        tensors.append(StridedType(known.type.with_shape(type.shape), strides))
+    return Outcome(example.template, tuple(tensors))
 
 
 class _Probe(Helper):
