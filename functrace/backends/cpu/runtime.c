@@ -79,13 +79,14 @@ typedef struct { const Launch *launch; i64 threads; char *work; Failure *failure
 static void run_shares(int64_t begin, int64_t end, void *argument) {
   const Shares *shares = argument;
   const Launch *launch = shares->launch;
+  const i64 trips = launch->trips, threads = shares->threads;
   for (i64 i = begin; i < end; i++)
-    launch->rows(launch->buffers, launch->trips * i / shares->threads, launch->trips * (i + 1) / shares->threads,
+    launch->rows(launch->buffers, trips < 0 ? i : trips * i / threads, trips < 0 ? threads : trips * (i + 1) / threads,
                  shares->work + i * launch->work_bytes, shares->failures + i);
 }
 
 // Each thread gets an equal share of the rows, and shares are combined in order, so results repeat for a given
-// thread count.
+// thread count. With negative trips a routine divides its own work: it gets a thread's number and their count.
 void ft_launch(char **arguments, Context *context) {
   const Launch *launch = (const Launch *)arguments;
   i64 threads = context->threads < launch->max_threads ? context->threads : launch->max_threads;
@@ -99,7 +100,7 @@ void ft_launch(char **arguments, Context *context) {
   Failure failures[threads];
   for (i64 thread = 0; thread < threads; thread++) failures[thread] = (Failure){0, 0, 0};
   Shares shares = {launch, threads, work, failures};
-  if (threads <= 1) launch->rows(launch->buffers, 0, launch->trips, work, failures);
+  if (threads <= 1) launch->rows(launch->buffers, 0, launch->trips < 0 ? 1 : launch->trips, work, failures);
   else if (!can_use_pool()) run_shares(0, threads, &shares);
   else if (ft_parallel_for(0, threads, 1, run_shares, &shares)) context->failure.check = POOL_FAILED;
   for (i64 thread = threads - 1; thread >= 0; thread--)
