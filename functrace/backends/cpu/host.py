@@ -42,8 +42,8 @@ def torch_symbol(name: str) -> int | None:
 
 @functools.cache
 def blas_is_narrow() -> bool:
-    """Whether torch multiplies matrices with narrower vectors than the processor has, as MKL does on AMD."""
-    if "avx512" not in simd().tags or not torch.backends.mkl.is_available():
+    """Whether torch multiplies matrices with code that is not made for the processor, as MKL does on AMD."""
+    if "x86" not in simd().tags or not torch.backends.mkl.is_available():
         return False
     try:
         with open("/proc/cpuinfo") as info:
