@@ -11,7 +11,7 @@ from functrace import primitives as p
 from functrace.ir import Atom, Equation, Literal, Primitive, TensorType
 from functrace.ir.promotion import compute_dtype
 from functrace.ir.strides import Strides, contiguous_strides, is_dense, preserved_strides, same_strides, span
-from functrace.primitives.random import Emit, draw_p, drawing_kernel
+from functrace.primitives.random import Emit, draw_p, drawing_kernel, fill
 from functrace.primitives.rules import Batching
 
 # The kernel deals its numbers out by vectors of up to this many bytes, as far as its operand is dense and aligned.
@@ -39,10 +39,6 @@ def masked(x: Atom, mask: Atom, rate: float) -> Atom:
     return p.convert(wide * p.where(p.broadcast_to(mask, x.shape), scale, 0), x.dtype)
 
 
-def _keep(out: torch.Tensor, generator: torch.Generator | None, rate: float) -> None:
-    out.bernoulli_(1 - rate, generator=generator)
-
-
 def _batch(
     batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], emit: Emit, **params: Any
 ) -> Sequence[Atom]:
@@ -55,7 +51,7 @@ def _batch(
     # torch.vmap draws a shared mask with `bernoulli_`, and so other numbers than the kernel would.
     type = TensorType(x.shape[batched[0] :], torch.bool, x.device)
     strides = contiguous_strides(type.shape)
-    (mask,) = emit(draw_p, sampler=_keep, arguments=(None, rate), type=type, strides=strides)
+    (mask,) = emit(draw_p, sampler=fill, arguments=(None, "bernoulli_", 1 - rate), type=type, strides=strides)
     return [masked(x, mask, rate), mask]
 
 

@@ -24,6 +24,11 @@ Sampler = Callable[..., object]
 Emit = Callable[..., Sequence[Atom]]
 
 
+def fill(out: torch.Tensor, generator: torch.Generator | None, method: str, *parameters: Any) -> None:
+    """The sampler for a method such as `uniform_`."""
+    getattr(out, method)(*parameters, generator=generator)
+
+
 def _infer(*_: TensorType, type: TensorType, **__: Any) -> TensorType:
     return type
 

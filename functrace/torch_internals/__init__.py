@@ -69,6 +69,7 @@ from functrace.torch_internals.generators import (
     philox_state,
     seed_and_offset,
     stamped_state,
+    twister_addresses,
 )
 from functrace.torch_internals.operators import (
     Op,
@@ -187,6 +188,7 @@ __all__ = [
     "swap_contents",
     "tensor_guard",
     "told_of_hooks",
+    "twister_addresses",
     "unchecked_alias",
     "untraced",
     "version_counter_of",

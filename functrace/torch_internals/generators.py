@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import sys
+
 import torch
 
 from functrace.errors import UnsupportedError
@@ -11,6 +15,8 @@ PHILOX_BYTES = 16
 # The CPU generator's state is a Mersenne Twister: seed (8 bytes), words left (4), a flag (4), position (8),
 # and the words. Only the top bit of the first word ever reaches a number that is still to be drawn.
 _TWISTER_BYTES, _POSITION, _FIRST_WORD = 5056, slice(16, 24), slice(24, 27)
+# Where a CPU generator's C++ object has its mutex and its Mersenne Twister, on 64-bit Linux.
+_LOCK, _TWISTER, _TWISTER_WORDS = 16, 80, 100
 
 
 def has_default_generator(device: torch.device) -> bool:
@@ -31,6 +37,27 @@ def default_generator(device: torch.device) -> torch.Generator:
     module = getattr(torch, device.type)
     module.init()
     return module.default_generators[device.index]
+
+
+@functools.cache
+def _has_known_layout() -> bool:
+    """Whether a new generator has room for an open mutex, and its seed and first word where they are expected."""
+    seed = 0x0123_4567_89AB_CDEF
+    generator = torch.Generator().manual_seed(seed)
+    memory = ctypes.string_at(generator._cdata, _TWISTER_WORDS + 4)
+    return (
+        sys.platform == "linux"
+        and not any(memory[_LOCK : _LOCK + 40])
+        and memory[_TWISTER : _TWISTER + 12] == seed.to_bytes(8, "little") + (1).to_bytes(4, "little")
+        and memory[_TWISTER_WORDS:] == seed.to_bytes(8, "little")[:4]
+    )
+
+
+def twister_addresses(generator: torch.Generator) -> tuple[int, int] | None:
+    """Those of the mutex and of the Mersenne Twister of a CPU generator, for as long as it lives."""
+    if generator.device.type != "cpu" or not _has_known_layout():
+        return None
+    return generator._cdata + _LOCK, generator._cdata + _TWISTER
 
 
 def is_newly_seeded(state: bytes) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from functrace import primitives as p
-from functrace.backends.cpu import matmul
+from functrace.backends.cpu import draws, matmul
 from functrace.backends.cpu.codegen import CpuKernel, generate
 from functrace.backends.cpu.native import Pointer, Steps
 from functrace.backends.cpu.routines import RoutineRule
@@ -33,6 +33,8 @@ _BYTES_PER_THREAD = 1 << 17
 _ADVANCES, _CARRY_IN, _CARRY_OUT = range(3)
 # The primitives that have C of their own.
 ROUTINES: dict[Primitive, RoutineRule] = {
+    p.draw_p: draws.routines,
+    p.redraw: draws.routines,
     p.matmul_p: matmul.routines,
 }
 
