@@ -43,7 +43,9 @@ def test_numbers_and_the_state_afterwards_are_eagers(name):
         sizes = 2, 7, 8, 302, 312, 623, 624, 625, 5001
         return [(draw(torch.ones(n)), torch.randn(1), torch.get_rng_state()[28:]) for n in sizes]
 
-    assert_same(sequence(ft.jit(DRAWS[name], backend="cpu", dynamic=True)), sequence(DRAWS[name]), exact=True)
+    assert_same(
+        sequence(ft.jit(DRAWS[name], backend="cpu", dynamic=True)), sequence(DRAWS[name]), rtol=0, atol=0
+    )
 
 
 def test_a_chance_at_one_of_the_numbers_decides_by_all_its_bits():

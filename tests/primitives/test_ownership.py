@@ -13,8 +13,9 @@ PACKAGE = Path(functrace.__file__).parent
 EXEMPT = ("primitives/", "tracing/lowerings/")
 # Its job is algebraic identities, each of which is about a few primitives.
 EXEMPT += ("compiler/simplify.py",)
+# It has the table of the primitives with C of their own.
+EXEMPT += ("backends/cpu/steps.py",)
 PEEPHOLES = {
-    "backends/cpu/steps.py": {"matmul"},
     "backends/cuda/graphs/obstacles.py": {"broadcast", "to_device"},
     "backends/nans.py": {"where"},
     "compiler/budget/revolve.py": {"scan"},

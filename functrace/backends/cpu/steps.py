@@ -131,6 +131,7 @@ class NativePlan:
 
         def encode(steps: Steps, locate: Locator) -> None:
             pointers = [self._pointer(x, steps, locate) for x in (*call.reads, *call.writes)]
+            steps.referents.append(equation)  # a setting may point into one of its parameters
             for kernel, settings in routines:
                 steps.launch(kernel, [*pointers, *settings])
 
