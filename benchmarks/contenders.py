@@ -22,9 +22,9 @@ def _python_scan(step, carry, xs):
     return carry, torch.stack(ys)
 
 
-def _namespace(xp, library, scan):
+def _namespace(xp, library, scan, softmax=lambda x: x.softmax(-1)):
     return types.SimpleNamespace(
-        xp=xp, grad=library.grad, vmap=library.vmap, hessian=library.hessian, scan=scan
+        xp=xp, grad=library.grad, vmap=library.vmap, hessian=library.hessian, scan=scan, softmax=softmax
     )
 
 
@@ -54,7 +54,7 @@ def _jax(name):
     from benchmarks import jax_workloads
 
     if name in workloads.COMPOSED:
-        function, args = workloads.COMPOSED[name](_namespace(jax.numpy, jax, jax.lax.scan))
+        function, args = workloads.COMPOSED[name](_namespace(jax.numpy, jax, jax.lax.scan, jax.nn.softmax))
     else:
         _, params, data = workloads.WORKLOADS[name]()
         function, args = jax.value_and_grad(getattr(jax_workloads, name)), (params, *data)

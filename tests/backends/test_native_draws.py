@@ -64,7 +64,7 @@ def test_torch_makes_neither_a_mask_nor_its_repetition():
     def loss(x):
         return F.dropout(x.sin(), 0.5).square().sum()
 
-    x, gradient = torch.randn(1000), ft.jit(ft.grad(ft.remat(loss)), backend="cpu")
+    x, gradient = torch.randn(6000), ft.jit(ft.grad(ft.remat(loss)), backend="cpu")
     assert "redraw" in str(ft.make_ir(gradient)(x))
     gradient(x)
     torch.manual_seed(1)

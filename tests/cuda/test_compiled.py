@@ -2,7 +2,6 @@
 
 import re
 import struct
-import types
 
 import optree
 import pytest
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 
 import functrace as ft
 from benchmarks import workloads
+from benchmarks.contenders import functrace_function
 from functrace import backends
 from functrace.backends import cache
 from functrace.backends.cuda import nvrtc
@@ -73,8 +73,7 @@ def test_memory_bound_workload(name, words):
 @pytest.mark.parametrize("name", [*workloads.WORKLOADS, *workloads.MEMORY, *workloads.COMPOSED])
 def test_every_kernel_of_a_workload_compiles(name, cuda_kernels):
     if name in workloads.COMPOSED:
-        names = {"xp": torch, "grad": ft.grad, "vmap": ft.vmap, "hessian": ft.hessian, "scan": ft.scan}
-        f, args = workloads.COMPOSED[name](types.SimpleNamespace(**names))
+        f, args = functrace_function(name)
     else:
         loss, params, data = {**workloads.WORKLOADS, **workloads.MEMORY}[name]()
         f, args = ft.value_and_grad(loss), (params, *data)
