@@ -136,7 +136,7 @@ class Driver:
         results = ", ".join(map(self.name, call.writes))
         self.line(f"{f'[{results}]' if primitive.multiple else results} = {function}({operands})", equation)
         for var in self._read_natively.intersection(call.writes):
-            self._conform(self.name(var), self.plan.places[var].strides)
+            self._conform(self.name(var), self.plan.strides_of(var))
 
     def _conform(self, name: str, strides: Strides) -> None:
         if strides:

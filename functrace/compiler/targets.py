@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.occupancy import Occupancy
-from functrace.ir import Program
+from functrace.ir import Equation, Program
 from functrace.ir.strides import Strides
 
 # (a simplified program, its inputs' strides) -> one with the same inputs and results, or the same object if there is
@@ -29,5 +29,7 @@ class Target(NamedTuple):
     max_buffers: int = 0
     # Whether several kernels may compute one elementwise value, to spare storing it.
     duplicates: bool = False
+    # (equation, its operands' strides) -> the memory that the backend's own routine takes, or None if torch runs it
+    routine_bytes: Callable[[Equation, Sequence[Strides]], int | None] = lambda *_: None
     # These run in order, after simplification and before recomputation and fusion.
     rewrites: tuple[Rewrite, ...] = ()

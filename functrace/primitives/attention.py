@@ -1,10 +1,11 @@
-"""Scaled dot-product attention on torch's fused kernels.
+"""Scaled dot-product attention that keeps no score matrix.
 
 Operands are [batch, heads, positions, features], then an optional additive mask that may have size 1 in any
 dimension. Keys and values may have fewer heads than queries. The parameters are `attention_kernels.Options`.
+With the kernel "math", which is for the CPU, the last operand may be a dropout mask of bools.
 
 The kernels serve values and first gradients. Every other derivative comes from the formulas, which start again
-from the queries, keys and values. A kernel never stores its dropout mask, so with dropout there are no others.
+from the queries, keys and values. A GPU's kernel never stores its dropout mask, so with dropout there are no others.
 """
 
 from __future__ import annotations
@@ -17,7 +18,17 @@ import torch
 
 from functrace import primitives as p
 from functrace.errors import DifferentiationError
-from functrace.ir import Atom, Equation, Fusion, Primitive, TensorType, build_program, current_builder, zeros
+from functrace.ir import (
+    CPU,
+    Atom,
+    Equation,
+    Fusion,
+    Primitive,
+    TensorType,
+    build_program,
+    current_builder,
+    zeros,
+)
 from functrace.ir.atoms import PRIMITIVES
 from functrace.ir.evaluate import evaluate
 from functrace.ir.origin import located
@@ -27,6 +38,7 @@ from functrace.ir.strides import Strides, same_strides
 from functrace.ir.types import FLOAT, require
 from functrace.primitives import attention_formulas as formulas
 from functrace.primitives import attention_kernels as kernels
+from functrace.primitives import attention_math
 from functrace.primitives.attention_kernels import Options
 from functrace.primitives.random import Emit, drawing_kernel, refuse_batched_draw
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
@@ -42,7 +54,9 @@ def _infer(q: TensorType, k: TensorType, v: TensorType, *mask: TensorType, **par
     fits = fits and q.shape[1] % k.shape[1] == q.shape[1] % v.shape[1] == 0
     require(fits, "no attention of {} over {} and {}", q, k, v)
     for m in mask:
-        fits = m.ndim == 4 and m.dtype in (q.dtype, compute_dtype(q.dtype)) and m.device == q.device
+        fits = (
+            m.ndim == 4 and m.dtype in (q.dtype, compute_dtype(q.dtype), torch.bool) and m.device == q.device
+        )
         sizes = zip(m.shape, _scores(q, k).shape, strict=True)
         require(fits and all(own in (1, full) for own, full in sizes), "mask {} does not fit {}", m, q)
     return kernels.result_types(q, v, Options(**params))
@@ -87,13 +101,13 @@ def _backward_strides(*types: TensorType, **params: Any) -> list[Strides]:
 def _operand_strides(equation: Equation) -> dict[Atom, Strides]:
     options = Options(**equation.params)
     pairs = zip(equation.operands, options.by_position, strict=False)
-    return {x: kernels.strides_for(x.shape, flag) for x, flag in pairs if options.kernel != "cpu"}
+    return {x: kernels.strides_for(x.shape, flag) for x, flag in pairs if x.device != CPU}
 
 
 def _cotangent_strides(equation: Equation) -> dict[Atom, Strides]:
     options, ct = Options(**equation.params), equation.operands[0]
     by_position = options.by_position[0] or options.kernel != "cudnn"
-    return {} if options.kernel == "cpu" else {ct: kernels.strides_for(ct.shape, by_position)}
+    return {} if ct.device == CPU else {ct: kernels.strides_for(ct.shape, by_position)}
 
 
 # Running
@@ -106,12 +120,14 @@ def _on_host(formula: Rule, operands: Sequence[torch.Tensor]) -> list[torch.Tens
 
 def _run(*operands: torch.Tensor, **params: Any) -> Sequence[torch.Tensor]:
     options = Options(**params)
+    if options.kernel == "math":
+        return attention_math.forward(operands, options)
     if options.kernel == "cpu" or not operands[0].is_cpu:
         return kernels.forward(operands, options)
 
     def formula(*xs: Atom) -> list[Atom]:
         saved = _infer(*[x.type for x in xs], **params)[1:]
-        return [formulas.forward(xs, options.causal, options.scale)[0], *map(zeros, saved)]
+        return [formulas.forward(xs, options)[0], *map(zeros, saved)]
 
     return _on_host(formula, operands)
 
@@ -119,6 +135,8 @@ def _run(*operands: torch.Tensor, **params: Any) -> Sequence[torch.Tensor]:
 def _run_backward(*tensors: torch.Tensor, **params: Any) -> Sequence[torch.Tensor]:
     options = Options(**params)
     (ct,), saved, operands = _split(tensors, options)
+    if options.kernel == "math":
+        return attention_math.backward(ct, saved[0], operands, options)
     if options.kernel == "cpu" or not ct.is_cpu:
         return kernels.backward(ct, saved, operands, options)
     return _on_host(lambda *xs: _expand_backward(*xs, **params), tensors)
@@ -130,17 +148,17 @@ def _run_backward(*tensors: torch.Tensor, **params: Any) -> Sequence[torch.Tenso
 def _expand_backward(*atoms: Atom, **params: Any) -> list[Atom]:
     options = Options(**params)
     (ct,), _, operands = _split(atoms, options)
-    return formulas.backward(ct, operands, options.causal, options.scale)[: 3 + options.mask_gradient]
+    return formulas.backward(ct, operands, options)[: 3 + options.mask_gradient]
 
 
 def _tangent(
     tangents: Sequence[Tangent], saved: Sequence[Atom], operands: Sequence[Atom], reverse: bool, params: Any
 ) -> Atom:
     options, mask_gradient = Options(**params), any(tangents[3:])
-    if not reverse or (mask_gradient and options.kernel != "efficient"):
+    if not reverse or (mask_gradient and options.kernel not in ("efficient", "math")):
         if options.rate:
             return unknown_tangent(*filter(None, tangents), type=saved[0].type)
-        return formulas.tangent(tangents, operands, options.causal, options.scale)
+        return formulas.tangent(tangents, operands, options)
     linear = list(map(dense, tangents[:3], operands))
     if mask_gradient:
         linear += [
@@ -274,17 +292,25 @@ def _forward_operands(equation: Equation) -> Sequence[Atom]:
     return _split(equation.operands, Options(**equation.params))[2]
 
 
+def _cpu_scratch(equation: Equation, operands: Sequence[Atom], matrices: int) -> int:
+    """The kernel "math" holds that many `matrices` of scores, and copies of its operands."""
+    results, (q, k, v) = sum(x.type.nbytes for x in equation.outputs), (x.type for x in operands[:3])
+    if Options(**equation.params).kernel == "cpu":
+        return results
+    return results + matrices * _scores(q, k).nbytes + q.nbytes + k.nbytes + v.nbytes
+
+
 def _scratch(equation: Equation, strides_of: Callable[[Atom], Strides]) -> int:
     kernel = Options(**equation.params).kernel
-    if kernel == "cpu":
-        return sum(x.type.nbytes for x in equation.outputs)
+    if kernel in ("cpu", "math"):
+        return _cpu_scratch(equation, equation.operands, 2)
     return kernels.copied_bytes(equation.operands, strides_of, kernel)
 
 
 def _backward_scratch(equation: Equation, strides_of: Callable[[Atom], Strides]) -> int:
     options = Options(**equation.params)
-    if options.kernel == "cpu":
-        return sum(x.type.nbytes for x in equation.outputs)
+    if options.kernel in ("cpu", "math"):
+        return _cpu_scratch(equation, _forward_operands(equation), 3)
     (ct,), (out, *_), operands = _split(equation.operands, options)
     wanted = _cotangent_strides(equation)[ct]
     copies = sum(x.type.nbytes for x in (ct, out) if not same_strides(x.shape, strides_of(x), wanted))
@@ -293,7 +319,7 @@ def _backward_scratch(equation: Equation, strides_of: Callable[[Atom], Strides])
 
 
 def _tiling(count: int) -> Rule:
-    """Examples and heads. A mask, which follows the first `count` operands, may be shared along either."""
+    """Examples and heads. The masks, which follow the first `count` operands, may be shared along either."""
 
     def tiling(equation: Equation) -> list[Factor]:
         masks, results = equation.operands[count:], len(equation.outputs)

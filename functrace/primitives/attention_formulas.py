@@ -1,15 +1,27 @@
-"""Attention and its derivatives in matmuls, with whole score matrices. `operands` are (q, k, v, mask?)."""
+"""Attention and its derivatives in matmuls, with whole score matrices. `operands` are (q, k, v, *masks)."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom
+from functrace.ir import Atom, Literal
 from functrace.ir.promotion import compute_dtype
 from functrace.ir.types import HALF
+from functrace.primitives.attention_kernels import Options
 from functrace.primitives.rules import Tangent, total
+
+Mask = TypeVar("Mask", Atom, torch.Tensor)
+
+
+def bias_and_keep(masks: Sequence[Mask]) -> tuple[Mask | None, Mask | None]:
+    """The mask that is added to the scores, and dropout's. Either may be missing."""
+    by_kind = {mask.dtype == torch.bool: mask for mask in masks}
+    return by_kind.get(False), by_kind.get(True)
 
 
 def _wide(x: Atom) -> Atom:
@@ -71,8 +83,13 @@ def attention_weights(scores: Atom, mask: Atom | None, causal: bool) -> tuple[At
     return powers / _along_rows(norm, scores), p.log(norm) + shift
 
 
-def _weights(q: Atom, k: Atom, mask: Atom | None, causal: bool, scale: float) -> tuple[Atom, Atom]:
-    return attention_weights(_against_rows(q, k, q) * scale, mask, causal)
+def _weights(q: Atom, k: Atom, masks: Sequence[Atom], options: Options) -> tuple[Atom, Atom]:
+    return attention_weights(_against_rows(q, k, q) * options.scale, bias_and_keep(masks)[0], options.causal)
+
+
+def _dropped(x: Atom, masks: Sequence[Atom], options: Options) -> Atom:
+    keep = bias_and_keep(masks)[1]
+    return x if keep is None else x * p.where(p.broadcast_to(keep, x.shape), Literal(options.kept, x.type), 0)
 
 
 def _through_softmax(weights: Atom, change: Atom) -> Atom:
@@ -80,37 +97,39 @@ def _through_softmax(weights: Atom, change: Atom) -> Atom:
     return weights * (change - _along_rows(p.sum(weights * change, (3,)), weights))
 
 
-def forward(operands: Sequence[Atom], causal: bool, scale: float) -> list[Atom]:
-    q, k, v, *mask = operands
-    weights, logsumexp = _weights(q, k, mask[0] if mask else None, causal, scale)
+def forward(operands: Sequence[Atom], options: Options) -> list[Atom]:
+    q, k, v, *masks = operands
+    weights, logsumexp = _weights(q, k, masks, options)
     return [p.convert(_times(weights, _per_query_head(v, q), q), q.dtype), logsumexp]
 
 
-def tangent(tangents: Sequence[Tangent], operands: Sequence[Atom], causal: bool, scale: float) -> Atom:
-    (dq, dk, dv, *dmask), (q, k, v, *mask) = tangents, operands
-    weights, _ = _weights(q, k, mask[0] if mask else None, causal, scale)
+def tangent(tangents: Sequence[Tangent], operands: Sequence[Atom], options: Options) -> Atom:
+    (dq, dk, dv, *dmask), (q, k, v, *masks) = tangents, operands
+    weights, _ = _weights(q, k, masks, options)
     dscores = total(
         [
-            dq and _against_rows(dq, k, q) * scale,
-            dk and _against_rows(q, dk, q) * scale,
+            dq and _against_rows(dq, k, q) * options.scale,
+            dk and _against_rows(q, dk, q) * options.scale,
             *(p.broadcast_to(_wide(change), weights.shape) for change in dmask if change),
         ]
     )
-    moved = dscores and _times(_through_softmax(weights, dscores), _per_query_head(v, q), q)
-    result = total([moved, dv and _times(weights, _per_query_head(dv, q), q)])
+    terms = (dscores and _through_softmax(weights, dscores), v), (weights, dv)
+    result = total(
+        a and b and _times(_dropped(a, masks, options), _per_query_head(b, q), q) for a, b in terms
+    )
     assert result is not None
     return p.convert(result, q.dtype)
 
 
-def backward(ct: Atom, operands: Sequence[Atom], causal: bool, scale: float) -> list[Atom]:
+def backward(ct: Atom, operands: Sequence[Atom], options: Options) -> list[Atom]:
     """The cotangents of the queries, the keys, the values and the masked scores."""
-    q, k, v, *mask = operands
-    weights, _ = _weights(q, k, mask[0] if mask else None, causal, scale)
-    dmasked = _through_softmax(weights, _against_rows(ct, v, q))
-    dscores = dmasked * scale
+    q, k, v, *masks = operands
+    weights, _ = _weights(q, k, masks, options)
+    dmasked = _through_softmax(weights, _dropped(_against_rows(ct, v, q), masks, options))
+    dscores = dmasked * options.scale
     return [
         p.convert(_times(dscores, _per_query_head(k, q), q), q.dtype),
         _per_own_head(_times(p.transposed(dscores), q, q), k),
-        _per_own_head(_times(p.transposed(weights), ct, q), v),
+        _per_own_head(_times(p.transposed(_dropped(weights, masks, options)), ct, q), v),
         p.convert(dmasked, q.dtype),
     ]

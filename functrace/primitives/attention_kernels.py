@@ -26,11 +26,12 @@ class Options(NamedTuple):
 
     causal: bool
     scale: float
-    kernel: str = "cpu"
+    kernel: str = "cpu"  # one of torch's, or "math" for attention_math.py
     rate: float = 0.0  # of dropout
     # For q, k and v, whether positions come before heads in memory, as they do in a projection's result.
     by_position: tuple[bool, bool, bool] = (True, True, True)
     mask_gradient: bool = False
+    kept: float = 1.0  # the factor for the weights that a dropout mask among the operands keeps
 
     @property
     def saved(self) -> int:
@@ -39,7 +40,8 @@ class Options(NamedTuple):
 
 
 def result_types(q: TensorType, v: TensorType, options: Options) -> list[TensorType]:
-    rows, *seeds = kernels.saved_shapes(options.kernel, *q.shape[:3])
+    is_math = options.kernel == "math"
+    rows, *seeds = [(*q.shape[:3], 2)] if is_math else kernels.saved_shapes(options.kernel, *q.shape[:3])
     types = [q.with_shape((*q.shape[:3], v.shape[3])), TensorType(rows, compute_dtype(q.dtype), q.device)]
     device = kernels.seed_device(options.kernel, q.device)
     return types + [TensorType(shape, torch.int64, device) for shape in seeds if options.rate]
@@ -51,7 +53,7 @@ def strides_for(shape: Shape, by_position: bool) -> Strides:
 
 def results_by_position(options: Options) -> tuple[bool, ...]:
     """For the gradients of q, k and v. The forward kernel's result lies as the first does."""
-    return options.by_position if options.kernel in ("flash", "cudnn") else (True, True, True)
+    return options.by_position if options.kernel in ("flash", "cudnn", "math") else (True, True, True)
 
 
 def _fits(shape: Sequence[int], strides: Sequence[int], itemsize: int, kernel: str) -> bool:
@@ -112,7 +114,7 @@ def forward(operands: Sequence[Tensor], options: Options) -> Sequence[Tensor]:
 def backward(
     ct: Tensor, saved: Sequence[Tensor], operands: Sequence[Tensor], options: Options
 ) -> Sequence[Tensor]:
-    causal, scale, kernel, rate, _, mask_gradient = options
+    causal, scale, kernel, rate, _, mask_gradient, _ = options
     q, k, v, mask = _prepared(operands, options)
     out, logsumexp, *seeds = saved
     if kernel == "cpu":

@@ -84,10 +84,13 @@ def test_an_empty_vmap(backend):
 
 
 def test_the_kernel_is_left_out_when_turned_off_or_missing(monkeypatch):
+    def kernels():
+        return [equation.params["kernel"] for equation in ft.make_ir(attend)(q, k, v).equations]
+
     with sdpa_kernel(SDPBackend.MATH):
-        assert "attention" not in primitives_of(attend, q, k, v)
+        assert kernels() == ["math"]
     monkeypatch.setattr("functrace.torch_internals.attention.has_cpu_kernel", lambda: False)
-    assert "attention" not in primitives_of(attend, q, k, v)
+    assert kernels() == ["math"]
     assert_matches_eager(VARIANTS["grouped"], q, k, v)
 
 

@@ -10,12 +10,16 @@ from functrace.backends.c.arguments import described
 from functrace.backends.cpu import arena, recycling, toolchain
 from functrace.backends.cpu.codegen import generate
 from functrace.backends.cpu.driver import CpuDriver
+from functrace.backends.cpu.steps import ROUTINES
 from functrace.backends.driver import Driver, NestedCompiler
 from functrace.backends.interface import Backend
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.occupancy import Occupancy
 from functrace.compiler.plan import Plan
 from functrace.compiler.targets import Rewrite, Target
+from functrace.ir import Equation
+from functrace.ir.sizes import value_of
+from functrace.ir.strides import Strides
 
 # Each thread keeps a partial sum and a wider total for every column that a kernel adds up.
 _BYTES_PER_COLUMN = 12
@@ -28,12 +32,21 @@ def _partial_bytes(launch: Launch) -> int:
     return threads * kernel.column_reductions * kernel.row_length * _BYTES_PER_COLUMN
 
 
+def _routine_bytes(equation: Equation, strides: Sequence[Strides]) -> int | None:
+    rule, threads = ROUTINES.get(equation.primitive), torch.get_num_threads()
+    kernels = [routine.kernel for routine in rule(equation, strides)] if rule else []
+    return max(
+        (min(threads, value_of(x.max_threads)) * value_of(x.work_bytes) for x in kernels), default=None
+    )
+
+
 class CpuBackend(Backend):
     target = Target(
         "cpu",
         Occupancy(rows=4, elements=1 << 15, row_length=0),
         has_arena=True,
         partial_bytes=_partial_bytes,
+        routine_bytes=_routine_bytes,
         rewrites=_REWRITES,
     )
 

@@ -29,7 +29,7 @@ from functrace.backends.c.library import CType
 from functrace.backends.cpu import host
 from functrace.backends.cpu.codegen import CpuKernel
 from functrace.backends.cpu.library import SHUFFLES, CpuLibrary
-from functrace.ir import Equation
+from functrace.ir import Atom, Equation
 from functrace.ir.strides import Strides
 
 _STATIC_OR_TYPE = re.compile(r"^(?:static|INLINE) [^(=;]*?(\w+)\(|^\} (\w+);", re.MULTILINE)
@@ -41,6 +41,8 @@ class Routine(NamedTuple):
 
     kernel: CpuKernel
     settings: tuple[int, ...]
+    # If not the operands and results in order. None is a null pointer.
+    buffers: Sequence[Atom | None] | None = None
 
 
 # (equation, its operands' strides) -> the launches that compute it, in order, or none if torch should.
@@ -100,11 +102,11 @@ def from_template(
             "INLINE": library.qualifiers,
         }
     )
+    common += _defines({helper.upper(): library.function(helper, vector) for helper in helpers})
     for header in headers:
         text = common + _defines(header.macros(dtype)) + _read(header.file, vector.element)
         library.declarations[f"{header.file} {vector}"] = _scoped(text)
         common = "".join(_DEFINE.findall(text))
     name = "_".join(map(str, [Path(file).stem, vector.element, *macros.values()]))
-    own = {"NAME": name, **macros, **{helper.upper(): library.function(helper, vector) for helper in helpers}}
-    text = _scoped(common + _defines(own) + _read(file, name))
+    text = _scoped(common + _defines({"NAME": name, **macros}) + _read(file, name))
     return CpuKernel(name, library.declarations, text, library.imports, 0, 0, 0, combines=False)

@@ -28,6 +28,7 @@ T fma(T a, T b, T c) { __asm__("vfmadd213$p %2, %1, %0" : "+v"(a) : "v"(b), "v"(
 T accumulate(T a, T b, T c) { __asm__("vfmadd231$p %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); return c; }
 T maximum(T a, T b) { T r; __asm__("vmax$p %2, %1, %0" : "=v"(r) : "v"(a), "v"(b)); return select(ne(a, a), a, r); }
 T minimum(T a, T b) { T r; __asm__("vmin$p %2, %1, %0" : "=v"(r) : "v"(a), "v"(b)); return select(ne(a, a), a, r); }
+T larger(T a, T b) { T r; __asm__("vmax$p %2, %1, %0" : "=v"(r) : "v"(a), "v"(b)); return r; }
 T sqrt(T x) { T r; __asm__("vsqrt$p %1, %0" : "=v"(r) : "v"(x)); return r; }
 
 //: float vector avx512
@@ -76,6 +77,15 @@ T exp(T x) {
   T tail = fma(fma(fma(fma(k(0.001381457f), r, k(0.008368738f)), r, k(0.04166839f)), r, k(0.16666521f)), r, k(0.49999994f));
   return select(vanishes, k(0), scale(fma(tail, r * r, r) + 1, n));
 }
+// `exp` up to 40, with fewer steps. The power of two is made 2**64 too large, so that it is never subnormal.
+T exp_of_negative(T x) {
+  B vanishes = lt(x, k(-104));
+  x = select(vanishes, k(0), x);
+  T biased = fma(x, k(0x1.715476p0f), k(0x1.8p23f + 191)), n = biased - (0x1.8p23f + 191);
+  T r = fma(n, k(-0x1.7f7d1cp-20f), fma(n, k(-0x1.62e4p-1f), x));
+  T tail = fma(fma(fma(fma(k(0.001381457f), r, k(0.008368738f)), r, k(0.04166839f)), r, k(0.16666521f)), r, k(0.49999994f));
+  return fma(fma(tail, r * r, r), k(0x1p-64f), k(0x1p-64f)) * select(vanishes, k(0), from_bits(bits(biased) << 23));
+}
 T tanh(T x) {
   T size = abs(x), s = x * x;
   T tail = fma(fma(fma(fma(k(-0.0057049333f), s, k(0.020639041f)), s, k(-0.0537397f)), s, k(0.13331442f)), s, k(-0.3333328f));
@@ -105,7 +115,16 @@ T erf(T x) {
   return copysign(select(lt(size, k(0.95)), fma(near, size, size), 1 - exp(far * size)), x);
 }
 
+//: f32 vector x86
+T from_bytes(const unsigned char *x) { I r; __asm__("vpmovzxbd %1, %0" : "=v"(r) : "m"(*(const char (*)[W])x)); return CAST(r, T); }
+
+//: float vector
+T from_bytes(const unsigned char *x) { T r; for (int l = 0; l < W; l++) r[l] = x[l]; return r; }
+
 //: float
+// `maximum`, but it gives `b` if either is NaN.
+T larger(T a, T b) { return select(lt(b, a), a, b); }
+T exp_of_negative(T x) { return exp(x); }
 // Adds a block's sum to the lowest level, and each level that is then full to the next. Returns zero.
 T carry(T *levels, T sum, i64 terms, i64 block) {
   for (; (terms /= block) % block == 0; *levels++ = k(0)) sum += *levels;

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from functrace import primitives as p
-from functrace.backends.cpu import draws, matmul
+from functrace.backends.cpu import attention, draws, matmul
 from functrace.backends.cpu.codegen import CpuKernel, generate
 from functrace.backends.cpu.native import Pointer, Steps
 from functrace.backends.cpu.routines import RoutineRule
@@ -35,6 +35,8 @@ _ADVANCES, _CARRY_IN, _CARRY_OUT = range(3)
 ROUTINES: dict[Primitive, RoutineRule] = {
     p.draw_p: draws.routines,
     p.redraw: draws.routines,
+    p.attention: attention.forward,
+    p.attention_backward: attention.backward,
     p.matmul_p: matmul.routines,
 }
 
@@ -79,7 +81,9 @@ class NativePlan:
                 )
 
     def _is_placed_view(self, step: Step) -> bool:
-        return isinstance(step, Call) and bool(step.equation.primitive.view) and step.writes[0] in self.places
+        if not (isinstance(step, Call) and step.equation.primitive.view and step.writes[0] in self.places):
+            return False
+        return self.places[step.writes[0]].base is not step.writes[0]
 
     def _strides(self, atom: Atom) -> Strides:
         return (0,) * atom.ndim if isinstance(atom, Literal) else self.places[atom].strides
@@ -108,8 +112,10 @@ class NativePlan:
         ):
             return None
         if primitive.view and primitive.aliases and not isinstance(step.reads[0], Literal):
-            if place := place_of_view(step.equation, self.places[step.reads[0]]):
-                self.places[step.writes[0]] = place
+            # torch copies a view that strides cannot describe, and native steps can read that copy.
+            (view,) = step.writes
+            place = place_of_view(step.equation, self.places[step.reads[0]])
+            self.places[view] = place or Place(view, contiguous_strides(view.shape))
             return None
         if primitive.copies:
             blocks = primitive.copies(*[x.type for x in step.reads], **step.equation.params)
@@ -130,9 +136,10 @@ class NativePlan:
         self.work += value_of(equation.primitive.flops(equation)) // 16 if equation.primitive.flops else 0
 
         def encode(steps: Steps, locate: Locator) -> None:
-            pointers = [self._pointer(x, steps, locate) for x in (*call.reads, *call.writes)]
             steps.referents.append(equation)  # a setting may point into one of its parameters
-            for kernel, settings in routines:
+            for kernel, settings, buffers in routines:
+                atoms = buffers or (*call.reads, *call.writes)
+                pointers = [Pointer(0) if x is None else self._pointer(x, steps, locate) for x in atoms]
                 steps.launch(kernel, [*pointers, *settings])
 
         return encode

@@ -12,6 +12,10 @@ def scratch_bytes(step: Step, plan: Plan) -> int:
         assert plan.target is not None
         return plan.target.partial_bytes(step) if step.kernel.column_reductions or step.parts else 0
     primitive = step.equation.primitive
+    if plan.target and not primitive.run_into:
+        own = plan.target.routine_bytes(step.equation, [*map(plan.strides_of, step.reads)])
+        if own is not None:
+            return own
     if primitive.scratch:
         return primitive.scratch(step.equation, plan.strides_of)
     if primitive.elementwise or primitive.view or primitive.combiner or primitive.run_into:

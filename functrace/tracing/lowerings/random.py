@@ -161,15 +161,19 @@ def _scaled(x: Atom, mask: Atom, scale: Atom) -> Atom:
     return p.convert(wide * factor, x.dtype)
 
 
+def dropout_mask(type: TensorType, rate: float, strides: Strides | None = None) -> Atom:
+    """Which elements of a tensor of `type` are kept."""
+    # Eager's mask has the tensor's dtype, and a GPU draws other numbers for doubles.
+    dtype = type.dtype if type.dtype == torch.float64 and type.device.type != "cpu" else torch.bool
+    return p.convert(_draw(fill, type.with_dtype(dtype), strides, None, "bernoulli_", 1 - rate), torch.bool)
+
+
 def dropped(x: Atom, rate: float, shape: Shape, strides: Strides | None = None) -> Atom:
     """Dropout by a mask of the given layout, which broadcasts to `x`."""
     require(0 < rate <= 1, "dropout probability has to be between 0 and 1, but got {}", rate)
     if rate == 1:
         return x * 0
-    # Eager's mask has the dtype of `x`, and a GPU draws other numbers for doubles.
-    dtype = x.dtype if x.dtype == torch.float64 and x.device.type != "cpu" else torch.bool
-    mask = _draw(fill, TensorType(shape, dtype, x.device), strides, None, "bernoulli_", 1 - rate)
-    mask = p.convert(mask, torch.bool)
+    mask = dropout_mask(x.type.with_shape(shape), rate, strides)
     return _scaled(x, mask, p.convert(1 / cast(1 - rate, compute_dtype(x.dtype)), x.dtype))
 
 

@@ -44,6 +44,11 @@ CASES += [
     cpu_case(
         "attention with a hidden row", hiding, q, k, v, torch.ones(1, 1, 3, 4, dtype=torch.bool).tril(-1)
     ),
+    cpu_case(
+        "attention with a bias and dropout",
+        lambda *xs: p.attention(*xs, **PLAIN, kernel="math", kept=1.25),
+        *(q, k, v, normal(1, 4, 3, 4, seed=3), normal(2, 4, 3, 4, seed=4) > -1),
+    ),
     cpu_case("attention_tangent", tangent, normal(2, 4, 3, 5, seed=3), q, k, v),
 ]
 
