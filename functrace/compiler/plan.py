@@ -112,6 +112,9 @@ class Plan:
         for position, step in enumerate(self.steps):
             for atom in (*step.reads, *step.writes):
                 last[atom] = last[self.owner(atom)] = position
+                # One of the views on the way may be a copy, which then holds the memory.
+                while atom in self.owners and (atom := self._producers[atom].operands[0]) in last:
+                    last[atom] = position
         kept = {*self.program.inputs, *self.program.outputs, *map(self.owner, self.program.outputs)}
         result: list[list[Var]] = [[] for _ in self.steps]
         for atom, position in last.items():
