@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from functrace.backends.compilation import compile_program, strides_of
+from functrace.backends.compilation import compile_program, strides_of, symbols_for
 from functrace.backends.driver import Executable
 from functrace.backends.interface import NOTHING, Overwritten, ResultStrides
 from functrace.backends.selection import (
@@ -42,6 +42,7 @@ __all__ = [
     "release_memory",
     "requested",
     "strides_of",
+    "symbols_for",
     "unless_failed",
     "validated",
     "work",

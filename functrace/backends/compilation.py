@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -22,9 +22,8 @@ from functrace.compiler.plan import Plan
 from functrace.ir import Program
 from functrace.ir.builder import collector_paused
 from functrace.ir.evaluate import CompiledProgram
-from functrace.ir.sizes import bound, cached, for_each_binding
+from functrace.ir.sizes import Symbols, bound, cached, for_each_binding
 from functrace.ir.strides import Strides
-from functrace.ir.substitution import is_symbolic
 from functrace.ir.symbols import state
 
 
@@ -44,14 +43,17 @@ def _with_pools_shrunk(executable: Executable, backend: Backend, pools: Sequence
     return execute
 
 
+def symbols_for(program: Program) -> Symbols | None:
+    """Its own, or else the call's: the strides of a tensor can vary while its shape does not."""
+    return program.symbols or cast("Symbols | None", state.binding and state.binding.symbols)
+
+
 def strides_of(operands: Sequence[torch.Tensor], program: Program) -> tuple[Strides, ...]:
-    """Those of a program's operands, in terms of its symbols."""
-    if (symbols := program.symbols) is None:
+    """Those of a program's operands, in terms of the call's symbols."""
+    if (symbols := symbols_for(program)) is None:
         return tuple([operand.stride() for operand in operands])
     pairs = zip(program.inputs, operands, strict=True)
-    return tuple(
-        [symbols.strides_for(x.shape, y.stride()) if is_symbolic(x) else y.stride() for x, y in pairs]
-    )
+    return tuple([symbols.strides_for(x.shape, y.stride()) for x, y in pairs])
 
 
 def _build(plan: Plan, has_budgets: bool, backend: Backend, is_labelled: bool) -> Executable:
@@ -79,7 +81,7 @@ def _build(plan: Plan, has_budgets: bool, backend: Backend, is_labelled: bool) -
             pools = backend.planner.footprint(plan).pools
         return _with_pools_shrunk(executable, backend, pools) if pools else executable
 
-    return for_each_binding(within_pools) if plan.program.symbols else within_pools()
+    return for_each_binding(within_pools) if plan.is_symbolic else within_pools()
 
 
 def compile_program(

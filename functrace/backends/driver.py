@@ -85,13 +85,13 @@ class Driver:
     def constant(self, value: Any) -> str:
         name = f"c{len(self._namespace)}"
         self._namespace[name] = value
-        if self.plan.program.symbols and is_symbolic(value):
+        if self.plan.is_symbolic and is_symbolic(value):
             self._deferred[name] = functools.partial(evaluated, value)
         return name
 
     def made(self, make: Callable[..., Any], *arguments: Any) -> str:
         """A constant for `make(*arguments)`. If those have symbolic sizes, it is made for each set of values."""
-        if not (self.plan.program.symbols and is_symbolic(arguments)):
+        if not (self.plan.is_symbolic and is_symbolic(arguments)):
             return self.constant(make(*arguments))
         key = make, arguments, repr(arguments)  # which tells 0.0 from -0.0 and from False
         if key not in self._shared:

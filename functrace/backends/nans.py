@@ -199,5 +199,5 @@ def run_watching_nans(
             raise FloatingPointError(blame.message)
         return [
             (x.new_empty(x.shape) if wanted is None else x.new_empty_strided(x.shape, wanted)).copy_(x)
-            for x, wanted in zip(outputs, strides or [None] * len(outputs), strict=True)
+            for x, wanted in zip(outputs, evaluated(strides) or [None] * len(outputs), strict=True)
         ]

@@ -20,6 +20,7 @@ from functrace.compiler.targets import Target
 from functrace.ir import CPU, Atom, Equation, Literal, Origin, Program, TensorType, Var
 from functrace.ir.index_maps import is_reshape_or_permutation
 from functrace.ir.strides import Strides, contiguous_strides
+from functrace.ir.substitution import is_symbolic
 
 
 class Call(NamedTuple):
@@ -54,6 +55,12 @@ class Plan:
     # For each equation that a budget has made to run again, one that stands for all of its runs.
     originals: Mapping[Equation, Equation] = field(default_factory=dict)
     is_budgeted: bool = False
+
+    @cached_property
+    def is_symbolic(self) -> bool:
+        """Even a program with no symbol may be given strides that have one, or be asked for such."""
+        strides = [self.places[x].strides for x in self.program.inputs if x in self.places]
+        return self.program.symbols is not None or is_symbolic([strides, list(self.result_strides)])
 
     @cached_property
     def _producers(self) -> dict[Atom, Equation]:

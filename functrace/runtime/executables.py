@@ -13,7 +13,7 @@ from functrace.backends import NOTHING, Executable, Overwritten, ResultStrides
 from functrace.backends.nans import run_watching_nans
 from functrace.ir import Program
 from functrace.ir.builder import collector_paused
-from functrace.ir.sizes import cached
+from functrace.ir.sizes import bound, cached
 from functrace.ir.strides import Strides
 from functrace.runtime.operands import resolved
 from functrace.tracing.monitoring import unobserved
@@ -82,12 +82,21 @@ def executable_for(
 ) -> Executable:
     """`program` as a function of `resolved` tensors with the strides of `operands`. Its results have no `grad_fn`."""
     strides = tuple([operand.stride() for operand in operands])
-    if (symbols := program.symbols) is None:
+    if (symbols := backends.symbols_for(program)) is None:
         return compiled(program, strides, backend, results, overwritten)
-    memo, key = symbols.current.memo, (program, strides, backend, results, overwritten)
-    if key not in memo:
-        memo[key] = compiled(program, backends.strides_of(operands, program), backend, results, overwritten)
-    return memo[key]
+    binding, key = symbols.current, (program, strides, backend, results, overwritten)
+    if key not in binding.memo:
+        executable = compiled(program, backends.strides_of(operands, program), backend, results, overwritten)
+        # What runs a program with no symbols may be kept beyond this call.
+        binding.memo[key] = executable if program.symbols else bound(binding)(executable)
+    return binding.memo[key]
+
+
+def _without_gaps(x: torch.Tensor) -> torch.Tensor:
+    """A stride that does not follow from the shape may be another in each call, and each would need a plan."""
+    strides = x.stride()
+    following = {0, 1, *[size * stride for size, stride in zip(x.shape, strides, strict=True) if size > 1]}
+    return x if following.issuperset(strides) else x.clone(memory_format=torch.contiguous_format)
 
 
 class LastExecutable:
@@ -104,6 +113,8 @@ class LastExecutable:
         if last and not is_observed and last[0](*operands):
             return last[1](*operands)
         operands = resolved(operands, start)
+        if self._program.symbols and not self._program.budgets:
+            operands[start:] = map(_without_gaps, operands[start:])
         executable = executable_for(self._program, operands, self._backend)
         if self._program.symbols is None:
             self._last = torch_internals.tensor_guard(operands), executable

@@ -98,7 +98,7 @@ class CpuDriver(Driver):
         if not offsets:
             return functools.partial(run, 0, ())
         views = [(var.type, self.plan.places[var].strides, offsets[var]) for var in self._arena_views]
-        if self.plan.program.symbols:
+        if self.plan.is_symbolic:
             return for_each_binding(lambda: _in_arena(run, arena.ArenaLayout(*evaluated((size, views)))))
         return _in_arena(run, arena.ArenaLayout(size, views))
 

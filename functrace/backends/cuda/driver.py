@@ -78,7 +78,7 @@ class CudaDriver(Driver):
             return launcher.on_stream if is_on_stream else launcher
 
         if (key := (gpu, id(stages))) not in self._launchers:
-            name = self.for_each_call_size(make) if self.plan.program.symbols else self.constant(make())
+            name = self.for_each_call_size(make) if self.plan.is_symbolic else self.constant(make())
             self._launchers[key] = name, stages
         return self._launchers[key][0]
 
