@@ -12,6 +12,8 @@ import torch
 from functrace import primitives as p
 from functrace.ir import Atom, Literal, TensorType
 from functrace.ir.origin import located
+from functrace.ir.sizes import Size, value_of
+from functrace.ir.substitution import substituted
 from functrace.staging import pytrees
 from functrace.tracing.floats import concrete
 from functrace.tracing.trace import Trace, state
@@ -21,8 +23,12 @@ _MARK = re.compile("\0field (\\d+)\0")
 
 def _is_operand(value: Any) -> bool:
     """Numbers are operands too, so that printing a step count does not make each step another program."""
-    is_int = type(value) is int and -(2**63) <= value < 2**63
+    is_int = type(value) in (int, Size) and -(2**63) <= value_of(value) < 2**63
     return isinstance(value, torch.Tensor) or type(value) is float or is_int or pytrees.is_traced_float(value)
+
+
+def _fixed(value: Any) -> Any:
+    return substituted(concrete(value), int)
 
 
 class _Shown:
@@ -52,13 +58,13 @@ class _Formatter(string.Formatter):
 
     def format_field(self, converted: Any, spec: str) -> str:
         value, conversion = converted
-        spec = _MARK.sub(lambda mark: format(concrete(self.values[int(mark[1])])), spec)  # as in {:{width}}
+        spec = _MARK.sub(lambda mark: format(_fixed(self.values[int(mark[1])])), spec)  # as in {:{width}}
         if _is_operand(value):
             return self._mark(value, (f"!{conversion}" if conversion else "") + (f":{spec}" if spec else ""))
         leaves, tree = pytrees.flatten(value)
         if any(isinstance(leaf, torch.Tensor) or pytrees.is_traced_float(leaf) for leaf in leaves):
             value = tree.unflatten([_Shown(self._mark(x, "!r")) if _is_operand(x) else x for x in leaves])
-        return format(super().convert_field(value, conversion), spec)
+        return format(super().convert_field(_fixed(value), conversion), spec)
 
     def template(self, marked: str) -> p.Template:
         escaped = marked.replace("{", "{{").replace("}", "}}")
@@ -71,7 +77,7 @@ def _atom(trace: Trace, value: Any) -> Atom:
         return trace.read(value)
     if pytrees.is_traced_float(value):
         return value.atom()
-    return trace.scalar(value, torch.int64 if type(value) is int else torch.float64)
+    return trace.scalar(value, torch.float64 if type(value) is float else torch.int64)
 
 
 def print_formatted(format_string: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

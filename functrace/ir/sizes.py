@@ -26,6 +26,7 @@ from functrace.ir.symbols import Binding, Guard, SymbolTable, state
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 _MAX_VARIANTS = 64
+_EXACT = 1 << 53
 _COMPARISONS = (operator.eq, operator.ne, operator.ge, operator.gt)
 _INTERMEDIARIES = (__name__, "collections", "dataclasses", "functools")
 _PLAIN = (numbers.Number, Sequence, np.ndarray, np.generic)
@@ -62,6 +63,8 @@ class Symbols(SymbolTable):
 
         For a dimension that does not simply follow another in memory, that is `otherwise(dim)`.
         """
+        if not (otherwise or self._loose_strides or Size in map(type, shape)):
+            return tuple(strides)
         result: list[Any] = list(strides)
         following = {1: 1}  # by their values
         for dim in sorted(range(len(shape)), key=lambda dim: (strides[dim], value_of(shape[dim]) > 1)):
@@ -97,6 +100,13 @@ def _is_users_call() -> bool:
     return not frame.f_globals.get("__name__", "").startswith("functrace.")
 
 
+def _fits_a_float(x: Any) -> bool:
+    """Python computes exactly with larger ints. Only one that comes from an int argument needs a guard."""
+    if type(x) is not Size or (abs(value_of(x)) < _EXACT and x.symbols.least(x) is not None):
+        return type(x) is not int or abs(x) < _EXACT
+    return -_EXACT < x < _EXACT
+
+
 def _operator(rule: Callable[..., Any] | None, plain: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     """A method and its reflection. Without a rule, or with anything but an integer, the size is used as its value."""
 
@@ -112,7 +122,8 @@ def _operator(rule: Callable[..., Any] | None, plain: Callable[[Any, Any], Any])
         if kind is float and plain in _COMPARISONS and other.is_integer():
             return method(self, int(other), is_reflected)
         gives_float = kind is float or (is_integer and plain is operator.truediv)
-        value = symbols.as_float if gives_float and symbols.is_open and _is_users_call() else int
+        is_traced = gives_float and symbols.is_open and _is_users_call()
+        value = symbols.as_float if is_traced and _fits_a_float(self) and _fits_a_float(other) else int
         operands = [value(x) if type(x) is Size else x for x in (self, other)]
         return plain(*operands[:: -1 if is_reflected else 1])
 
@@ -145,6 +156,19 @@ def _extreme(function: Any, a: Any, b: Any) -> Any:
     if type(size) is not Size or float in (type(a), type(b)):
         return function(a, b)
     return size.symbols.compute(SymbolTable.maximum if function is max else SymbolTable.minimum, a, b)
+
+
+def _call_with_ints(function: Any, _: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    """For a size that has outlived its trace, as in a hook. torch would compute with a placeholder for it."""
+
+    def plain(x: Any) -> Any:
+        if type(x) is slice:
+            return slice(*map(plain, (x.start, x.stop, x.step)))
+        if type(x) in (tuple, list, torch.Size):
+            return type(x)(map(plain, x))
+        return int(x) if type(x) is Size else x
+
+    return function(*map(plain, args), **{name: plain(x) for name, x in (kwargs or {}).items()})
 
 
 if TYPE_CHECKING:
@@ -239,6 +263,8 @@ class Size(_Base):
         return int, (int(self),)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__torch_function__" and not (self.symbols.is_open and state.binding is not None):
+            return _call_with_ints
         if not hasattr(int, name):
             raise AttributeError(f"'int' object has no attribute {name!r}")
         return getattr(int(self), name)

@@ -77,16 +77,15 @@ class History:
 
     def pattern(self, numbers: Numbers, leaves: Sequence[Any] | None) -> Pattern:
         """For a call that is to be traced. Given its `leaves`, all sizes but parameters' are taken to vary."""
-        self._varies = [v or a != b for v, a, b in zip(self._varies, numbers, self.first, strict=True)]
+        varies = [v or a != b for v, a, b in zip(self._varies, numbers, self.first, strict=True)]
         names: dict[Any, int] = {}
-        self._labels = [
-            names.setdefault(pair, len(names)) for pair in zip(self._labels, numbers, strict=True)
-        ]
+        labels = [names.setdefault(pair, len(names)) for pair in zip(self._labels, numbers, strict=True)]
         for leaf, start, rank in self._slots if leaves else ():
             if leaves and not isinstance(leaves[leaf], torch.nn.Parameter):
                 count = 1 if rank is None else 2 * rank
-                self._varies[start : start + count] = [True] * count
-        return Pattern(numbers, self._slots, self._varies, self._labels)
+                varies[start : start + count] = [True] * count
+        self._varies, self._labels = varies, labels  # another thread may replace them at any time
+        return Pattern(numbers, self._slots, varies, labels)
 
 
 class Pattern:

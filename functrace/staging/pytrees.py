@@ -17,6 +17,7 @@ from functrace import torch_internals
 from functrace.errors import StructureError
 from functrace.ir import TensorType
 from functrace.ir.origin import located
+from functrace.ir.substitution import is_symbolic, substituted
 from functrace.runtime.arrays import from_numpy
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.tracer import type_of
@@ -103,6 +104,21 @@ def static_parts(structure: Tree) -> list[Any]:
 
     structure.walk(range(structure.num_leaves), note)
     return parts
+
+
+def with_sizes_fixed(structure: Tree) -> Tree:
+    """With an int for each symbolic size among its `static_parts`."""
+    if not is_symbolic(static_parts(structure)):
+        return structure
+
+    def fixed(part: Any) -> Any:
+        if type(part) is dict:
+            return dict(map(fixed, part.items()))
+        return type(part)(map(fixed, part)) if type(part) in (tuple, list) else substituted(part, int)
+
+    result = optree.PyTreeSpec.__new__(optree.PyTreeSpec)
+    result.__setstate__(fixed(structure.__getstate__()))
+    return result
 
 
 def flatten_arguments(tree: Any) -> tuple[list[Any], Tree]:

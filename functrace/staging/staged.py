@@ -30,7 +30,7 @@ from functrace.staging.autograd.hooks import (
 from functrace.staging.escapes import Escaped, Escapes
 from functrace.staging.new_leaves import give_leaves_a_source
 from functrace.staging.objects import flatten_result
-from functrace.staging.pytrees import Tree
+from functrace.staging.pytrees import Tree, with_sizes_fixed
 from functrace.staging.views import Shared, Views, can_share
 from functrace.staging.write_back import Write, check_writes, write_back
 from functrace.tracing.aliasing.overlap import footprint
@@ -260,6 +260,7 @@ def stage_in(
         trace.mark()
         if pass_operands:
             leaves, tree = result_with_attributes(leaves, tree)
+        tree = with_sizes_fixed(tree) if trace.symbols else tree
         appearances = Appearance.of_each(leaves, with_attributes=not pass_operands)
         hooks = bind_hooks(trace)
         tracked = {trace.alias(x) for x in leaves if isinstance(x, Tracer) and x.requires_grad}
