@@ -11,8 +11,8 @@ from functrace.ir.atoms import PRIMITIVES
 PACKAGE = Path(functrace.__file__).parent
 # These define or emit primitives.
 EXEMPT = ("primitives/", "tracing/lowerings/")
-# Its job is algebraic identities, each of which is about a few primitives.
-EXEMPT += ("compiler/simplify.py",)
+# Their job is algebraic identities, each of which is about a few primitives.
+EXEMPT += ("compiler/simplify.py", "compiler/contractions/")
 # It has the table of the primitives with C of their own.
 EXEMPT += ("backends/cpu/steps.py",)
 PEEPHOLES = {

@@ -13,6 +13,7 @@ from functrace.backends.cpu.driver import CpuDriver
 from functrace.backends.cpu.steps import ROUTINES
 from functrace.backends.driver import Driver, NestedCompiler
 from functrace.backends.interface import Backend
+from functrace.compiler.contractions import reorder_contractions
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.occupancy import Occupancy
 from functrace.compiler.plan import Plan
@@ -47,7 +48,7 @@ class CpuBackend(Backend):
         has_arena=True,
         partial_bytes=_partial_bytes,
         routine_bytes=_routine_bytes,
-        rewrites=_REWRITES,
+        rewrites=(reorder_contractions, *_REWRITES),
     )
 
     def require(self) -> None:

@@ -13,6 +13,7 @@ from functrace.backends.cuda.failures import FailuresByDevice
 from functrace.backends.cuda.multi_tensor import MAX_BUFFERS
 from functrace.backends.driver import Driver, NestedCompiler
 from functrace.backends.interface import Backend
+from functrace.compiler.contractions import reorder_contractions
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.occupancy import Occupancy
 from functrace.compiler.plan import Plan
@@ -33,6 +34,7 @@ class CudaBackend(Backend):
         partial_bytes=_partial_bytes,
         max_buffers=MAX_BUFFERS,
         duplicates=True,
+        rewrites=(reorder_contractions,),
     )
 
     def __init__(self, open_gpu: Callable[[torch.device], Gpu] = Gpu) -> None:

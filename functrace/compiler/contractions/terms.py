@@ -1,0 +1,100 @@
+"""A batch of matrices as sums of outer products: `matrix[b] = sum(outer(left[b, t], right[b, t]) for t)`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from functrace import primitives as p
+from functrace.ir import Atom
+from functrace.ir.sizes import value_of
+
+
+class OneHot(NamedTuple):
+    """Vectors of `size` elements, each with a one at its `index`, as in the gradient of an embedding."""
+
+    index: Atom  # [batch, terms]
+    size: int
+    # [batch]: what scaling has made of the zeros where nothing is added. That is NaN after a factor that is not finite.
+    background: Atom
+
+
+Side = Atom | OneHot  # an atom is [batch, terms, elements]
+
+
+class Terms(NamedTuple):
+    """At most one of the sides is `OneHot`."""
+
+    left: Side
+    right: Side
+
+    @property
+    def dense(self) -> list[Atom]:
+        return [side for side in self if isinstance(side, Atom)]
+
+    @property
+    def length(self) -> int:
+        return self.dense[0].shape[1]
+
+    def transposed(self) -> Terms:
+        return Terms(self.right, self.left)
+
+    def scaled(self, scale: Callable[[Atom], Atom]) -> Terms:
+        """`scale` multiplies or divides each example, and is given the smaller side."""
+        smaller = min(self.dense, key=lambda side: value_of(side.shape[2]))
+        if smaller is not self.left:
+            return self.transposed().scaled(scale).transposed()
+        right = self.right
+        if isinstance(right, OneHot):
+            right = right._replace(background=scale(right.background))
+        return Terms(scale(smaller), right)
+
+    def summed(self, regroup: Callable[[Atom], Atom]) -> Terms:
+        """`regroup` splits the batch into the examples that stay apart and those that are added."""
+
+        def longer(x: Atom) -> Atom:
+            batch, added, length, *rest = (x := regroup(x)).shape
+            return p.reshape(x, (batch, added * length, *rest))
+
+        def of_side(side: Side) -> Side:
+            if isinstance(side, Atom):
+                return longer(side)
+            return OneHot(longer(side.index), side.size, p.sum(regroup(side.background), [1]))
+
+        return Terms(*map(of_side, self))
+
+    def formed(self, dtype: torch.dtype) -> Atom:
+        """The matrices, [batch, rows, columns]."""
+        left, right = self
+        if isinstance(right, OneHot):
+            return p.transposed(self.transposed().formed(dtype))
+        right = p.convert(right, dtype)
+        if isinstance(left, Atom):
+            return p.transposed(p.convert(left, dtype)) @ right
+        shape = (right.shape[0], left.size, right.shape[2])
+        table = p.broadcast_in_dim(p.convert(left.background, dtype), shape, [0])
+        return p.scatter_add(table, right, p.iota(left.index.shape, 0, right.device), left.index)
+
+
+def widest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, dtypes)
+
+
+def _end_to_end(sides: Sequence[Side]) -> Side:
+    hot = [side for side in sides if isinstance(side, OneHot)]
+    dense = [side.background if isinstance(side, OneHot) else side for side in sides]
+    dense = [p.convert(x, widest(x.dtype for x in dense)) for x in dense]
+    if not hot:
+        return p.concat(dense, 1)
+    return OneHot(p.concat([side.index for side in hot], 1), hot[0].size, functools.reduce(p.add, dense))
+
+
+def merged(parts: Sequence[Terms]) -> tuple[Terms, ...]:
+    """The same sum in at most three parts, however often a weight was used."""
+    kinds: dict[tuple[bool, ...], list[Terms]] = {}
+    for terms in parts:
+        kinds.setdefault(tuple(isinstance(side, OneHot) for side in terms), []).append(terms)
+    return tuple(Terms(*map(_end_to_end, zip(*same, strict=True))) for same in kinds.values())
