@@ -112,6 +112,14 @@ void ft_launch(char **arguments, Context *context) {
   if (work != stack) free(work);
 }
 
+// Its buffers are a 0-dim target, a number, and whether that becomes an i64 (0), a double (1) or a float (2).
+void ft_store_size(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure) {
+  const i64 value = (i64)buffers[1], type = (i64)buffers[2];
+  if (type == 0) *(i64 *)buffers[0] = value;
+  else if (type == 1) *(double *)buffers[0] = (double)value;
+  else *(float *)buffers[0] = (float)value;
+}
+
 // Copies a strided block. Its buffers are the source and the target, then in bytes: the length of the
 // contiguous runs, the number of dimensions around them, and each one's size and two strides.
 void ft_copy_runs(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure) {

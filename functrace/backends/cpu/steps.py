@@ -7,17 +7,19 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from functrace import primitives as p
 from functrace.backends.cpu import attention, draws, matmul
 from functrace.backends.cpu.codegen import CpuKernel, generate
 from functrace.backends.cpu.native import Pointer, Steps
-from functrace.backends.cpu.routines import RoutineRule
+from functrace.backends.cpu.routines import Routine, RoutineRule
 from functrace.compiler.budget import has_budget
 from functrace.compiler.buffers import Arena, in_cpu_arena, lay_out_arena
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.layouts import Place, place_of_view
 from functrace.compiler.plan import Call, Plan, Step, plan_program
-from functrace.ir import CPU, Atom, Literal, Primitive, Shape, Var
+from functrace.ir import CPU, Atom, Equation, Literal, Primitive, Shape, Var
 from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.primitive import Block
 from functrace.ir.program import Rows
@@ -31,6 +33,16 @@ Locator = Callable[[Var], Pointer]
 Encoder = Callable[[Steps, Locator], None]
 _BYTES_PER_THREAD = 1 << 17
 _ADVANCES, _CARRY_IN, _CARRY_OUT = range(3)
+_SIZE_DTYPES = (torch.int64, torch.float64, torch.float32)
+
+
+def _store_size(equation: Equation, _: Sequence[Strides]) -> list[Routine]:
+    """runtime.c's `ft_store_size`, so that a symbolic size does not take a loop's body back to Python."""
+    value, dtype = equation.params["value"], equation.params["dtype"]
+    kernel = CpuKernel("ft_store_size", {}, "", {}, 1, 1, 0, False)
+    return [Routine(kernel, (value, _SIZE_DTYPES.index(dtype)))] if dtype in _SIZE_DTYPES else []
+
+
 # The primitives that have C of their own.
 ROUTINES: dict[Primitive, RoutineRule] = {
     p.draw_p: draws.routines,
@@ -38,6 +50,7 @@ ROUTINES: dict[Primitive, RoutineRule] = {
     p.attention: attention.forward,
     p.attention_backward: attention.backward,
     p.matmul_p: matmul.routines,
+    p.size_p: _store_size,
 }
 
 
@@ -132,7 +145,7 @@ class NativePlan:
         routines = ROUTINES[equation.primitive](equation, [*map(self._strides, call.reads)])
         if not routines:
             return None
-        self.kernels += (routine.kernel for routine in routines)
+        self.kernels += (kernel for kernel, _ in routines if kernel.functions)  # or it is in runtime.c
         self.work += value_of(equation.primitive.flops(equation)) // 16 if equation.primitive.flops else 0
 
         def encode(steps: Steps, locate: Locator) -> None:
