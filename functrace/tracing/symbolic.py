@@ -58,7 +58,7 @@ def fix_sizes(trace: Trace, arguments: Any) -> Any:
 
 
 def fix_all_sizes(trace: Trace | None, arguments: Any = ()) -> Any:
-    """For what keeps a function of the user's, which may look at any size when it is too late for a guard."""
+    """For what outlives the call, and may look at any size when it is too late for a guard."""
     if trace is None or trace.symbols is None:
         return arguments
     for number in trace.symbols.inputs:

@@ -17,11 +17,10 @@ from functrace import torch_internals
 from functrace.errors import ConcretizationError, StructureError, UnsupportedError
 from functrace.ir import Atom, Effect, Literal, TensorType
 from functrace.ir.origin import located
-from functrace.ir.substitution import is_symbolic, simplified
+from functrace.ir.substitution import evaluated
 from functrace.staging.autograd.callbacks import FLAG, call_back, zeros_of
 from functrace.staging.autograd.closures import Closure
 from functrace.staging.rules import StagedBackward, attempt, joined, stage_backward
-from functrace.tracing.symbolic import fix_all_sizes
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Tracer, type_of
 from functrace.transforms.custom_rules import Backward, FailedDerivative, Variant
@@ -138,11 +137,6 @@ def _called(
     signature: Signature, rule: Callable[..., Any], context: Context, trace: Trace, failure: FailedDerivative
 ) -> tuple[StagedBackward, bool]:
     """The variant that calls `rule` in the backward pass, and whether it can. If not, it raises `failure`."""
-    fix_all_sizes(
-        trace, [x for x in vars(context).values() if isinstance(x, torch.Tensor)] + [*context.to_save]
-    )
-    signature = simplified(signature)
-    vars(context).update({name: simplified(x) for name, x in vars(context).items() if is_symbolic(x)})
     # A parameter stays itself, so that `backward` can differentiate a module that uses it.
     saved = [x for x in context.to_save if x is not None and not (x.requires_grad and x.is_leaf)]
     closure = Closure((rule, vars(context)), trace, copies=True, also=saved)
@@ -162,7 +156,7 @@ def _called(
         versions = list(map(torch_internals.version_of, select(values, shared)))
         with closure.bound(values) as (rule, attributes):
             given = [x if flag else None for x, flag in zip(cotangents, flags, strict=True)]
-            found = signature.call(rule, Context(**attributes), given)
+            found = evaluated(signature).call(rule, Context(**attributes), given)
         if versions != list(map(torch_internals.version_of, select(values, shared))):
             raise UnsupportedError(f"{name}.backward cannot write to a tensor that the traced function uses.")
         if any(x.grad is not None for x in select(values, outside)):

@@ -16,8 +16,9 @@ from functrace import primitives as p
 from functrace import torch_internals
 from functrace.errors import DifferentiationError
 from functrace.ir import Atom, Effect, TensorType, build_program
+from functrace.ir.sizes import HoldsSizes
 from functrace.ir.strides import contiguous_strides
-from functrace.ir.substitution import simplified
+from functrace.ir.substitution import settled, simplified
 from functrace.runtime.autograd.callbacks import Callback
 from functrace.tracing.opaque.operators import Helper
 from functrace.transforms.flags import Flags
@@ -29,11 +30,11 @@ FLAG = TensorType((), torch.bool)
 
 
 def zeros_of(type: TensorType) -> torch.Tensor:
-    return torch.zeros(type.shape, dtype=type.dtype, device=type.device)
+    return torch.zeros(settled(type.shape), dtype=type.dtype, device=type.device)
 
 
 @dataclass(frozen=True, eq=False)
-class _Call(Helper, Callback):
+class _Call(Helper, Callback, HoldsSizes):
     """Its effect keeps it from being dropped, merged or repeated."""
 
     name: str
@@ -54,7 +55,7 @@ class _Call(Helper, Callback):
 
 
 @dataclass(frozen=True)
-class _NoDerivative:
+class _NoDerivative(HoldsSizes):
     """Only its derivative is ever used, which raises."""
 
     name: str

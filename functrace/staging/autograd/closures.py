@@ -14,7 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from functrace import primitives as p
 from functrace.errors import UnsupportedError
+from functrace.ir import building
+from functrace.ir.sizes import Size
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Tracer
@@ -25,10 +28,14 @@ _SEQUENCES = (list, collections.deque)
 
 @dataclass(frozen=True)
 class _Hole:
-    """The place of one of a closure's tensors, or of a traced float."""
+    """The place of one of a closure's tensors, or of a traced float or a symbolic size."""
 
     position: int
-    is_float: bool = False
+    is_number: bool = False
+
+
+class _Shape(tuple[Any, ...]):
+    """A `torch.Size` with holes."""
 
 
 def _call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,6 +85,10 @@ def substituted(value: Any, convert: Callable[[Any], Any], copies: bool, within:
 
     if id(value) in within:
         return value
+    if kind is torch.Size or kind is _Shape:
+        items = each(value)
+        kind = _Shape if _Hole in map(type, items) else torch.Size
+        return value if _same(items, value) else kind(items)
     if kind is tuple or (copies and kind is list) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
         items = each(value, copies)
         make: Any = getattr(kind, "_make", kind)
@@ -156,6 +167,9 @@ class Closure:
 
         def punch(leaf: Any) -> Any:
             tensor = leaf.tensor if type(leaf) is FloatTracer else leaf
+            if type(leaf) is Size and leaf.symbols is trace.symbols:
+                with building(trace.builder):
+                    tensor = trace.wrap(p.size_value(+leaf, torch.int64))
             if not issubclass(type(tensor), torch.Tensor):
                 return leaf
             is_live = isinstance(tensor, Tracer) and tensor._alias.storage.trace in traces
@@ -206,7 +220,7 @@ class Closure:
                 return leaf
             if (value := values[leaf.position]) is None:
                 raise LookupError
-            return value.item() if leaf.is_float else value
+            return value.item() if leaf.is_number else value
 
         with self._lock if self._slots else contextlib.nullcontext(), contextlib.ExitStack() as undo:
             for holder, key, template in self._slots:

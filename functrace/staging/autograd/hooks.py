@@ -17,9 +17,10 @@ from torch.utils.hooks import RemovableHandle
 from functrace import primitives as p
 from functrace import torch_internals
 from functrace.errors import DifferentiationError, UnsupportedError
-from functrace.ir import Atom, Builder, Effect, Origin, Program, Var, building, replay
+from functrace.ir import Atom, Builder, Effect, Origin, Program, Var, building, replay, sizes
 from functrace.ir.origin import located
 from functrace.ir.strides import contiguous_strides
+from functrace.ir.symbols import Binding, state
 from functrace.ir.types import INEXACT, TensorType
 from functrace.staging import pytrees
 from functrace.staging.autograd.callbacks import call_hook
@@ -50,11 +51,11 @@ def register_hook(register: Any, tensor: torch.Tensor, hook: Callable[..., Any])
     trace.mark()
     if torch_internals.is_functorch_wrapper(tensor) or not needs_gradient(tensor, trace):
         return register(tensor, hook)  # which raises
-    fix_all_sizes(trace, tensor)
     value, origin = trace.read(tensor), trace.builder.origin
     # The hook of a tensor from outside also sees the gradient of its uses there.
     while value in trace.sources and value not in trace.leaves:
         if trace.parent is None:
+            fix_all_sizes(trace)
             trace.reader.require("a hook that it registers on an input", lambda: False)
             with torch_internals.untraced():
                 return register(trace.sources[value], hook)
@@ -215,12 +216,15 @@ class ResultHooks(NamedTuple):
     def register(self, outputs: Sequence[torch.Tensor]) -> None:
         if outputs[self.output].requires_grad:
             residuals = [outputs[index] for index in self.residuals]
-            outputs[self.output].register_hook(functools.partial(self._run, residuals))
+            outputs[self.output].register_hook(functools.partial(self._run, residuals, state.binding))
 
-    def _run(self, residuals: list[torch.Tensor], gradient: torch.Tensor | None) -> torch.Tensor | None:
+    def _run(
+        self, residuals: list[torch.Tensor], binding: Binding | None, gradient: torch.Tensor | None
+    ) -> torch.Tensor | None:
         if gradient is None:
             return None
-        new = self.call(gradient, residuals)
+        with sizes.bound(binding):
+            new = self.call(gradient, residuals)
         if new is not gradient and self.refers_to_tracked and torch.is_grad_enabled():
             message = "functrace cannot differentiate a gradient that a hook changed by a traced tensor."
             raise DifferentiationError(f"{message}\nRegister that hook on the result, after the call.")
