@@ -278,11 +278,12 @@ class SymbolTable:
         return not others and abs(c) == 1 and is_symbol and self.factors[monomial[0]].least is not None
 
     def _tighten(self, size: Any, relation: str) -> None:
-        """A guard on one quotient or extreme may raise its lower bound, which spares many later guards."""
+        """A guard on one dimension, quotient or extreme may raise its lower bound, which spares many later guards."""
         terms = [(monomial, c) for monomial, c in size.terms.items() if monomial]
         (number, *others), scale = terms[0]
         factor = self.factors[number]
-        if len(terms) > 1 or others or scale < 0 or factor.function is None or relation == "==":
+        is_python_int = factor.function is None and factor.least is None
+        if len(terms) > 1 or others or scale < 0 or is_python_int or relation == "==":
             return
         least = -(size.terms.get((), 0) // scale)
         if relation == "!=" and least != factor.least:
