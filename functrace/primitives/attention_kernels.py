@@ -40,8 +40,9 @@ class Options(NamedTuple):
 
 
 def result_types(q: TensorType, v: TensorType, options: Options) -> list[TensorType]:
-    is_math = options.kernel == "math"
-    rows, *seeds = [(*q.shape[:3], 2)] if is_math else kernels.saved_shapes(options.kernel, *q.shape[:3])
+    shapes = [(1, 1, 1, 2)] if options.kernel == "math" else kernels.saved_shapes(options.kernel)
+    (_, _, block, *last), *seeds = shapes
+    rows = (*q.shape[:2], (q.shape[2] + block - 1) // block * block, *last)
     types = [q.with_shape((*q.shape[:3], v.shape[3])), TensorType(rows, compute_dtype(q.dtype), q.device)]
     device = kernels.seed_device(options.kernel, q.device)
     return types + [TensorType(shape, torch.int64, device) for shape in seeds if options.rate]

@@ -68,13 +68,16 @@ def forward(
     return [*results[:2], *(x.view(torch.int64) for x in seeds if rate)]
 
 
-@functools.lru_cache(maxsize=1024)
-def saved_shapes(kernel: str, batch: int, heads: int, queries: int) -> list[tuple[int, ...]]:
-    """Of the logsumexp, the seed and the offset. They vary with torch's version, so its meta kernels are asked."""
+@functools.cache
+def saved_shapes(kernel: str) -> list[tuple[int, ...]]:
+    """Of the logsumexp of one query, which may be padded to a block of them, and of the seed and the offset.
+
+    They vary with torch's version, so its meta kernels are asked.
+    """
     if kernel == "cpu":
-        return [(batch, heads, queries)]
+        return [(1, 1, 1)]
     with untraced():
-        q = torch.empty((batch, heads, queries, 8), dtype=torch.float16, device="meta")
+        q = torch.empty((1, 1, 1, 8), dtype=torch.float16, device="meta")
         return [tuple(x.shape) for x in forward(kernel, q, q, q, None, 0.5, False, 1.0)[1:]]
 
 
@@ -91,7 +94,7 @@ def _seeds(kernel: str, saved: Sequence[Tensor], device: torch.device) -> list[T
     if saved:
         return [x.contiguous().view(dtype) for x in saved]
     device = seed_device(kernel, device)
-    return [torch.empty(shape, dtype=dtype, device=device) for shape in saved_shapes(kernel, 1, 1, 1)[1:]]
+    return [torch.empty(shape, dtype=dtype, device=device) for shape in saved_shapes(kernel)[1:]]
 
 
 def backward(

@@ -10,13 +10,13 @@ TOKENS = {"pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": 2}
 
 
 def text(lengths=(6, 4, 3)):
-    mask = torch.arange(6) < torch.tensor(lengths)[:, None]
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     tokens = torch.randint(3, VOCABULARY, mask.shape).masked_fill(~mask, PAD)
     return {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens.masked_fill(~mask, -100)}
 
 
-def images():
-    return {"pixel_values": torch.randn(3, 3, 16, 16), "labels": torch.tensor([1, 0, 1])}
+def images(rows=3, side=16):
+    return {"pixel_values": torch.randn(rows, 3, side, side), "labels": 1 - torch.arange(rows) % 2}
 
 
 def speech():

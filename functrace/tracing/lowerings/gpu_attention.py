@@ -75,7 +75,7 @@ def _lower_kernel(
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
     out, *saved = _fused(trace, kernel, operands + masks, layouts, rate, causal, scale)
     if not rate:
-        device, shapes = kernels.seed_device(kernel, q.device), kernels.saved_shapes(kernel, 1, 1, 1)[1:]
+        device, shapes = kernels.seed_device(kernel, q.device), kernels.saved_shapes(kernel)[1:]
         saved += [zeros(TensorType(shape, torch.int64, device)) for shape in shapes]
     requires_grad = any(x is not None and x.requires_grad for x in (*tensors, mask))
     return [trace.wrap(out, _result_strides(kernel, out, layouts[0]), requires_grad), *map(trace.wrap, saved)]

@@ -14,20 +14,22 @@ static bool can_use(SDPBackend backend, const sdp::sdp_params& call) {
   if (!sdp::check_tensor_shapes(call, false) || !sdp::check_nonzero_sequence_lengths_dense(call, false)) return false;
   const auto &q = call.query, &k = call.key, &v = call.value;
   bool is_half = q.scalar_type() == at::kHalf || q.scalar_type() == at::kBFloat16;
-  bool is_aligned = q.size(3) * q.itemsize() % 16 == 0 && v.size(3) * v.itemsize() % 16 == 0;
+  bool is_aligned = q.sym_size(3) * q.element_size() % 16 == 0 && v.sym_size(3) * v.element_size() % 16 == 0;
   switch (backend) {
     case SDPBackend::flash_attention:
-      return settings.userEnabledFlashSDP() && is_half && !call.attn_mask && q.size(3) <= 256 &&
-             q.size(3) == k.size(3) && q.size(3) == v.size(3) && (!call.is_causal || q.size(2) == k.size(2)) &&
+      return settings.userEnabledFlashSDP() && is_half && !call.attn_mask && q.sym_size(3) <= 256 &&
+             q.sym_size(3) == k.sym_size(3) && q.sym_size(3) == v.sym_size(3) &&
+             (!call.is_causal || q.sym_size(2) == k.sym_size(2)) &&
              sdp::check_batch_size_and_num_heads_dense<true>(call, false) &&
              sdp::check_last_dim_stride_equals_1_dense<true>(call, false);
     case SDPBackend::efficient_attention:
       return settings.userEnabledMemEfficientSDP() && (is_half || q.scalar_type() == at::kFloat) && is_aligned &&
-             q.size(3) == k.size(3) && sdp::check_batch_size_and_num_heads_dense<false>(call, false) &&
+             q.sym_size(3) == k.sym_size(3) && sdp::check_batch_size_and_num_heads_dense<false>(call, false) &&
              sdp::check_last_dim_stride_equals_1_dense<false>(call, false);
     case SDPBackend::cudnn_attention:
-      return settings.userEnabledCuDNNSDP() && is_half && is_aligned && q.size(3) <= 128 && v.size(3) <= 128 &&
-             k.size(2) > 1 && (!settings.deterministicAlgorithms() || settings.deterministicAlgorithmsWarnOnly()) &&
+      return settings.userEnabledCuDNNSDP() && is_half && is_aligned && q.sym_size(3) <= 128 &&
+             v.sym_size(3) <= 128 && k.sym_size(2) > 1 &&
+             (!settings.deterministicAlgorithms() || settings.deterministicAlgorithmsWarnOnly()) &&
              sdp::check_attn_mask_shape(call, false) &&
              sdp::check_batch_size_and_num_heads_dense<true, false>(call, false) &&
              sdp::check_last_dim_stride_equals_1_dense<true>(call, false);
