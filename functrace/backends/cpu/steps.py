@@ -145,7 +145,7 @@ class NativePlan:
         routines = ROUTINES[equation.primitive](equation, [*map(self._strides, call.reads)])
         if not routines:
             return None
-        self.kernels += (kernel for kernel, _ in routines if kernel.functions)  # or it is in runtime.c
+        self.kernels += (kernel for kernel, *_ in routines if kernel.functions)  # or it is in runtime.c
         self.work += value_of(equation.primitive.flops(equation)) // 16 if equation.primitive.flops else 0
 
         def encode(steps: Steps, locate: Locator) -> None:
