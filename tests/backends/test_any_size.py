@@ -77,4 +77,4 @@ def test_a_gpt_step_at_a_second_length_needs_hardly_a_new_kernel(backend_name, n
         report = ft.explain(ft.value_and_grad(loss), params, *data, backend=backend_name)
         return {kernel.name for kernel in report.kernels}
 
-    assert len(kernels(45)) >= 8 and len(kernels(112) - kernels(45)) <= new
+    assert len(kernels(45)) >= 8 and len(kernels(111) - kernels(45)) <= new

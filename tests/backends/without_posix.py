@@ -73,14 +73,13 @@ def use_the_cuda_backend():
     import functrace as ft
     from functrace.backends.cuda import nvrtc
     from tests.cuda.compiling import HAS_WHEELS
-    from tests.cuda.emulator import emulate
+    from tests.cuda.emulator import emulated
 
     (kernel,) = ft.explain(torch.sin, torch.ones(64), backend="cuda").kernels
     if HAS_WHEELS:
         (cubin,) = nvrtc.cubins([kernel.source], 90)
         assert str(cubin.parent) == os.environ["FUNCTRACE_CACHE_DIR"] and cubin.read_bytes()[1:4] == b"ELF"
-    with pytest.MonkeyPatch.context() as patch:
-        gpu = emulate(patch, {})
+    with emulated({}) as gpu, gpu.device:
         check_gradient("cuda")
         ft.cuda.synchronize()
     assert gpu.launched

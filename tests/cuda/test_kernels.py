@@ -93,8 +93,8 @@ def test_scalars_on_the_host_go_by_value(emulated_gpu):
 )
 def test_a_row_too_long_for_registers_gets_its_maximum_and_sum_in_one_pass(f, passes, emulated_gpu):
     emulated_gpu.last_blocks = 1
-    x, before = torch.zeros(64, 65536), bytes_read()
-    ft.jit(f)(x, labels(64, 65536))
+    x, before = torch.zeros(128, 65536), bytes_read()
+    ft.jit(f)(x, labels(128, 65536))
     assert passes <= (bytes_read() - before) / x[0].nbytes < passes + 0.1
 
 
