@@ -7,6 +7,7 @@ import functrace as ft
 from benchmarks.workloads import gpt
 from functrace.backends.cpu import host, matmul
 from functrace.ir import TensorType, sizes
+from functrace.ir.builder import build_program
 from functrace.ir.substitution import evaluated
 from tests.support.any_size import CASES, builds_for
 from tests.support.eager import assert_same
@@ -58,7 +59,9 @@ def test_a_symbolic_product_has_the_settings_of_each_concrete_one(monkeypatch):
     @sizes.cached(None)
     def product(n):
         a, b = TensorType((3, 100, n), torch.float32), TensorType((3, n, n), torch.float32)
-        return matmul.native_product(a, (100 * n, 1, 100), b, (n * n, n, 1))
+        (equation,) = build_program([a, b], lambda a, b: [a @ b]).equations
+        ((kernel, settings, _),) = matmul.routines(equation, [(100 * n, 1, 100), (n * n, n, 1)])
+        return kernel, settings
 
     symbols = sizes.Symbols()
     n, symbols.is_open = symbols.new(20), False

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import functrace as ft
-from functrace.backends.cpu import host
+from functrace.backends.cpu import matmul
 from functrace.backends.driver import Driver
 from tests.support.eager import assert_same
 
@@ -20,7 +20,7 @@ def _nothing_is_left_to_torch(monkeypatch):
         write_call(driver, call)
 
     monkeypatch.setattr(Driver, "write_call", only_views)
-    monkeypatch.setattr(host, "blas_is_narrow", lambda: True)
+    monkeypatch.setattr(matmul, "_SMALL", 1 << 40)
     monkeypatch.setenv("FUNCTRACE_BACKEND", "cpu")
     ft.clear_caches()
     yield
@@ -46,6 +46,9 @@ def layouts(*shape, dtype):
         (101, 515, 601),
         (3, 13, 20, 40),
         (3, 130, 40, 260),
+        (1, 1031, 1100),
+        (2, 7, 8200, 67),
+        (2, 3, 131, 70, 5),
     ],
     ids=str,
 )
@@ -55,9 +58,26 @@ def test_products_of_any_size_and_layout(sizes, dtype):
         assert torch.equal(ft.jit(torch.matmul)(a, b), a @ b)
 
 
+@pytest.mark.parametrize("sizes", [(1, 200, 99), (99, 200, 3), (47, 700, 35), (1030, 9, 520)], ids=str)
+def test_products_have_the_same_bits_on_any_number_of_threads(sizes, monkeypatch):
+    m, k, n = sizes
+    monkeypatch.setattr(matmul, "_WORK_PER_THREAD", 1)
+    a, b, results = torch.randn(3, m, k), torch.randn(3, k, n), []
+    for threads in (1, 2, 7, 48):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        ft.clear_caches()
+        results.append(ft.jit(torch.bmm)(a, b))
+    assert all(torch.equal(result, results[0]) for result in results)
+    exact = a.double() @ b.double()
+    assert ((results[0] - exact).abs() <= 1e-6 * (a.abs() @ b.abs())).all()
+
+
 def test_padding_never_reaches_a_product():
     a, b = torch.ones(7, 5), torch.ones(5, 19)
     a[6, 0], b[1, 18] = torch.inf, torch.nan
+    assert_same(ft.jit(torch.mm)(a, b), a @ b)
+    a, b = torch.ones(3, 131), torch.ones(70, 131).T
+    a[2, 127], b[126, 69] = torch.inf, torch.nan
     assert_same(ft.jit(torch.mm)(a, b), a @ b)
 
 

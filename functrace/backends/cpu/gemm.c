@@ -45,19 +45,28 @@ INLINE void gemm_clear(int vectors, V sums[ROWS][VECTORS]) {
 // sums[i] += a[starts[i] + p * depth_step] * (the vectors at b + p * b_step), for each p below `depth`.
 INLINE void gemm_accumulate(int vectors, V sums[ROWS][VECTORS], const S *a, const i64 starts[ROWS], i64 depth_step,
                             const S *b, i64 b_step, i64 depth) {
-  for (i64 p = 0; p < depth; p++, a += depth_step, b += b_step)
+#pragma GCC unroll 2
+  for (; depth > 0; depth--, a += depth_step, b += b_step)
     UNROLLED for (int i = 0; i < ROWS; i++) {
       const V factor = a[starts[i]] - (V){0};
       UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = FMA(factor, ((const V *)b)[j], sums[i][j]);
     }
+  // Or GCC moves sums between registers inside the loop, to suit the code that follows.
+  UNROLLED for (int i = 0; i < ROWS; i++)
+    UNROLLED for (int j = 0; j < vectors; j++) {
+      V sum = sums[i][j];
+      IN_REGISTER(sum);
+      sums[i][j] = sum;
+    }
 }
 
-// Stores the first `rows` x `columns` sums in c, or adds them to it.
-INLINE void gemm_store(int vectors, V sums[ROWS][VECTORS], S *c, i64 c_step, i64 rows, i64 columns, int adds) {
+// Stores the first `rows` x `columns` sums in c, plus the addend unless that is null. It may be c itself.
+INLINE void gemm_store_sum(int vectors, V sums[ROWS][VECTORS], S *c, i64 c_step, const S *addend, i64 addend_step,
+                           i64 rows, i64 columns) {
   if (rows == ROWS && columns == vectors * W) {
-    if (adds)
+    if (addend)
       UNROLLED for (int i = 0; i < ROWS; i++)
-        UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += ((V *)(c + i * c_step))[j];
+        UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += ((const V *)(addend + i * addend_step))[j];
     UNROLLED for (int i = 0; i < ROWS; i++)
       UNROLLED for (int j = 0; j < vectors; j++) ((V *)(c + i * c_step))[j] = sums[i][j];
     return;
@@ -67,35 +76,49 @@ INLINE void gemm_store(int vectors, V sums[ROWS][VECTORS], S *c, i64 c_step, i64
     UNROLLED for (int j = 0; j < vectors; j++) ((V *)edge[i])[j] = sums[i][j];
   for (i64 i = 0; i < rows; i++, c += c_step) {
     i64 j = 0;
-    for (; j + W <= columns; j += W) *(V *)(c + j) = *(V *)&edge[i][j] + (adds ? *(V *)(c + j) : (V){0});
-    for (; j < columns; j++) c[j] = edge[i][j] + (adds ? c[j] : 0);
+    for (; j + W <= columns; j += W)
+      *(V *)(c + j) = *(V *)&edge[i][j] + (addend ? *(const V *)(addend + i * addend_step + j) : (V){0});
+    for (; j < columns; j++) c[j] = edge[i][j] + (addend ? addend[i * addend_step + j] : 0);
   }
 }
 
+// Stores those sums in c, or adds them to it.
+INLINE void gemm_store(int vectors, V sums[ROWS][VECTORS], S *c, i64 c_step, i64 rows, i64 columns, int adds) {
+  gemm_store_sum(vectors, sums, c, c_step, adds ? c : 0, c_step, rows, columns);
+}
+
 // A tile of fewer than ROWS rows computes its last row again, and does not store the repeats.
-INLINE void gemm_tile(int vectors, S *c, i64 c_step, const S *a, i64 row_step, i64 depth_step, const S *panel,
-                      i64 rows, i64 depth, i64 columns, int adds) {
+INLINE void gemm_tile(int vectors, S *c, i64 c_step, const S *addend, i64 addend_step, const S *a, i64 row_step,
+                      i64 depth_step, const S *panel, i64 rows, i64 depth, i64 columns) {
   _Alignas(64) V sums[ROWS][VECTORS];
   i64 starts[ROWS];
   UNROLLED for (int i = 0; i < ROWS; i++) {
     starts[i] = LESSER(i, rows - 1) * row_step;
-    UNROLLED for (int j = 0; j < vectors; j++) __builtin_prefetch(c + LESSER(i, rows - 1) * c_step + j * W, 1);
+    UNROLLED for (int j = 0; j < vectors * W; j += 64 / sizeof(S)) __builtin_prefetch(c + i * c_step + j, 1);
   }
   gemm_clear(vectors, sums);
   gemm_accumulate(vectors, sums, a, starts, depth_step, panel, WIDTH, depth);
-  gemm_store(vectors, sums, c, c_step, rows, columns, adds);
+  gemm_store_sum(vectors, sums, c, c_step, addend, addend_step, rows, columns);
 }
 
-// c = a @ b, or c += a @ b, where a is `rows` x `depth` with any steps, and gemm_pack has made `panels` from b.
-// It does no blocking: the panels should fit in the second-level cache.
-static void gemm_block(S *c, i64 c_step, const S *a, i64 row_step, i64 depth_step, const S *panels, i64 rows,
-                       i64 depth, i64 columns, int adds) {
+// c = addend + a @ b, where the addend may be null, a is `rows` x `depth` with any steps, and gemm_pack has made
+// `panels` from b. It does no blocking: the panels should fit in the second-level cache.
+__attribute__((noinline))
+static void gemm_block_sum(S *c, i64 c_step, const S *addend, i64 addend_step, const S *a, i64 row_step,
+                           i64 depth_step, const S *panels, i64 rows, i64 depth, i64 columns) {
   for (i64 i = 0; i < rows; i += ROWS)
     for (i64 j = 0; j < columns; j += WIDTH) {
-#define GEMM_TILE(vectors)                                                                          \
-  gemm_tile(vectors, c + i * c_step + j, c_step, a + i * row_step, row_step, depth_step, panels + j * depth, \
-            LESSER(ROWS, rows - i), depth, LESSER(WIDTH, columns - j), adds)
+#define GEMM_TILE(vectors)                                                                                   \
+  gemm_tile(vectors, c + i * c_step + j, c_step, addend ? addend + i * addend_step + j : 0, addend_step,     \
+            a + i * row_step, row_step, depth_step, panels + j * depth, LESSER(ROWS, rows - i), depth,       \
+            LESSER(WIDTH, columns - j))
       if (columns - j > WIDTH / 2) GEMM_TILE(VECTORS);
       else GEMM_TILE(VECTORS / 2);
     }
+}
+
+// c = a @ b, or c += a @ b.
+INLINE void gemm_block(S *c, i64 c_step, const S *a, i64 row_step, i64 depth_step, const S *panels, i64 rows,
+                       i64 depth, i64 columns, int adds) {
+  gemm_block_sum(c, c_step, adds ? c : 0, c_step, a, row_step, depth_step, panels, rows, depth, columns);
 }

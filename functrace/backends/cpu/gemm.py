@@ -20,6 +20,7 @@ def _macros(dtype: torch.dtype) -> dict[str, object]:
     return {
         "ROWS": TILE_ROWS,
         "VECTORS": panel_width(dtype) // lanes,
+        "IN_REGISTER(x)": '__asm__ volatile("" : "+v"(x))' if "x86" in host.simd().tags else "",
         "ZIP_LOW": ", ".join(str(lane // 2 + lane % 2 * lanes) for lane in range(lanes)),
         "ZIP_HIGH": ", ".join(str((lane + lanes) // 2 + lane % 2 * lanes) for lane in range(lanes)),
     }

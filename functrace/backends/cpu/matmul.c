@@ -1,35 +1,76 @@
-// A matrix product for any strides. matmul.py defines the block sizes.
+// A matrix product for any strides, but for c's and the addend's, whose rows are dense. matmul.py defines the most
+// rows and depth of a block of a, and the elements of a block of b. The order of each sum depends only on k.
+//
+// A block of b is packed and stays in the second-level cache, while strips of a, ROWS high, pass it one at a time.
 
-// Trips run over the batch, then over tiles along whichever of rows and columns the threads share out.
-void NAME(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure) {
-  const struct {
-    const S *a, *b;
-    S *c;
-    i64 m, k, n, a_batch, a_row, a_column, b_batch, b_row, b_column, shares_columns, packs_a, panel_bytes;
-  } *g = (const void *)buffers;
-  S *panels = (S *)work, *block = (S *)(work + g->panel_bytes);
-  const i64 unit = g->shares_columns ? WIDTH : ROWS, length = g->shares_columns ? g->n : g->m;
-  const i64 tiles = (length + unit - 1) / unit;
-  for (i64 batch = begin / tiles; batch * tiles < end; batch++) {
-    const i64 first = begin > batch * tiles ? (begin - batch * tiles) * unit : 0;
-    const i64 last = LESSER((end - batch * tiles) * unit, length);
-    const i64 top = g->shares_columns ? 0 : first, bottom = g->shares_columns ? g->m : last;
-    const i64 left = g->shares_columns ? first : 0, right = g->shares_columns ? last : g->n;
-    for (i64 j0 = left; j0 < right; j0 += BLOCK_COLUMNS)
-      for (i64 p = 0; p < g->k; p += BLOCK_DEPTH) {
-        const i64 columns = LESSER(BLOCK_COLUMNS, right - j0), depth = LESSER(BLOCK_DEPTH, g->k - p);
-        const S *b = g->b + batch * g->b_batch + p * g->b_row + j0 * g->b_column;
-        gemm_pack(panels, b, g->b_row, g->b_column, depth, columns);
-        for (i64 i0 = top; i0 < bottom; i0 += BLOCK_ROWS) {
-          const i64 height = LESSER(BLOCK_ROWS, bottom - i0);
-          const S *a = g->a + batch * g->a_batch + i0 * g->a_row + p * g->a_column;
-          i64 depth_step = g->a_column;
-          if (g->packs_a) {  // a is transposed, and its columns would evict each other from the cache
-            for (i64 q = 0; q < depth; q++) __builtin_memcpy(block + q * BLOCK_ROWS, a + q * depth_step, height * sizeof(S));
-            a = block, depth_step = BLOCK_ROWS;
-          }
-          gemm_block(g->c + (batch * g->m + i0) * g->n + j0, g->n, a, g->a_row, depth_step, panels, height, depth, columns, p);
-        }
-      }
+#define LARGE_PART (512 * 256)  // of c, in elements: packing for it takes a few percent of its time
+
+// Copies a block of a so that its columns lie BLOCK_ROWS apart. In place they could evict each other from the cache.
+static void pack_columns(S *block, const S *a, i64 column_step, i64 rows, i64 depth) {
+  for (i64 p = 0; p < depth; p++, a += column_step, block += BLOCK_ROWS) {
+    for (i64 i = 0; i + W < rows; i += W) *(V *)(block + i) = *(const V *)(a + i);
+    if (rows >= W) *(V *)(block + rows - W) = *(const V *)(a + rows - W);
+    else __builtin_memcpy(block, a, rows * sizeof(S));
   }
+}
+
+// The length of the fewest pieces of about `most` that cover `size` evenly, as a multiple of `unit`.
+static i64 even_piece(i64 size, i64 most, i64 unit) {
+  return CEIL(size <= most ? size : CEIL(size, CEIL(size, most)), unit) * unit;
+}
+
+// One thread's m x n part of a product.
+static void multiply_part(const Product *g, Matrices x, i64 m, i64 n, S *work) {
+  const i64 k = g->k, most_depth = LESSER(k, even_piece(k, BLOCK_DEPTH, W));
+  const i64 most_columns = even_piece(n, BLOCK_ELEMENTS / most_depth / WIDTH * WIDTH, WIDTH);
+  const int packs_a = g->a_row == 1 && g->a_column > 2 * BLOCK_ROWS && n > WIDTH;
+  S *packed_a = work + most_depth * most_columns;
+  for (i64 left = 0; left < n; left += most_columns)
+    for (i64 p = 0; p < k; p += most_depth) {
+      const i64 columns = LESSER(most_columns, n - left), depth = LESSER(most_depth, k - p);
+      gemm_pack(work, x.b + p * g->b_row + left * g->b_column, g->b_row, g->b_column, depth, columns);
+      for (i64 top = 0; top < m; top += BLOCK_ROWS) {
+        const i64 rows = LESSER(BLOCK_ROWS, m - top);
+        const S *a = x.a + top * g->a_row + p * g->a_column;
+        if (packs_a) pack_columns(packed_a, a, g->a_column, rows, depth);
+        S *c = x.c + top * g->c_row + left;
+        const S *addend = p ? c : x.addend ? x.addend + top * g->addend_row + left : 0;
+        gemm_block_sum(c, g->c_row, addend, p ? g->c_row : g->addend_row, packs_a ? packed_a : a, g->a_row,
+                       packs_a ? BLOCK_ROWS : g->a_column, work, rows, depth, columns);
+      }
+    }
+}
+
+// How many of a matrix's `parts` lie below each other, so that the least is packed twice.
+static i64 parts_down(i64 strips, i64 panels, i64 parts) {
+  i64 best = 1, least = -1;
+  for (i64 down = 1; down <= parts; down++) {
+    if (parts % down) continue;
+    // Packing a column of b takes as long as multiplying it with about 2 W rows. Reading a row of a costs less.
+    const i64 cost = (CEIL(strips, down) * ROWS + 2 * W) * (CEIL(panels, parts / down) * WIDTH + W);
+    if (least < 0 || cost < least) least = cost, best = down;
+  }
+  return best;
+}
+
+// Each matrix is cut into a grid of parts, so that every thread can have as many. Where they are large there are
+// several for each, and a thread that is slower or was interrupted claims fewer. No thread waits for another.
+void NAME(void *const *buffers, i64 thread, i64 threads, char *work, Failure *failure) {
+  Product *g = (void *)buffers;
+  const i64 strips = CEIL(g->m, ROWS), panels = CEIL(g->n, WIDTH), plenty = threads > 1 ? 8 * threads : 1;
+  i64 parts = 1;
+  while (g->count * parts < plenty && g->count * parts % threads) parts++;
+  while (g->count * parts < plenty && g->m * g->n >= 2 * parts * LARGE_PART) parts *= 2;
+  const i64 down = parts_down(strips, panels, parts), across = parts / down;
+  const i64 total = g->count * parts, claims = LESSER(total, plenty);
+  for (i64 claim = thread; claim < claims; claim = threads + __atomic_fetch_add(&g->claimed, 1, __ATOMIC_RELAXED))
+    for (i64 part = total * claim / claims, end = total * (claim + 1) / claims; part < end; part++) {
+      const i64 row = part % parts / across, column = part % across;
+      const i64 top = strips * row / down * ROWS, bottom = LESSER(strips * (row + 1) / down * ROWS, g->m);
+      const i64 left = panels * column / across * WIDTH, right = LESSER(panels * (column + 1) / across * WIDTH, g->n);
+      Matrices x = matrices_at(g, part / parts);
+      x.a += top * g->a_row, x.b += left * g->b_column, x.c += top * g->c_row + left;
+      if (x.addend) x.addend += top * g->addend_row + left;
+      if (top < bottom && left < right) multiply_part(g, x, bottom - top, right - left, (S *)work);
+    }
 }

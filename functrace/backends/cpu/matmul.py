@@ -1,65 +1,122 @@
 """Matrix products as native steps.
 
 Small ones run here so that they do not cut a program into many calls from Python. Large ones go to torch,
-except where its BLAS is MKL on an AMD processor with AVX-512: MKL uses half of the vector width there.
+except where its BLAS is MKL on an AMD processor, for which MKL has no fast code.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
-from functrace.backends.c.arguments import ceil_div, is_small
+from functrace.backends.c.arguments import ceil_div, is_small, is_symbolic
 from functrace.backends.cpu import host
+from functrace.backends.cpu.codegen import CpuKernel
 from functrace.backends.cpu.gemm import GEMM, TILE_ROWS, panel_width
-from functrace.backends.cpu.routines import Routine, from_template
-from functrace.ir import Equation, TensorType
-from functrace.ir.sizes import at_least, maximum, minimum, value_of
-from functrace.ir.strides import Strides, reshaped_strides
+from functrace.backends.cpu.routines import Header, Routine, from_template, lanes_of
+from functrace.ir import Equation
+from functrace.ir.sizes import maximum, minimum, value_of
+from functrace.ir.strides import Strides
 
-# A block of the right operand stays in the second-level cache while the left one streams past it.
-_BLOCK_ROWS, _BLOCK_DEPTH, _BLOCK_BYTES = 96, 256, 1 << 19
+_PRODUCT = Header("product.c", lambda _: {})
+# A block of the right operand takes half of the smallest second-level cache that is common.
+_BLOCK_ROWS, _BLOCK_DEPTH, _BLOCK_BYTES = 48, 320, 1 << 18
 # In multiplications: up to about the cost of a few torch calls, and what is worth another thread.
 _SMALL = 1 << 20
 _WORK_PER_THREAD = 1 << 18
 # A symbolic product that starts small stays native until it is this many times too large.
 _LEEWAY = 32
+# matvec.c is for up to this many rows, times a matrix of enough elements to be worth a second routine.
+_FEW_ROWS, _MANY_ELEMENTS = 16, 1 << 13
+
+
+class _Shape(NamedTuple):
+    """A stack of `count` products, with each matrix's steps between rows and between columns."""
+
+    count: int  # type: ignore[assignment]
+    m: int
+    k: int
+    n: int
+    addend: Strides
+    a: Strides
+    b: Strides
+    c: Strides
+
+    @property
+    def transposed(self) -> _Shape:
+        steps = (x[::-1] for x in (self.addend, self.b, self.a, self.c))
+        return _Shape(self.count, self.n, self.k, self.m, *steps)
 
 
 def routines(equation: Equation, strides: Sequence[Strides]) -> list[Routine]:
-    a, b = equation.operands
-    product = native_product(a.type, strides[0], b.type, strides[1])
-    return [product] if product else []
-
-
-def native_product(a: TensorType, a_strides: Strides, b: TensorType, b_strides: Strides) -> Routine | None:
-    """The native step for `a @ b` into a contiguous result, or None if torch should compute it."""
+    """For `matmul` and `add_matmul`."""
+    *addends, a, b = equation.operands
     *stack, m, k = a.shape
-    batch, n = math.prod(stack), b.shape[-1]
-    a_steps = reshaped_strides(a.shape, a_strides, (batch, m, k))
-    b_steps = reshaped_strides(b.shape, b_strides, (batch, k, n))
-    if a.dtype not in (torch.float32, torch.float64) or a_steps is None or b_steps is None or not k:
+    n = b.shape[-1]
+    if a.dtype not in (torch.float32, torch.float64) or any(x != 1 for x in equation.params.values()):
+        return []
+    strides = strides if addends else [(0,) * a.ndim, *strides]
+    if addends and strides[0][-1] != 1 and n != 1:
+        return []
+    shape = _Shape(math.prod(stack), m, k, n, *(x[-2:] for x in strides), (n, 1))
+    operands = [addends[0] if addends else None, a, b]
+    kernel = _with_few_rows(shape, a.dtype)
+    if kernel is None and (kernel := _with_few_rows(shape.transposed, a.dtype)):
+        shape, operands[1:], strides = shape.transposed, (b, a), (strides[0], strides[2], strides[1])
+    kernel = kernel or _in_tiles(shape, a.dtype)
+    if kernel is None:
+        return []
+    settings = (*shape[1:4], *shape.addend, *shape.a, *shape.b, *shape.c, shape.count, len(stack), 0)
+    settings += tuple(x for dim in zip(stack, *strides, strict=False) for x in dim)
+    return [Routine(kernel, settings, (*operands, *equation.outputs))]
+
+
+def _threads(work: int, most: int) -> int:
+    return maximum(1, minimum(most, work // _WORK_PER_THREAD))
+
+
+def _in_tiles(shape: _Shape, dtype: torch.dtype) -> CpuKernel | None:
+    count, m, k, n, *_ = shape
+    width, elements = panel_width(dtype), _BLOCK_BYTES // dtype.itemsize
+    strips, panels = ceil_div(m, TILE_ROWS), ceil_div(n, width)
+    work = count * strips * TILE_ROWS * k * ceil_div(n, width // 2) * (width // 2)
+    if not _is_quicker(work, count * m * k * n):
         return None
-    width, block_columns = panel_width(a.dtype), _BLOCK_BYTES // _BLOCK_DEPTH // a.dtype.itemsize
-    blocks = {"BLOCK_ROWS": _BLOCK_ROWS, "BLOCK_DEPTH": _BLOCK_DEPTH, "BLOCK_COLUMNS": block_columns}
-    kernel = from_template("matmul.c", a.dtype, (GEMM,), (), **blocks)
-    rows, panels = ceil_div(m, TILE_ROWS), ceil_div(n, width)
-    work = batch * rows * TILE_ROWS * k * ceil_div(n, width // 2) * (width // 2)
-    if not _is_quicker(work, batch * m * k * n):
-        return None
-    shares_columns = at_least(panels, 4) * at_least(n, m)
-    packs_a = (a_steps[1] == 1) * at_least(a_steps[2], _BLOCK_ROWS + 1) * at_least(n, width + 1)
+    blocks = {"BLOCK_ROWS": _BLOCK_ROWS, "BLOCK_DEPTH": _BLOCK_DEPTH, "BLOCK_ELEMENTS": elements}
     depth = minimum(k, _BLOCK_DEPTH)
-    panel_bytes = depth * minimum(panels * width, block_columns) * a.dtype.itemsize
-    trips = batch * (rows + shares_columns * (panels - rows))
-    kernel = kernel._replace(
-        trips=trips,
-        max_threads=maximum(1, minimum(trips, work // _WORK_PER_THREAD)),
-        work_bytes=panel_bytes + packs_a * depth * _BLOCK_ROWS * a.dtype.itemsize,
+    packed = minimum(depth * panels * width, elements) + depth * _BLOCK_ROWS * (shape.a[0] == 1)
+    return from_template("matmul.c", dtype, (GEMM, _PRODUCT), (), **blocks)._replace(
+        trips=-1,
+        max_threads=_threads(work, count * strips * panels),
+        work_bytes=ceil_div(packed * dtype.itemsize, 64) * 64,
     )
-    return Routine(kernel, (m, k, n, *a_steps, *b_steps, shares_columns, packs_a, panel_bytes))
+
+
+def _with_few_rows(shape: _Shape, dtype: torch.dtype) -> CpuKernel | None:
+    count, m, k, n, *_ = shape
+    if value_of(m) > min(_FEW_ROWS, value_of(n)) or value_of(k * n) < _MANY_ELEMENTS or 1 not in shape.b:
+        return None
+    few, dots = 4 if is_symbolic(m) or m > 1 else 1, shape.b[0] == 1
+    lanes = lanes_of(dtype)
+    span = 12 if dots else 4 * lanes
+    work = count * ceil_div(m, few) * 4 * k * n  # a single row waits for memory
+    if value_of(k if dots else n) < 4 * lanes or not _is_quicker(work, work):
+        return None
+    if (k if dots else n) < 4 * lanes or not is_small(m, _FEW_ROWS, 4):
+        return None
+    trips = count * ceil_div(n, span)
+    row = (minimum(k, 8192) if dots else 1024) + lanes
+    kernel = from_template(
+        "matvec.c", dtype, (_PRODUCT,), ("across_add",), FEW=few, DOTS=int(dots), SPAN=span
+    )
+    return kernel._replace(
+        trips=trips,
+        max_threads=_threads(work, trips),
+        work_bytes=ceil_div(ceil_div(m, few) * few * row * dtype.itemsize, 64) * 64,
+    )
 
 
 def _is_quicker(work: int, useful: int) -> bool:

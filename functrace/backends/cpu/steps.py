@@ -51,6 +51,7 @@ ROUTINES: dict[Primitive, RoutineRule] = {
     p.attention_backward: attention.backward,
     p.matmul_p: matmul.routines,
     p.size_p: _store_size,
+    p.add_matmul: matmul.routines,
 }
 
 
