@@ -30,7 +30,7 @@ from functrace.staging.wrappers import Function
 from functrace.state.changes import Cause, Changes
 from functrace.state.places import Place
 from functrace.state.reach import Reach
-from functrace.tracing.aliasing.overlap import clusters, footprint
+from functrace.tracing.aliasing.overlap import clusters, contacts, footprint
 
 # What `clear_all_caches` clears, by id.
 _CACHES: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -81,7 +81,8 @@ class CacheEntry:
         self._failure: Cause | None = None
         self._generators = generators_of(equation for guard in staged.guards for equation in guard.equations)
         self._before_reads = RandomState(())
-        self._sharing = staged.writes and _sharing(staged, [*arguments, *captured])
+        self._sharing = _sharing(staged, [*arguments, *captured]) if staged.writes else {}
+        self._contacts = self._contacts_of([*arguments, *captured]) if self._sharing else set()
         self._separation = Separation(staged, [*arguments, *captured]) if staged.writes else None
 
     def operands_for(
@@ -127,7 +128,14 @@ class CacheEntry:
         # `separation` knows the sizes of the traced call, which under a pattern may not be this one's.
         if not self._sharing and self.pattern is None and separation.holds(operands):
             return True
-        return _sharing(self.staged, operands) == self._sharing
+        if _sharing(self.staged, operands) != self._sharing:
+            return False
+        # Tensors that interleave, such as blocks of columns, can grow into each other from the same starts.
+        return not (self._sharing and self.pattern) or self._contacts_of(operands) == self._contacts
+
+    def _contacts_of(self, operands: Sequence[torch.Tensor]) -> set[tuple[int, int]]:
+        places = {index: footprint(operands[index]) for index in self._sharing}
+        return contacts(places, places.keys() & {write.operand for write in self.staged.writes})
 
     def report_changes(self, watch: Watch) -> None:
         """Only once, since it looks at each place in Python."""

@@ -6,6 +6,7 @@ Its *outline* is its key without them.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from functrace.tracing.tracer import Layout
 Numbers = tuple[int, ...]
 _SMALLEST = 2  # a dimension of size 0 or 1 behaves differently in many operators
 _MAX_INT = 1 << 62
-# Traces in a row whose symbols were all fixed, after which a function is taken to need its sizes.
+# If so many first traces have all their symbols fixed, a function is taken to need its sizes.
 _MAX_FAILURES = 2
 
 
@@ -59,7 +60,7 @@ class History:
         self._varies = [False] * len(numbers)
         # Positions that have always been equal have the same label, and share a symbol.
         self._labels: list[Any] = list(numbers)
-        self._failures = 0
+        self._failures: float = 0
 
     @property
     def is_worth_symbols(self) -> bool:
@@ -70,7 +71,7 @@ class History:
         return any(self._varies)
 
     def note_trace(self, has_symbols: bool) -> None:
-        self._failures = 0 if has_symbols else self._failures + 1
+        self._failures = -math.inf if has_symbols else self._failures + 1  # that trace must still be found
 
     def give_up(self) -> None:
         self._failures = _MAX_FAILURES

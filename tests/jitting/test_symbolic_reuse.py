@@ -121,3 +121,18 @@ def test_a_print_has_the_sizes_of_each_call(capsys):
         shape(torch.ones(length))
         assert capsys.readouterr().out == f"  {length + 1}\ntorch.Size([{length}]) {' ' * length}\n"
     assert len(traces) == 1
+
+
+def test_blocks_of_columns_may_grow_into_each_other():
+    def f(left, right):
+        left.add_(1)
+        return right * 2
+
+    jitted, traces = counting_traces(f)
+    for width, count in ((2, 1), (3, 2), (4, 2), (6, 3), (5, 4), (4, 4)):
+        ours, eager = torch.zeros(3, 12), torch.zeros(3, 12)
+        assert_same(
+            jitted(ours[:, :width], ours[:, 4 : 4 + width]), f(eager[:, :width], eager[:, 4 : 4 + width])
+        )
+        assert_same(ours, eager)
+        assert len(traces) == count

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,6 +109,19 @@ def clusters(places: Sequence[Footprint]) -> Iterator[list[int]]:
             groups[-1].append(position)
             end = max(end, places[position].end)
         yield from (group for group in groups if len(group) > 1)
+
+
+def contacts(places: dict[int, Footprint], written: Iterable[int]) -> set[tuple[int, int]]:
+    """Each of the `written` with each of the others that a trace would spread its writes to."""
+    spaces: dict[Hashable, Neighbours[int]] = collections.defaultdict(Neighbours)
+    for index, place in places.items():
+        spaces[place.space].add(index, place.band)
+    return {
+        (index, other)
+        for index in written
+        for other in spaces[places[index].space].near(places[index].band)
+        if places[index].meets(places[other])
+    }
 
 
 def find_addresses(held: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
