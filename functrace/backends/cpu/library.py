@@ -22,7 +22,7 @@ SHUFFLES = """#if defined(__clang__) || __GNUC__ >= 12
 
 
 class CpuLibrary(Library):
-    files = (Path(__file__).with_name("simd.inc"), PORTABLE)
+    files = (Path(__file__).with_name("simd.inc"), Path(__file__).with_name("elementary.inc"), PORTABLE)
     qualifiers = "static inline __attribute__((always_inline))"
 
     def __init__(self) -> None:
@@ -31,7 +31,8 @@ class CpuLibrary(Library):
         self.imports: dict[str, int] = {}
 
     def tags(self, type: CType) -> Iterable[str]:
-        return (*super().tags(type), *host.simd().tags, *["wide"] * (type.lanes >= 8))
+        sizes = {"wide": type.lanes >= 8, "oversized": type.nbytes > host.simd().nbytes}
+        return (*super().tags(type), *host.simd().tags, *filter(sizes.get, sizes))
 
     def undefined(self, name: str, type: CType) -> str:
         if name.startswith("across_"):

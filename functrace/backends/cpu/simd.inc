@@ -5,6 +5,14 @@
 T k(S x) { return (T){0} - (x != 0); }
 T invert(T x) { return ~x; }
 
+// GCC compares a vector of two registers lane by lane, but splits arithmetic into halves.
+//: i64 vector oversized
+B negative(T x) { return -CAST((U)x >> 63, B); }
+B ne(T a, T b) { return negative((a ^ b) | -(a ^ b)); }
+B lt(T a, T b) { return negative((a - b) ^ ((a ^ b) & ((a - b) ^ a))); }
+B eq(T a, T b) { return ~ne(a, b); }
+B le(T a, T b) { return ~lt(b, a); }
+
 //: number vector
 // Subtracting zero, unlike adding it, keeps the sign of -0.0.
 T k(S x) { return x - (T){0}; }

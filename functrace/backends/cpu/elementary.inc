@@ -1,0 +1,68 @@
+// Functions that are built on others, where SLEEF's are slow, or wrong for large arguments, and libm's are scalar.
+
+//: f32
+T expm1(T x) {
+  T size = select(lt(x, k(-20)), k(-20), select(lt(k(89), x), k(89), x));
+  T n = fma(size, k(0x1.715476p0f), k(0x1.8p23f)) - 0x1.8p23f;
+  T r = fma(n, k(-0x1.7f7d1cp-20f), fma(n, k(-0x1.62e4p-1f), size));
+  T tail = fma(fma(fma(fma(fma(k(1. / 5040), r, k(1. / 720)), r, k(1. / 120)), r, k(1. / 24)), r, k(1. / 6)), r, k(0.5));
+  T near = fma(tail, r * r, r);
+  T half = from_bits((bits(n + 0x1.8p23f) + 126) << 23);  // 2**(n - 1), since 2**128 would overflow
+  return copysign(select(eq(n, k(0)), near, 2 * fma(half, near, half - 0.5f)), x);
+}
+T exp2(T x) {
+  B vanishes = lt(x, k(-151));
+  x = select(vanishes, k(0), select(lt(k(129), x), k(129), x));
+  T n = (x + 0x1.8p23f) - 0x1.8p23f;
+  return select(vanishes, k(0), scale(exp((x - n) * k(0.6931471805599453)), n));
+}
+// The exponent is taken out first, so that a power of two gives a whole number.
+T log2(T x) {
+  B is_subnormal = lt(x, k(0x1p-126f));
+  T normal = select(is_subnormal, x * 0x1p23f, x);
+  I e = select<I>(lt(k(0), x) & lt(x, k(__builtin_inff ())), (bits(normal) - 0x3f3504f3) >> 23, k<I>(0));
+  T whole = CAST(e, T) - select(is_subnormal, k(23), k(0));
+  return fma(log(from_bits(bits(normal) - (e << 23))), k(1.4426950408889634), whole);
+}
+
+//: float
+// The last term restores what rounding x + 1 has lost.
+T log1p(T x) {
+  T sum = x + 1, lost = x - (sum - 1), y = log(sum);
+  return select(eq(sum, k(1)), x, select(lt(k(0), abs(lost)), y + lost / sum, y));
+}
+// A large argument is halved, since its exponential overflows before the result does.
+T sinh(T x) {
+  B is_large = lt(k(80), abs(x));
+  T t = expm1(select(is_large, abs(x) * k(0.5), abs(x)));
+  return copysign(select(is_large, k(0.5) * t * t, k(0.5) * (t + t / (t + 1))), x);
+}
+T cosh(T x) {
+  B is_large = lt(k(80), abs(x));
+  T t = exp(select(is_large, abs(x) * k(0.5), abs(x)));
+  return select(is_large, k(0.5) * t * t, k(0.5) * t + k(0.5) / t);
+}
+// For a large argument, whose square may overflow, these two are log(x) + log(2).
+T asinh(T x) {
+  B is_large = lt(k(0x1p54), abs(x));
+  T y = log1p(abs(x) + select(is_large, k(0), x * x / (1 + sqrt(1 + x * x))));
+  return copysign(y + select(is_large, k(0.6931471805599453), k(0)), x);
+}
+T acosh(T x) {
+  B is_large = lt(k(0x1p54), x);
+  T t = x - 1, y = log1p(t + select(is_large, k(0), sqrt(t * (x + 1))));
+  return select(lt(x, k(1)), k(__builtin_nan ("")), y + select(is_large, k(0.6931471805599453), k(0)));
+}
+T atanh(T x) { return copysign(k(0.5) * log1p(2 * (abs(x) / (1 - abs(x)))), x); }
+
+// With a fused multiply-add the remainder is exact, while the quotient fits the mantissa. So it has libm's bits.
+//: float vector x86
+T fmod(T a, T b) {
+  T quotient = abs(a) / abs(b), rest = fma(-trunc(quotient), abs(b), abs(a));
+  rest = select(lt(rest, k(0)), rest + abs(b), rest);  // the quotient was rounded up to a whole number
+  T r = select(lt(abs(a), abs(b)), a, copysign(rest, a));
+  B is_hard = invert<B>(lt(quotient, k(BITS == 32 ? 0x1p23 : 0x1p52)));
+  if (__builtin_expect(across_add<B>(is_hard), 0))
+    for (int l = 0; l < W; l++) if (is_hard[l]) r[l] = fmod<S>(a[l], b[l]);
+  return r;
+}
