@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -41,6 +42,56 @@ def test_math_is_within_4_ulp_across_its_range(name):
     actual, expected = actual[~expected.isnan()], expected[~expected.isnan()]
     assert torch.equal(actual.signbit(), expected.signbit())
     assert (actual.view(torch.int32) - expected.view(torch.int32)).abs().max() <= 4
+
+
+def test_float64_functions_that_are_built_on_others():
+    names = ("log1p", "sinh", "cosh", "arcsinh", "arccosh", "arctanh")
+    x = torch.arange(-(2**15), 2**15).mul(2**48 - 12345).view(torch.float64)
+    x = torch.cat([x, torch.randn(999).double(), torch.tensor([1, -1, torch.inf, 710, -0.0])])
+    with np.errstate(all="ignore"):
+        expected = [torch.from_numpy(getattr(np, name)(x.numpy())) for name in names]
+    assert_same(compiled(lambda x: [getattr(x, name)() for name in names])(x), expected, rtol=1e-15, atol=0)
+
+
+def test_log2_and_exp2_are_exact_at_powers_of_two():
+    exponents = torch.arange(-149.0, 128.0)
+    powers = torch.tensor([2.0**n for n in exponents.tolist()])
+    assert_same(compiled(lambda: (powers.log2(), exponents.exp2()))(), (exponents, powers), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_remainders_are_exact(dtype):
+    specials = torch.tensor(
+        [0.0, -0.0, 1e-44, 0.1, -3, 6, 2**24 + 2, 1e38, torch.inf, torch.nan], dtype=dtype
+    )
+    x, y = torch.randn(2, 9000, dtype=dtype) * 10 ** torch.randint(-9, 9, (2, 9000)).to(dtype)
+    pairs = [(x, y), (y * torch.randint(1, 999, y.shape), y), torch.cartesian_prod(specials, specials).T]
+    x, y = map(torch.cat, zip(*pairs, strict=True))
+    with np.errstate(invalid="ignore"):
+        expected = torch.from_numpy(np.fmod(x.numpy(), y.numpy()))
+    actual = compiled(torch.fmod)(x, y)
+    assert_same(actual, expected, rtol=0, atol=0)
+    assert torch.equal(actual.signbit() | actual.isnan(), expected.signbit() | expected.isnan())
+
+
+def test_comparing_integers_that_rows_share():
+    f = lambda x, a, b: [
+        torch.where(test, x, 0) - x.amax(1, True) for test in (a < b, a <= b, a == b, a != b)
+    ]
+    edges = torch.tensor([-(2**63), -(2**32), -1, 0, 1, 2**32, 2**63 - 1])
+    args = torch.randn(49, 4), *torch.cartesian_prod(edges, edges).T.contiguous()[..., None]
+    assert_same(compiled(f)(*args), f(*args), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.bool], ids=str)
+def test_a_transposition_goes_through_blocks(dtype):
+    f = lambda x, y: (x.mT.contiguous(), torch.where(y > torch.arange(y.shape[-2])[:, None] % 2, y, x.mT))
+    jitted = compiled(f)
+    for shape in [(3, 45, 67), (2, 64, 96), (2, 70, 5)][: 3 if dtype == torch.float32 else 1]:
+        x = torch.randint(3, shape).to(dtype)
+        args = x, x.mT.contiguous().flip(0)
+        assert_same(jitted(*args), f(*args), rtol=0, atol=0)
+    assert any("_columns" in kernel.source for kernel in ft.explain(f, *args, backend="cpu").kernels)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

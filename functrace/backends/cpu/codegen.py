@@ -77,8 +77,9 @@ class _Task(NamedTuple):
 
 class _Generator:
     def __init__(self, kernel: Kernel, in_place: bool) -> None:
-        self.kernel, self._in_place = kernel, in_place
         self.loops = loops = Loops(kernel, in_place)
+        self.kernel = kernel = loops.kernel
+        self._in_place = in_place
         reductions = {number: value for number, value in enumerate(kernel.body) if isinstance(value, Reduce)}
         self._rows = {number: value for number, value in reductions.items() if kernel.reduces_row(value)}
         self.accumulations = {

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functrace.backends.c.arguments import Arguments, ceil_div, estimate, is_short, is_symbolic
 from functrace.backends.c.expression import Expressions
 from functrace.backends.c.library import CType
+from functrace.backends.cpu.blocking import blocked
 from functrace.backends.cpu.library import CpuLibrary
 from functrace.backends.cpu.vectorize import Access, access_of, choose_vectors, load_access
 from functrace.compiler.kernel import Address, Kernel, Load, Reduce
@@ -38,11 +39,13 @@ class Block:
 class LoopNest:
     """Writes into nested blocks. On trip `t0` of its loop, axis 0 is at position `i0`, and so on."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, in_place: bool) -> None:
+        self.vectors = choose_vectors(kernel)
+        # Blocks that overlap would read what has been overwritten.
+        kernel, self._blocking = (kernel, None) if in_place else blocked(kernel, self.vectors)
         self.kernel = kernel
         self.library = CpuLibrary()
         self.c = Expressions(self.library)
-        self.vectors = choose_vectors(kernel)
         self.vector_axis, self.lanes = self.vectors
         self.outer, self.inner = (
             sorted(axes, key=lambda axis: axis == self.vector_axis)
@@ -67,6 +70,7 @@ class LoopNest:
         last = self.trips(self.outer[-1:])
         return (
             not any(isinstance(value, Reduce) for value in self.kernel.body)
+            and not self._blocking
             and not is_symbolic(last)
             and last <= _SHORT_LOOP
             and estimate(self.trips(self.outer[:-1])) >= _MANY_RUNS
@@ -108,7 +112,8 @@ class LoopNest:
     def trip_number(self, axes: Sequence[int]) -> str:
         """The count of the trips so far of a nest of loops."""
         # Off the vector axis a trip is a position, and a leading outer axis has only that.
-        trips = (f"{'t' if axis == self.vector_axis else 'i'}{axis}" for axis in axes)
+        stepped = self.vector_axis, self._blocking and self._blocking.axis
+        trips = (f"{'t' if axis in stepped else 'i'}{axis}" for axis in axes)
         return " + ".join(f"{trip} * {self.count(axes[i + 1 :])}" for i, trip in enumerate(trips)) or "0"
 
     def lanes_over(self, axes: Collection[int]) -> int:
@@ -156,6 +161,11 @@ class LoopNest:
             position = f"t{axis} * {self.lanes}"
             if self.vectors.may_overlap(self.kernel):
                 last = self.last(axis)
+                position = f"{position} < {last} ? {position} : {last}"
+        elif self._blocking and axis == self._blocking.axis:
+            position = f"t{axis} * {self._blocking.length}"
+            if self._blocking.last is not None:
+                last = self.arguments.named(f"last{axis}", self._blocking.last)
                 position = f"{position} < {last} ? {position} : {last}"
         return f"const i64 i{axis} = {position};"
 

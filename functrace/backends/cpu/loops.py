@@ -21,7 +21,7 @@ class Loops(LoopNest):
     """A loop nest with the kernel's values in it. Value n is `xn`, and buffer n is `bn`."""
 
     def __init__(self, kernel: Kernel, in_place: bool) -> None:
-        super().__init__(kernel)
+        super().__init__(kernel, in_place)
         self.accesses = Accesses(self, in_place)
         # The loads that are stored as they are, and take more bits in a register than in memory.
         self._narrow = {

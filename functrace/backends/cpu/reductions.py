@@ -31,7 +31,8 @@ class _Reduction:
         loops, lanes = self.loops, self.type.lanes
         term = loops.value(self.value.args[0], lanes)
         term = self.c.between_registers(term, register_type(self.value.dtype, lanes), self.type)
-        statement = f"{partial} = {self.combined(partial, term)};"
+        # An extremum tests its first operand for NaN, which the next step then need not wait for.
+        statement = f"{partial} = {self.combined(term, partial)};"
         counts_twice = self.value.combiner in ("add", "mul") and loops.vector_axis in self.value.over
         if counts_twice and (stale := loops.stale_lanes()):
             numbers = CType("i32", lanes)

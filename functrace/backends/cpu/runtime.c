@@ -120,6 +120,18 @@ void ft_store_size(void *const *buffers, i64 begin, i64 end, char *work, Failure
   else *(float *)buffers[0] = (float)value;
 }
 
+// Fills `total` bytes with copies of a pattern. What has been filled is the next source, up to a length that stays in cache.
+static void repeat(char *target, const char *pattern, i64 length, i64 total) {
+  i64 zeros = 0;
+  while (zeros < length && !pattern[zeros]) zeros++;
+  if (zeros == length) return (void)memset(target, 0, total);
+  memcpy(target, pattern, length);
+  for (i64 done = length; done < total; done += length) {
+    if (done <= 8192) length = done;
+    memcpy(target + done, target, total - done < length ? total - done : length);
+  }
+}
+
 // Copies a strided block. Its buffers are the source and the target, then in bytes: the length of the
 // contiguous runs, the number of dimensions around them, and each one's size and two strides.
 void ft_copy_runs(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure) {
@@ -140,7 +152,9 @@ void ft_copy_runs(void *const *buffers, i64 begin, i64 end, char *work, Failure 
     }
     count = end - trip < length - trip % length ? end - trip : length - trip % length;
 #define RUNS(bytes) for (i64 i = 0; i < count; i++) memcpy(target + i * target_step, source + i * source_step, bytes)
-    if (copy->run == 4) RUNS(4);
+    if (target_step == copy->run && source_step == copy->run) memcpy(target, source, count * copy->run);
+    else if (target_step == copy->run && !source_step) repeat(target, source, copy->run, count * copy->run);
+    else if (copy->run == 4) RUNS(4);
     else if (copy->run == 8) RUNS(8);
     else RUNS(copy->run);
   }
