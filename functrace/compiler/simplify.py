@@ -47,7 +47,7 @@ class _Simplifier:
         self._rules: dict[Primitive, Callable[..., Atom | None]] = {
             p.copy: lambda x: x,
             p.reroute_p: lambda value, source, reverse_only: value,
-            p.check_p: lambda x, valid, **_: x if _is(valid, 1.0) else None,
+            p.check_p: self._check,
             p.where: self._where,
             p.add: self._add,
             p.sub: lambda x, y: x if _is(y, 0.0) else None,
@@ -131,6 +131,15 @@ class _Simplifier:
     def _operand_of(self, atom: Atom, primitive: Primitive) -> Atom | None:
         equation = self._made_by(atom, primitive)
         return equation.operands[0] if equation else None
+
+    def _check(self, x: Atom, valid: Atom, **params: Any) -> Atom | None:
+        """An expanded index is checked before it is expanded."""
+        if _is(valid, 1.0):
+            return x
+        broadcast = self._made_by(x, p.broadcast_p)
+        if broadcast is None or broadcast.operands[0].device != x.device or 0 in x.shape:
+            return None
+        return self._before_broadcast(Equation(p.check_p, (x, valid), (x,), params, current_builder().origin))
 
     def _where(self, condition: Atom, x: Atom, y: Atom) -> Atom | None:
         if isinstance(condition, Literal):

@@ -114,6 +114,14 @@ def _infer_scatter(x: TensorType, updates: TensorType, *indices: TensorType) -> 
     return x
 
 
+def _row_numbers(x: torch.Tensor, indices: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Where the updates go, in a vector, once the dimensions that `indices` address are merged."""
+    position = indices[0]
+    for index, size in zip(indices[1:], x.shape[1:], strict=False):
+        position = index.add(position, alpha=size)
+    return position.reshape(-1)
+
+
 def _last_written(rows: torch.Tensor, position: torch.Tensor, size: int) -> torch.Tensor:
     """`rows`, each replaced by the last one that goes to the same position."""
     if len(rows) < 2:
@@ -149,17 +157,13 @@ def _scatter(name: str, accumulate: bool) -> Primitive:
     def run_into(
         x: torch.Tensor, updates: torch.Tensor, *indices: torch.Tensor, out: torch.Tensor
     ) -> torch.Tensor:
-        flat = tuple(index.reshape(-1) for index in indices)
-        rows = updates.reshape(len(flat[0]), *x.shape[len(indices) :])
+        rows = updates.reshape(indices[0].numel(), *x.shape[len(indices) :])
         out.copy_(x)
         sums_halves = accumulate and out.dtype in HALF
         if not (out.numel() and (out.is_cpu or (out.is_cuda and sums_halves))):
-            return out.index_put_(flat, rows, accumulate)
+            return out.index_put_(tuple(index.reshape(-1) for index in indices), rows, accumulate)
         # The CPU's index_put_ lets threads race where an index repeats, so its results would not repeat exactly.
-        position = flat[0]
-        for index, size in zip(flat[1:], x.shape[1:], strict=False):
-            position = position * size + index
-        table = out.view(-1, *rows.shape[1:])
+        position, table = _row_numbers(x, indices), out.view(-1, *rows.shape[1:])
         if not accumulate:
             table.index_put_((position,), _last_written(rows, position, len(table)))
         elif sums_halves:
@@ -211,10 +215,10 @@ def _run_scatter_extremum(
     x: torch.Tensor, updates: torch.Tensor, *indices: torch.Tensor, largest: bool
 ) -> torch.Tensor:
     result = x.clone(memory_format=torch.contiguous_format)
-    positions = _run_gather(torch.arange(x.numel(), device=x.device).view(x.shape), *indices)
-    result.view(-1).scatter_reduce_(
-        0, positions.reshape(-1), updates.reshape(-1), "amax" if largest else "amin"
-    )
+    if updates.numel():
+        rows = updates.reshape(indices[0].numel(), -1)
+        positions = _row_numbers(x, indices)[:, None].expand(rows.shape)
+        result.view(-1, rows.shape[1]).scatter_reduce_(0, positions, rows, "amax" if largest else "amin")
     return result
 
 

@@ -16,6 +16,14 @@ EXEMPT += ("compiler/simplify.py", "compiler/contractions/")
 # It has the table of the primitives with C of their own.
 EXEMPT += ("backends/cpu/steps.py",)
 PEEPHOLES = {
+    "backends/cpu/scatter.py": {
+        "broadcast",
+        "check",
+        "permute",
+        "scatter",
+        "scatter_add",
+        "scatter_extremum",
+    },
     "backends/cuda/graphs/obstacles.py": {"broadcast", "to_device"},
     "backends/nans.py": {"where"},
     "compiler/budget/revolve.py": {"scan"},

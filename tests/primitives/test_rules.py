@@ -147,6 +147,8 @@ TESTED_ELSEWHERE |= {"tiled", "revolve", "copy_into", "add_into", "add_product_i
 # These are draws on a GPU, with what gives them a first derivative.
 TESTED_ELSEWHERE |= {"dropout", "dropout_again", "attention_draw", "attention_draw_again"}
 TESTED_ELSEWHERE |= {"attention_drawn", "attention_drawn_backward", "unknown_tangent"}
+# A rewrite for the CPU brings this in after the last transform.
+TESTED_ELSEWHERE |= {"strided_scatter"}
 # These need other processes.
 TESTED_ELSEWHERE |= {"collective", "collected"}
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from functrace.backends.c.arguments import described
-from functrace.backends.cpu import arena, recycling, toolchain
+from functrace.backends.cpu import arena, recycling, scatter, toolchain
 from functrace.backends.cpu.codegen import generate
 from functrace.backends.cpu.driver import CpuDriver
 from functrace.backends.cpu.steps import ROUTINES
@@ -24,7 +24,7 @@ from functrace.ir.strides import Strides
 
 # Each thread keeps a partial sum and a wider total for every column that a kernel adds up.
 _BYTES_PER_COLUMN = 12
-_REWRITES: tuple[Rewrite, ...] = ()
+_REWRITES: tuple[Rewrite, ...] = (scatter.with_strided_scatters,)
 
 
 def _partial_bytes(launch: Launch) -> int:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from functrace import primitives as p
-from functrace.backends.cpu import attention, draws, matmul
+from functrace.backends.cpu import attention, draws, matmul, scatter
 from functrace.backends.cpu.codegen import CpuKernel, generate
 from functrace.backends.cpu.native import Pointer, Steps
 from functrace.backends.cpu.routines import Routine, RoutineRule
@@ -52,6 +52,7 @@ ROUTINES: dict[Primitive, RoutineRule] = {
     p.matmul_p: matmul.routines,
     p.size_p: _store_size,
     p.add_matmul: matmul.routines,
+    scatter.strided_scatter: scatter.routines,
 }
 
 

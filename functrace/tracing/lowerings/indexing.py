@@ -153,10 +153,10 @@ def _corner(x: Atom, index: Atom, but: int | None = None) -> Atom:
 
 
 def _repeated_vector(trace: Trace, x: torch.Tensor, dim: int, index: torch.Tensor) -> Atom | None:
-    """The checked vector, if `index` expands one to whole slices of `x`. A GPU would store it expanded."""
+    """The checked vector, if `index` expands one to whole slices of `x`. A kernel would store it expanded."""
     value, (shape, strides, _) = trace.read(x), trace.alias(index).layout
     axis = axis_of(dim, value.ndim)
-    if value.device.type != "cuda" or not 1 < len(shape) == value.ndim or 0 in shape:
+    if not 1 < len(shape) == value.ndim or 0 in shape:
         return None
     if shape[axis] == 1 or shape != resized(value.shape, axis, shape[axis]):
         return None
