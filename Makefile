@@ -5,7 +5,7 @@ PYTHON_VENV ?= .venv-python-$(VERSION)
 PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-guards test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more bench-calls bench-gpu-plan bench-varying conformance conformance-cuda docs
+.PHONY: demo test test-guards test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more bench-calls bench-gpu-plan bench-operators bench-varying conformance conformance-cuda docs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -83,6 +83,10 @@ bench-calls: $(VENV)/.has-test
 # Shapes and reads that change with each call, beside eager: make bench-varying ARGS="experts --items 50"
 bench-varying: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.varying $(ARGS)
+
+# Every operator of torch's suite beside eager: make bench-operators ARGS="'scatter.*' --samples 3 --threads 2"
+bench-operators: $(VENV)/.has-test
+	$(BIN)/python -m benchmarks.operators $(ARGS)
 
 conformance: $(VENV)/.has-test
 	$(BIN)/python -m conformance $(ARGS)

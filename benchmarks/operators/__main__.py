@@ -108,9 +108,12 @@ def rows_of(name, dtype, count):
     ]
 
 
+def ratio(row):
+    return row["ours"] / row["eager"]
+
+
 def report(results, limit):
     rows = [{"name": name, **row} for name, each in results.items() for row in each]
-    ratio = lambda row: row["ours"] / row["eager"]
     timed = sorted((row for row in rows if "ours" in row), key=ratio, reverse=True)
     slow = [
         (x["name"], x["aspect"], f"{ratio(x):.2f}x", f"{x['eager'] * 1e3:.2f}", x["sample"][:70])

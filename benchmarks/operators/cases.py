@@ -57,8 +57,8 @@ def names():
 
 
 def described(sample):
-    text = lambda x: str(list(x.shape)) if torch.is_tensor(x) else str(x)
-    first, args, kwargs = sample.tree.unflatten(map(text, sample.leaves))
+    texts = (str(list(x.shape) if torch.is_tensor(x) else x) for x in sample.leaves)
+    first, args, kwargs = sample.tree.unflatten(texts)
     words = [first, *args, *(f"{key}={value}" for key, value in kwargs.items())]
     return ", ".join(map(str, words)).replace("'", "")
 
