@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from functrace.backends.c.arguments import ceil_div, estimate, is_multiple, is_symbolic
+from functrace.backends.c.arguments import ceil_div, estimate, is_symbolic
 from functrace.backends.cpu.transposition import QUAD
 from functrace.backends.cpu.vectorize import Access, Vectors, access_of
 from functrace.compiler.kernel import Address, Kernel, Load, readdressed
@@ -19,7 +19,7 @@ class Blocks(NamedTuple):
 
     axis: int
     length: int
-    last: int | None
+    last: int
 
 
 def blocked(kernel: Kernel, vectors: Vectors) -> tuple[Kernel, Blocks | None]:
@@ -52,4 +52,4 @@ def blocked(kernel: Kernel, vectors: Vectors) -> tuple[Kernel, Blocks | None]:
         body=tuple(readdressed(value, along_rows) for value in kernel.body),
         stores=tuple(store._replace(address=along_rows(store.address)) for store in kernel.stores),
     )
-    return kernel, Blocks(axis, length, None if is_multiple(size, length) else size - length)
+    return kernel, Blocks(axis, length, size - length)

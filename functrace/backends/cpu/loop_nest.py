@@ -163,10 +163,9 @@ class LoopNest:
                 last = self.last(axis)
                 position = f"{position} < {last} ? {position} : {last}"
         elif self._blocking and axis == self._blocking.axis:
+            last = self.arguments.named(f"last{axis}", self._blocking.last)
             position = f"t{axis} * {self._blocking.length}"
-            if self._blocking.last is not None:
-                last = self.arguments.named(f"last{axis}", self._blocking.last)
-                position = f"{position} < {last} ? {position} : {last}"
+            position = f"{position} < {last} ? {position} : {last}"
         return f"const i64 i{axis} = {position};"
 
     @contextmanager
