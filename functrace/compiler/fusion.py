@@ -16,7 +16,7 @@ from functrace.compiler.axes import extent, unrolled
 from functrace.compiler.groups import Group, Link, Node, Read
 from functrace.compiler.inlining import can_inline
 from functrace.compiler.kinds import is_computed_by_readers, is_fusible, through_views
-from functrace.compiler.layouts import Place, fastest_dims
+from functrace.compiler.layouts import ExpectedLayouts, Place, expected_layouts
 from functrace.compiler.pieces import crowds_rows
 from functrace.compiler.targets import Target
 from functrace.ir import Atom, Effect, Equation, Program
@@ -43,7 +43,7 @@ class _Vertex:
 class _Graph:
     def __init__(self, program: Program, places: Mapping[Atom, Place], target: Target | None) -> None:
         by_layout = target and target.occupancy.joins_interleaved_rows
-        self._fastest = fastest_dims(program, places) if by_layout else {}
+        self._layouts = expected_layouts(program, places) if by_layout else ExpectedLayouts()
         self._producers = program.producers()
         self._vertex_of: dict[Atom, _Vertex] = {}
         self._nodes: dict[Atom, Node] = {}
@@ -72,7 +72,7 @@ class _Graph:
         sources = [through_views(operand, self._producers)[0] for operand in equation.operands]
         if target and is_fusible(equation, target.device_type) and not crowds_rows(equation, sources):
             node = self._nodes[equation.outputs[0]] = Node(equation, position)
-            if node.reduces and (fastest := self._fastest.get(equation.operands[0])) is not None:
+            if node.reduces and (fastest := self._layouts.fastest_dim(equation.operands[0])) is not None:
                 node.has_interleaved_rows = fastest not in equation.params["axes"]
             self._reads[node] = node.reads(self._producers)
             for read in self._reads[node]:

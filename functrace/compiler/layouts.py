@@ -8,6 +8,7 @@ from typing import NamedTuple
 from functrace.ir import Atom, Equation, Program, Shape, Var
 from functrace.ir.index_maps import ROW_MAJOR, index_map, is_reshape_or_permutation
 from functrace.ir.strides import Strides, contiguous_strides, dense_strides, is_dense, reshaped_strides
+from functrace.ir.substitution import evaluated
 
 
 class Place(NamedTuple):
@@ -50,31 +51,40 @@ def _memory_order(shape: Shape, strides: Strides) -> list[int] | None:
     return sorted(range(len(shape)), key=lambda dim: -strides[dim])
 
 
-def fastest_dims(program: Program, places: Mapping[Atom, Place]) -> dict[Atom, int]:
-    """For each value that is not expected to be row-major, the dimension that runs along memory.
+class ExpectedLayouts:
+    """An estimate from before fusion of the values that are not row-major: a kernel's results follow its operands."""
 
-    It is an estimate from before fusion, when only `places` are known: a kernel's results follow its operands.
-    """
-    found: dict[Atom, tuple[Strides, list[int]]] = {}
+    def __init__(self) -> None:
+        self._found: dict[Atom, tuple[Strides, list[int]]] = {}
 
-    def note(values: Sequence[Atom], all_strides: Sequence[Strides]) -> None:
+    def note(self, values: Sequence[Atom], all_strides: Sequence[Strides]) -> None:
         for value, strides in zip(values, all_strides, strict=True):
-            if order := _memory_order(value.shape, strides):
-                found[value] = strides, order
+            if order := _memory_order(value.shape, evaluated(strides)):
+                self._found[value] = strides, order
 
-    note([*places], [place.strides for place in places.values()])
-    for equation in program.equations:
-        primitive, outputs = equation.primitive, equation.outputs
+    def follow(self, equation: Equation) -> None:
+        primitive, outputs, found = equation.primitive, equation.outputs, self._found
         known = [x for x in equation.operands if x in found]
         if primitive.strides:
-            note(outputs, result_strides(equation))
+            self.note(outputs, result_strides(equation))
         elif primitive.view:
             strides = found[known[0]][0] if known else contiguous_strides(equation.operands[0].shape)
             if place := place_of_view(equation, Place(outputs[0], strides)):
-                note(outputs, [place.strides])
+                self.note(outputs, [place.strides])
         elif known and (primitive.elementwise or primitive.copies) and known[0].ndim == outputs[0].ndim:
-            note(outputs, [dense_strides(y.shape, found[known[0]][1]) for y in outputs])
-    return {x: [dim for dim in order if x.shape[dim] > 1][-1] for x, (_, order) in found.items()}
+            self.note(outputs, [dense_strides(y.shape, found[known[0]][1]) for y in outputs])
+
+    def fastest_dim(self, x: Atom) -> int | None:
+        """The dimension that runs along memory, or None for a value that is expected to be row-major."""
+        return [dim for dim in self._found[x][1] if x.shape[dim] > 1][-1] if x in self._found else None
+
+
+def expected_layouts(program: Program, places: Mapping[Atom, Place]) -> ExpectedLayouts:
+    layouts = ExpectedLayouts()
+    layouts.note([*places], [place.strides for place in places.values()])
+    for equation in program.equations:
+        layouts.follow(equation)
+    return layouts
 
 
 def preferred_strides(program: Program, results: Sequence[Strides | None]) -> Mapping[Atom, Strides]:

@@ -14,6 +14,7 @@ from functrace.compiler.groups import Group
 from functrace.compiler.kernel_builder import Launch, PlanContext, build_launch
 from functrace.compiler.kinds import is_computed_by_readers, through_views
 from functrace.compiler.layouts import Place, place_of_view, preferred_strides, result_strides
+from functrace.compiler.operand_copies import with_operands_copied
 from functrace.compiler.recompute import recompute_in_backward
 from functrace.compiler.simplify import simplify
 from functrace.compiler.targets import Target
@@ -238,7 +239,10 @@ def plan_program(
             rewritten = rewrite(program, input_strides)
             program = program if rewritten is program else simplify(rewritten, fuses=True)
         program = recompute_in_backward(program)
-    plan = plan_simplified(_with_owned_results(program), input_strides, strides_of_results, target)
+    program = _with_owned_results(program)
+    if target is not None:
+        program = with_operands_copied(program, input_strides, strides_of_results, target.device_type)
+    plan = plan_simplified(program, input_strides, strides_of_results, target)
     if target is None or not target.duplicates:
         return plan
     program = with_duplicates(

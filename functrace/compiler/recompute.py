@@ -9,7 +9,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Iterable, Sequence
 
-from functrace.compiler.kinds import is_expected_to_fuse, is_free, is_pointwise
+from functrace.compiler.kinds import is_expected_to_fuse, is_free, is_pointwise, through_views
+from functrace.compiler.padding import absorbed_paddings, padding_of
 from functrace.ir import Atom, Equation, Program, Var
 from functrace.ir.checker import checked
 from functrace.ir.sizes import value_of
@@ -52,6 +53,26 @@ def _stored(forward: Sequence[Equation], backward: Sequence[Equation]) -> set[At
     return stored
 
 
+def _without_padding(
+    forward: Sequence[Equation], backward: Sequence[Equation], needed: Iterable[Var]
+) -> tuple[set[Atom], dict[Var, None]]:
+    """The padding that the backward half gets for nothing, and what it then needs of the forward half."""
+    producers: dict[Atom, Equation] = {x: equation for equation in forward for x in equation.outputs}
+    padded = absorbed_paddings(backward, producers)
+    repeated: set[Atom] = set()
+    sinks: dict[Var, None] = {}
+    pending = list(needed)[::-1]
+    while pending:
+        var = pending.pop()
+        if var in padded and (padding := padding_of(var, producers)):
+            blocks = [x for x in producers[var].operands if x is not padding.inner]
+            repeated.update([var], *(view.outputs for x in blocks for view in through_views(x, producers)[1]))
+            pending += (x for x in (padding.inner, padding.fill) if isinstance(x, Var))
+        else:
+            sinks[var] = None
+    return repeated, sinks
+
+
 def _to_recompute(
     forward: Sequence[Equation],
     backward: Sequence[Equation],
@@ -65,9 +86,9 @@ def _to_recompute(
         if is_pointwise(equation) and (is_free(equation) or stored.isdisjoint(equation.outputs))
         for output in equation.outputs
     }
-    sinks = dict.fromkeys(needed)
+    recomputed, sinks = _without_padding(forward, backward, needed)
     if all(value_of(var.type.nbytes) < _MIN_BYTES_TO_CUT or var not in cheap for var in sinks):
-        return set()
+        return recomputed
     import networkx  # takes a tenth of a second, which small programs are spared
 
     graph = networkx.Graph()
@@ -80,7 +101,6 @@ def _to_recompute(
                 pending.append(operand)
             graph.add_edge(var, operand)
     rank = {var: position for position, var in enumerate(graph)}
-    recomputed: set[Atom] = set()
     for component in networkx.connected_components(graph):
         if not cheap.keys().isdisjoint(component):
             number = {var: position for position, var in enumerate(sorted(component, key=rank.__getitem__))}

@@ -122,6 +122,10 @@ class Rules:
                 results, or nothing if it is elementwise or has `view`, `combiner` or `run_into`.
     operand_strides
                 -> for some of its operands, the strides that spare `run` a copy
+    takes_strides
+                (index, strides) -> whether such an operand can have these strides. If not, it is copied first.
+    absorbs_padding
+                -> the image, if any, whose padded positions it can read as a number, so that they need no memory
     tiling      -> a `Factor` for each way to do it a piece at a time. Views and elementwise primitives need
                 none. A parameter named `shape` must be the result's, and each piece gets its own.
     """
@@ -148,6 +152,8 @@ class Rules:
     elements: Rule | None = None
     scratch: Rule | None = None
     operand_strides: Rule | None = None
+    takes_strides: Rule | None = None
+    absorbs_padding: Rule | None = None
     tiling: Rule | None = None
     fusion: Fusion = Fusion.NONE
     # For a reduction of one operand over the parameter `axes`.

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Equation, Primitive, Shape, TensorType, zeros
+from functrace.ir import CPU, Atom, Equation, Primitive, Shape, TensorType, zeros
 from functrace.ir.primitive import Rule
 from functrace.ir.strides import Strides, channel_strides
 from functrace.ir.types import REAL, require
@@ -130,6 +130,13 @@ def _scratch(equation: Equation, _: object) -> int:
     return sum(x.type.nbytes for x in (*equation.operands, *equation.outputs))
 
 
+def _padded_image(equation: Equation) -> Atom | None:
+    """The routines of the cpu backend do that."""
+    x = equation.operands[0]
+    is_plain = x.device == CPU and x.dtype in (torch.float32, torch.float64)
+    return x if is_plain and not any(equation.params["sliding"].padding) else None
+
+
 def _gradient(name: str, role: str, kernel: Rule) -> Primitive:
     """The primitive that gives the tensor `role`, with the spatial shape `size`, from the other two."""
     roles = "xwy".replace(role, "")
@@ -192,6 +199,7 @@ def _gradient(name: str, role: str, kernel: Rule) -> Primitive:
         strides=strides,
         flops=flops,
         scratch=_scratch,
+        absorbs_padding=None if role == "x" else _padded_image,
         tiling=tiling,
         is_dot=role != "w",
     )

@@ -136,14 +136,16 @@ def _infer_unpool(y: TensorType, index: TensorType, size: Shape, **_: Any) -> Te
     return y.with_shape(y.shape[: -len(size)] + size)
 
 
-def _unpool_strides(y: TensorType, _: TensorType, size: Shape, kernel: PlaneKernel | None = None) -> Strides:
-    return channel_strides(
-        y.shape[: -len(size)] + size, bool(kernel and kernel.channels_last and y.ndim == 4)
-    )
+def _unpool_strides(
+    y: TensorType, _: TensorType, size: Shape, kernel: PlaneKernel | None = None, channels_last: bool = False
+) -> Strides:
+    """Only a plan asks for `channels_last`."""
+    channels_last |= bool(kernel and kernel.channels_last and y.ndim == 4)
+    return channel_strides(y.shape[: -len(size)] + size, channels_last)
 
 
 def _run_unpool(
-    y: torch.Tensor, index: torch.Tensor, size: Shape, kernel: PlaneKernel | None = None
+    y: torch.Tensor, index: torch.Tensor, size: Shape, kernel: PlaneKernel | None = None, **_: bool
 ) -> torch.Tensor:
     rank = len(size)
     if kernel and y.numel():

@@ -144,6 +144,8 @@ TESTED_ELSEWHERE |= {"rnn", "rnn_drawn", "rnn_tangent", "rnn_backward"}
 TESTED_ELSEWHERE |= {"print"}
 # A budget brings these in after the last transform, so they have no rules.
 TESTED_ELSEWHERE |= {"tiled", "revolve", "copy_into", "add_into", "add_product_into"}
+# So does the cpu backend.
+TESTED_ELSEWHERE |= {"direct_convolution", "direct_convolution_input", "direct_convolution_weight"}
 # These are draws on a GPU, with what gives them a first derivative.
 TESTED_ELSEWHERE |= {"dropout", "dropout_again", "attention_draw", "attention_draw_again"}
 TESTED_ELSEWHERE |= {"attention_drawn", "attention_drawn_backward", "unknown_tangent"}

@@ -8,6 +8,7 @@ import torch
 
 from functrace.backends.c.arguments import described
 from functrace.backends.cpu import arena, recycling, scatter, toolchain
+from functrace.backends.cpu.channels_last import with_channels_last
 from functrace.backends.cpu.codegen import generate
 from functrace.backends.cpu.driver import CpuDriver
 from functrace.backends.cpu.steps import ROUTINES
@@ -24,7 +25,7 @@ from functrace.ir.strides import Strides
 
 # Each thread keeps a partial sum and a wider total for every column that a kernel adds up.
 _BYTES_PER_COLUMN = 12
-_REWRITES: tuple[Rewrite, ...] = (scatter.with_strided_scatters,)
+_REWRITES: tuple[Rewrite, ...] = (scatter.with_strided_scatters, with_channels_last)
 
 
 def _partial_bytes(launch: Launch) -> int:
@@ -44,7 +45,7 @@ def _routine_bytes(equation: Equation, strides: Sequence[Strides]) -> int | None
 class CpuBackend(Backend):
     target = Target(
         "cpu",
-        Occupancy(rows=4, elements=1 << 15, row_length=0),
+        Occupancy(rows=4, elements=1 << 15, row_length=0, joins_interleaved_rows=True),
         has_arena=True,
         partial_bytes=_partial_bytes,
         routine_bytes=_routine_bytes,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from functrace import primitives as p
-from functrace.backends.cpu import attention, draws, matmul, scatter
+from functrace.backends.cpu import attention, direct_convolutions, draws, matmul, scatter, unpool
 from functrace.backends.cpu.codegen import CpuKernel, generate
 from functrace.backends.cpu.native import Pointer, Steps
 from functrace.backends.cpu.routines import Routine, RoutineRule
@@ -53,6 +53,8 @@ ROUTINES: dict[Primitive, RoutineRule] = {
     p.size_p: _store_size,
     p.add_matmul: matmul.routines,
     scatter.strided_scatter: scatter.routines,
+    p.unpool: unpool.routines,
+    **direct_convolutions.ROUTINES,
 }
 
 
