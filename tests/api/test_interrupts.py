@@ -128,7 +128,8 @@ LOOPS = {
         lambda x: ft.scan(lambda c, _: (counting(10**5)(c), None), x, length=10**5)[0],
         "call",
     ),
-    "while_loop": (lambda x: ft.while_loop(lambda c: c.sum() > -1, lambda c: c.sin(), x), "run"),
+    "native while_loop": (lambda x: ft.while_loop(lambda c: c.sum() > -1, lambda c: c.sin(), x), "call"),
+    "while_loop": (lambda x: ft.while_loop(lambda c: c.sum() > -1, lambda c: c.sort()[0], x), "run"),
 }
 
 

@@ -124,3 +124,70 @@ def test_a_check_inside_a_loop_stops_it():
 
     with pytest.raises(IndexError, match=r"\b9\b[\s\S]*in <lambda>"):
         ft.jit(f)(torch.ones(3, 4), torch.tensor([0, 1, 9, 2]))
+
+
+def python_while(test, body, carry):
+    while test(carry):
+        carry = body(carry)
+    return carry
+
+
+def python_cond(predicate, if_true, if_false, *operands):
+    return (if_true if predicate else if_false)(*operands)
+
+
+def collatz(n, trail, while_loop=python_while, cond=python_cond):
+    """Its loop takes 0 steps from 1, and an even or an odd number from others."""
+
+    def step(carry):
+        n, count, trail = carry
+        n, trail = cond(n % 2 == 0, lambda n, x: (n // 2, x.T), lambda n, x: (3 * n + 1, x + n), n, trail)
+        return n, count + 1, trail
+
+    return while_loop(lambda carry: carry[0] > 1, step, (n, torch.zeros_like(n), trail.T))[1:]
+
+
+def test_branches_in_a_while_loop_in_a_scan():
+    def each(starts, trail):
+        return ft.scan(lambda x, n: collatz(n, x, ft.while_loop, ft.cond)[::-1], trail, starts)
+
+    starts, trail = torch.tensor([1, 2, 4, 27, 6]), torch.randint(9, (5, 5)).double()
+    last, counts = ft.jit(each)(starts, trail)
+    for start in starts:
+        trail = collatz(start, trail)[1]
+    assert counts.tolist() == [0, 1, 2, 111, 8] and torch.equal(last, trail)
+
+
+def test_examples_stop_at_their_own_steps():
+    starts, trail = torch.arange(1, 20), torch.randint(9, (2, 2)).float()
+    counts, trails = ft.jit(ft.vmap(lambda n: collatz(n, trail, ft.while_loop, ft.cond)))(starts)
+    assert_same(list(zip(counts, trails, strict=True)), [collatz(n, trail) for n in starts], rtol=0, atol=0)
+
+
+def test_the_gradient_of_a_branch_at_symbolic_sizes():
+    def loss(x, cond):
+        return cond(x.sum() > 0, lambda x: x.sin().softmax(0) * x, lambda x: x * x.mean(), x).sum()
+
+    gradient = ft.jit(ft.grad(lambda x: loss(x, ft.cond)), dynamic=True)
+    for x in (torch.rand(40), -torch.rand(300), torch.rand(77)):
+        assert_same(gradient(x), torch.func.grad(loss)(x, python_cond))
+
+
+@pytest.mark.parametrize(("rows", "line"), [([7, 0, 0], "test"), ([0, 7, 0], "taken"), ([0, 0, 7], "other")])
+def test_a_check_in_a_test_or_a_branch_has_its_own_line(rows, line):
+    table = torch.ones(3)
+
+    def f(rows):
+        def test(total):
+            return total < 3 * table[rows[0]]
+
+        def taken():
+            return table[rows[1]]
+
+        def other():
+            return table[rows[2]]
+
+        return ft.while_loop(test, lambda total: total + ft.cond(total < 1, taken, other), table[0] * 0)
+
+    with pytest.raises(IndexError, match=rf"\b7\b[\s\S]*in {line}"):
+        ft.jit(f)(torch.tensor(rows))

@@ -155,8 +155,10 @@ def test_a_rule_may_use_sizes_that_are_fixed_later():
 @pytest.mark.parametrize("name", ["scan", "reversed scan", "nested scans"])
 def test_a_symbolic_scan_is_one_native_loop(name, monkeypatch):
     ours, eager = CASES[name]
-    encoders, loop = [], NativePlan._loop
-    monkeypatch.setattr(NativePlan, "_loop", lambda *args: encoders.append(loop(*args)) or encoders[-1])
+    encoders, loop = [], NativePlan._control_flow
+    monkeypatch.setattr(
+        NativePlan, "_control_flow", lambda *args: encoders.append(loop(*args)) or encoders[-1]
+    )
     jitted = ft.jit(ours, backend="cpu", dynamic=True)
     for x in (randn(5, 17).detach(), randn(6, 21).detach()):
         torch.testing.assert_close(jitted(x), eager(x))

@@ -15,7 +15,7 @@ from functrace.backends.cpu.steps import ARENA_SLOT, NativePlan
 from functrace.backends.driver import Driver, Executable, NestedCompiler
 from functrace.compiler.plan import Plan, Step
 from functrace.ir import CPU, Atom, TensorType, Var
-from functrace.ir.sizes import for_each_binding
+from functrace.ir.sizes import for_each_binding, value_of
 from functrace.ir.strides import Strides
 from functrace.ir.substitution import evaluated
 
@@ -40,10 +40,6 @@ class CpuDriver(Driver):
     def __init__(self, plan: Plan, compile_nested: NestedCompiler) -> None:
         super().__init__(plan, compile_nested)
         self._toolchain = toolchain.current()
-        self._native = NativePlan(plan)
-        with progress.doing("building", len({kernel.name for kernel in self._native.kernels}), "kernel"):
-            self._libraries = load_kernels(self._toolchain, self._native.kernels)
-        self._arena = self._native.arena
         self._arena_views: dict[Var, int] = {}
 
     def runs_natively(self, step: Step) -> bool:
@@ -93,9 +89,13 @@ class CpuDriver(Driver):
         self.line(f"{function}(arena{addresses})")
 
     def build(self) -> Executable:
+        self._native = NativePlan(self.plan, is_profiled=self._label is not None)
+        with progress.doing("building", len({kernel.name for kernel in self._native.kernels}), "kernel"):
+            self._libraries = load_kernels(self._toolchain, self._native.kernels)
+        self._arena = self._native.arena
         run = super().build()
-        size, offsets = self._arena.size, self._arena.offsets
-        if not offsets:
+        size, offsets = self._native.arena_bytes, self._arena.offsets
+        if not offsets and not value_of(size):
             return functools.partial(run, 0, ())
         views = [(var.type, self.plan.places[var].strides, offsets[var]) for var in self._arena_views]
         if self.plan.is_symbolic:

@@ -77,6 +77,12 @@ class Steps:
         self.referents: list[object] = []
         self.checks: list[Equation] = []
 
+    def nested(self) -> Steps:
+        """A list for a body, whose checks are numbered among these."""
+        steps = Steps(self.toolchain, self.libraries)
+        steps.checks, steps.referents = self.checks, self.referents
+        return steps
+
     def add(self, function: str, arguments: Sequence[Pointer | int | Steps]) -> None:
         """Nested steps are passed as the address of their code."""
         self._code += (address_of(self._runtime, function), len(arguments))

@@ -160,37 +160,74 @@ void ft_copy_runs(void *const *buffers, i64 begin, i64 end, char *work, Failure 
   }
 }
 
-// Runs a body `length` times. Slot 1 is its arena, and each later slot starts at `start` and moves `step`
-// bytes a trip. A carry instead alternates between `start` and the arena's `spare`, so that the last trip
-// writes to `start`. Its first value is at `start`, and is moved aside if the first trip writes there.
+// A loop or a branch, with one or two bodies. Their slot 1 is the frame, and each later slot starts at `start` and
+// moves `step` bytes a trip. A carry instead alternates between `start`, which has its first value and must have
+// its last, and the frame's `spare`.
 typedef struct {
-  const i64 *body;
-  i64 length, work_per_trip, arena_bytes, first_check, slot_count;
+  const i64 *first_body, *last_body;
+  const char *predicate;
+  i64 length, work_per_trip;
+  char *frame;  // or null, and then each run allocates one
+  i64 frame_bytes, slot_count;
   struct { char *start; i64 role, step, spare, bytes; } slots[];
-} Loop;
+} Control;
 
-enum { ADVANCES, CARRY_IN, CARRY_OUT };
+enum { ADVANCES, CARRY_IN, CARRY_OUT, IN_FRAME };
 
-void ft_loop(char **arguments, Context *context) {
-  const Loop *loop = (const Loop *)arguments;
-  char *slots[2 + loop->slot_count], *arena = aligned_alloc(64, loop->arena_bytes);
-  if (!arena) {
-    context->failure.check = OUT_OF_MEMORY;
-    return;
+static void aim_slots(const Control *control, char **slots, i64 trip, int reads_spares) {
+  for (i64 i = 0; i < control->slot_count; i++) {
+    const i64 role = control->slots[i].role;
+    const int is_spare = role == IN_FRAME || role == (reads_spares ? CARRY_IN : CARRY_OUT);
+    slots[2 + i] = is_spare ? slots[1] + control->slots[i].spare : control->slots[i].start + trip * control->slots[i].step;
   }
-  slots[0] = 0, slots[1] = arena;
-  for (i64 trip = 0; trip < loop->length && !context->failure.check; trip++) {
-    const int writes_start = (loop->length - trip) % 2;
-    for (i64 i = 0; i < loop->slot_count; i++) {
-      const i64 role = loop->slots[i].role;
-      char *start = loop->slots[i].start, *spare = arena + loop->slots[i].spare;
-      if (role == CARRY_IN && trip == 0 && writes_start) memcpy(spare, start, loop->slots[i].bytes);
-      if (role == ADVANCES) slots[2 + i] = start + trip * loop->slots[i].step;
-      else slots[2 + i] = writes_start == (role == CARRY_OUT) ? start : spare;
-    }
-    run_steps(loop->body, slots, context);
-    poll_signals(context, loop->work_per_trip);
-  }
-  if (context->failure.check > 0) context->failure.check += loop->first_check;
-  free(arena);
 }
+
+static void move_carries(const Control *control, char *frame, int to_spares) {
+  for (i64 i = 0; i < control->slot_count; i++) {
+    char *start = control->slots[i].start, *spare = frame + control->slots[i].spare;
+    if (control->slots[i].role == CARRY_IN)
+      memcpy(to_spares ? spare : start, to_spares ? start : spare, control->slots[i].bytes);
+  }
+}
+
+static void run_scan(const Control *control, char **slots, Context *context) {
+  if (control->length % 2) move_carries(control, slots[1], 1);
+  for (i64 trip = 0; trip < control->length && !context->failure.check; trip++) {
+    aim_slots(control, slots, trip, (control->length - trip) % 2);
+    run_steps(control->first_body, slots, context);
+    poll_signals(context, control->work_per_trip);
+  }
+}
+
+// The first body is the test, which writes to the last slot.
+static void run_while(const Control *control, char **slots, Context *context) {
+  for (int reads_spares = 0;; reads_spares = !reads_spares) {
+    aim_slots(control, slots, 0, reads_spares);
+    run_steps(control->first_body, slots, context);
+    if (context->failure.check) return;
+    if (!*slots[1 + control->slot_count]) {
+      if (reads_spares) move_carries(control, slots[1], 0);
+      return;
+    }
+    run_steps(control->last_body, slots, context);
+    poll_signals(context, control->work_per_trip);
+  }
+}
+
+static void run_cond(const Control *control, char **slots, Context *context) {
+  aim_slots(control, slots, 0, 0);
+  run_steps(*control->predicate ? control->first_body : control->last_body, slots, context);
+}
+
+static void in_frame(void run(const Control *, char **, Context *), char **arguments, Context *context) {
+  const Control *control = (const Control *)arguments;
+  char *slots[2 + control->slot_count];
+  slots[0] = 0, slots[1] = control->frame ? control->frame : aligned_alloc(64, control->frame_bytes);
+  if (slots[1]) run(control, slots, context);
+  else context->failure.check = OUT_OF_MEMORY;
+  if (!control->frame) free(slots[1]);
+}
+
+void ft_scan(char **arguments, Context *context) { in_frame(run_scan, arguments, context); }
+void ft_while(char **arguments, Context *context) { in_frame(run_while, arguments, context); }
+void ft_cond(char **arguments, Context *context) { in_frame(run_cond, arguments, context); }

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
 
 import torch
 
 from functrace import primitives as p
 from functrace.backends.cpu import attention, direct_convolutions, draws, matmul, scatter, unpool
 from functrace.backends.cpu.codegen import CpuKernel, generate
+from functrace.backends.cpu.control_flow import ControlFlow, NativeBody, body_strides
 from functrace.backends.cpu.native import Pointer, Steps
 from functrace.backends.cpu.routines import Routine, RoutineRule
 from functrace.compiler.budget import has_budget
@@ -22,17 +22,15 @@ from functrace.compiler.plan import Call, Plan, Step, plan_program
 from functrace.ir import CPU, Atom, Equation, Literal, Primitive, Shape, Var
 from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.primitive import Block
-from functrace.ir.program import Rows
+from functrace.ir.program import OperandLayout
 from functrace.ir.sizes import maximum, minimum, value_of
 from functrace.ir.strides import Strides, contiguous_strides, same_strides
-from functrace.transforms.flags import parts
 
 ARENA_SLOT = 1
 # The address of a stored value's first element.
 Locator = Callable[[Var], Pointer]
 Encoder = Callable[[Steps, Locator], None]
 _BYTES_PER_THREAD = 1 << 17
-_ADVANCES, _CARRY_IN, _CARRY_OUT = range(3)
 _SIZE_DTYPES = (torch.int64, torch.float64, torch.float32)
 
 
@@ -61,12 +59,13 @@ ROUTINES: dict[Primitive, RoutineRule] = {
 class NativePlan:
     """A plan's native steps, the kernels that they need, and the arena for its temporaries."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, is_profiled: bool = False) -> None:
+        self.plan, self._is_profiled = plan, is_profiled
         self.kernels: list[CpuKernel] = []
         self.places = dict(plan.places)
         self._encoders: dict[int, Encoder] = {}
         self.work = 0  # in elements, by which a loop paces its polls for Ctrl-C
+        self._frame_bytes = 0  # of the largest loop or branch, whose frame follows the temporaries
         for step in plan.steps:
             if encoder := self._encoder(step):
                 self._encoders[id(step)] = encoder
@@ -84,6 +83,10 @@ class NativePlan:
         self.arena: Arena = lay_out_arena(
             plan, lambda step, var: in_cpu_arena(step, var) or id(step) in pooled
         )
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.arena.size + self._frame_bytes
 
     def is_native(self, step: Step) -> bool:
         return id(step) in self._encoders or id(step) in self.views
@@ -139,9 +142,8 @@ class NativePlan:
             return self._copies(
                 [(x, step.writes[0], block) for x, block in zip(step.reads, blocks, strict=True)]
             )
-        layout = step.equation.layout
-        if layout and layout.rows is not None:
-            return self._loop(step, layout.consts, layout.carries, layout.rows)
+        if layout := step.equation.layout:
+            return self._control_flow(step, layout)
         return self._routines(step) if primitive in ROUTINES else None
 
     def _routines(self, call: Call) -> Encoder | None:
@@ -175,51 +177,42 @@ class NativePlan:
 
         return encode
 
-    def _loop(self, call: Call, consts: int, carries: int, rows: Rows) -> Encoder | None:
-        (body,), length = call.equation.subprograms, rows.length
-        if has_budget(body):
+    def _control_flow(self, call: Call, layout: OperandLayout) -> Encoder | None:
+        # A profile shows the steps of a branch or a while loop.
+        if not layout.rows.length if layout.rows else self._is_profiled:
             return None
-        fixed, initial, stacks = parts(call.reads, consts, carries)
-        strides = [*map(self._strides, fixed), *(contiguous_strides(x.shape) for x in initial)]
-        strides += (self._strides(x)[1:] for x in stacks)
-        inner = NativePlan(
-            plan_program(body, strides, [contiguous_strides(x.shape) for x in body.outputs], self.plan.target)
-        )
-        results = inner.result_bases()
-        if results is None or not length:
-            return None
-        self.kernels += inner.kernels
-        self.work += value_of(length) * inner.work
-        first_values = self._copies([(*pair, Block()) for pair in zip(initial, call.writes, strict=False)])
+        strides, bodies, kernels = body_strides(call, layout, self._strides), [], []
+        for body in call.equation.bodies:
+            program = body.program
+            if has_budget(program):
+                return None
+            wanted = [contiguous_strides(x.shape) for x in program.outputs]
+            inner = NativePlan(plan_program(program, strides, wanted, self.plan.target))
+            if (results := inner.result_bases()) is None:
+                return None
+            encode_body = functools.partial(inner._encode_as_body, results)
+            bodies.append(NativeBody(encode_body, inner.arena_bytes, inner.work, body.is_test))
+            kernels += inner.kernels
+        self.kernels += kernels
+        self.work += value_of(layout.rows.length if layout.rows else 1) * sum(body.work for body in bodies)
+        control = ControlFlow(call, layout, bodies)
+        first_values = self._copies([(*pair, Block()) for pair in control.first_carries])
+        # A budget was met with the frame alive only during its step.
+        if not self.plan.is_budgeted:
+            self._frame_bytes = maximum(self._frame_bytes, control.frame_bytes)
 
         def encode(steps: Steps, locate: Locator) -> None:
-            def advancing(stack: Atom, moves: bool = True) -> _Slot:
-                stride = self._strides(stack)[0] if moves else 0
-                start = self._pointer(stack, steps, locate, rows.first * stride)
-                return _Slot(start, _ADVANCES, stride * stack.dtype.itemsize * rows.step)
-
-            size, carried = inner.arena.size + 64, []
-            for carry in call.writes[:carries]:
-                carried.append(
-                    _Slot(self._pointer(carry, steps, locate), _CARRY_IN, 0, size, carry.type.nbytes)
-                )
-                size += (carry.type.nbytes + 63) // 64 * 64
-            slots = [*(advancing(x, moves=False) for x in fixed), *carried, *map(advancing, stacks)]
-            slots += [slot._replace(role=_CARRY_OUT) for slot in carried]
-            slots += map(advancing, call.writes[carries:])
-            numbers = {
-                var: slot for slot, var in enumerate((*inner.plan.program.inputs, *results), ARENA_SLOT + 1)
-            }
-            nested = Steps(steps.toolchain, steps.libraries)
-            inner.encode(inner.plan.steps, nested, lambda var: Pointer(numbers[var]))
             first_values(steps, locate)
-            sizes = length, min(inner.work + 1, 1 << 40), size, len(steps.checks), len(slots)
-            arguments: list[Any] = [nested, *sizes]
-            arguments += itertools.chain.from_iterable(slots)
-            steps.add("ft_loop", arguments)
-            steps.checks += nested.checks
+            frame = None if self.plan.is_budgeted else Pointer(ARENA_SLOT, self.arena.size)
+            control.encode(steps, frame, lambda x, n: self._pointer(x, steps, locate, n), self._strides)
 
         return encode
+
+    def _encode_as_body(
+        self, results: Sequence[Var], steps: Steps, input_slots: Sequence[int], result_slots: Sequence[int]
+    ) -> None:
+        slots = dict(zip((*self.plan.program.inputs, *results), (*input_slots, *result_slots), strict=True))
+        self.encode(self.plan.steps, steps, lambda var: Pointer(slots[var]))
 
     def result_bases(self) -> list[Var] | None:
         """If the whole plan is native and its results come out contiguous, the stored value behind each."""
@@ -232,16 +225,6 @@ class NativePlan:
             for s, place in zip(shapes, places, strict=True)
         )
         return [place.base for place in places] if contiguous else None
-
-
-class _Slot(NamedTuple):
-    """One of the slots of runtime.c's `Loop`."""
-
-    start: Pointer
-    role: int
-    step: int
-    spare: int = 0
-    nbytes: int = 0
 
 
 def _copy(
