@@ -24,6 +24,7 @@ from functrace.ir.builder import collector_paused
 from functrace.ir.evaluate import CompiledProgram
 from functrace.ir.sizes import Symbols, bound, cached, for_each_binding
 from functrace.ir.strides import Strides
+from functrace.ir.substitution import evaluator
 from functrace.ir.symbols import state
 
 
@@ -50,10 +51,14 @@ def symbols_for(program: Program) -> Symbols | None:
 
 def strides_of(operands: Sequence[torch.Tensor], program: Program) -> tuple[Strides, ...]:
     """Those of a program's operands, in terms of the call's symbols."""
+    real = tuple([operand.stride() for operand in operands])
     if (symbols := symbols_for(program)) is None:
-        return tuple([operand.stride() for operand in operands])
-    pairs = zip(program.inputs, operands, strict=True)
-    return tuple([symbols.strides_for(x.shape, y.stride()) for x, y in pairs])
+        return real
+    if (last := symbols.memo.get((strides_of, program))) and last[1]() == real:
+        return last[0]
+    strides = tuple([symbols.strides_for(x.shape, own) for x, own in zip(program.inputs, real, strict=True)])
+    symbols.memo[strides_of, program] = strides, evaluator(strides)
+    return strides
 
 
 def _build(plan: Plan, has_budgets: bool, backend: Backend, is_labelled: bool) -> Executable:

@@ -19,7 +19,7 @@ from functrace.ir.evaluate import CheckFailure, CompiledProgram, literal_tensor
 from functrace.ir.origin import located
 from functrace.ir.sizes import for_each_binding
 from functrace.ir.strides import Strides, same_strides
-from functrace.ir.substitution import evaluated, is_symbolic
+from functrace.ir.substitution import evaluator, is_symbolic
 
 # (*operands) -> results that share memory with nothing else
 Executable = Callable[..., list[torch.Tensor]]
@@ -86,7 +86,7 @@ class Driver:
         name = f"c{len(self._namespace)}"
         self._namespace[name] = value
         if self.plan.is_symbolic and is_symbolic(value):
-            self._deferred[name] = functools.partial(evaluated, value)
+            self._deferred[name] = evaluator(value)
         return name
 
     def made(self, make: Callable[..., Any], *arguments: Any) -> str:
@@ -95,7 +95,8 @@ class Driver:
             return self.constant(make(*arguments))
         key = make, arguments, repr(arguments)  # which tells 0.0 from -0.0 and from False
         if key not in self._shared:
-            self._shared[key] = self.for_each_call_size(lambda: make(*evaluated(arguments)))
+            current = evaluator(arguments)
+            self._shared[key] = self.for_each_call_size(lambda: make(*current()))
         return self._shared[key]
 
     def for_each_call_size(self, make: Callable[[], Any]) -> str:

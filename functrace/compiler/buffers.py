@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from functrace.compiler.plan import Call, Plan, Step
 from functrace.ir import CPU, Var
-from functrace.ir.sizes import for_each_binding, value_of
-from functrace.ir.substitution import is_symbolic
+from functrace.ir.sizes import for_each_binding
+from functrace.ir.substitution import evaluator, is_symbolic
 
 _ALIGNMENT = 64
 # Buffers whose sizes are powers of two would otherwise all start in the same cache set.
@@ -47,7 +47,8 @@ def lay_out_arena(plan: Plan, eligible: Callable[[Step, Var], bool]) -> Arena:
     if symbols is None or not is_symbolic(needs):
         *offsets, size = _offsets(events, needs)
     else:
-        offset = for_each_binding(lambda: _offsets(events, list(map(value_of, needs))).__getitem__)
+        current = evaluator(needs)
+        offset = for_each_binding(lambda: _offsets(events, current()).__getitem__)
         *offsets, size = (symbols.apply(offset, "offset", 0, number) for number in range(len(needs) + 1))
     return Arena(dict(zip(numbers, offsets, strict=True)), size)
 

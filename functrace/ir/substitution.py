@@ -12,6 +12,7 @@ import torch
 from functrace.ir.atoms import Literal, Var
 from functrace.ir.program import Equation, Program
 from functrace.ir.sizes import HoldsSizes, Size, value_of
+from functrace.ir.symbols import Binding
 
 Replace = Callable[[Size], Any]
 
@@ -59,19 +60,58 @@ def substituted(value: Any, replace: Replace, variables: dict[Var, Var] | None =
     if kind is Var or (kind is Program and variables is None) or not (parts := _parts(value)):
         return value
     own: Any = {} if kind is Program else variables
-    new: list[Any] = [part if type(part) is int else substituted(part, replace, own) for part in parts]
+    return _rebuilt(value, [part if type(part) is int else substituted(part, replace, own) for part in parts])
+
+
+def _rebuilt(value: Any, new: list[Any]) -> Any:
+    """`value` with other `_parts`."""
+    kind = type(value)
+    if kind is tuple or kind is list or kind is torch.Size:
+        return kind(new)
     if kind is dict:
         return dict(zip(value, new, strict=True))
     if kind is functools.partial:
         return functools.partial(value.func, *new[0], **new[1])
     if kind is Equation or kind is Program:
         return value.replace(*new)
-    return kind(new) if kind in (tuple, list, torch.Size) else kind(*new)
+    return kind(*new)
 
 
 def evaluated(value: Any) -> Any:
     """`value` with the sizes of the call at hand."""
     return substituted(value, value_of)
+
+
+def evaluator(value: Any) -> Callable[[], Any]:
+    """Gives `evaluated(value)` for each call at hand, and goes through only those parts that have sizes."""
+    size, evaluate = next(sizes_in(value), None), _evaluator(value)
+    if size is None or evaluate is None:
+        return lambda: value
+    symbols = size.symbols
+    return lambda: evaluate(symbols.current)
+
+
+def _evaluator(value: Any) -> Callable[[Binding], Any] | None:
+    """None if there is nothing to evaluate."""
+    kind = type(value)
+    if kind is Size:
+        return operator.itemgetter(value)
+    if kind is Literal or kind is Equation:
+        return lambda _: evaluated(value)
+    parts = [] if kind is Var or kind is Program else list(_parts(value))
+    sizes = [(i, part) for i, part in enumerate(parts) if type(part) is Size]
+    inner = [(i, _evaluator(part)) for i, part in enumerate(parts) if type(part) not in (int, Size)]
+    nested = [(i, part) for i, part in inner if part]
+
+    def evaluate(binding: Binding) -> Any:
+        new = parts.copy()
+        for position, size in sizes:
+            new[position] = binding[size]
+        for position, part in nested:
+            new[position] = part(binding)
+        return tuple(new) if kind is tuple else _rebuilt(value, new)
+
+    return evaluate if sizes or nested else None
 
 
 def settled(value: Any) -> Any:

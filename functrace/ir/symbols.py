@@ -18,7 +18,7 @@ from functrace.ir.origin import Location, user_location
 from functrace.ir.polynomials import Terms
 
 _NAMES = "nmkpqrst"
-_BINDINGS_KEPT = 256
+BINDINGS_KEPT = 256
 _UNREACHABLE = 1 << 62
 _RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
 
@@ -72,8 +72,12 @@ class Binding:
 
     def __getitem__(self, size: Any) -> int:
         if (value := self._values.get(size.key)) is None:
-            terms = [c * math.prod(map(self.factor, monomial)) for monomial, c in size.terms.items()]
-            value = self._values[size.key] = sum(terms)
+            value, factors = 0, self.factors
+            for monomial, term in size.terms.items():  # each new set of values runs this hundreds of times
+                for number in monomial:
+                    term *= factors[number] if number in factors else self.factor(number)
+                value += term
+            self._values[size.key] = value
         return value
 
 
@@ -100,7 +104,8 @@ class SymbolTable:
         self.guards: dict[Guard, Location | None] = {}
         self.replaced: dict[int, Any] = {}
         self.example = Binding(self, ())
-        self.binding = functools.lru_cache(_BINDINGS_KEPT)(self._binding)
+        self.binding = functools.lru_cache(BINDINGS_KEPT)(self._binding)
+        self.memo: dict[Any, Any] = {}  # what others have worked out for all values
         self._make_size = make_size
         self._sizes: dict[frozenset[Any], Any] = {}
         self._results: dict[tuple[Any, ...], Any] = {}

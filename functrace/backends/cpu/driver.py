@@ -17,7 +17,7 @@ from functrace.compiler.plan import Plan, Step
 from functrace.ir import CPU, Atom, TensorType, Var
 from functrace.ir.sizes import for_each_binding, value_of
 from functrace.ir.strides import Strides
-from functrace.ir.substitution import evaluated
+from functrace.ir.substitution import evaluator
 
 _TINY_BYTES = 1 << 14
 
@@ -99,7 +99,8 @@ class CpuDriver(Driver):
             return functools.partial(run, 0, ())
         views = [(var.type, self.plan.places[var].strides, offsets[var]) for var in self._arena_views]
         if self.plan.is_symbolic:
-            return for_each_binding(lambda: _in_arena(run, arena.ArenaLayout(*evaluated((size, views)))))
+            layout = evaluator((size, views))
+            return for_each_binding(lambda: _in_arena(run, arena.ArenaLayout(*layout())))
         return _in_arena(run, arena.ArenaLayout(size, views))
 
 

@@ -7,7 +7,7 @@ import functools
 import os
 import struct
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,8 @@ from functrace.backends.cpu.toolchain import Toolchain, Unit
 from functrace.backends.driver import reported_error
 from functrace.errors import BackendError
 from functrace.ir import Equation
-from functrace.ir.sizes import Size, value_of
+from functrace.ir.sizes import Size
+from functrace.ir.substitution import evaluator
 
 # Starting the compiler takes about as long as compiling this much source does.
 _SOURCE_PER_PROCESS = 3000
@@ -105,15 +106,19 @@ class Steps:
     def is_symbolic(self) -> bool:
         return any(type(x) is Size or (type(x) is Steps and x.is_symbolic) for x in self._code)
 
+    @functools.cached_property
+    def _template(self) -> tuple[Callable[[], list[Any]], list[tuple[int, Steps]]]:
+        """Once all steps are added: what gives the code for the call at hand, and where the nested steps are."""
+        return evaluator([*self._code, 0]), [(i, x) for i, x in enumerate(self._code) if type(x) is Steps]
+
     def _encoded(self, nested: list[Any]) -> bytes:
         """With the sizes of the call at hand. It holds the addresses of the buffers that it adds to `nested`."""
-
-        def address(steps: Steps) -> int:
+        current, inner = self._template
+        numbers = current().copy()
+        for position, steps in inner:
             nested.append(ctypes.create_string_buffer(steps._encoded(nested)))
-            return ctypes.addressof(nested[-1])
-
-        numbers = [address(x) if type(x) is Steps else value_of(x) for x in self._code]
-        return struct.pack(f"{len(numbers) + 1}q", *numbers, 0)
+            numbers[position] = ctypes.addressof(nested[-1])
+        return struct.pack(f"{len(numbers)}q", *numbers)
 
     def callable(self, slot_count: int) -> Any:
         """A function of the addresses for slots 1 and up, which runs the steps."""
