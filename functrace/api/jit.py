@@ -55,8 +55,9 @@ def jit(
     "torch", "cpu" or "cuda". `donate_argnums` names arguments that the caller will not use again: on the
     cpu and cuda backends, results then take over their memory.
 
-    A dimension or an int that comes with a second value becomes a symbol, and one trace then serves many values.
-    `dynamic=True` makes them symbols from the first call, and `dynamic=False` never.
+    A dimension or an int that comes with a second value, as an argument or in Python state, becomes a symbol, and
+    one trace then serves many values. `dynamic=True` makes them symbols from the first call, and
+    `dynamic=False` never.
 
     With `cuda_graph`, the second call of a kind is captured as a CUDA graph, and later ones replay that. Results,
     writes, draws and errors stay the same. A call that cannot be captured runs as usual, with a warning that says why.

@@ -14,13 +14,15 @@ from functrace import torch_internals
 from functrace.ir import Atom
 from functrace.ir.random_state import RandomState, generators_of
 from functrace.ir.sizes import bound
+from functrace.jitting.calls import Call
 from functrace.jitting.checking import Snapshot
-from functrace.jitting.fast_path import FastPath
+from functrace.jitting.fast_path import FastPath, VaryingPath
 from functrace.jitting.guards import StateGuards
 from functrace.jitting.keys import Key, weakly_held
 from functrace.jitting.lookup import Lookup, Reads
-from functrace.jitting.patterns import History, Numbers, Pattern, Slot
+from functrace.jitting.patterns import History, Numbers, Pattern
 from functrace.jitting.retracing import differences
+from functrace.jitting.variables import Variables
 from functrace.jitting.watch import Watch
 from functrace.runtime.floor import Debt
 from functrace.runtime.operands import resolved
@@ -30,6 +32,7 @@ from functrace.staging.wrappers import Function
 from functrace.state.changes import Cause, Changes
 from functrace.state.places import Place
 from functrace.state.reach import Reach
+from functrace.state.unpacking import Unpacked
 from functrace.tracing.aliasing.overlap import clusters, contacts, footprint
 
 # What `clear_all_caches` clears, by id.
@@ -72,7 +75,10 @@ class CacheEntry:
         staged.captured = []  # the guards supply them, and some are replaced on each call
         self.guards = StateGuards(reach, changes, captured)
         self.pattern: Pattern | None = None
-        self.fast_path: FastPath | None = None
+        self.backend: str | None = None  # in place of the call's
+        self.has_edits = False  # to what the call has unpacked
+        self.known: frozenset[int] = frozenset()  # the ids of the objects in its state, if it unpacks any
+        self.fast_path: FastPath | VaryingPath | None = None
         self.may_skip_lookup = False
         self.reads = Reads(staged.guards)
         self.debt = Debt(())
@@ -90,6 +96,9 @@ class CacheEntry:
     ) -> list[torch.Tensor] | None:
         """The program's operands for this call, or None, with nothing changed, if a guard fails."""
         self._failure = None
+        if (unpacked := lookup.unpacked) and not self.known.isdisjoint(map(id, unpacked.nodes)):
+            self._failure = Cause("an object that it reaches in two ways", "Reach it in one.")
+            return None
         if self.pattern is None:
             return self._operands_for(arguments, lookup, watch)
         lookup.binding = self.pattern.match(lookup.numbers)
@@ -152,16 +161,18 @@ class CacheEntry:
         advice = "Pass it as an argument, or keep it in a tensor that you update in place."
         return self._failure or Cause(self.guards.failure(), advice)
 
-    def run(self, operands: list[torch.Tensor], backend: str) -> Any:
-        staged, returned = self.staged, []
-        if not self.stores:
-            return staged.results(operands, self._apply(operands, backend))
+    def run(self, operands: list[torch.Tensor], backend: str, unpacked: Unpacked | None) -> Any:
+        staged, returned, nodes = self.staged, [], unpacked.nodes if unpacked else ()
+        if not (self.stores or self.has_edits):
+            return staged.results(operands, self._apply(operands, backend), nodes)
 
         def store_all(outputs: list[torch.Tensor]) -> None:
-            result, values = staged.results(operands, outputs)
+            result, values, edits = staged.results(operands, outputs, nodes)
             returned.append(result)
             for store, value in zip(self.stores, values, strict=True):
                 store.apply(value)
+            if unpacked:
+                unpacked.apply(edits)
 
         self._apply(operands, backend, store_all)
         return returned.pop()
@@ -212,9 +223,10 @@ class _Group:
 class Cache:
     """One function's traces. There is no lock: at worst, two threads trace the same call."""
 
-    def __init__(self, f: Function) -> None:
+    def __init__(self, f: Function, variables: Variables) -> None:
         clear_with_caches(self)
-        self.fast_path: FastPath | None = None
+        self._variables = variables
+        self.fast_path: FastPath | VaryingPath | None = None
         self._function = f
         self._groups: dict[Key, _Group] = {}
         self._last_key: Key | None = None
@@ -222,6 +234,7 @@ class Cache:
 
     def clear(self) -> None:
         self.fast_path, self._groups, self._last_key, self.histories = None, {}, None, {}
+        self._variables.clear()
 
     def find(self, key: Key, arguments: list[torch.Tensor], lookup: Lookup) -> Found | None:
         group = self._groups.get(key)
@@ -236,12 +249,15 @@ class Cache:
         group.is_promising = False
         return None
 
-    def history_for(self, outline: Key, numbers: Numbers, slots: list[Slot]) -> History:
-        if (history := self.histories.get(outline)) is None:
-            for oldest in list(self.histories)[: 1 - MAX_KEYS]:
-                self.histories.pop(oldest, None)
-            history = self.histories[outline] = History(numbers, slots)
-        return history
+    def add_history(self, outline: Key, history: History) -> History:
+        for oldest in list(self.histories)[: 1 - MAX_KEYS]:
+            self.histories.pop(oldest, None)
+        return self.histories.setdefault(outline, history)
+
+    def changes(self, call: Call) -> list[tuple[Place, list[Numbers] | None]]:
+        """The state that has changed since the last trace for a call like this one, or else the last of all."""
+        group = self._groups.get(call.outline) or self._groups.get(self._last_key or ())
+        return list(group.entries[0].guards.varying()) if group and group.entries else []
 
     def __contains__(self, key: Key) -> bool:
         return key in self._groups
@@ -298,6 +314,7 @@ class Cache:
         if (entries := owner()) is not None:
             entries.fast_path = None
             entries._groups.pop(key, None)
+            entries._variables.forget_places()
 
 
 def clear_with_caches(holder: Any) -> None:

@@ -56,7 +56,8 @@ class Fallback:
             return found, False
         if not floor.is_exhausted():
             return None, False
-        variant = cache.watched_state(key), lookup.reads, lookup.numbers
+        # Sizes tell calls apart only once a trace with symbols has failed to serve them all.
+        variant = cache.watched_state(key), lookup.reads, lookup.numbers if key in cache else ()
         if floor.admits(key, variant, cache.has_room(key)):
             return None, False
         if self._unrested < _FIRST_LOOKUPS + floor.may_be_settling * _CONFIRMING_CALLS * self._work:

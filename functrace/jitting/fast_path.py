@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable, Set
 from typing import Any
 
 import torch
 
 from functrace import torch_internals
 from functrace.compiler.writes import Targets
+from functrace.ir.sizes import bound
+from functrace.ir.symbols import BINDINGS_KEPT, Binding
+from functrace.jitting.calls import Call
 from functrace.jitting.guards import StateGuards
 from functrace.jitting.keys import ambient_state, float_operand, is_float, static_key
+from functrace.jitting.patterns import Numbers, Pattern
+from functrace.jitting.variables import Variables
 from functrace.runtime.arrays import has_no_version, is_copy_of_array
 from functrace.runtime.autograd.nodes import History, PreparedCall
 from functrace.runtime.executables import executable_for
@@ -19,6 +25,8 @@ from functrace.staging import pytrees
 from functrace.staging.in_place import InPlaceCall, Separation
 from functrace.staging.mutation import Edited
 from functrace.staging.staged import Computed, Staged
+from functrace.state.unpacking import Unpacked
+from functrace.tracing.interrupts import Uninterrupted
 from functrace.tracing.subclasses import have_attributes
 
 _dict_of = operator.attrgetter("__dict__")
@@ -34,13 +42,13 @@ class FastPath:
         self,
         staged: Staged,
         guards: StateGuards,
-        tree: pytrees.Tree,
-        leaves: list[Any],
-        static: Any,
+        call: Call,
         operands: list[torch.Tensor],
-        backend: str,
         targets: Targets,
+        has_edits: bool,
     ) -> None:
+        (tree, backend, *_), leaves, static = call.key, call.leaves, call.static
+        self._has_edits = has_edits
         self._staged, self._guards, self._captured = staged, guards, guards.captured()
         self._kind = tree, backend, ambient_state()
         others = {
@@ -59,16 +67,16 @@ class FastPath:
             self._with_grad_fn = PreparedCall(staged.program, operands, operands, backend, *options)
         else:
             self._run = executable_for(staged.program, operands, backend, staged.strides)
-        self._returns_tensors = (
-            all(type(leaf) is Computed and leaf.is_tensor for leaf in staged.result_leaves)
-            and not staged.appearances
-        )
+        self._returns_tensors = all(
+            type(leaf) is Computed and leaf.is_tensor for leaf in staged.result_leaves
+        ) and not (staged.appearances or targets or has_edits)
         self._returns_one = self._returns_tensors and staged.result_tree.is_leaf()
 
     @staticmethod
-    def suits(staged: Staged, operands: list[torch.Tensor], targets: Targets) -> bool:
+    def suits(staged: Staged, operands: list[torch.Tensor], targets: Targets, has_edits: bool) -> bool:
         busy = (
-            staged.result_tree.type is Edited
+            (staged.result_tree.child(0) if has_edits else staged.result_tree).type is Edited
+            or (has_edits and staged.writes)
             or staged.guards
             or (staged.writes and (not targets or None in targets))
             or staged.flags
@@ -80,7 +88,9 @@ class FastPath:
             a is b for a, b in zip(without_subclasses(resolved(operands)), operands, strict=True)
         )
 
-    def attempt(self, tree: pytrees.Tree, leaves: list[Any], backend: str) -> Any:
+    def attempt(
+        self, tree: pytrees.Tree, leaves: list[Any], backend: str, unpacked: Unpacked | None = None
+    ) -> Any:
         """The call's result, or NotImplemented."""
         if (tree, backend, ambient_state()) != self._kind:
             return NotImplemented
@@ -100,12 +110,10 @@ class FastPath:
         operands = leaves + self._captured
         if self._in_place:
             separation, call = self._in_place
-            return (
-                self._staged.results(operands, call(operands))
-                if separation.holds(operands)
-                else NotImplemented
-            )
-        if self._with_grad_fn is None:
+            if not separation.holds(operands):
+                return NotImplemented
+            outputs = call(operands)
+        elif self._with_grad_fn is None:
             outputs = self._run(*operands)
         elif self._with_grad_fn.suits(operands):
             outputs = self._with_grad_fn.run(operands, operands.copy())
@@ -115,10 +123,61 @@ class FastPath:
             return outputs[0]
         if self._returns_tensors:
             return self._staged.result_tree.unflatten(outputs)
-        return self._staged.results(operands, outputs)
+        result = self._staged.results(operands, outputs, unpacked.nodes if unpacked else ())
+        if self._has_edits and unpacked:
+            result, _, edits = result
+            with Uninterrupted():
+                unpacked.apply(edits)
+        return result
 
     def _is_marked(self, arguments: list[torch.Tensor]) -> bool:
         """Whether what is in their `__dict__` matters."""
         if self._in_place and any(map(is_copy_of_array, arguments)):
             return True
         return have_attributes(arguments) or bool(self._with_grad_fn and any(map(has_no_version, arguments)))
+
+
+class VaryingPath:
+    """For an entry that has symbols or unpacks state: a `FastPath` for each set of values that has come twice."""
+
+    def __init__(self, call: Call, pattern: Pattern | None, variables: Variables, known: Set[int]) -> None:
+        self._tree, self._static = call.key[0], call.static
+        self._structure = call.unpacked and call.unpacked.structure
+        self._sources = pattern.places if pattern else []
+        self._variables, self._known = variables, known
+        self._paths: dict[Numbers, tuple[FastPath, Binding | None] | None] = {}
+
+    def _values(self, leaves: list[Any]) -> Numbers:
+        """Those of the symbols. The path for them checks all other sizes."""
+        values = []
+        for position, dim in self._sources:
+            leaf = leaves[position]
+            if dim is not None and isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided:
+                values += () if leaf.is_nested else (*leaf.shape, *leaf.stride())[dim : dim + 1]
+            elif type(leaf) is int:
+                values.append(leaf)
+        return tuple(values)
+
+    def note_call(self, leaves: list[Any], binding: Binding | None, make: Callable[[], FastPath]) -> None:
+        values = self._values(leaves)
+        if values not in self._paths:
+            for oldest in list(self._paths)[: 1 - BINDINGS_KEPT]:
+                self._paths.pop(oldest, None)
+            self._paths[values] = None
+        elif self._paths.get(values) is None:
+            self._paths[values] = make(), binding
+
+    def attempt(self, tree: pytrees.Tree, leaves: list[Any], backend: str) -> Any:
+        if tree != self._tree:
+            return NotImplemented
+        unpacked = None
+        if self._structure:
+            leaves, unpacked, _ = self._variables.unpack(leaves, self._static)
+            if not unpacked or unpacked.structure != self._structure:
+                return NotImplemented
+            if not self._known.isdisjoint(map(id, unpacked.nodes)):
+                return NotImplemented
+        if (found := self._paths.get(self._values(leaves))) is None:
+            return NotImplemented
+        with bound(found[1]):
+            return found[0].attempt(tree, leaves, backend, unpacked)

@@ -2,92 +2,50 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
-from collections.abc import Collection, Hashable, Iterable
-from typing import Any, NamedTuple
+import threading
+import traceback
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from functrace import backends, torch_internals
-from functrace.backends import progress
+from functrace.compiler.budget import has_budget
 from functrace.ir import CPU, checker
 from functrace.ir.random_state import RandomState
 from functrace.ir.sizes import bound
-from functrace.jitting.cache import Cache, CacheEntry
+from functrace.ir.symbols import Binding
+from functrace.jitting.cache import Cache, CacheEntry, Found
+from functrace.jitting.calls import Call
 from functrace.jitting.checking import (
-    Snapshot,
     comparable,
     is_checking_guards,
     may_have_read_other_draws,
     missed_change,
 )
 from functrace.jitting.fallback import Fallback
-from functrace.jitting.fast_path import FastPath
-from functrace.jitting.keys import Key, ambient_state, float_operand, is_float, metadata, static_key
+from functrace.jitting.fast_path import FastPath, VaryingPath
+from functrace.jitting.keys import is_float
 from functrace.jitting.lookup import Lookup
+from functrace.jitting.new_entries import Attempt
 from functrace.jitting.parameters import Parameters
-from functrace.jitting.patterns import History, Numbers, Pattern, split_key
+from functrace.jitting.patterns import History, split_key
 from functrace.jitting.plain_call import call_plainly
-from functrace.jitting.recorded_call import RecordedCall
 from functrace.jitting.retracing import Retracing, path_of
+from functrace.jitting.variables import Variables
 from functrace.runtime.executables import is_watching_nans
 from functrace.staging import pytrees
 from functrace.staging.attributes import with_attributes
 from functrace.staging.mutation import apply_edits
-from functrace.staging.stage import lift, stage
 from functrace.staging.tracebacks import hide_library_frames
-from functrace.staging.wrappers import Function, Wrapper, name_of
+from functrace.staging.wrappers import Function, Wrapper
 from functrace.state.changes import Cause
 from functrace.state.comparison import same_traces
-from functrace.state.places import Place
-from functrace.tracing.floats import FloatTracer
-from functrace.tracing.subclasses import have_attributes
-from functrace.tracing.symbolic import Varying, use_symbols
-from functrace.tracing.trace import Trace, state
+from functrace.tracing.symbolic import Varying
+from functrace.tracing.trace import state
 
-_ESCAPES = Cause("a tensor that it stores", "Return the new value, or update a tensor in place.")
-
-
-def _key(
-    tree: pytrees.Tree, leaves: list[Any], static: Collection[int], backend: str
-) -> tuple[Key, list[torch.Tensor]]:
-    """Also returns the leaves that are operands, as tensors."""
-    key: list[Hashable] = [tree, backend, ambient_state()]
-    arguments = []
-    for position, leaf in enumerate(leaves):
-        if position in static:
-            key.append(static_key(leaf))
-        elif isinstance(leaf, torch.Tensor):
-            key.append(metadata(leaf))
-            arguments.append(leaf)
-        elif is_float(leaf):
-            key.append(float)
-            arguments.append(float_operand(leaf))
-        else:
-            key.append(static_key(leaf))
-    return tuple(key), arguments
-
-
-class _Varying(NamedTuple):
-    outline: Key
-    numbers: Numbers
-    history: History
-
-
-class _Call(NamedTuple):
-    key: Key
-    leaves: list[Any]
-    static: Collection[int]
-    arguments: list[torch.Tensor]  # the leaves that are operands, as tensors
-    varying: _Varying | None = None  # if its sizes are to be symbols
-
-
-class _Traced(NamedTuple):
-    entry: CacheEntry
-    operands: list[torch.Tensor]
-    doubt: Cause | None  # why it is good for this call alone
-    overwritten: list[Place]
+_AGAIN = object()  # more has been learned of how calls vary, so this one must be taken apart again
 
 
 class Jitted(Wrapper):
@@ -108,11 +66,13 @@ class Jitted(Wrapper):
         self.backend, self._graphs = backend, backends.WITH_GRAPHS * cuda_graph
         self._static = Parameters.of(f, static_argnums, static_argnames, "static")
         self._donated = Parameters.of(f, donate_argnums, (), "donate")
-        self._cache = Cache(f)
-        self._retracing = Retracing(f)
-        self._fallback = Fallback(self._cache, self._retracing)
         self._checks_guards = is_checking_guards()
         self._dynamic = False if self._checks_guards or cuda_graph else dynamic
+        self._variables = Variables(is_enabled=self._dynamic is not False)
+        self._cache = Cache(f, self._variables)
+        self._retracing = Retracing(f)
+        self._fallback = Fallback(self._cache, self._retracing)
+        self._state_lock = threading.RLock()  # held while a trace has stand-ins in Python state
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (
@@ -125,57 +85,99 @@ class Jitted(Wrapper):
         try:  # `user_facing`, without the cost of a call
             leaves, tree = pytrees.flatten_call(args, kwargs)
             backend = backends.requested(self.backend, backends.KERNELS) + self._graphs
-            cache, fallback = self._cache, self._fallback
-            fast_path = cache.fast_path
+            fast_path = self._cache.fast_path
             if fast_path and (result := fast_path.attempt(tree, leaves, backend)) is not NotImplemented:
-                if fallback.debt:
-                    fallback.repay()
+                if self._fallback.debt:
+                    self._fallback.repay()
                 return result
             leaves, tree = with_attributes(leaves, tree)
-            static = self._static.leaves_in(tree)
-            key, arguments = _key(tree, leaves, static, backend)
-            call, lookup = _Call(key, leaves, static, arguments), Lookup()
-            if self._dynamic is not False and key not in cache and (varying := self._varying(call)):
-                call, key, lookup = call._replace(varying=varying), varying.outline, Lookup(varying.numbers)
-            if self._may_fall_back(backend):
-                found, is_plain = fallback.find(key, arguments, lookup)
-                if is_plain:
-                    return call_plainly(self.__wrapped__, args, kwargs, self._static, fallback.saves_operands)
-            else:
-                found = cache.find(key, arguments, lookup)
-            if found and self._checks_guards:
-                found = self._checked(*found, call)
-            entry, operands = found or self._trace(call)
-            with bound(entry.pattern and (lookup.binding if found else entry.pattern.symbols.example)):
-                result = entry.run(operands, backend)
-            if (
-                entry.may_skip_lookup
-                and not entry.fast_path
-                and FastPath.suits(entry.staged, operands, entry.targets)
-            ):
-                entry.fast_path = FastPath(
-                    entry.staged, entry.guards, tree, leaves, static, operands, backend, entry.targets
-                )
-            cache.fast_path = entry.fast_path
-            return apply_edits(result, args, kwargs)
+            result = _AGAIN
+            while result is _AGAIN:
+                call = self._variables.call(tree, leaves, self._static.leaves_in(tree), backend)
+                result = self._look_up_and_run(call, args, kwargs)
+            return result
         except Exception as error:
             hide_library_frames(error)
             raise
 
-    def _may_fall_back(self, backend: str) -> bool:
-        """Not where the user has asked for what only a program can give."""
-        return backend == backends.KERNELS and not is_watching_nans()
+    def _look_up_and_run(self, call: Call, args: Any, kwargs: Any) -> Any:
+        cache, fallback = self._cache, self._fallback
+        if self._dynamic is not False and call.key not in cache:
+            self._leave_out_numbers(call)
+        lookup = Lookup(call.numbers, call.unpacked)
+        if self._may_fall_back(call):
+            found, is_plain = fallback.find(call.outline, call.arguments, lookup)
+            if is_plain:
+                return call_plainly(self.__wrapped__, args, kwargs, self._static, fallback.saves_operands)
+        else:
+            found = cache.find(call.outline, call.arguments, lookup)
+        if found and not self._checks_guards:
+            return apply_edits(self._run(call, *found, lookup.binding), args, kwargs)
+        if not found and self._learn(call):
+            return _AGAIN
+        if call.unpacked and not self._state_lock.acquire(blocking=False):
+            with self._state_lock:
+                return _AGAIN
+        try:
+            outcome = self._check_and_run(call, found) if found else self._trace_and_run(call)
+        finally:
+            if call.unpacked:
+                self._state_lock.release()
+        return apply_edits(outcome, args, kwargs)
 
-    def _varying(self, call: _Call) -> _Varying | None:
+    def _run(
+        self, call: Call, entry: CacheEntry, operands: list[torch.Tensor], binding: Binding | None
+    ) -> Any:
+        binding = binding if entry.pattern else None
+        with bound(binding):
+            result = entry.run(operands, entry.backend or call.key[1], call.unpacked)
+            if entry.may_skip_lookup and type(entry.fast_path) is not FastPath:
+                self._prepare_fast_path(call, entry, operands, binding)
+        self._cache.fast_path = entry.fast_path
+        return result
+
+    def _prepare_fast_path(
+        self, call: Call, entry: CacheEntry, operands: list[torch.Tensor], binding: Binding | None
+    ) -> None:
+        def make() -> FastPath:
+            return FastPath(entry.staged, entry.guards, call, operands, entry.targets, entry.has_edits)
+
+        if not FastPath.suits(entry.staged, operands, entry.targets, entry.has_edits):
+            return
+        if not (entry.pattern or call.unpacked):
+            entry.fast_path = make()
+            return
+        if not isinstance(entry.fast_path, VaryingPath):
+            entry.fast_path = VaryingPath(call, entry.pattern, self._variables, entry.known)
+        entry.fast_path.note_call(call.leaves, binding, make)
+
+    def _may_fall_back(self, call: Call) -> bool:
+        """Not where the user has asked for what only a program can give."""
+        return call.key[1] == backends.KERNELS and not is_watching_nans()
+
+    def _leave_out_numbers(self, call: Call) -> None:
+        """If the call's sizes are to be symbols."""
+        if not self._variables.has_stand_ins:
+            return
         outline, numbers, slots = split_key(call.key, call.leaves, call.static)
-        history = self._cache.history_for(outline, numbers, slots)
-        is_wanted = (self._dynamic or numbers != history.first) and history.is_worth_symbols
-        return _Varying(outline, numbers, history) if is_wanted else None
+        history = self._cache.histories.get(outline) or self._cache.add_history(
+            outline, History(self._variables.earlier_numbers(call, numbers, slots), slots)
+        )
+        if history.is_worth_symbols and (self._dynamic or history.has_varied or history.varies_at(numbers)):
+            call.outline, call.numbers, call.history = outline, numbers, history
+
+    def _learn(self, call: Call) -> bool:
+        """From a call that no trace fits. Returns whether more state is now taken as arguments."""
+        if self._dynamic is False:
+            return False
+        return self._variables.note_miss(call) or self._variables.note_changes(
+            self._cache.changes(call), call
+        )
 
     def _symbols_for(self, leaves: list[Any], tree: pytrees.Tree) -> Varying | None:
         """For `explain` and `make_ir`: the symbols that a new trace would have. It changes nothing."""
         static = self._static.leaves_in(tree)
-        key, _ = _key(tree, leaves, static, backends.requested(self.backend, backends.KERNELS))
+        key = Call(tree, leaves, static, backends.requested(self.backend, backends.KERNELS)).key
         outline, numbers, slots = split_key(key, leaves, static)
         history = copy.copy(self._cache.histories.get(outline)) or History(numbers, slots)
         if self._dynamic is False or not (self._dynamic or history.has_varied):
@@ -184,112 +186,98 @@ class Jitted(Wrapper):
         pattern.name_symbols(lambda leaf: path_of(self.__wrapped__, tree.accessors()[leaf]))
         return Varying(pattern.symbols, *pattern.stand_ins(leaves))
 
-    def _trace(self, call: _Call) -> tuple[CacheEntry, list[torch.Tensor]]:
-        key = call.key
-        may_fall_back = self._may_fall_back(key[1])
+    def _trace_and_run(self, call: Call) -> Any:
+        may_fall_back, history = self._may_fall_back(call), call.history
         is_counting = not (self._fallback.floor.is_reached if may_fall_back else self._retracing.has_warned)
-        causes = self._cache.causes(key, call.varying and call.varying.outline) if is_counting else []
+        causes = self._cache.causes(call.key, call.outline) if is_counting else []
         self._cache.drop_replaced()
-        entry, operands, doubt, overwritten = self._with_symbols(call, call.varying) or self._new_entry(call)
-        causes = [doubt] if doubt else causes
-        if may_fall_back:
-            self._fallback.note_trace(entry, operands, causes, is_kept=doubt is None)
-        if doubt is None:
-            entry.may_skip_lookup = not (
-                entry.donated or entry.stores or entry.pattern or self._checks_guards
-            )
-            self._cache.add(key, entry, call.varying.outline if call.varying and entry.pattern else key)
-        else:
-            self._cache.note_unkept(key, doubt, overwritten)
-        if not may_fall_back:
-            self._retracing.record(causes)
-        return entry, operands
+        self._variables.note_numbers(call, *split_key(call.key, call.leaves, call.static)[1:])
+        pattern = history and history.pattern(call.numbers, call.leaves if self._dynamic else None)
+        with Attempt(self.__wrapped__, call, pattern) as attempt:
+            if (error := self._error_to_retry(attempt)) is None:
+                self._keep(attempt, [attempt.doubt] if attempt.doubt else causes)
+                return self._run(call, attempt.entry, attempt.operands, pattern and pattern.symbols.example)
+        outcome = self._run_without_stand_ins(call)
+        if checker.CHECK_PASSES and error:
+            raise AssertionError(f"The function fails with stand-ins alone:\n{error}")
+        return outcome
 
-    def _with_symbols(self, call: _Call, varying: _Varying | None) -> _Traced | None:
-        """None if the function must be traced with its sizes as they are."""
-        if varying is None:
-            return None
-        _, numbers, history = varying
-        pattern = history.pattern(numbers, call.leaves if self._dynamic else None)
-        recorded, draws = (
-            self._recorded(call),
-            RandomState({CPU, *(x.device for x in call.arguments)}),
-        )
+    def _error_to_retry(self, attempt: Attempt) -> str | None:
+        """Trace. Stand-ins are not quite numbers, so a function that fails and leaves no change gets another try.
+
+        For that, it returns the traceback, or an empty string if the function has asked for an exact type.
+        """
+        call, recorded = attempt.call, attempt.recorded
+        tests = recorded.recording.type_tests
+        draws = RandomState({CPU, *(x.device for x in call.arguments)} if recorded.has_stand_ins else ())
         try:
-            with bound(pattern.symbols.example):
-                traced = self._new_entry(call, pattern, recorded)
-        except Exception as error:
-            # A size is not quite an int. If the function has changed nothing, it can simply start again.
-            history.give_up()
-            if not recorded.is_undone or checker.CHECK_PASSES:
-                error.add_note(
-                    "Sizes were traced as symbols. If that is the cause, use jit(..., dynamic=False)."
-                )
-                raise
-            draws.restore()
+            attempt.trace(self._donated.leaves_in(call.key[0]), self._checks_guards)
             return None
+        except Exception as error:
+            if recorded.is_undone:
+                draws.restore()
+                return "" if tests.place else traceback.format_exc()
+            if recorded.may_start_again:
+                self._do_without_stand_ins(call)
+                error.add_note(
+                    "Numbers were traced as symbols. If that is the cause, use jit(..., dynamic=False)."
+                )
+            raise
         finally:
-            pattern.close()
-        traced.entry.pattern = None if pattern.symbols.is_fixed else pattern
-        history.note_trace(has_symbols=traced.entry.pattern is not None and traced.doubt is None)
-        return traced
+            if tests.place:
+                self._variables.refuse_stand_ins()
 
-    def _checked(
-        self, cached: CacheEntry, operands: list[torch.Tensor], call: _Call
-    ) -> tuple[CacheEntry, list[torch.Tensor]]:
-        """A new trace, which must agree with the one that the guards have let through."""
+    def _run_without_stand_ins(self, call: Call) -> Any:
+        """If this fails too the error is the function's own, and no reason to do without them later."""
+        tree, leaves = call.key[0], [call.objects.get(i, x) for i, x in enumerate(call.leaves)]
+        leaves = leaves[: tree.num_leaves]
+        floats = {i for i, leaf in enumerate(leaves) if is_float(leaf) and not self._variables.has_stand_ins}
+        outcome = self._trace_and_run(
+            Call(tree, leaves, floats.union(self._static.leaves_in(tree)), call.key[1])
+        )
+        self._do_without_stand_ins(call)
+        return outcome
+
+    def _do_without_stand_ins(self, call: Call) -> None:
+        if call.history:
+            call.history.give_up()
+        else:
+            self._variables.refuse_stand_ins()
+
+    def _keep(self, attempt: Attempt, causes: list[Cause]) -> None:
+        call, entry, doubt, variables = attempt.call, attempt.entry, attempt.doubt, self._variables
+        if call.history and attempt.pattern and attempt.pattern.sources:
+            call.history.note_trace(has_symbols=entry.pattern is not None)
+        if self._may_fall_back(call):
+            self._fallback.note_trace(entry, attempt.operands, causes, is_kept=doubt is None)
+        else:
+            self._retracing.record(causes)
+        if doubt is None:
+            entry.may_skip_lookup = not (entry.donated or entry.stores or self._checks_guards)
+            self._cache.add(call.key, entry, call.outline if entry.pattern else call.key)
+        else:
+            variables.refuse(attempt.recorded.refused)
+            has_learned = variables.note_unkept(call, entry.guards.with_holders(attempt.overwritten))
+            self._cache.note_unkept(call.outline, doubt, () if has_learned else attempt.overwritten)
+            # The next trace will give another program, so kernels for this one would run once.
+            if has_learned and self._may_fall_back(call) and not has_budget(entry.staged.program):
+                entry.backend = "torch"
+
+    def _check_and_run(self, call: Call, found: Found) -> Any:
+        """With a new trace, which must agree with the one that the guards have let through."""
+        cached, operands = found
         assert cached.snapshot is not None
         cached.undo_reads()
         suspects = cached.snapshot.changed()
-        fresh, fresh_operands, *_ = self._new_entry(call)
-        # To assign the value that a place already holds is no store, so only one of them may have that.
-        with_stores = len(cached.stores) == len(fresh.stores)
-        traces = [
-            comparable(x.staged, given[len(call.arguments) :], drop_stores=bool(x.stores) and not with_stores)
-            for x, given in ((cached, operands), (fresh, fresh_operands))
-        ]
-        if not (same_traces(*traces) or may_have_read_other_draws(fresh.staged)):
-            raise missed_change(self.__name__, traces[0], traces[1], suspects)
-        return fresh, fresh_operands
-
-    def _recorded(self, call: _Call) -> RecordedCall:
-        others = [x for i, x in enumerate(call.leaves) if not _is_operand(call, i)]
-        subclasses = {type(x) for x in call.arguments} - {torch.Tensor, torch.nn.Parameter}
-        return RecordedCall(self.__wrapped__, [*others, *subclasses, *pytrees.static_parts(call.key[0])])
-
-    def _new_entry(
-        self, call: _Call, pattern: Pattern | None = None, recorded: RecordedCall | None = None
-    ) -> _Traced:
-        (tree, *_), leaves, static, arguments, _ = call
-        given = [i for i in range(len(leaves)) if _is_operand(call, i)]
-        tensors = dict(zip(given, arguments, strict=True))
-        recorded = recorded or self._recorded(call)
-        ints, layouts = pattern.stand_ins(leaves) if pattern else ({}, {})
-
-        def stand_in(trace: Trace, position: int, leaf: Any) -> Any:
-            if position in static or position in ints:
-                return ints.get(position, leaf)
-            if is_float(leaf):
-                trace.has_floats = True
-                return FloatTracer(trace.argument(tensors[position]))
-            return lift(trace, leaf)
-
-        def body(trace: Trace) -> Any:
-            if pattern:
-                use_symbols(trace, pattern.symbols, layouts)
-            return recorded.run(*tree.unflatten([stand_in(trace, *item) for item in enumerate(leaves)]))
-
-        with contextlib.closing(recorded.recording), progress.tracing(self.__name__):
-            staged = stage(name_of(self.__wrapped__), body, pass_operands=True, runs=True)
-            operands, reach, changes = arguments + staged.captured, recorded.recording.reach, recorded.changes
-            doubt = changes.doubt or (_ESCAPES if staged.escaped else None)
-            offered = () if staged.escaped or have_attributes(arguments) else self._donated.leaves_in(tree)
-            donated = [index for index, position in enumerate(given) if position in offered]
-            snapshot = Snapshot(reach) if self._checks_guards and not doubt else None
-            entry = CacheEntry(staged, arguments, reach, changes, donated, snapshot)
-        return _Traced(entry, operands, doubt, changes.overwritten)
-
-
-def _is_operand(call: _Call, position: int) -> bool:
-    leaf = call.leaves[position]
-    return position not in call.static and (isinstance(leaf, torch.Tensor) or is_float(leaf))
+        with Attempt(self.__wrapped__, call, None) as attempt:
+            attempt.trace(self._donated.leaves_in(call.key[0]), takes_snapshot=True)
+            fresh = attempt.entry
+            # To assign the value that a place already holds is no store, so only one of them may have that.
+            with_stores = len(cached.stores) == len(fresh.stores)
+            traces = [
+                comparable(x.staged, given[len(call.arguments) :], bool(x.stores) and not with_stores)
+                for x, given in ((cached, operands), (fresh, attempt.operands))
+            ]
+            if not (same_traces(*traces) or may_have_read_other_draws(fresh.staged)):
+                raise missed_change(self.__name__, traces[0], traces[1], suspects)
+            return self._run(call, fresh, attempt.operands, None)

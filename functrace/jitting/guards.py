@@ -40,6 +40,14 @@ def _signature(value: Any) -> Any:
     )
 
 
+def _numbers_in(signature: Any) -> Iterator[tuple[int, ...]]:
+    if signature and type(signature[0]) is torch.Size:
+        yield (*signature[0], *signature[1])
+    else:
+        for part in signature or ():
+            yield from _numbers_in(part)
+
+
 def _is_plain_data(value: Any) -> bool:
     is_container = type(value) in (list, tuple, set, dict)
     return all(map(hidden.is_immutable, items_of(value) if is_container else [value]))
@@ -111,6 +119,18 @@ class StateGuards:
         """The places that `hold` objects to."""
         yield from ((place, None) for place in self._changed())
         yield from ((place, _signature) for place, then in self._rebound if _signature(place.read()) != then)
+
+    def varying(self) -> Iterator[tuple[Place, list[tuple[int, ...]] | None]]:
+        """Those places, or what holds them. Each comes with its tensors' sizes and strides if it has no `value`."""
+        yield from ((place, None) for place in self.with_holders(list(self._changed())))
+        for place, then in self._rebound:
+            if _signature(place.read()) != then:
+                yield place, list(_numbers_in(then))
+
+    def with_holders(self, places: list[Place]) -> list[Place]:
+        """Also those that hold a container whose contents are among them."""
+        containers = {id(place.container) for place in places if type(place) is Contents}
+        return places + [x for x in self._places if id(x.value) in containers]
 
     def failure(self) -> str:
         """What has changed, in words."""

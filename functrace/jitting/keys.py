@@ -14,7 +14,7 @@ from functrace import torch_internals
 from functrace.ir import CPU
 from functrace.tracing.supported import check_supported
 
-# (the tree of arguments, the backend, the ambient state, *an item for each leaf)
+# (the tree of arguments, the backend, the ambient state, the structure of what is unpacked, *an item for each leaf)
 Key = tuple[Any, ...]
 _SIMPLE = frozenset({bool, int, str, bytes, type(None), torch.dtype, torch.device, torch.Size})
 # The items of `metadata`, in words.

@@ -11,6 +11,7 @@ import torch
 from functrace import backends
 from functrace.ir import Atom
 from functrace.ir.symbols import Binding
+from functrace.state.unpacking import Unpacked
 from functrace.tracing.reads import Guard, digest
 
 # In the units of `backends.work`: an equation that a guard evaluates, a place that one compares, and an operand.
@@ -49,9 +50,10 @@ class Reads:
 
 
 class Lookup:
-    __slots__ = ("binding", "numbers", "reads", "work")
+    __slots__ = ("binding", "numbers", "reads", "unpacked", "work")
 
-    def __init__(self, numbers: tuple[int, ...] = ()) -> None:
+    def __init__(self, numbers: tuple[int, ...] = (), unpacked: Unpacked | None = None) -> None:
+        self.unpacked = unpacked
         self.numbers = numbers  # the call's sizes, if its key leaves them out
         self.binding: Binding | None = None  # for the trace that has fitted, if that has symbols
         self.reads: tuple[Read, ...] = ()  # the first that this call makes

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from functrace.ir.sizes import Symbols, bound
-from functrace.ir.substitution import evaluated, simplified
+from functrace.ir.substitution import evaluator, simplified
 from functrace.ir.symbols import Binding
 from functrace.jitting.keys import Key
 from functrace.tracing.tracer import Layout
@@ -31,6 +31,10 @@ class Slot(NamedTuple):
     leaf: int
     start: int
     rank: int | None = None
+
+    @property
+    def stop(self) -> int:
+        return self.start + (1 if self.rank is None else 2 * self.rank)
 
 
 def split_key(key: Key, leaves: Sequence[Any], static: Collection[int]) -> tuple[Key, Numbers, list[Slot]]:
@@ -69,6 +73,9 @@ class History:
     @property
     def has_varied(self) -> bool:
         return any(self._varies)
+
+    def varies_at(self, numbers: Numbers) -> bool:
+        return numbers != self.first
 
     def note_trace(self, has_symbols: bool) -> None:
         self._failures = -math.inf if has_symbols else self._failures + 1  # that trace must still be found
@@ -131,6 +138,13 @@ class Pattern:
                 layouts[id(leaves[leaf])] = Layout(shape, strides, leaves[leaf].storage_offset())
         return ints, layouts
 
+    @property
+    def places(self) -> list[tuple[int, int | None]]:
+        """For each symbol its leaf, and for a tensor the position among that one's sizes and strides."""
+        slots = [next(slot for slot in reversed(self._slots) if slot.start <= x) for x in self.sources]
+        pairs = zip(slots, self.sources, strict=True)
+        return [(leaf, None if rank is None else x - start) for (leaf, start, rank), x in pairs]
+
     def name_symbols(self, path: Callable[[int], str]) -> None:
         """Say where each comes from. `path` names a leaf."""
         for position in self.sources:
@@ -142,6 +156,7 @@ class Pattern:
     def close(self) -> None:
         self.symbols.is_open = False
         self.sizes = simplified(self.sizes)
+        self._current = evaluator(tuple(self.sizes))
 
     def match(self, numbers: Numbers) -> Binding | None:
         if any(numbers[position] < _SMALLEST for position in self._dimensions):
@@ -151,7 +166,7 @@ class Pattern:
             return None
         if self not in binding.memo:
             with bound(binding):
-                binding.memo[self] = evaluated(tuple(self.sizes))
+                binding.memo[self] = self._current()
         return binding if binding.memo[self] == numbers else None
 
     def mismatch(self, numbers: Numbers) -> str:

@@ -5,31 +5,121 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from functrace.errors import UnsupportedError
+from functrace.ir.origin import located
+from functrace.staging import pytrees
 from functrace.staging.mutation import call_noting_edits
+from functrace.staging.objects import reachable
 from functrace.staging.wrappers import Function
-from functrace.state.changes import Changes
+from functrace.state.bytecode import Use
+from functrace.state.changes import Cause, Changes
+from functrace.state.places import MISSING, Contents, Place
 from functrace.state.recording import Recording
+from functrace.state.stand_ins import remove_stand_ins
+from functrace.state.unpacking import Edits, Unpacked
+
+SHARED = Cause("an object that it reaches in two ways", "Reach it through the argument alone.")
+_NEW_OBJECT = Cause("an object that it stores", "Make that before the call.")
 
 
 class RecordedCall:
+    """`has_stand_ins` says that the function is given some in the place of numbers."""
+
     changes: Changes
 
-    def __init__(self, f: Function, static: Sequence[Any]) -> None:
-        self._function = f
+    def __init__(self, f: Function, static: Sequence[Any], unpacked: Unpacked | None) -> None:
+        self._function, self._unpacked = f, unpacked or Unpacked((), ())
+        classes = {type(node) for node in self._unpacked.nodes} - {dict, list}
+        self.recording = Recording([f, *static, *classes], self._unpacked.places)
+        self.has_stand_ins = False
+        self.may_start_again = False  # after any error, since a stand-in may be to blame
         self.is_undone = False  # it has raised, and left no change
-        self.recording = Recording([f, *static])
+        self.has_edits = False  # to what is unpacked
+        self.refused: list[Any] = []  # the classes and places that should not have been unpacked
+        self._changed: list[Place] = []
 
     def run(self, args: Any, kwargs: Any) -> Any:
-        """The result, or if there are `changes.stores`, a pair of that and their values."""
+        """The result. If there are `changes.stores` or edits, it comes with the values of those."""
+        self._unpacked.watch()
+        try:
+            return self._run(args, kwargs)
+        finally:
+            self._unpacked.unwatch()
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        unpacked, tests = self._unpacked, self.recording.type_tests
         try:
             with self.recording.running():
                 result = call_noting_edits(self._function, args, kwargs)
         except BaseException:
-            changes = Changes(self.recording)
-            changes.take_back()  # a call that raises stores nothing
-            self.is_undone = changes.doubt is None
+            changes, edits = Changes(self.recording), unpacked.edits()
+            if not self._undo(changes, edits):  # a call that raises stores no tensor
+                changes.take_back()
+                unpacked.take_back({key: edit for key, edit in edits.items() if _has_tensors(edit)})
             raise
         changes = self.changes = Changes(self.recording)
+        self._changed, edits = changes.changed, unpacked.edits()
+        if self.has_stand_ins and tests.place:
+            if self._undo(changes, edits) or tests.is_sure:
+                message = f"{tests.place} asks for the exact type of a number that jit traces."
+                raise UnsupportedError(located(message, advice="Use isinstance."))
+            changes.doubt = Cause(f"the type of a number in {tests.place}", "Use isinstance.")
+        if unpacked.structure:
+            changes.doubt = self._doubt(edits) or changes.doubt
         if changes.doubt:  # the tensors that it has stored become real where they are
             changes.stores, changes.rebindings = [], []
-        return (result, changes.take_back()) if changes.stores else result
+            return result
+        values, self.has_edits = changes.take_back(), bool(edits)
+        unpacked.take_back(edits)
+        return (result, values, edits) if values or edits else result
+
+    def _undo(self, changes: Changes, edits: Edits) -> bool:
+        """Prepare for another attempt, if there were stand-ins to blame."""
+        self._changed = changes.changed
+        is_wanted = self.may_start_again or (self.has_stand_ins and bool(self.recording.type_tests.place))
+        self.is_undone = is_wanted and changes.can_restore and changes.restore_all()
+        if self.is_undone:
+            self._unpacked.take_back(edits)
+        return self.is_undone
+
+    def _doubt(self, edits: Edits) -> Cause | None:
+        """Why the trace cannot stand for a call that has other objects of the same structure."""
+        unpacked, changes, recording = self._unpacked, self.changes, self.recording
+        owners, known = unpacked.identities(), recording.reach.known
+        stored = pytrees.nodes([*(store.value for store in changes.stores), *edits.values()])
+        keys = (address[-1] for address in recording.reach.places)  # which may be ids
+        self.refused = [owners[x] for x in owners.keys() & {*known, *map(id, stored), *keys}]
+        self.refused += [unpacked.leaf_owners[i] for i in unpacked.operands if vars(unpacked.leaves[i])]
+        if not (recording.identified.isdisjoint([id(MISSING), *owners]) and unpacked.has_same_objects()):
+            self.refused += unpacked.owners
+        for number, (place, twin) in enumerate(zip(unpacked.places, recording.ignored, strict=True)):
+            is_another_threads = ~number in edits and not twin.uses & (Use.STORE | Use.COUNT)
+            # A guard on all of its container would hold the stand-in.
+            if is_another_threads or (place.address[0], Contents, False) in recording.reach.places:
+                self.refused.append(place)
+        if self.refused:
+            return SHARED
+        made = [x for x in pytrees.flatten(edits)[0] if id(x) not in owners and x is not None]
+        is_shared = any(id(node) in known for node in pytrees.nodes(edits) if type(node) is not tuple)
+        return _NEW_OBJECT if is_shared or not changes.is_repeatable(made) else None
+
+    def refuse_held(self, constants: Sequence[Any]) -> bool:
+        """Whether the parts of the result that all runs share hold something of this call's own."""
+        owners = self._unpacked.identities()
+        held = map(id, reachable(constants, self.recording.reach.known)) if owners else ()
+        refused = [owners[x] for x in owners.keys() & held]
+        self.refused += refused
+        return bool(refused)
+
+    def remove_stand_ins(self, *objects: Any) -> None:
+        """From the state, once what was traced has run or failed."""
+        if self.has_stand_ins:
+            unpacked = self._unpacked
+            old = self.recording.reach.known
+            remove_stand_ins([*self._changed, *unpacked.places], [*unpacked.nodes, *objects], old)
+
+
+def _has_tensors(value: Any) -> bool:
+    return any(isinstance(leaf, torch.Tensor) for leaf in pytrees.flatten(value)[0])

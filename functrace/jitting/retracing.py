@@ -41,7 +41,12 @@ def differences(f: Function, key: Key, other: Key) -> Iterator[Cause]:
             "the structure of its arguments", "Keep the same keys, in one order, and the same lengths."
         )
         return
-    changed = [(i, x, y) for i, (x, y) in enumerate(zip(key[3:], other[3:], strict=True)) if x != y]
+    own = slice(4, 4 + tree.num_leaves)
+    if (key[3], key[own.stop :]) != (other[3], other[own.stop :]):
+        yield Cause(
+            "the Python state that it is given or reads", "Keep its structure the same between calls."
+        )
+    changed = [(i, x, y) for i, (x, y) in enumerate(zip(key[own], other[own], strict=True)) if x != y]
     accessors = tree.accessors() if changed else []
     for position, new, old in changed[:_PATIENCE]:
         path = path_of(f, accessors[position])

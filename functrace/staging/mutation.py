@@ -71,7 +71,7 @@ def _containers(arguments: Any, seen: set[int] | None = None) -> list[Any]:
     return found
 
 
-def _edit(container: Any, before: Any) -> tuple[Any, Any] | None:
+def edit_of(container: Any, before: Any) -> tuple[Any, Any] | None:
     if isinstance(container, MutableMapping):
         removed = frozenset(before.keys() - container.keys())
         added = {key: value for key, value in container.items() if value is not before.get(key, _ABSENT)}
@@ -88,7 +88,7 @@ def call_noting_edits(f: Function, args: Any, kwargs: Any) -> Any:
     result = f(*args, **kwargs)
     if containers and state.trace is not None:
         state.trace.hooks.copies.extend(pytrees.nodes((args, kwargs)))
-    edits = {i: edit for i, edit in enumerate(map(_edit, containers, before)) if edit}
+    edits = {i: edit for i, edit in enumerate(map(edit_of, containers, before)) if edit}
     return Edited(result, edits) if edits else result
 
 
@@ -97,15 +97,18 @@ def apply_edits(outcome: Any, args: Any, kwargs: Any) -> Any:
     if type(outcome) is not Edited:
         return outcome
     containers = _containers((args, kwargs))
-    for position, (removed, added) in outcome.edits.items():
-        container = containers[position]
-        if isinstance(container, MutableMapping):
-            for key in removed:
-                del container[key]
-            for key, value in added.items():
-                container[key] = value
-        else:
-            for _ in range(removed):
-                container.pop()
-            container.extend(added)
+    for position, edit in outcome.edits.items():
+        apply_edit(containers[position], *edit)
     return outcome.result
+
+
+def apply_edit(container: Any, removed: Any, added: Any) -> None:
+    if type(container) is dict or isinstance(container, MutableMapping):
+        for key in removed:
+            del container[key]
+        for key, value in added.items():
+            container[key] = value
+    else:
+        for _ in range(removed):
+            container.pop()
+        container.extend(added)

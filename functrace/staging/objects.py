@@ -5,28 +5,30 @@ from __future__ import annotations
 import copy
 import gc
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
+from functrace.ir.sizes import Size
 from functrace.staging import pytrees
+from functrace.tracing.floats import FloatTracer
 from functrace.tracing.trace import state
 from functrace.tracing.tracer import Tracer
 
-_NOT_ENTERED = (torch.Tensor, type, types.ModuleType, types.FrameType, types.CodeType)
+_NOT_ENTERED = (torch.Tensor, Size, type, types.ModuleType, types.FrameType, types.CodeType)
 _ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device})
 
 
-def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
-    """What `roots` hold, found without running their code. Classes and globals are left out."""
+def reachable(roots: Iterable[Any], old: Container[int] = ()) -> Iterator[Any]:
+    """What `roots` hold, found without running their code. Classes, globals and the ids in `old` are left out."""
     stack, seen = list(roots), set()
     while stack:
         value = stack.pop()
         kind = type(value)
-        if kind in _ATOMS or id(value) in seen:
+        if kind in _ATOMS or id(value) in seen or id(value) in old:
             continue
         seen.add(id(value))
         yield value
@@ -38,13 +40,27 @@ def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
 
 def holds_tracers(value: Any) -> bool:
     """Whether a tracer of the current trace can be reached from `value`."""
-    return any(
-        issubclass(type(x), Tracer) and x._alias.storage.trace is state.trace for x in _reachable([value])
-    )
+    return any(map(_is_traced, reachable([value])))
+
+
+def _is_traced(value: Any) -> bool:
+    return issubclass(type(value), Tracer) and value._alias.storage.trace is state.trace
 
 
 def _hides_tracers(leaf: Any) -> bool:
     return not (isinstance(leaf, torch.Tensor) or pytrees.is_traced_float(leaf)) and holds_tracers(leaf)
+
+
+def _varies(leaf: Any) -> bool:
+    """Whether each run must make its own. `Staged.results` itself fills in a size, a shape and a slice."""
+    trace, kind = state.trace, type(leaf)
+    if trace is None or issubclass(kind, torch.Tensor) or kind in (FloatTracer, Size, torch.Size, slice):
+        return False
+    return any(_is_traced(x) or _is_symbolic(x) for x in reachable([leaf], trace.old_objects))
+
+
+def _is_symbolic(value: Any) -> bool:
+    return type(value) is Size or (type(value) is torch.Size and Size in map(type, value))
 
 
 def _refusal(leaf: Any, why: str) -> UnsupportedError:
@@ -69,11 +85,11 @@ pytrees.register(
 
 
 def flatten_result(result: Any, enclosing: tuple[int, ...] = ()) -> tuple[list[Any], pytrees.Tree]:
-    """`pytrees.flatten`, which also enters each object that holds tracers. Unflattening copies those."""
+    """`pytrees.flatten`, which also enters each object that holds tracers or sizes. Unflattening copies those."""
     leaves, tree = pytrees.flatten(result)
-    if not any(map(_hides_tracers, leaves)):
+    if not any(map(_varies, leaves)):
         return leaves, tree
-    parts = [_flatten_object(x, enclosing) if _hides_tracers(x) else pytrees.flatten(x) for x in leaves]
+    parts = [_flatten_object(x, enclosing) if _varies(x) else pytrees.flatten(x) for x in leaves]
     subtrees = (subtree for _, subtree in parts)
     return [leaf for inner, _ in parts for leaf in inner], tree.transform(None, lambda _: next(subtrees))
 

@@ -56,6 +56,12 @@ class Passed(NamedTuple):
     operand: int
 
 
+class Given(NamedTuple):
+    """A leaf of the result that is one of the objects which the call has unpacked."""
+
+    node: int
+
+
 @dataclass
 class Staged:
     """The program maps the arguments and `captured` to the `Computed` leaves, `escaped`, and the written values."""
@@ -210,7 +216,9 @@ class Staged:
                 return write_back(writes, operands, values)
         write_back(writes, operands, values)
 
-    def results(self, operands: Sequence[torch.Tensor], outputs: Sequence[Any]) -> Any:
+    def results(
+        self, operands: Sequence[torch.Tensor], outputs: Sequence[Any], nodes: Sequence[Any] = ()
+    ) -> Any:
         """What the function returned, given the values of the `Computed` leaves."""
         values, shared = iter(outputs), []
         if self.views is not None:
@@ -222,6 +230,8 @@ class Staged:
                 return next(values) if leaf.is_tensor else _as_float(next(values))
             if type(leaf) is Passed:
                 return operands[leaf.operand]
+            if type(leaf) is Given:
+                return nodes[leaf.node]
             if type(leaf) is Shared:
                 return shared[leaf.number]
             if type(leaf) is Escaped:

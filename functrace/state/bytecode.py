@@ -78,11 +78,20 @@ class ComputedName(NamedTuple):
     use: int
 
 
+class TypeTest(NamedTuple):
+    """`type(subject)`, which is compared with `other`. Either may be a path with no root."""
+
+    subject: Path
+    other: Path
+
+
 class Summary(NamedTuple):
     accesses: tuple[Access, ...]
     computed: dict[int, ComputedName]  # by the offset of the call
     # The variables whose value, when a frame starts, is the one that its instructions see.
     constant_locals: frozenset[str]
+    type_tests: tuple[TypeTest, ...]
+    identified: tuple[Path, ...]  # what it takes the `id` or the `hash` of
 
 
 class _Constant(NamedTuple):
@@ -96,6 +105,7 @@ class _Sum(NamedTuple):
 
 
 _UNKNOWN, _NULL = Path(), _Constant(None)
+_IDENTIFIERS = [Path(Variable(name, Scope.GLOBAL)) for name in ("id", "hash")]
 _NEXT = Step("next")
 _LOGGING_METHODS = frozenset({"add", "append", "appendleft", "extend", "update"})
 _BY_NAME = {"getattr": Use.READ, "hasattr": Use.READ, "setattr": Use.STORE, "delattr": Use.STORE}
@@ -147,6 +157,9 @@ class _Interpreter:
         self.accesses: dict[Access, None] = {}
         self.computed: dict[int, ComputedName] = {}
         self.assigned: set[str] = set()
+        self.identified: list[Path] = []
+        self.type_tests: list[TypeTest] = []
+        self._types: list[Path] = []  # the result of each of those calls, which only its identity tells apart
         for instruction in dis.get_instructions(code):
             if instruction.is_jump_target:
                 self._flush()
@@ -160,6 +173,8 @@ class _Interpreter:
     def _emit(self, path: Path, use: int) -> None:
         if path != _UNKNOWN:
             self.accesses[Access(path, use)] = None
+        if use == Use.READ and path in _IDENTIFIERS:  # as in `map(id, items)`
+            self.identified.append(_UNKNOWN)
 
     def _read(self, *values: Any) -> None:
         for value in values:
@@ -192,6 +207,8 @@ class _Interpreter:
     def _run(self, instruction: dis.Instruction) -> None:
         name, value, stack = instruction.opname, instruction.argval, self._stack
         count = instruction.arg or 0
+        if self._types:
+            self._note_use_of_type(name)
         if instruction.opcode in dis.haslocal or instruction.opcode in dis.hasfree:
             self._run_on_locals(instruction)
         elif name == "LOAD_CONST":
@@ -259,6 +276,16 @@ class _Interpreter:
             stack.append(_UNKNOWN)
         else:
             self._run_unknown(instruction)
+
+    def _note_use_of_type(self, instruction: str) -> None:
+        for number, result in enumerate(self._types):
+            others = [x for x in self._stack[-2:] if x is not result]
+            if instruction in ("LOAD_ATTR", "LOAD_METHOD") and self._stack and self._stack[-1] is result:
+                del self.type_tests[number], self._types[number]  # as in `type(x).__name__`
+                return
+            is_compared = instruction in ("IS_OP", "COMPARE_OP", "CONTAINS_OP") and len(self._stack) > 1
+            if is_compared and len(others) == 1 and type(others[0]) is Path:
+                self.type_tests[number] = self.type_tests[number]._replace(other=others[0])
 
     def _run_on_locals(self, instruction: dis.Instruction) -> None:
         name, value = instruction.opname, instruction.argval
@@ -329,6 +356,13 @@ class _Interpreter:
         else:
             is_text = builtin in ("repr", "str", "format") or method == "format"
             self._read(*(map(_whole, arguments) if is_text else arguments))
+        if builtin in ("id", "hash") and positional:
+            self.identified.append(positional[0] if type(positional[0]) is Path else _UNKNOWN)
+        if builtin == "type" and len(positional) == 1:
+            subject = positional[0] if type(positional[0]) is Path else _UNKNOWN
+            self.type_tests.append(TypeTest(subject, _UNKNOWN))
+            self._types.append(Path())
+            return self._types[-1]
         return _UNKNOWN
 
     def _call_by_name(self, builtin: str, arguments: list[Any], offset: int) -> Path:
@@ -354,4 +388,6 @@ def summary_of(code: CodeType) -> Summary:
     found = _Interpreter(code)
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     constant = frozenset({*parameters, *code.co_freevars} - found.assigned)
-    return Summary(tuple(found.accesses), found.computed, constant)
+    return Summary(
+        tuple(found.accesses), found.computed, constant, tuple(found.type_tests), tuple(found.identified)
+    )

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from functrace.ir.sizes import Size
 from functrace.ir.strides import is_dense
 from functrace.staging import pytrees
 from functrace.staging.objects import holds_tracers
@@ -86,6 +87,7 @@ class Changes:
                 place.uses |= Use.READ
         places = [place for place in places if place.uses & ~Use.CALL]
         changed = {place for place in places if place.has_changed()}
+        self.changed = [place for place in places if place in changed]
         self._note_late_reads(changed)
         # It may have led a generator back to where it was, and would do so from anywhere.
         if recording.may_seed:
@@ -97,6 +99,8 @@ class Changes:
         self._pin_holders(places, changed)
         for place in places:
             (self._sort_changed if place in changed else self._sort_unchanged)(place)
+        is_unseen = reach.too_large or recording.uses_threads or not recording.is_complete
+        self.can_restore = not (self.drawn or self.filled or is_unseen)
         self.doubt = self.drawn or next(self._doubts(recording), None)
 
     def _doubts(self, recording: Recording) -> Iterator[Cause]:
@@ -179,7 +183,7 @@ class Changes:
             if type(place) is Contents:
                 self._note_log(place, now)
             elif place.uses & Use.COUNT and not holds_tracers(now):
-                self.typed.append((place, type(now)))
+                self.typed.append((place, int if type(now) is Size else type(now)))
             elif place.uses & Use.COUNT or not self._note_assignment(place, now):
                 self.overwritten.append(place)
             elif place.uses & Use.HOLD:
@@ -199,13 +203,13 @@ class Changes:
             return all(map(self._holds_own_tensors, value)) and self._reach.references[id(value)] == 1
         return type(value) is torch.Tensor and self._reach.references[id(value)] == 1 and not vars(value)
 
-    def _is_repeatable(self, value: Any) -> bool:
+    def is_repeatable(self, value: Any) -> bool:
         """Whether rebuilding `value` around other tensors gives what another call would store."""
         known, leaves = self._reach.known, pytrees.flatten(value)[0]
         if any(id(node) in known for node in pytrees.nodes(value) if type(node) is not tuple):
             return False
         made = [x for x in leaves if not (id(x) in known or hidden.is_immutable(x))]
-        return all(isinstance(x, float) or _can_be_a_result(x) for x in made)
+        return all(isinstance(x, float) or type(x) in (Size, slice) or _can_be_a_result(x) for x in made)
 
     def _target(self, container: Any) -> Callable[[], Any]:
         holders = self._reach.holders.get(id(container), ())
@@ -215,7 +219,7 @@ class Changes:
         return lambda: container
 
     def _note_assignment(self, place: Place, value: Any) -> bool:
-        if not self._is_repeatable(value):
+        if not self.is_repeatable(value):
             return False
         if type(place) is Entry and place.is_writable:
             self._note_item(place.namespace, place.key, place.value, value, place.label)
@@ -252,13 +256,13 @@ class Changes:
                     or (id(container), type(key), key) in self._reach.places
                 ):
                     continue
-                if (_holds_tensors(value) or not place.uses & Use.COUNT) and self._is_repeatable(value):
+                if (_holds_tensors(value) or not place.uses & Use.COUNT) and self.is_repeatable(value):
                     self._note_item(container, key, earlier, value, place.label)
         elif place.uses & Use.STORE:
             self.overwritten.append(place)
         elif type(container) in (list, collections.deque) and len(now) > len(before):
             added, is_appended = now[len(before) :], all(map(is_same, now, before))
-            if is_appended and _holds_tensors(added) and self._is_repeatable(added):
+            if is_appended and _holds_tensors(added) and self.is_repeatable(added):
                 target = self._target(container)
 
                 def undo() -> None:
@@ -266,6 +270,12 @@ class Changes:
                         container.pop()
 
                 self.stores.append(Store(place.label, added, lambda items: target().extend(items), undo))
+
+    def restore_all(self) -> bool:
+        """Undo all that the function did, counters and logs too, as far as possible. Returns whether that was all."""
+        for place in reversed(self.changed):
+            place.restore()
+        return not any(place.has_changed() for place in self.changed)
 
     def take_back(self) -> list[Any]:
         """Undo the stores, and return their values. The run carries them out again."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import types
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -29,6 +30,12 @@ class Inventory:
         self.known: dict[int, tuple[Any, str]] = {}  # each with a name for messages
         self.references: collections.Counter[int] = collections.Counter()  # from places and tuples
 
+    def ignore(self, place: Place) -> Place:
+        """Take what it holds for something that the trace has made. The result notes the place's uses."""
+        twin = self._ignored[place.address] = copy.copy(place)
+        twin.value, twin.uses = None, 0
+        return twin
+
     def close(self) -> None:
         """Let go of the objects now: left in reference cycles, they would wait for the collector."""
         vars(self).clear()
@@ -37,6 +44,7 @@ class Inventory:
         place = self.places.get(key) or self._ignored.get(key)
         if place is None:
             place = make()
+            place.address = key
             if torch_internals.is_scratch(place.value):
                 place.value, self._ignored[key] = None, place
                 return place

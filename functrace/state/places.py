@@ -84,10 +84,11 @@ def items_of(container: Any) -> list[Any]:
 class Place:
     """`value` is what it held when the trace first came near it. `uses` are the bits of `bytecode.Use`."""
 
-    __slots__ = ("label", "uses", "value")
+    __slots__ = ("address", "label", "uses", "value")
 
     def __init__(self, label: str) -> None:
         self.label, self.uses = label, 0
+        self.address: tuple[Any, ...] = ()  # its key in an `Inventory`
         self.value = self.read()
 
     def read(self) -> Any:
@@ -99,6 +100,12 @@ class Place:
     def writer(self) -> Callable[[Any], None] | None:
         """What puts a value there, or with MISSING empties it. None if that cannot be done."""
         return None
+
+    def restore(self) -> bool:
+        """Put `value` back, if that can be done."""
+        if (self.value is not MISSING or type(self) is Entry) and (write := self.writer()):
+            write(self.value)
+        return not self.has_changed()
 
     def remove_additions(self) -> None:
         """Empty it again if that can be done, given that it has only been filled."""
@@ -180,6 +187,21 @@ class Contents(Place):
     def has_changed(self) -> bool:
         now = self.read()
         return len(now) != len(self.value) or not all(map(is_same, now, self.value))
+
+    def restore(self) -> bool:
+        base: Any = next(
+            (x for x in (*DICTS[::-1], *CONTAINERS) if issubclass(type(self.container), x)), None
+        )
+        if base is None or (base in DICTS and len(self.views) == 1):
+            return not self.has_changed()
+        half = len(self.value) // 2
+        base.clear(self.container)
+        if base in DICTS:
+            for key, value in zip(self.value[:half], self.value[half:], strict=True):
+                set_item(self.container, key, value)
+        else:
+            (base.update if base is set else base.extend)(self.container, self.value)
+        return True
 
     def remove_additions(self) -> None:
         container = self.container

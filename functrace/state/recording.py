@@ -36,6 +36,7 @@ from functrace.state.files import Kind, kind_of, standard_module
 from functrace.state.opening import open_escaped
 from functrace.state.places import ATOMS, MISSING, Place, is_simple_key
 from functrace.state.reach import Reach
+from functrace.state.type_tests import TypeTests, peek_at_start
 from functrace.tracing import monitoring
 
 _CELL = vars(types.CellType)["cell_contents"]
@@ -57,8 +58,11 @@ class _Code:
 class Recording:
     """`reach` has all the places that the code which ran could have read or written."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], ignored: Iterable[Place] = ()) -> None:
         self.reach = Reach()
+        self.ignored = list(map(self.reach.ignore, ignored))
+        self.type_tests = TypeTests()
+        self.identified: set[int] = set()  # the ids that code may have taken. That of MISSING stands for any.
         self.is_complete = True
         self.uses_threads = self.draws_entropy = self.may_seed = False
         self.settings: dict[str, Callable[[], Any]] = {}  # torch's that a lowering has read, by label
@@ -107,6 +111,12 @@ class Recording:
         while ran.functions < len(functions):
             self._open_function(functions[ran.functions])
             ran.functions += 1
+        self.type_tests.on_start(frame, ran.summary)
+        for path in ran.summary.identified:
+            subject, kind = peek_at_start(frame, ran.summary, path), kind_of(frame.f_code.co_filename)
+            # Libraries take the ids of all sorts of objects, for tables that last for one call.
+            if kind is Kind.USERS or (kind is Kind.INSTALLED and subject is not MISSING):
+                self.identified.add(id(subject))
         if ran.variables:
             self._follow_locals(ran, frame)
         self._follow_imports()

@@ -24,9 +24,17 @@ def _atom(value: FloatTracer | float) -> Atom:
 
 
 def _settled(value: Any) -> Any:
-    """The number, for a stand-in that has outlived its trace, and whose tensor has become real."""
-    if type(value) is not FloatTracer or isinstance(value.tensor, Tracer):
+    """The number, for a stand-in that has outlived its trace, and whose tensor has become real.
+
+    Likewise for one that lies in Python state, where another thread has found it.
+    """
+    if type(value) is not FloatTracer:
         return value
+    if isinstance(value.tensor, Tracer):
+        if value.number is None:
+            return value
+        is_ours = state.trace is not None and state.trace.lineage()[-1] is value.tensor._alias.storage.trace
+        return value if is_ours else value.number
     with torch_internals.untraced():
         return value.tensor.item()
 
@@ -70,10 +78,10 @@ class FloatTracer:
     It does not subclass float, or C functions such as `math.exp` would read it unnoticed.
     """
 
-    __slots__ = ("tensor",)
+    __slots__ = ("number", "tensor")
 
-    def __init__(self, tensor: Tracer) -> None:
-        self.tensor = tensor
+    def __init__(self, tensor: Tracer, number: float | None = None) -> None:
+        self.tensor, self.number = tensor, number
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -82,6 +90,8 @@ class FloatTracer:
     def atom(self) -> Atom:
         if state.trace is None:
             raise leak_error(self.tensor)
+        if self.number is not None and _settled(self) is not self:
+            return state.trace.scalar(self.number, torch.float64)
         return state.trace.read(self.tensor)
 
     def __float__(self) -> float:

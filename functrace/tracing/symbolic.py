@@ -12,10 +12,10 @@ import torch
 from functrace import primitives as p
 from functrace import torch_internals
 from functrace.ir import Effect
-from functrace.ir.sizes import Size, Symbols
+from functrace.ir.sizes import Size, Symbols, value_of
 from functrace.ir.substitution import is_symbolic, simplified, substituted
 from functrace.tracing.floats import FloatTracer
-from functrace.tracing.trace import Trace, current_trace
+from functrace.tracing.trace import Trace, state
 from functrace.tracing.tracer import Layout, Tracer
 
 
@@ -32,8 +32,10 @@ def use_symbols(trace: Trace, symbols: Symbols, layouts: dict[int, Layout]) -> N
     trace.symbols, trace.layouts, symbols.as_float = symbols, layouts, _as_float
 
 
-def _as_float(size: Size) -> FloatTracer:
-    trace = current_trace()
+def _as_float(size: Size) -> FloatTracer | float:
+    trace = state.trace
+    if trace is None or trace.symbols is not size.symbols:  # another thread has found it in Python state
+        return float(value_of(size))
     trace.mark()
     for each in trace.lineage():
         each.has_floats = True

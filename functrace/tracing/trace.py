@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
@@ -116,6 +116,9 @@ class Trace:
         self.symbols: Symbols | None = parent.symbols if parent else None
         # For the real tensors whose sizes are symbols, by id.
         self.layouts: dict[int, Layout] = parent.layouts if parent else {}
+        # The arguments that stand for tensors in Python state, by the ids of those.
+        self.substitutes: dict[int, Tracer] = parent.substitutes if parent else {}
+        self.old_objects: Container[int] = ()  # the ids of those that are known to be older than the trace
         self.write_count = 0
         self.is_formula = False
         self.is_backward = False  # of a custom rule, whose forward function is the parent
@@ -257,6 +260,8 @@ class Trace:
         return self._scalars[key]
 
     def _lift(self, source: torch.Tensor) -> tuple[Var, Alias]:
+        if self.substitutes and self.parent:
+            source = self.substitutes.get(id(source), source)
         if isinstance(source, Tracer):
             owner: Trace | None = self.parent
             while owner is not None and owner is not source._alias.storage.trace:
@@ -282,6 +287,8 @@ class Trace:
     # Reading and writing tensors
 
     def alias(self, tensor: torch.Tensor) -> Alias:
+        if self.substitutes:
+            tensor = self.substitutes.get(id(tensor), tensor)
         if isinstance(tensor, Tracer) and tensor._alias.storage.trace is self:
             alias = tensor._alias
         else:

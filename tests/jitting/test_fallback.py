@@ -376,3 +376,19 @@ def test_threads_may_fall_back_and_return_together():
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
+
+
+def test_calls_that_differ_only_in_size_have_settled():
+    watched = Watched(lambda x, *_: x.sum(), dynamic=None)
+    assert watched.count((X, str(k)) for k in range(12))["plain"] == 4
+    assert watched.count(sized(range(2, 12)))["traced"] == 1
+    assert watched.count(sized(range(12, 40))) == {"cached": 28}
+
+
+def test_state_that_no_symbol_can_stand_for_reaches_the_floor():
+    state = types.SimpleNamespace(count=0)
+    watched, outcomes = Watched(lambda x: sum([x] * state.count, x), dynamic=None), []
+    for state.count in range(24):
+        outcomes.append(watched(X))
+    assert outcomes.count("traced") <= 16
+    assert outcomes[-4:] == ["plain"] * 4

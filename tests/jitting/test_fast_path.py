@@ -22,7 +22,7 @@ def test_a_repeated_call_builds_no_key(autocast, requires_grad, monkeypatch):
     jitted = ft.jit(f)
     with torch.autocast("cpu", enabled=autocast):
         jitted(x)
-        monkeypatch.setattr(function, "_key", None)
+        monkeypatch.setattr(function, "with_attributes", None)
         actual, expected = jitted(x), f(x)
     assert_same(actual, expected)
     assert actual.requires_grad == requires_grad

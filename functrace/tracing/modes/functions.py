@@ -43,6 +43,12 @@ def intercepts(*functions: Any) -> Callable[[Interceptor], Interceptor]:
     return register
 
 
+def _substituted(substitutes: dict[int, Any], value: Any) -> Any:
+    if type(value) is tuple or type(value) is list:
+        return type(value)([_substituted(substitutes, item) for item in value])
+    return substitutes.get(id(value), value)
+
+
 class FunctionMode(TorchFunctionMode):
     def __init__(self, interceptors: dict[Any, Interceptor]) -> None:
         super().__init__()
@@ -52,6 +58,9 @@ class FunctionMode(TorchFunctionMode):
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         trace = current_trace()
+        if trace.substitutes:
+            args = _substituted(trace.substitutes, args)
+            kwargs = kwargs and {key: _substituted(trace.substitutes, x) for key, x in kwargs.items()}
         if trace.symbols and (isinstance(function, _BINDINGS) or hasattr(function, "overloads")):
             return with_sizes_fixed_on_error(
                 trace, lambda *a, **k: self._call(function, a, k), args, kwargs or {}
