@@ -36,7 +36,7 @@ class _Normalized(NamedTuple):
 
 def _normalized(side: Side, dtype: torch.dtype) -> _Normalized:
     if isinstance(side, OneHot):  # its zeros are never multiplied by anything
-        one = Literal(1, side.index.type.with_dtype(dtype))
+        one = Literal(1, side.positions.type.with_dtype(dtype))
         return _Normalized(side, one, one)
     magnitudes = p.abs(p.convert(side, widest([side.dtype, torch.float32])))
     largest, smallest = (p.convert(extreme(magnitudes, [2]), dtype) for extreme in (p.max, p.min))
@@ -47,9 +47,9 @@ def _normalized(side: Side, dtype: torch.dtype) -> _Normalized:
 def _gram(a: Side, b: Side, type: TensorType) -> Atom:
     """The product of each vector of `a` with each of `b`."""
     if isinstance(a, OneHot):
-        index = p.broadcast_in_dim(a.index, type.shape, (0, 1))
+        index = p.broadcast_in_dim(a.positions, type.shape, (0, 1))
         if isinstance(b, OneHot):
-            return p.convert(p.eq(index, p.broadcast_in_dim(b.index, type.shape, (0, 2))), type.dtype)
+            return p.convert(p.eq(index, p.broadcast_in_dim(b.positions, type.shape, (0, 2))), type.dtype)
         return p.gather(b, p.iota(type.shape, 0, b.device), p.iota(type.shape, 2, b.device), index)
     if isinstance(b, OneHot):
         batch, rows, columns = type.shape

@@ -14,9 +14,9 @@ from functrace.ir.sizes import value_of
 
 
 class OneHot(NamedTuple):
-    """Vectors of `size` elements, each with a one at its `index`, as in the gradient of an embedding."""
+    """Vectors of `size` elements, each with a one at its position, as in the gradient of an embedding."""
 
-    index: Atom  # [batch, terms]
+    positions: Atom  # [batch, terms]
     size: int
     # [batch]: what scaling has made of the zeros where nothing is added. That is NaN after a factor that is not finite.
     background: Atom
@@ -62,7 +62,7 @@ class Terms(NamedTuple):
         def of_side(side: Side) -> Side:
             if isinstance(side, Atom):
                 return longer(side)
-            return OneHot(longer(side.index), side.size, p.sum(regroup(side.background), [1]))
+            return OneHot(longer(side.positions), side.size, p.sum(regroup(side.background), [1]))
 
         return Terms(*map(of_side, self))
 
@@ -76,7 +76,7 @@ class Terms(NamedTuple):
             return p.transposed(p.convert(left, dtype)) @ right
         shape = (right.shape[0], left.size, right.shape[2])
         table = p.broadcast_in_dim(p.convert(left.background, dtype), shape, [0])
-        return p.scatter_add(table, right, p.iota(left.index.shape, 0, right.device), left.index)
+        return p.scatter_add(table, right, p.iota(left.positions.shape, 0, right.device), left.positions)
 
 
 def widest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
@@ -89,7 +89,7 @@ def _end_to_end(sides: Sequence[Side]) -> Side:
     dense = [p.convert(x, widest(x.dtype for x in dense)) for x in dense]
     if not hot:
         return p.concat(dense, 1)
-    return OneHot(p.concat([side.index for side in hot], 1), hot[0].size, functools.reduce(p.add, dense))
+    return OneHot(p.concat([side.positions for side in hot], 1), hot[0].size, functools.reduce(p.add, dense))
 
 
 def merged(parts: Sequence[Terms]) -> tuple[Terms, ...]:
