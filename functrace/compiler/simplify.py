@@ -202,9 +202,12 @@ class _Simplifier:
 
     def _transposed_matmul(self, x: Atom, order: Shape) -> Atom | None:
         """(a @ b).T as b.T @ a.T, so that a weight's gradient is contiguous without a copy."""
-        matmul = self._made_by(x, p.matmul_p)
+        matmul = self._made_by(x, p.matmul_p) or self._made_by(x, p.grouped_outer)
         if matmul is None or order != (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2):
             return None
+        if matmul.primitive is p.grouped_outer:
+            left, right, ends = matmul.operands
+            return self.emit(p.grouped_outer, right, left, ends)
         a, b = (self.emit(p.permute_p, operand, order=order) for operand in matmul.operands)
         return self.emit(p.matmul_p, b, a)
 

@@ -17,7 +17,7 @@ from functrace.backends.cpu import host
 from functrace.backends.cpu.codegen import CpuKernel
 from functrace.backends.cpu.gemm import GEMM, TILE_ROWS, panel_width
 from functrace.backends.cpu.routines import Header, Routine, from_template, lanes_of
-from functrace.ir import Equation
+from functrace.ir import Equation, Shape
 from functrace.ir.sizes import maximum, minimum, value_of
 from functrace.ir.strides import Strides
 
@@ -66,7 +66,7 @@ def routines(equation: Equation, strides: Sequence[Strides]) -> list[Routine]:
     kernel = _with_few_rows(shape, a.dtype)
     if kernel is None and (kernel := _with_few_rows(shape.transposed, a.dtype)):
         shape, operands[1:], strides = shape.transposed, (b, a), (strides[0], strides[2], strides[1])
-    kernel = kernel or _in_tiles(shape, a.dtype)
+    kernel = kernel or in_tiles("matmul.c", a.dtype, shape[:4], shape.a, k)
     if kernel is None:
         return []
     settings = (*shape[1:4], *shape.addend, *shape.a, *shape.b, *shape.c, shape.count, len(stack), 0)
@@ -78,17 +78,22 @@ def _threads(work: int, most: int) -> int:
     return maximum(1, minimum(most, work // _WORK_PER_THREAD))
 
 
-def _in_tiles(shape: _Shape, dtype: torch.dtype) -> CpuKernel | None:
-    count, m, k, n, *_ = shape
+def _block_sizes(dtype: torch.dtype) -> dict[str, object]:
+    elements = _BLOCK_BYTES // dtype.itemsize
+    return {"BLOCK_ROWS": _BLOCK_ROWS, "BLOCK_DEPTH": _BLOCK_DEPTH, "BLOCK_ELEMENTS": elements}
+
+
+def in_tiles(file: str, dtype: torch.dtype, sizes: Shape, a_steps: Strides, deepest: int) -> CpuKernel | None:
+    """The routine in `file`, which calls blocked.c, unless torch is quicker. `sizes` are count, m, k and n."""
+    count, m, k, n = sizes
     width, elements = panel_width(dtype), _BLOCK_BYTES // dtype.itemsize
     strips, panels = ceil_div(m, TILE_ROWS), ceil_div(n, width)
     work = count * strips * TILE_ROWS * k * ceil_div(n, width // 2) * (width // 2)
     if not _is_quicker(work, count * m * k * n):
         return None
-    blocks = {"BLOCK_ROWS": _BLOCK_ROWS, "BLOCK_DEPTH": _BLOCK_DEPTH, "BLOCK_ELEMENTS": elements}
-    depth = minimum(k, _BLOCK_DEPTH)
-    packed = minimum(depth * panels * width, elements) + depth * _BLOCK_ROWS * (shape.a[0] == 1)
-    return from_template("matmul.c", dtype, (GEMM, _PRODUCT), (), **blocks)._replace(
+    depth = minimum(deepest, _BLOCK_DEPTH)
+    packed = minimum(depth * panels * width, elements) + depth * _BLOCK_ROWS * (a_steps[0] == 1)
+    return from_template(file, dtype, (GEMM, _PRODUCT, Header("blocked.c", _block_sizes)))._replace(
         trips=-1,
         max_threads=_threads(work, count * strips * panels),
         work_bytes=ceil_div(packed * dtype.itemsize, 64) * 64,

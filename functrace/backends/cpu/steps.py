@@ -9,7 +9,15 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from functrace import primitives as p
-from functrace.backends.cpu import attention, direct_convolutions, draws, matmul, scatter, unpool
+from functrace.backends.cpu import (
+    attention,
+    direct_convolutions,
+    draws,
+    grouped_products,
+    matmul,
+    scatter,
+    unpool,
+)
 from functrace.backends.cpu.codegen import CpuKernel, generate
 from functrace.backends.cpu.control_flow import ControlFlow, NativeBody, body_strides
 from functrace.backends.cpu.native import Pointer, Steps
@@ -50,6 +58,8 @@ ROUTINES: dict[Primitive, RoutineRule] = {
     p.matmul_p: matmul.routines,
     p.size_p: _store_size,
     p.add_matmul: matmul.routines,
+    p.grouped_matmul: grouped_products.routines,
+    p.grouped_outer: grouped_products.routines,
     scatter.strided_scatter: scatter.routines,
     p.unpool: unpool.routines,
     **direct_convolutions.ROUTINES,

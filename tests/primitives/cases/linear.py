@@ -20,6 +20,11 @@ CASES = [
     ),
     case("add_matmul of stacks", p.add_matmul, normal(3, 2, 4, seed=2), normal(3, 2, 3), normal(3, 3, 4)),
 ]
+ENDS = torch.tensor([2, 2, 4])
+CASES += [
+    case("grouped_matmul", p.grouped_matmul, normal(5, 3), normal(3, 3, 2, seed=1), ENDS, devices=("cpu",)),
+    case("grouped_outer", p.grouped_outer, normal(5, 3), normal(5, 2, seed=1), ENDS, devices=("cpu",)),
+]
 
 q, k, v = normal(2, 4, 3, 5), normal(2, 2, 4, 5, seed=1), normal(2, 2, 4, 5, seed=2)
 CAUSAL = {"causal": True, "scale": 0.7}
