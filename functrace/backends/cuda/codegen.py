@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -217,7 +216,7 @@ def generate(kernel: Kernel, device: Properties, by_value: frozenset[int] = froz
         functions.append(function._replace(parameters=parameters))
     main, shape = first.layout, first.kernel.sizes
 
-    @functools.cache
+    @sizes.cached(1)
     def unaligned() -> tuple[CudaKernel, ...]:
         return _Generator(main, device, by_value, aligned=False).function(kernel.schedule), *functions[1:]
 
