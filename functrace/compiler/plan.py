@@ -239,6 +239,8 @@ def plan_program(
             rewritten = rewrite(program, input_strides)
             program = program if rewritten is program else simplify(rewritten, fuses=True)
         program = recompute_in_backward(program)
+        for rewrite in target.late_rewrites:
+            program = rewrite(program, input_strides)
     program = _with_owned_results(program)
     if target is not None:
         program = with_operands_copied(program, input_strides, strides_of_results, target.device_type)

@@ -33,3 +33,5 @@ class Target(NamedTuple):
     routine_bytes: Callable[[Equation, Sequence[Strides]], int | None] = lambda *_: None
     # These run in order, after simplification and before recomputation and fusion.
     rewrites: tuple[Rewrite, ...] = ()
+    # These run after recomputation has chosen what is stored, and nothing simplifies their results.
+    late_rewrites: tuple[Rewrite, ...] = ()

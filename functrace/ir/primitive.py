@@ -76,6 +76,7 @@ class Nesting(NamedTuple):
     unlimited      () -> its parameters with no limit on memory, if `fit` has not chosen them yet
     note           () -> what a report says of it
     in_place       whether the bodies get views of the operands and then of the results, and return nothing
+    on_each_thread whether every thread of the CPU runs a body at once
     """
 
     bodies: Rule
@@ -86,6 +87,7 @@ class Nesting(NamedTuple):
     unlimited: Rule | None = None
     note: Rule | None = None
     in_place: bool = False
+    on_each_thread: bool = False
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -101,14 +101,27 @@ def test_threads_that_share_a_head(threads):
         torch.set_num_threads(before)
 
 
-def test_repeated_heads_and_a_summed_result():
-    def f(q, k, v):
-        return attend(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), dropout_p=0.1).sum()
+def repeated(x):
+    return x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2)
 
-    args = operands(30, 40)
-    assert_same(
-        with_gradients(ft.jit(f, backend="cpu"), *args), with_gradients(f, *args), rtol=1e-4, atol=1e-4
-    )
+
+REPEATED = {
+    "keys and values": (lambda q, k, v: attend(q, repeated(k), repeated(v), dropout_p=0.1).sum(), 2),
+    "keys with another reader": (
+        lambda q, k, v: attend(q, k := repeated(k), repeated(v)).sum() + k.sin().sum(),
+        4,
+    ),
+    "tiled heads": (lambda q, k, v: attend(q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1)).sum(), 4),
+}
+
+
+@pytest.mark.parametrize("name", REPEATED)
+def test_repeated_heads(name):
+    (f, heads), args = REPEATED[name], operands(30, 40)
+    ours = with_gradients(ft.jit(f, backend="cpu"), *args)
+    assert_same(ours, with_gradients(f, *args), rtol=1e-4, atol=1e-4)
+    report = str(ft.explain(ft.grad(f, (0, 1, 2)), *args, backend="cpu"))
+    assert f"attention_backward -> f32[2,4,30,16], f32[2,{heads},40,16]" in report
 
 
 @pytest.mark.counts_traces
@@ -126,4 +139,5 @@ def test_lengths_stay_symbolic():
 def test_no_scores_are_stored():
     gradient = ft.grad(lambda *qkv: attend(*qkv, dropout_p=0.1, enable_gqa=True).square().sum(), (0, 1, 2))
     weights = 2 * 4 * 1000 * 1000
-    assert ft.explain(gradient, *operands(1000, 1000), backend="cpu").peak_bytes < 4 * weights
+    peak = ft.explain(gradient, *operands(1000, 1000), backend="cpu").peak_bytes
+    assert peak < 2 * weights + torch.get_num_threads() * 2**21  # the scores alone take 4 bytes a weight

@@ -149,8 +149,8 @@ TESTED_ELSEWHERE |= {"direct_convolution", "direct_convolution_input", "direct_c
 # These are draws on a GPU, with what gives them a first derivative.
 TESTED_ELSEWHERE |= {"dropout", "dropout_again", "attention_draw", "attention_draw_again"}
 TESTED_ELSEWHERE |= {"attention_drawn", "attention_drawn_backward", "unknown_tangent"}
-# A rewrite for the CPU brings this in after the last transform.
-TESTED_ELSEWHERE |= {"strided_scatter"}
+# Rewrites for the CPU bring these in after the last transform.
+TESTED_ELSEWHERE |= {"strided_scatter", "blocked"}
 # These need other processes.
 TESTED_ELSEWHERE |= {"collective", "collected"}
 

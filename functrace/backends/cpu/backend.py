@@ -14,7 +14,9 @@ from functrace.backends.cpu.driver import CpuDriver
 from functrace.backends.cpu.steps import ROUTINES
 from functrace.backends.driver import Driver, NestedCompiler
 from functrace.backends.interface import Backend
+from functrace.compiler.blocks import in_blocks
 from functrace.compiler.contractions import reorder_contractions
+from functrace.compiler.grouped_heads import share_repeated_heads
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.occupancy import Occupancy
 from functrace.compiler.plan import Plan
@@ -49,7 +51,8 @@ class CpuBackend(Backend):
         has_arena=True,
         partial_bytes=_partial_bytes,
         routine_bytes=_routine_bytes,
-        rewrites=(reorder_contractions, *_REWRITES),
+        rewrites=(reorder_contractions, share_repeated_heads, *_REWRITES),
+        late_rewrites=(in_blocks,),
     )
 
     def require(self) -> None:

@@ -51,8 +51,8 @@ class _Shape(NamedTuple):
         return _Shape(self.count, self.n, self.k, self.m, *steps)
 
 
-def routines(equation: Equation, strides: Sequence[Strides]) -> list[Routine]:
-    """For `matmul` and `add_matmul`."""
+def routines(equation: Equation, strides: Sequence[Strides], always: bool = False) -> list[Routine]:
+    """For `matmul` and `add_matmul`. With `always`, also where torch would be quicker."""
     *addends, a, b = equation.operands
     *stack, m, k = a.shape
     n = b.shape[-1]
@@ -66,7 +66,7 @@ def routines(equation: Equation, strides: Sequence[Strides]) -> list[Routine]:
     kernel = _with_few_rows(shape, a.dtype)
     if kernel is None and (kernel := _with_few_rows(shape.transposed, a.dtype)):
         shape, operands[1:], strides = shape.transposed, (b, a), (strides[0], strides[2], strides[1])
-    kernel = kernel or in_tiles("matmul.c", a.dtype, shape[:4], shape.a, k)
+    kernel = kernel or in_tiles("matmul.c", a.dtype, shape[:4], shape.a, k, always)
     if kernel is None:
         return []
     settings = (*shape[1:4], *shape.addend, *shape.a, *shape.b, *shape.c, shape.count, len(stack), 0)
@@ -83,13 +83,15 @@ def _block_sizes(dtype: torch.dtype) -> dict[str, object]:
     return {"BLOCK_ROWS": _BLOCK_ROWS, "BLOCK_DEPTH": _BLOCK_DEPTH, "BLOCK_ELEMENTS": elements}
 
 
-def in_tiles(file: str, dtype: torch.dtype, sizes: Shape, a_steps: Strides, deepest: int) -> CpuKernel | None:
+def in_tiles(
+    file: str, dtype: torch.dtype, sizes: Shape, a_steps: Strides, deepest: int, always: bool = False
+) -> CpuKernel | None:
     """The routine in `file`, which calls blocked.c, unless torch is quicker. `sizes` are count, m, k and n."""
     count, m, k, n = sizes
     width, elements = panel_width(dtype), _BLOCK_BYTES // dtype.itemsize
     strips, panels = ceil_div(m, TILE_ROWS), ceil_div(n, width)
     work = count * strips * TILE_ROWS * k * ceil_div(n, width // 2) * (width // 2)
-    if not _is_quicker(work, count * m * k * n):
+    if not (always or _is_quicker(work, count * m * k * n)):
         return None
     depth = minimum(deepest, _BLOCK_DEPTH)
     packed = minimum(depth * panels * width, elements) + depth * _BLOCK_ROWS * (a_steps[0] == 1)

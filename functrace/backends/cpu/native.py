@@ -91,7 +91,7 @@ class Steps:
             self._code += argument if isinstance(argument, Pointer) else (0, argument)
 
     def launch(
-        self, kernel: CpuKernel, buffers: Sequence[Pointer | int], checks: Sequence[Equation] = ()
+        self, kernel: CpuKernel, buffers: Sequence[Pointer | int | Steps], checks: Sequence[Equation] = ()
     ) -> None:
         library = self.libraries.get(kernel.name, self.toolchain.runtime)
         combine = address_of(library, f"{kernel.name}_combine") if kernel.combines else 0

@@ -231,3 +231,64 @@ static void in_frame(void run(const Control *, char **, Context *), char **argum
 void ft_scan(char **arguments, Context *context) { in_frame(run_scan, arguments, context); }
 void ft_while(char **arguments, Context *context) { in_frame(run_while, arguments, context); }
 void ft_cond(char **arguments, Context *context) { in_frame(run_cond, arguments, context); }
+
+// Runs the blocks of compiler/blocks/loop.py, each on one thread, whose work area is its slot 1. There are `blocks` for
+// each position in the stack, of which the first `count` run `body`. Trips run over both.
+//
+// A slot moves `step` bytes a block, and `steps` along the stack. One with `bytes` is a sum over the blocks: all but
+// the first write to `spare` and are added. A thread that starts within a position sums at `waiting`, to be combined.
+typedef struct { char *start; i64 step, bytes, itemsize, spare, waiting, steps[]; } BlockSlot;
+typedef struct { const i64 *body, *tail; i64 trips, blocks, count, slot_count, rank, stack[]; } Blocks;
+
+static const BlockSlot *block_slot(const Blocks *loop, i64 number) {
+  return (const BlockSlot *)(loop->stack + loop->rank + number * (sizeof(BlockSlot) / sizeof(i64) + loop->rank));
+}
+
+static char *slot_at(const Blocks *loop, const BlockSlot *slot, i64 trip) {
+  char *address = slot->start + trip % loop->blocks * slot->step;
+  for (i64 d = loop->rank - 1, rest = trip / loop->blocks; d >= 0; rest /= loop->stack[d--])
+    address += rest % loop->stack[d] * slot->steps[d];
+  return address;
+}
+
+#define ADD_TO(type)                                                                                 \
+  do {                                                                                               \
+    typedef type Vector __attribute__((vector_size(32), aligned(1)));                                \
+    i64 i = 0;                                                                                       \
+    for (; i + 32 <= slot->bytes; i += 32) *(Vector *)(total + i) += *(const Vector *)(term + i);    \
+    for (; i < slot->bytes; i += sizeof(type)) *(type *)(total + i) += *(const type *)(term + i);    \
+  } while (0)
+
+static void add_to(char *total, const char *term, const BlockSlot *slot) {
+  if (slot->itemsize == 4) ADD_TO(float);
+  else ADD_TO(double);
+}
+
+void ft_blocks(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure) {
+  const Blocks *loop = (const Blocks *)buffers;
+  Context context = {1};
+  char *slots[2 + loop->slot_count], *totals[loop->slot_count];
+  slots[0] = 0, slots[1] = work;
+  for (i64 trip = begin; trip < end && !context.failure.check; trip++) {
+    const i64 block = trip % loop->blocks, adds = block && trip > begin;
+    for (i64 i = 0; i < loop->slot_count; i++) {
+      const BlockSlot *slot = block_slot(loop, i);
+      totals[i] = slot->bytes && trip - block < begin ? work + slot->waiting : slot_at(loop, slot, trip);
+      slots[2 + i] = slot->bytes && adds ? work + slot->spare : totals[i];
+    }
+    run_steps(block < loop->count ? loop->body : loop->tail, slots, &context);
+    for (i64 i = 0; adds && i < loop->slot_count; i++) add_to(totals[i], slots[2 + i], block_slot(loop, i));
+  }
+  *failure = context.failure;
+}
+
+void ft_blocks_combine(void *const *buffers, i64 threads, char *work, i64 pitch) {
+  const Blocks *loop = (const Blocks *)buffers;
+  for (i64 thread = 1; thread < threads; thread++) {
+    const i64 begin = loop->trips * thread / threads;
+    for (i64 i = 0; begin % loop->blocks && i < loop->slot_count; i++) {
+      const BlockSlot *slot = block_slot(loop, i);
+      add_to(slot_at(loop, slot, begin), work + thread * pitch + slot->waiting, slot);
+    }
+  }
+}

@@ -11,6 +11,7 @@ import torch
 from functrace import primitives as p
 from functrace.backends.cpu import (
     attention,
+    blocks,
     direct_convolutions,
     draws,
     grouped_products,
@@ -22,6 +23,7 @@ from functrace.backends.cpu.codegen import CpuKernel, generate
 from functrace.backends.cpu.control_flow import ControlFlow, NativeBody, body_strides
 from functrace.backends.cpu.native import Pointer, Steps
 from functrace.backends.cpu.routines import Routine, RoutineRule
+from functrace.compiler.blocks.loop import blocked_p
 from functrace.compiler.budget import has_budget
 from functrace.compiler.buffers import Arena, in_cpu_arena, lay_out_arena
 from functrace.compiler.kernel_builder import Launch
@@ -64,12 +66,17 @@ ROUTINES: dict[Primitive, RoutineRule] = {
     p.unpool: unpool.routines,
     **direct_convolutions.ROUTINES,
 }
+# A block's thread cannot call torch.
+_IN_BLOCKS = ROUTINES | dict.fromkeys(
+    (p.matmul_p, p.add_matmul), functools.partial(matmul.routines, always=True)
+)
 
 
 class NativePlan:
     """A plan's native steps, the kernels that they need, and the arena for its temporaries."""
 
-    def __init__(self, plan: Plan, is_profiled: bool = False) -> None:
+    def __init__(self, plan: Plan, is_profiled: bool = False, in_block: bool = False) -> None:
+        self._rules = _IN_BLOCKS if in_block else ROUTINES
         self.plan, self._is_profiled = plan, is_profiled
         self.kernels: list[CpuKernel] = []
         self.places = dict(plan.places)
@@ -152,13 +159,15 @@ class NativePlan:
             return self._copies(
                 [(x, step.writes[0], block) for x, block in zip(step.reads, blocks, strict=True)]
             )
+        if primitive is blocked_p:
+            return self._blocks(step)
         if layout := step.equation.layout:
             return self._control_flow(step, layout)
-        return self._routines(step) if primitive in ROUTINES else None
+        return self._routines(step) if primitive in self._rules else None
 
     def _routines(self, call: Call) -> Encoder | None:
         equation = call.equation
-        routines = ROUTINES[equation.primitive](equation, [*map(self._strides, call.reads)])
+        routines = self._rules[equation.primitive](equation, [*map(self._strides, call.reads)])
         if not routines:
             return None
         self.kernels += (kernel for kernel, *_ in routines if kernel.functions)  # or it is in runtime.c
@@ -191,19 +200,9 @@ class NativePlan:
         # A profile shows the steps of a branch or a while loop.
         if not layout.rows.length if layout.rows else self._is_profiled:
             return None
-        strides, bodies, kernels = body_strides(call, layout, self._strides), [], []
-        for body in call.equation.bodies:
-            program = body.program
-            if has_budget(program):
-                return None
-            wanted = [contiguous_strides(x.shape) for x in program.outputs]
-            inner = NativePlan(plan_program(program, strides, wanted, self.plan.target))
-            if (results := inner.result_bases()) is None:
-                return None
-            encode_body = functools.partial(inner._encode_as_body, results)
-            bodies.append(NativeBody(encode_body, inner.arena_bytes, inner.work, body.is_test))
-            kernels += inner.kernels
-        self.kernels += kernels
+        bodies = self._bodies(call, body_strides(call, layout, self._strides))
+        if bodies is None:
+            return None
         self.work += value_of(layout.rows.length if layout.rows else 1) * sum(body.work for body in bodies)
         control = ControlFlow(call, layout, bodies)
         first_values = self._copies([(*pair, Block()) for pair in control.first_carries])
@@ -217,6 +216,40 @@ class NativePlan:
             control.encode(steps, frame, lambda x, n: self._pointer(x, steps, locate, n), self._strides)
 
         return encode
+
+    def _blocks(self, call: Call) -> Encoder | None:
+        atoms = (*call.reads, *call.writes)
+        bodies = self._bodies(call, [*map(self._strides, call.reads)], in_block=True)
+        if bodies is None:
+            return None
+        self.work += sum(
+            value_of(x.runs) * body.work for x, body in zip(call.equation.bodies, bodies, strict=True)
+        )
+
+        def encode(steps: Steps, locate: Locator) -> None:
+            starts = [self._pointer(x, steps, locate) for x in atoms]
+            blocks.encode(call.equation, bodies, starts, [*map(self._strides, atoms)], steps)
+
+        return encode
+
+    def _bodies(
+        self, call: Call, strides: Sequence[Strides], in_block: bool = False
+    ) -> list[NativeBody] | None:
+        """None unless all of them are native."""
+        bodies, kernels = [], []
+        for body in call.equation.bodies:
+            program = body.program
+            if has_budget(program):
+                return None
+            wanted = [contiguous_strides(x.shape) for x in program.outputs]
+            inner = NativePlan(plan_program(program, strides, wanted, self.plan.target), in_block=in_block)
+            if (results := inner.result_bases()) is None:
+                return None
+            encode_body = functools.partial(inner._encode_as_body, results)
+            bodies.append(NativeBody(encode_body, inner.arena_bytes, inner.work, body.is_test))
+            kernels += inner.kernels
+        self.kernels += kernels
+        return bodies
 
     def _encode_as_body(
         self, results: Sequence[Var], steps: Steps, input_slots: Sequence[int], result_slots: Sequence[int]

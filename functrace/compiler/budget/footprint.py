@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, cast
+
+import torch
 
 from functrace.compiler.budget.scope import Scope
 from functrace.compiler.budget.scratch import scratch_bytes
@@ -16,6 +18,7 @@ from functrace.compiler.buffers import in_cpu_arena, lay_out_arena
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Call, Plan, equations_of
 from functrace.ir import Atom, Var
+from functrace.ir.primitive import Nesting
 from functrace.ir.sizes import value_of
 from functrace.ir.strides import same_strides
 
@@ -77,6 +80,12 @@ def measure(
         own = scope.counts_all or any(map(scope.covers, equations_of(step)))
         scratch = value_of(scratch_bytes(step, plan)) if own else 0
         nested = list(inside(step)) if own and is_loop and isinstance(step, Call) else []
+        if (
+            nested
+            and isinstance(step, Call)
+            and cast(Nesting, step.equation.primitive.nesting).on_each_thread
+        ):
+            scratch, nested = scratch + torch.get_num_threads() * max(body.peak for body in nested), []
         for body in nested:
             nested_pools = tuple(map(max, itertools.zip_longest(nested_pools, body.pools, fillvalue=0)))
         deepest = max((size for body in nested for size in body.unpooled), default=0)
