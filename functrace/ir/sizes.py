@@ -12,8 +12,7 @@ import math
 import numbers
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 import numpy as np
@@ -81,15 +80,20 @@ class Symbols(SymbolTable):
         return tuple(result)
 
 
-@contextmanager
-def bound(binding: Binding | None, guards: dict[Guard, None] | None = None) -> Iterator[None]:
+class bound:
     """Make `binding` the call at hand. Given `guards` to add to, passes decide as for all sizes that meet those."""
-    previous = state.binding, state.guards
-    state.binding, state.guards = binding, guards
-    try:
-        yield
-    finally:
-        state.binding, state.guards = previous
+
+    __slots__ = ("_inside", "_outside")  # every call enters one, and a generator would take twice as long
+
+    def __init__(self, binding: Binding | None, guards: dict[Guard, None] | None = None) -> None:
+        self._inside = binding, guards
+
+    def __enter__(self) -> None:
+        self._outside = state.binding, state.guards
+        state.binding, state.guards = self._inside
+
+    def __exit__(self, *_: object) -> None:
+        state.binding, state.guards = self._outside
 
 
 def _is_users_call() -> bool:

@@ -146,6 +146,7 @@ class VaryingPath:
         self._sources = pattern.places if pattern else []
         self._variables, self._known = variables, known
         self._paths: dict[Numbers, tuple[FastPath, Binding | None] | None] = {}
+        self._last: tuple[FastPath, Binding | None] | None = None  # which is quicker to try than to look up
 
     def _values(self, leaves: list[Any]) -> Numbers:
         """Those of the symbols. The path for them checks all other sizes."""
@@ -168,6 +169,11 @@ class VaryingPath:
             self._paths[values] = make(), binding
 
     def attempt(self, tree: pytrees.Tree, leaves: list[Any], backend: str) -> Any:
+        if last := self._last:
+            with bound(last[1]):
+                if (result := last[0].attempt(tree, leaves, backend)) is not NotImplemented:
+                    return result
+            self._last = None
         if tree != self._tree:
             return NotImplemented
         unpacked = None
@@ -179,5 +185,6 @@ class VaryingPath:
                 return NotImplemented
         if (found := self._paths.get(self._values(leaves))) is None:
             return NotImplemented
+        self._last = None if unpacked else found
         with bound(found[1]):
             return found[0].attempt(tree, leaves, backend, unpacked)

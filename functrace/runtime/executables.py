@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from functrace.ir import Program
 from functrace.ir.builder import collector_paused
 from functrace.ir.sizes import bound, cached
 from functrace.ir.strides import Strides
+from functrace.ir.symbols import Binding
 from functrace.runtime.operands import resolved
 from functrace.tracing.monitoring import unobserved
 
@@ -88,8 +90,13 @@ def executable_for(
     if key not in binding.memo:
         executable = compiled(program, backends.strides_of(operands, program), backend, results, overwritten)
         # What runs a program with no symbols may be kept beyond this call.
-        binding.memo[key] = executable if program.symbols else bound(binding)(executable)
+        binding.memo[key] = executable if program.symbols else functools.partial(_run_in, binding, executable)
     return binding.memo[key]
+
+
+def _run_in(binding: Binding, executable: Executable, *operands: torch.Tensor) -> list[torch.Tensor]:
+    with bound(binding):
+        return executable(*operands)
 
 
 def _without_gaps(x: torch.Tensor) -> torch.Tensor:
