@@ -5,7 +5,7 @@ PYTHON_VENV ?= .venv-python-$(VERSION)
 PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-guards test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more bench-calls bench-gpu-plan bench-operators bench-varying conformance conformance-cuda docs
+.PHONY: demo test test-guards test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more bench-calls bench-gpu-plan bench-operators bench-varying bench-symbolic conformance conformance-cuda docs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -87,6 +87,10 @@ bench-varying: $(VENV)/.has-bench
 # Every operator of torch's suite beside eager: make bench-operators ARGS="'scatter.*' --samples 3 --threads 2"
 bench-operators: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.operators $(ARGS)
+
+# A program with a symbolic size beside one that is made for its size: make bench-symbolic ARGS=gpt
+bench-symbolic: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.symbolic $(ARGS)
 
 conformance: $(VENV)/.has-test
 	$(BIN)/python -m conformance $(ARGS)

@@ -40,11 +40,11 @@ def by_autograd(loss):
     return run
 
 
-def functrace_function(name):
+def functrace_function(name, **sizes):
     """The function that functrace compiles for a workload, and its arguments."""
     if name in workloads.COMPOSED:
-        return workloads.COMPOSED[name](_namespace(torch, ft, ft.scan))
-    loss, params, data = workloads.WORKLOADS[name]()
+        return workloads.COMPOSED[name](_namespace(torch, ft, ft.scan), **sizes)
+    loss, params, data = workloads.WORKLOADS[name](**sizes)
     return ft.value_and_grad(loss), (params, *data)
 
 
