@@ -12,6 +12,11 @@ _C: Any = torch._C
 Op = Any
 
 
+def is_operator(function: object) -> bool:
+    """Whether it is from `torch.ops`, with or without an overload's name."""
+    return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
 class Signature(NamedTuple):
     namespace: str
     name: str

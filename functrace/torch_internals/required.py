@@ -20,6 +20,7 @@ REQUIRED = (
     "_C.DisableTorchFunction",
     "_C.DisableTorchFunctionSubclass",
     "_C._swap_tensor_impl",
+    "_C._EnablePythonDispatcher",
     "_C._RestorePythonTLSSnapshot",
     "_C._push_on_torch_dispatch_stack",
     "_C._pop_torch_dispatch_stack",
@@ -60,6 +61,7 @@ REQUIRED = (
     "nn.utils.stateless._functional_call",
     "nn.parallel.DistributedDataParallel._pre_forward",
     "Tensor._make_wrapper_subclass",
+    "_ops.OpOverload",
     "_ops.OpOverloadPacket.__getattr__",
     "_ops._OpNamespace.__getattr__",
 )

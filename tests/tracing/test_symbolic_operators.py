@@ -177,6 +177,13 @@ def test_an_operator_that_needs_plain_sizes_takes_a_trace_for_each():
     assert further_traces(f, lambda n, m: (randn(n, m),), "torch", [(5, 7), (4, 4)]) == 2
 
 
+@pytest.mark.parametrize("pool", [torch.ops.aten.avg_pool2d, torch.ops.aten.avg_pool2d.default])
+def test_a_symbol_where_a_schema_takes_one_int_for_a_list(pool):
+    jitted, x = ft.jit(lambda x, size: pool(x, size), backend="torch", dynamic=True), randn(2, 6, 7)
+    for size in (2, 3):
+        torch.testing.assert_close(jitted(x, size), pool(x, size))
+
+
 def test_a_window_that_no_longer_fits_raises_as_in_eager():
     pool = ft.jit(lambda x: F.max_pool2d(x, 4), backend="torch", dynamic=True)
     assert pool(torch.ones(2, 3, 9, 8)).shape == (2, 3, 2, 2)

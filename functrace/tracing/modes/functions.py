@@ -61,7 +61,7 @@ class FunctionMode(TorchFunctionMode):
         if trace.substitutes:
             args = _substituted(trace.substitutes, args)
             kwargs = kwargs and {key: _substituted(trace.substitutes, x) for key, x in kwargs.items()}
-        if trace.symbols and (isinstance(function, _BINDINGS) or hasattr(function, "overloads")):
+        if trace.symbols and (isinstance(function, _BINDINGS) or torch_internals.is_operator(function)):
             return with_sizes_fixed_on_error(
                 trace, lambda *a, **k: self._call(function, a, k), args, kwargs or {}
             )
