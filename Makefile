@@ -5,7 +5,7 @@ PYTHON_VENV ?= .venv-python-$(VERSION)
 PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-guards test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more bench-calls bench-gpu-plan bench-operators bench-varying bench-symbolic conformance conformance-cuda docs
+.PHONY: demo test test-guards test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more bench-calls bench-gpu-plan bench-operators bench-varying bench-symbolic conformance conformance-cuda conformance-sizes docs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -98,6 +98,10 @@ conformance: $(VENV)/.has-test
 # The same for CUDA tensors, with autocast and modules. It needs no GPU.
 conformance-cuda: $(VENV)/.has-test
 	$(BIN)/python -m conformance --cuda --samples 1 $(ARGS)
+
+# The same with symbolic sizes: each sample is traced once, and called at other sizes.
+conformance-sizes: $(VENV)/.has-test
+	$(BIN)/python -m conformance --sizes --samples 1 --compiled-samples 0 $(ARGS)
 
 # The pages that are written from the code.
 docs: $(VENV)/.has-test

@@ -18,6 +18,8 @@ from conformance import report
 from conformance.cuda import report as cuda_report
 from conformance.cuda import verdicts as cuda
 from conformance.samples import entries
+from conformance.sizes import report as sizes_report
+from conformance.sizes import verdicts as sizes
 from conformance.verdicts import WRONG, Settings, verdicts_of
 from conformance.workers import run_entries
 
@@ -33,11 +35,13 @@ def main() -> int:
     parser.add_argument(
         "--cuda", action="store_true", help="CUDA tensors, autocast and modules; needs no GPU"
     )
+    parser.add_argument("--sizes", action="store_true", help="symbolic sizes, and calls at other ones")
     options = parser.parse_args()
     settings = Settings(*(getattr(options, name) for name in Settings._fields))
     logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # it logs each call that it refuses
     torch.set_num_threads(1)  # a thread pool does not survive a fork
     known, judge = (cuda.cuda_entries(), cuda.verdicts_of) if options.cuda else (entries(), verdicts_of)
+    judge = sizes.verdicts_of if options.sizes else judge
     names = [x for x in known if any(re.fullmatch(pattern, x) for pattern in options.patterns or [".*"])]
     if not names:
         parser.error("no entry has such a name")
@@ -49,8 +53,8 @@ def main() -> int:
             detail = " ".join(x.detail.split())[:200]
             print(f"WRONG {name}: {x.aspect}, {x.backend}, {x.label}: {detail}", flush=True)
     failed = any(verdict.kind == WRONG for verdicts in results.values() for verdict in verdicts)
-    if options.cuda:
-        print(cuda_report.summary(results))
+    if options.cuda or options.sizes:
+        print((sizes_report if options.sizes else cuda_report).summary(results))
         return failed
     print(report.summary(results))
     if options.patterns:

@@ -31,14 +31,14 @@ def _strided_write(x: torch.Tensor, source: torch.Tensor, *window: Any, **offset
 
 
 # torch's own tests expect these gradients to fail against finite differences, so the definition is the oracle.
-_DEFINITIONS = {"as_strided_scatter": _strided_write}
+DEFINITIONS = {"as_strided_scatter": _strided_write}
 
 
-def _is_inexact(x: torch.Tensor) -> bool:
+def is_inexact(x: torch.Tensor) -> bool:
     return x.is_floating_point() or x.is_complex()
 
 
-def _directions(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def directions(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     generator = torch.Generator().manual_seed(len(tensors))
     return [torch.randn(x.shape, dtype=x.dtype, generator=generator).to(x.device) for x in tensors]
 
@@ -95,13 +95,13 @@ def derivative_checks(entry: Any, sample: Sample, higher: bool) -> Iterator[Chec
 
     def f(xs: list[Any], leaves: list[Any], op: Function = entry.op) -> list[torch.Tensor]:
         result = sample.call(op, sample.replaced(positions, xs, _cloned(leaves)))
-        return list(filter(_is_inexact, tensors_in(sample.for_gradients(result))))
+        return list(filter(is_inexact, tensors_in(sample.for_gradients(result))))
 
     def vjp(xs: list[Any], leaves: list[Any], cts: list[Any]) -> Any:
         return ft.vjp(lambda xs: f(xs, leaves), xs)[1](cts)[0]
 
     def eager_vjp(xs: list[Any], leaves: list[Any], cts: list[Any]) -> Any:
-        return _grad(f(_tracked(xs), leaves, _DEFINITIONS.get(entry.name, entry.op)), xs, cts)
+        return _grad(f(_tracked(xs), leaves, DEFINITIONS.get(entry.name, entry.op)), xs, cts)
 
     def jvp(xs: list[Any], leaves: list[Any], _: Any, tangents: list[Any]) -> Any:
         return ft.jvp(lambda xs: f(xs, leaves), (xs,), (tangents,))[1]
@@ -133,11 +133,11 @@ def derivative_checks(entry: Any, sample: Sample, higher: bool) -> Iterator[Chec
     others = sample.replaced(positions, [None] * len(xs), sample.leaves)
     outputs = f(_tracked(fresh(xs)), fresh(others))
     if any(y.requires_grad for y in outputs):
-        arguments = (xs, others, _directions(outputs))
+        arguments = (xs, others, directions(outputs))
         yield Check("vjp", sample.label, vjp, eager_vjp, arguments)
         if higher:
-            yield Check("jvp", sample.label, jvp, eager_jvp, (*arguments, _directions(xs)))
-            yield Check("second order", sample.label, second, eager_second, (*arguments, _directions(xs)))
+            yield Check("jvp", sample.label, jvp, eager_jvp, (*arguments, directions(xs)))
+            yield Check("second order", sample.label, second, eager_second, (*arguments, directions(xs)))
 
 
 def vmap_checks(entry: Any, sample: Sample, redrawn: Sample) -> Iterator[Check]:

@@ -120,7 +120,7 @@ def _run_together(expectations: list[Expectation], backend: str) -> list[Verdict
     return [x.judge(pair, backend) for x, pair in zip(expectations, observed, strict=True)]
 
 
-def _refusals(entry: Any) -> Iterator[Verdict]:
+def refusals(entry: Any, dynamic: bool | None = None) -> Iterator[Verdict]:
     """What eager refuses, we refuse."""
     cases = []
     with contextlib.suppress(Exception):
@@ -129,7 +129,7 @@ def _refusals(entry: Any) -> Iterator[Verdict]:
         sample = sample_of(case.sample_input, f"error input {number}")
         call = functools.partial(sample.call, entry.op)
         if _error_of(call, sample.leaves) and (refusal := f"/{case.error_regex}/"):
-            error = _error_of(ft.jit(call, backend="torch"), sample.leaves)
+            error = _error_of(ft.jit(call, backend="torch", dynamic=dynamic), sample.leaves)
             right = isinstance(error, case.error_type | ft.errors.FunctraceError)
             detail = "" if right else f"{error!r} where eager raises {case.error_type.__name__} {refusal}"
             yield Verdict("errors", "torch", MATCH if right else WRONG, sample.label, detail)
@@ -157,4 +157,4 @@ def verdicts_of(name: str, settings: Settings) -> list[Verdict]:
                 compiled[expectation.draws].append(expectation)
         verdicts += [expectation.run("cpu") for expectation in compiled[True]]
         verdicts += _run_together(compiled[False], "cpu") if compiled[False] else []
-        return verdicts + list(_refusals(entry))
+        return verdicts + list(refusals(entry))

@@ -7,6 +7,7 @@ import torch
 
 from conformance import report, samples, workers
 from conformance.comparison import difference
+from conformance.sizes import verdicts as sizes
 from conformance.verdicts import MATCH, RAISES, WRONG, Settings, Verdict, verdicts_of
 
 # Each of these was once wrong, in a way that some other entry could be too.
@@ -38,6 +39,13 @@ def test_entries_that_were_once_wrong_match():
     for name, verdict in problems(ONCE_WRONG, Settings(compiled_samples=0), [MATCH]):
         reads_gaps = name.startswith("as_strided") and "rearranged" in verdict.label
         assert reads_gaps and verdict.kind == RAISES, (name, verdict)
+
+
+def test_no_entry_of_a_slice_is_wrong_at_other_sizes():
+    names = random.Random(1).sample(list(samples.entries()), 6)
+    verdicts = [(name, x) for name in names for x in sizes.verdicts_of(name, Settings(1, 0))]
+    assert [(name, x) for name, x in verdicts if x.kind == WRONG] == []
+    assert {"values", "vjp", "vmap"} <= {x.aspect for _, x in verdicts if x.kind == MATCH}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The operators with symbolic sizes: traced once, and then called at other sizes."""
