@@ -223,7 +223,8 @@ class Driver:
             self._write_run(pairs[first_write:])
         self.line(f"return [{', '.join(renamed.get(x) or self.name(x) for x in plan.program.outputs)}]")
         # A `try` in the generated function costs nothing per call, unlike a wrapper around it.
-        locate = self.constant(functools.partial(_locate, self._equation_at))
+        equations = self._equation_at  # in a closure, so that their sizes are not evaluated for each call's
+        locate = self.constant(lambda error: _locate(equations, error))
         handler = ["    except Exception as error:", f"        {locate}(error)", "        raise"]
         source = "\n".join([header, "    try:", *self._lines, *handler])
         exec(compile(source, GENERATED_FILE, "exec"), self._namespace)
