@@ -94,6 +94,10 @@ class RecordedCall:
         self.refused += [unpacked.leaf_owners[i] for i in unpacked.operands if vars(unpacked.leaves[i])]
         if not (recording.identified.isdisjoint([id(MISSING), *owners]) and unpacked.has_same_objects()):
             self.refused += unpacked.owners
+        if (
+            recording.has_run_apart
+        ):  # as a custom operator's backward does, which takes what it reads for constant
+            self.refused += (*unpacked.owners, *unpacked.places)
         for number, (place, twin) in enumerate(zip(unpacked.places, recording.ignored, strict=True)):
             is_another_threads = ~number in edits and not twin.uses & (Use.STORE | Use.COUNT)
             # A guard on all of its container would hold the stand-in.

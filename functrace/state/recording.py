@@ -63,6 +63,8 @@ class Recording:
         self.ignored = list(map(self.reach.ignore, ignored))
         self.type_tests = TypeTests()
         self.identified: set[int] = set()  # the ids that code may have taken. That of MISSING stands for any.
+        self.has_run_apart = False  # whether code of the user's has run in a trace on another thread
+        self._thread = threading.get_ident()
         self.is_complete = True
         self.uses_threads = self.draws_entropy = self.may_seed = False
         self.settings: dict[str, Callable[[], Any]] = {}  # torch's that a lowering has read, by label
@@ -111,6 +113,8 @@ class Recording:
         while ran.functions < len(functions):
             self._open_function(functions[ran.functions])
             ran.functions += 1
+        if threading.get_ident() != self._thread:
+            self.has_run_apart |= kind_of(frame.f_code.co_filename) in (Kind.USERS, Kind.INSTALLED)
         self.type_tests.on_start(frame, ran.summary)
         for path in ran.summary.identified:
             subject, kind = peek_at_start(frame, ran.summary, path), kind_of(frame.f_code.co_filename)

@@ -341,3 +341,14 @@ def test_a_symbolic_fast_path_checks_the_other_sizes():
     for other in others:
         for args in [(x, X, 5)] * 3 + [other]:
             assert_same(jitted(*args), f(*args))
+
+
+@pytest.mark.parametrize("kind", [int, float, torch.tensor])
+def test_a_custom_operators_backward_reads_the_state_of_its_call(kind):
+    box, name = types.SimpleNamespace(), f"state_tests::scaled_by_{kind.__name__}"
+    op = torch.library.custom_op(name, lambda x: x * 1, mutates_args=(), schema="(Tensor x) -> Tensor")
+    op.register_fake(torch.empty_like)
+    op.register_autograd(lambda ctx, g: g * box.scale)
+    gradient = ft.jit(ft.grad(lambda x: op(x).sum()))
+    for box.scale in map(kind, (2, 3, 4, 5)):
+        assert_same(gradient(X), torch.ones(3) * box.scale)
