@@ -20,7 +20,9 @@ from functrace.primitives.attention_kernels import Options
 
 _KEYS, _HEIGHT = 256, 48
 # Up to this many queries read keys and values in place.
-_FEW_QUERIES = 4
+_FEW_QUERIES = 8
+# For gradients, packing this many keys for fewer queries than this is slower than torch's kernel.
+_MANY_KEYS, _ENOUGH_QUERIES = 256, 32
 # In multiplications: what is worth another thread, and what is too little for torch's BLAS to matter.
 _WORK_PER_THREAD, _SMALL, _LEEWAY = 1 << 17, 1 << 20, 32
 # The order of the buffers in attention.c.
@@ -118,7 +120,8 @@ def forward(equation: Equation, strides: Sequence[Strides]) -> list[Routine]:
 
 def backward(equation: Equation, strides: Sequence[Strides]) -> list[Routine]:
     problem = _Problem(equation, strides, "ct out saved", "dq dk dv dscores")
-    if not problem.is_supported:
+    is_flat = value_of(problem.queries) < _ENOUGH_QUERIES and value_of(problem.keys) >= _MANY_KEYS
+    if not problem.is_supported or (is_flat and problem.group == 1 and problem.options.kernel == "cpu"):
         return []
     width, sizes, keys = problem.width, (problem.features, problem.values), problem.keys
     padded = [_rounded_up(size, width) for size in sizes]

@@ -1,32 +1,45 @@
 // Attention's result. Each row's sums are rescaled whenever a chunk of keys raises its largest score.
 
+#define AHEAD 16
+
 typedef struct {
   S *scores, *sums, *keys, *values;
 } Work;
 
+// The processor's own prefetching does not keep up with four rows that are read in turns.
+INLINE void prefetch_rows(const S *x, i64 step, i64 count) {
+  UNROLLED for (int l = AHEAD; l < AHEAD + 4; l++)
+    for (i64 d = 0; d < count; d += 64 / sizeof(S)) __builtin_prefetch(x + l * step + d);
+}
+
 // For a few queries, packing would cost more than the products do, so these two read keys and values where they are.
 static void dot_with_keys(const Attention *g, const Block *b, S *scores, i64 left, i64 count) {
   const i64 features = g->features, step = g->k_steps.row;
-  for (i64 j = 0; j < count; j += 4)
-    for (i64 i = 0; i < b->rows; i++) {
-      const S *q = QUERY_ROW(q, i), *k = KEY_ROW(k, left + j);
+  const S *k = KEY_ROW(k, left), *queries = QUERY_ROW(q, 0);
+  for (i64 j = 0, rows = b->rows; j < count; j += 4, k += 4 * step) {
+    prefetch_rows(k, step, features);
+    for (i64 i = 0; i < rows; i++) {
+      const S *q = queries + i * g->q_steps.row;
       _Alignas(64) V sums[4] = {0};
       for (i64 d = 0; d < features; d += W)
         UNROLLED for (int l = 0; l < 4; l++) sums[l] = FMA(AT(q + d), AT(k + LESSER(l, count - j - 1) * step + d), sums[l]);
       UNROLLED for (int l = 0; l < 4; l++) scores[i * PITCH + j + l] = ACROSS_ADD(sums[l]);
     }
+  }
 }
 
 static void add_values(const Attention *g, const Block *b, S *sums, i64 pitch, const S *weights, i64 left, i64 count) {
   const i64 values = g->values, step = g->v_steps.row;
-  for (i64 j = 0, taken; j < count; j += taken) {
-    const S *v = KEY_ROW(v, left + j);
+  const S *v = KEY_ROW(v, left);
+  for (i64 j = 0, rows = b->rows, taken; j < count; j += taken, v += taken * step) {
     taken = count - j < 4 ? 1 : 4;
-    for (i64 i = 0; i < b->rows; i++) {
-      const S *weight = weights + i * PITCH + j;
+    prefetch_rows(v, step, values);
+    for (i64 i = 0; i < rows; i++) {
+      _Alignas(64) V weight[4];
+      UNROLLED for (int l = 0; l < 4; l++) weight[l] = SPLAT(weights[i * PITCH + j + l]);
       for (i64 d = 0; d < values; d += W) {
-        V sum = SPLAT(weight[0]) * AT(v + d);
-        if (taken == 4) UNROLLED for (int l = 1; l < 4; l++) sum = FMA(SPLAT(weight[l]), AT(v + l * step + d), sum);
+        V sum = weight[0] * AT(v + d);
+        if (taken == 4) UNROLLED for (int l = 1; l < 4; l++) sum = FMA(weight[l], AT(v + l * step + d), sum);
         AT(sums + i * pitch + d) += sum;
       }
     }

@@ -24,7 +24,7 @@ from functrace.primitives.tiling import Dims, Factor
 MIN_BYTES = 8 << 20
 # Each block packs a product's other operand again. Past this width, that costs more than the cache saves.
 _MAX_WIDTH = 128
-# A block has this many rows, or as many more as fit these bytes.
+# A block has this many rows, twice that after a deep product, or as many more as fit these bytes.
 _MIN_ROWS, _BLOCK_BYTES = 96, 1 << 16
 _MIN_BLOCKS, _MIN_ELEMENTS = 8, 1 << 12
 # The search ends this many equations after the chain's last.
@@ -218,7 +218,8 @@ def chain_from(equations: Sequence[Equation], start: int, graph: Graph) -> Chain
     if not _is_thin_product(product) or value_of((seed := product.outputs[0]).type.nbytes) < MIN_BYTES:
         return None
     grid, (height, length) = seed.shape[:-1], map(value_of, seed.shape[-2:])
-    rows = _MIN_ROWS * max(1, _BLOCK_BYTES // (_MIN_ROWS * length * seed.dtype.itemsize))
+    fitting = _BLOCK_BYTES // (_MIN_ROWS * length * seed.dtype.itemsize)
+    rows = _MIN_ROWS * max(fitting, 1 + (value_of(product.operands[-1].shape[-2]) > _MAX_WIDTH // 2))
     blocks = value_of(math.prod(grid[:-1])) * max(1, height // rows)
     large = value_of(seed.type.numel) // 2
     if blocks < _MIN_BLOCKS or height * length < _MIN_ELEMENTS or height == 1:
