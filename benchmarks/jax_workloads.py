@@ -26,6 +26,13 @@ def norm_gelu(p, target):
     return ((h + p["x"] - target) ** 2).mean()
 
 
+def norm_swiglu(p, target):
+    x = p["x"]
+    h = x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + jnp.finfo(x.dtype).eps) * p["w"]
+    gate, up = jnp.split(h, 2, -1)
+    return ((jax.nn.silu(gate) * up - target) ** 2).mean()
+
+
 def mixture(p, x):
     z = (x[:, None, :] - p["mu"]) * jnp.exp(-p["log_sd"])
     log_p = (-0.5 * z * z - p["log_sd"]).sum(-1) + jax.nn.log_softmax(p["logit"])

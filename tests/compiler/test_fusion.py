@@ -38,6 +38,7 @@ def test_successive_row_reductions_share_a_kernel(f):
         (lambda: workloads.cross_entropy(300, 1000), "rows"),
         (lambda: workloads.narrow_nll(10_000, 30), "rows"),
         (lambda: workloads.norm_gelu(300, 1000), "rows_and_columns"),
+        (lambda: workloads.norm_swiglu(300, 1000), "rows_and_columns"),
     ],
 )
 def test_a_row_loss_and_its_gradient_pass_over_the_data_once(workload, schedule):

@@ -24,6 +24,7 @@ SMALL = {
     "cross_entropy": (33, 1025),
     "narrow_nll": (1001, 30),
     "norm_gelu": (130, 70),
+    "norm_swiglu": (130, 70),
     "mixture": (333, 5, 3),
     "tiny_mlp": (),
     "gpt": (2, 32, 2, 2, 9, 50),
