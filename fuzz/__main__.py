@@ -29,6 +29,7 @@ def _summary(records):
     yield from (f"{count:9,} {verdict}" for verdict, count in by_verdict.most_common())
     yield f"{totals['elements']:,} elements, of which {totals['unjudged']:,} differ and cannot be judged"
     yield f"{totals['threaded']:,} programs overwrite a donated argument on two threads"
+    yield f"{totals['calls']:,} calls at varying sizes, of which {totals['reused']:,} reuse a symbolic trace"
     yield f"{len(programs):,} programs, {len(set(programs)):,} distinct, of {totals['lines']:,} lines"
     yield f"{totals['seconds']:,.0f} s of CPU"
 

@@ -5,7 +5,6 @@ start again.
 """
 
 import contextlib
-import functools
 import warnings
 
 import pytest
@@ -14,19 +13,17 @@ import torch
 from functrace import backends, cuda
 from functrace.backends.cpu import driver, native, toolchain
 from functrace.errors import BackendError
+from functrace.ir import sizes
 from fuzz import properties
 from fuzz.donation import Donation
-from fuzz.properties import Skipped
+from fuzz.properties import Skipped, Waiting
 from fuzz.results import Results
 from fuzz.rounding import Outcome
+from fuzz.sizes.check import Sizes
 from fuzz.state.check import State
 from tests.cuda import emulator
 
-CHECKS = properties.CHECKS | {"state": State, "results": Results, "donation": Donation}
-
-
-class _Waiting(BaseException):
-    """Not an `Exception`, so that nothing on the way takes it for a failure."""
+CHECKS = properties.CHECKS | {"state": State, "results": Results, "donation": Donation, "sizes": Sizes}
 
 
 class _Kernels:
@@ -39,7 +36,7 @@ class _Kernels:
         if missing := {kernel.name: kernel for kernel in kernels if kernel.name not in self._built}:
             if self._waits:
                 self._wanted |= missing
-                raise _Waiting
+                raise Waiting
             self._built |= self._build(list(missing.values()))
         return self._built
 
@@ -66,7 +63,7 @@ def _deferred_kernels(backend, cuda_kernels):
             kernels = _Kernels(lambda wanted: native.load_kernels(toolchain.current(), wanted))
             patch.setattr(driver, "load_kernels", lambda _, wanted: kernels.load(wanted))
         chosen = backends.BACKENDS[backend]
-        patch.setitem(vars(chosen), "plan", functools.cache(chosen.plan))
+        patch.setitem(vars(chosen), "plan", sizes.cached(None)(chosen.plan))
         try:
             yield kernels
         finally:
@@ -80,7 +77,9 @@ def _on_gpu(trial):
         memory = x.as_strided((x.untyped_storage().nbytes() // x.itemsize,), (1,), 0).cuda()
         return memory.as_strided(x.shape, x.stride(), x.storage_offset())
 
-    return trial._replace(arguments=list(map(moved, trial.arguments)))
+    return trial._replace(
+        arguments=list(map(moved, trial.arguments)), calls=tuple(list(map(moved, x)) for x in trial.calls)
+    )
 
 
 def check_trials(trials, backend, cuda_kernels=None, starting=lambda position: None):
@@ -100,7 +99,7 @@ def check_trials(trials, backend, cuda_kernels=None, starting=lambda position: N
                 starting(position)
                 try:
                     results[position] = check.outcome()
-                except _Waiting:
+                except Waiting:
                     with contextlib.suppress(RuntimeError, IndexError):
                         cuda.synchronize()  # or the next trial would raise what this one's kernels have found
                     continue

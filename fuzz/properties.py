@@ -12,6 +12,10 @@ from fuzz import eager
 from fuzz.rounding import MAX_RUNS, Mismatch, Outcome, Spread, compare
 
 
+class Waiting(BaseException):
+    """For a kernel to be compiled. Not an `Exception`, so that nothing on the way takes it for a failure."""
+
+
 class Skipped(Exception):
     """Eager has no answer to compare with. The message says why."""
 

@@ -211,6 +211,8 @@ class Outcome(NamedTuple):
     elements: int = 0
     unjudged: int = 0
     is_threaded: bool = False  # whether a kernel overwrote a donated argument on two threads
+    calls: int = 0  # for `sizes`, those that were compared
+    reused: int = 0  # and those of them that ran a trace made at other sizes
 
 
 def compare(actual, expected, spread, is_derivative=()):

@@ -25,10 +25,10 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "sanitized": Kind("cpu", {"results": 1, "donation": 1}),
-    "optimized": Kind("cpu", {"state": 2, "results": 3, "donation": 7}),
-    "emulated": Kind("cuda", {"results": 1}),
-    "torch": Kind("torch", {"state": 20, "results": 8}),
+    "sanitized": Kind("cpu", {"results": 1, "donation": 1, "sizes": 1}),
+    "optimized": Kind("cpu", {"state": 2, "results": 3, "donation": 7, "sizes": 1}),
+    "emulated": Kind("cuda", {"results": 1, "sizes": 1}),
+    "torch": Kind("torch", {"state": 20, "results": 8, "sizes": 2}),
 }
 # Shards take these in turn: a kind, and the vector instructions that its kernels and eager are limited to.
 _KINDS = ("sanitized", "torch", "optimized", "emulated", "sanitized", "torch", "optimized", "torch")
@@ -97,6 +97,7 @@ def check(shard, file):
                 totals.update(
                     elements=outcome.elements, unjudged=outcome.unjudged, threaded=outcome.is_threaded
                 )
+                totals.update(calls=outcome.calls, reused=outcome.reused)
     totals.update(seconds=sum(os.times()[:4]))
     progress.write_text(
         json.dumps({"programs": programs, "verdicts": verdicts, "totals": totals, "failures": failures})

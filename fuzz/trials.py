@@ -14,6 +14,8 @@ from functrace.testing.comparison import copied
 from fuzz import donation, eager, results
 from fuzz.fields import SIZES
 from fuzz.scope import Rejected, Rules, Scope, Tape
+from fuzz.sizes import programs as sizes
+from fuzz.sizes.check import VARIANTS
 from fuzz.state import programs as state
 from fuzz.statements import write_fault, write_statements
 
@@ -50,6 +52,7 @@ class Trial(NamedTuple):
     arguments: list
     in_dims: tuple  # for the properties of vmap
     option: int  # chooses among a property's variants
+    calls: tuple = ()  # for `sizes`, the arguments of each
 
     def function(self, control=None):
         names = eager.namespace(control)
@@ -58,12 +61,14 @@ class Trial(NamedTuple):
 
     def __repr__(self):
         def described(x):
-            if isinstance(x, float):
+            if not isinstance(x, torch.Tensor):
                 return repr(x)
             values = f" {x.tolist()}" if x.numel() <= 32 else ""
             return f"{x.dtype} {tuple(x.shape)} strides {x.stride()} + {x.storage_offset()}{values}"
 
         arguments = "".join(f"# argument: {described(x)}\n" for x in self.arguments)
+        for call in self.calls:
+            arguments += f"# call: {[(tuple(x.shape), x.stride()) for x in call[:-1]]}, k = {call[-1]}\n"
         return f"\n# {self.property}, option {self.option}, in_dims {self.in_dims}\n{arguments}{self.source}"
 
 
@@ -119,8 +124,21 @@ def _donation_trial(draw, tape):
     return Trial("donation", source, arguments, (), tape.below(16) * tape.chance(0.4))
 
 
+def _sizes_trial(draw, tape):
+    steps = draw(st.lists(st.binary(min_size=96, max_size=96), min_size=3, max_size=10))
+    option = tape.below(2 * len(VARIANTS))
+    choices = Tape(draw(st.binary(min_size=256, max_size=256)))
+    source, calls = sizes.write_program(choices, steps, VARIANTS[option // 2])
+    return Trial("sizes", source, [], (), option, tuple(calls))
+
+
 # These have programs of their own.
-_BOUNDARY = {"state": _state_trial, "results": _results_trial, "donation": _donation_trial}
+_BOUNDARY = {
+    "state": _state_trial,
+    "results": _results_trial,
+    "donation": _donation_trial,
+    "sizes": _sizes_trial,
+}
 
 
 @st.composite

@@ -1,10 +1,11 @@
-"""The properties of state, results and donation must each notice a fault of their kind, in programs that they draw."""
+"""The properties with programs of their own must each notice a fault of their kind, in programs that they draw."""
 
 import pytest
 import torch
 
 import functrace as ft
 from functrace.compiler import donation
+from functrace.ir.symbols import Guard
 from fuzz.batches import check_trials
 from fuzz.rounding import Mismatch
 from fuzz.sampling import trial_of
@@ -104,3 +105,9 @@ def test_overwriting_an_argument_that_was_not_donated_is_found(monkeypatch):
 
     monkeypatch.setattr(ft, "jit", donates_all)
     assert isinstance(first_failure("donation", "cpu"), Mismatch)
+
+
+@pytest.mark.counts_traces
+def test_a_trace_that_serves_sizes_against_its_guards_is_found(monkeypatch):
+    monkeypatch.setattr(Guard, "holds", lambda guard, binding: True)
+    assert first_failure("sizes") is not None

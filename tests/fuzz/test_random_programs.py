@@ -46,6 +46,16 @@ def test_random_uses_of_results_agree_with_eager(name, count):
     assert sum(outcome.elements > outcome.unjudged for outcome in outcomes) >= 0.9 * count
 
 
+@pytest.mark.counts_traces
+@pytest.mark.parametrize(("name", "count"), [("torch", 8), ("cpu", 2), ("cuda", 1)])
+def test_random_programs_agree_with_eager_at_many_sizes(name, count, cuda_kernels):
+    if name == "cuda" and sys.platform != "linux":
+        pytest.skip("the emulator needs GCC and glibc")
+    outcomes = [outcome for _, outcome in passing(range(count), {"sizes": 1}, name, cuda_kernels)]
+    assert sum(outcome.calls for outcome in outcomes) >= 8 * count
+    assert sum(outcome.reused for outcome in outcomes) >= 3 * count
+
+
 def test_random_update_steps_donate_without_a_race():
     assert sum(outcome.is_threaded for _, outcome in passing(range(15), {"donation": 1}, "cpu")) >= 5
 
