@@ -31,7 +31,7 @@ def _probed_size(kernel: p.PlaneKernel, shape: Shape, dtype: torch.dtype, rank: 
         return tuple((result[0] if isinstance(result, tuple) else result).shape[-rank:])
 
 
-def _window_count(size: int, window: int, step: int, pad: int, gap: int, ceil_mode: bool) -> int:
+def _window_count(ceil_mode: bool, size: int, window: int, step: int, pad: int, gap: int) -> int:
     count = (size + 2 * pad - gap * (window - 1) - 1 + ceil_mode * (step - 1)) // step + 1
     # The last window starts inside the input, or in the padding before it.
     return minimum(count, (size + pad - 1) // step + 1) if ceil_mode else count
@@ -47,7 +47,7 @@ def _result_size(kernel: p.PlaneKernel, shape: Shape, dtype: torch.dtype, rank: 
         window, stride, padding, *rest = kernel.arguments
         dilation, ceil_mode = rest[:2] if "max" in kernel.name else ((1,), rest[0])
         settings = (_per_plane(x, rank) for x in (window, stride or window, padding, dilation))
-        size = tuple(_window_count(*x, bool(ceil_mode)) for x in zip(shape[2:], *settings, strict=True))
+        size = tuple(_window_count(bool(ceil_mode), *x) for x in zip(shape[2:], *settings, strict=True))
     if evaluated(size) != probed or not all(each > 0 for each in (*shape[1:], *size)):
         substituted((shape, kernel), int)
         return probed
