@@ -4,7 +4,6 @@ import argparse
 import collections
 import contextlib
 import ctypes
-import functools
 import gc
 import json
 import re
@@ -13,18 +12,17 @@ import time
 import warnings
 from pathlib import Path
 
-import optree
 import torch
 
 import functrace as ft
-from benchmarks.operators.cases import cases_of, described, names, operator_and_samples
+from benchmarks.operators.cases import cases_of, described, names, operator_and_samples, shares_memory
 from benchmarks.operators.scaling import Skip
 from benchmarks.timing import machine, print_table
-from conformance.comparison import difference, widened
+from conformance.samples import tensors_in
 
 LIMIT = 1.25
-# A call that takes eager less than this only makes a view or allocates. `jit`'s own overhead is as much.
-MIN_SECONDS = 15e-6
+# Below this, a call's fixed cost in Python is all that is timed.
+MIN_SECONDS = 30e-6
 # Each gets this many calls. One that is over the limit gets more, for about this long, in case that was noise.
 CALLS, MORE_CALLS, MORE_SECONDS = 2, 20, 0.05
 
@@ -52,47 +50,45 @@ def best_times(functions, tensors):
 
 
 def seeded(function, tensors):
+    """The results, and whether they are all views of operands. A call may write to those, so it gets copies."""
     torch.manual_seed(1)
-    return function(*(x.clone() for x in tensors))
+    operands = [x.clone() for x in tensors]
+    results = tensors_in(function(*operands))
+    return results, all(shares_memory(y, operands) for y in results)
 
 
-def is_plainly_right(actual, expected):
-    """A test that is stricter than the conformance suite's, and takes a tenth of its time."""
-
-    def close(x, y):
-        if not (torch.is_tensor(x) and torch.is_tensor(y)) or (x.shape, x.dtype) != (y.shape, y.dtype):
-            return False
-        if x.dtype in (torch.float32, torch.complex64):
-            return x.equal(y) or (x - y).abs().sub_(y.abs(), alpha=1e-6).max() < 1e-5
-        return not x.is_complex() and x.equal(y)
-
-    (got, got_tree), (wanted, wanted_tree) = optree.tree_flatten(actual), optree.tree_flatten(expected)
-    return got_tree == wanted_tree and all(map(close, got, wanted))
+def agree(ours, eager, is_gradient):
+    """To a thousandth of the largest magnitude, as in the other benchmarks. `make conformance` is stricter."""
+    if (ours.shape, ours.dtype) != (eager.shape, eager.dtype):
+        return False
+    if eager.is_complex():
+        return agree(*(torch.view_as_real(x.resolve_conj()) for x in (ours, eager)), is_gradient)
+    if (is_equal := ours.equal(eager)) or not eager.is_floating_point():
+        return is_equal
+    allowed = max(1e-3, 4 * torch.finfo(eager.dtype).eps) * eager.nan_to_num(0, 0, 0).abs_().max() + 1e-6
+    if (ours - eager).abs_().max() <= allowed:
+        return True
+    close = torch.isclose(ours, eager, 0, allowed.item(), equal_nan=True)
+    return bool((close | eager.isnan() if is_gradient else close).all())
 
 
 def measured(case):
     try:
-        expected = seeded(case.eager, case.tensors)
+        expected, makes_views = seeded(case.eager, case.tensors)
     except Exception:
         return {"skipped": "eager raises"}
+    if makes_views and expected:
+        return {"skipped": "only makes views"}
     jitted = ft.jit(case.ours, backend="cpu")
     try:
-        actual = seeded(jitted, case.tensors)
+        actual, _ = seeded(jitted, case.tensors)
     except ft.errors.FunctraceError:
         return {"skipped": "functrace raises"}
-
-    @functools.cache
-    def exact():
-        with contextlib.suppress(Exception):
-            return seeded(case.eager, widened(case.tensors))
-
-    if not is_plainly_right(actual, expected) and (
-        problem := difference(actual, expected, exact, case.by_type, case.aspect == "gradient")
-    ):
-        return {"wrong": problem}
+    if not all(agree(x, y, case.aspect == "gradient") for x, y in zip(actual, expected, strict=True)):
+        return {"wrong": True}
     ours, eager = best_times([jitted, case.eager], case.tensors)
-    if max(ours / 5, eager) < MIN_SECONDS:
-        return {"skipped": "only makes a view or allocates"}
+    if max(ours / 3, eager) < MIN_SECONDS:
+        return {"skipped": "touches few elements"}
     return {"ours": ours, "eager": eager}
 
 
@@ -132,7 +128,7 @@ def report(results, limit):
         print(f"skipped, {reason}: {count}")
     wrong = [row for row in rows if "wrong" in row]
     for row in wrong:
-        print(f"WRONG {row['name']}, {row['aspect']} of {row['sample']}: {row['wrong']}")
+        print(f"WRONG {row['name']}, {row['aspect']} of {row['sample']}")
     return bool(wrong)
 
 

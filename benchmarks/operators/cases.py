@@ -20,7 +20,6 @@ class Case(NamedTuple):
     ours: Callable
     eager: Callable
     tensors: list
-    by_type: bool
 
 
 def _rows(dtype, *shape):
@@ -74,6 +73,8 @@ def operator_and_samples(name, dtype, count):
         return operator, [Sample(name, leaves, floats, tree, lambda result: result)]
     if re.match("_[^_]", name):  # these trust their arguments, and crash on scaled ones
         raise Skip("is private to torch")
+    if name in UNINITIALISED:
+        raise Skip("only allocates")
     entry = entries()[name]
     supported = entry.supported_dtypes("cpu")
     dtype = next((x for x in (dtype, torch.int64, torch.complex64) if x in supported), None)
@@ -95,13 +96,16 @@ def operator_and_samples(name, dtype, count):
     return entry.op, samples
 
 
+def shares_memory(x, others):
+    return any(x.untyped_storage().data_ptr() == other.untyped_storage().data_ptr() for other in others)
+
+
 def cases_of(operator, sample):
     """The value, and then the value with its gradient, which eager leaves in `.grad`."""
     positions = [i for i, x in enumerate(sample.leaves) if torch.is_tensor(x)]
     tensors = [sample.leaves[i] for i in positions]
     others = sample.replaced(positions, [None] * len(positions), sample.leaves)
     wanted = [positions.index(i) for i in sample.differentiable]
-    by_type = sample.label in UNINITIALISED
 
     def value(*tensors):
         return sample.call(operator, sample.replaced(positions, tensors, others))
@@ -123,12 +127,9 @@ def cases_of(operator, sample):
         torch.autograd.backward(*zip(*pairs, strict=True))
         results = [y.detach() for y in ys], [torch.zeros_like(x) if x.grad is None else x.grad for x in xs]
         # The results of `vjp` have memory of their own, where eager may return a view of an operand.
-        shared = {x.untyped_storage().data_ptr() for x in operands}
-        return optree.tree_map(
-            lambda x: x.clone() if x.untyped_storage().data_ptr() in shared else x, results
-        )
+        return optree.tree_map(lambda x: x.clone() if shares_memory(x, operands) else x, results)
 
-    yield Case("value", value, value, tensors, by_type)
-    if wanted and not by_type:
+    yield Case("value", value, value, tensors)
+    if wanted and sample.label != "as_strided_scatter":  # eager's gradient of that is wrong
         cotangents = [torch.rand_like(y).sub_(0.5) for y in inexact([tensors[i] for i in wanted], tensors)]
-        yield Case("gradient", ours, eager, tensors + cotangents, by_type)
+        yield Case("gradient", ours, eager, tensors + cotangents)
