@@ -36,9 +36,7 @@ relu = elementwise(
     "relu", torch.relu, REAL, "select(lt({0}, k(0)), k(0), {0})", lambda dx, x, y: p.where(y <= 0, 0, dx)
 )
 silu = elementwise("silu", F.silu, INEXACT, "{0} / (k(1) + exp(-{0}))", _silu_tangent)
-gelu = elementwise(
-    "gelu", F.gelu, FLOAT, f"k(0.5) * {{0}} * (k(1) + erf({{0}} * k({_SQRT_HALF})))", _gelu_tangent
-)
+gelu = elementwise("gelu", F.gelu, FLOAT, "gelu({0})", _gelu_tangent)
 gelu_tanh = elementwise(
     "gelu_tanh",
     lambda x: F.gelu(x, approximate="tanh"),

@@ -53,6 +53,12 @@ def test_float64_functions_that_are_built_on_others():
     assert_same(compiled(lambda x: [getattr(x, name)() for name in names])(x), expected, rtol=1e-15, atol=0)
 
 
+def test_gelu_errs_no_more_than_rounding_one_plus_erf_does():
+    x = torch.cat([torch.linspace(-9, 9, 50001), torch.tensor([-1e30, 1e30, 1e-30])])
+    error = compiled(torch.nn.functional.gelu)(x) - torch.nn.functional.gelu(x.double())
+    assert (error.abs() <= 2.4e-7 * x.abs()).all()
+
+
 def test_log2_and_exp2_are_exact_at_powers_of_two():
     exponents = torch.arange(-149.0, 128.0)
     powers = torch.tensor([2.0**n for n in exponents.tolist()])

@@ -2,7 +2,7 @@
 
 //: f32
 T expm1(T x) {
-  T size = select(lt(x, k(-20)), k(-20), select(lt(k(89), x), k(89), x));
+  T size = at_most(-at_most(-x, k(20)), k(89));
   T n = fma(size, k(0x1.715476p0f), k(0x1.8p23f)) - 0x1.8p23f;
   T r = fma(n, k(-0x1.7f7d1cp-20f), fma(n, k(-0x1.62e4p-1f), size));
   T tail = fma(fma(fma(fma(fma(k(1. / 5040), r, k(1. / 720)), r, k(1. / 120)), r, k(1. / 24)), r, k(1. / 6)), r, k(0.5));
@@ -10,11 +10,34 @@ T expm1(T x) {
   T half = from_bits((bits(n + 0x1.8p23f) + 126) << 23);  // 2**(n - 1), since 2**128 would overflow
   return copysign(select(eq(n, k(0)), near, 2 * fma(half, near, half - 0.5f)), x);
 }
+T exp2_in_range(T x) {
+  T n = (x + 0x1.8p23f) - 0x1.8p23f, r = x - n;
+  T tail = fma(fma(fma(k(0.00015403524f), r, k(0.0013390756f)), r, k(0.009618238f)), r, k(0.055503573f));
+  return scale(fma(fma(fma(tail, r, k(0.24022649f)), r, k(0.6931472f)), r, k(1)), n);
+}
 T exp2(T x) {
   B vanishes = lt(x, k(-151));
-  x = select(vanishes, k(0), select(lt(k(129), x), k(129), x));
-  T n = (x + 0x1.8p23f) - 0x1.8p23f;
-  return select(vanishes, k(0), scale(exp((x - n) * k(0.6931471805599453)), n));
+  return select(vanishes, k(0), exp2_in_range(select(vanishes, k(0), at_most(x, k(129)))));
+}
+// For x >= 0, (1 + 2x) exp(x * x) erfc(x) is nearly flat in (x - 2) / (x + 2), and a polynomial fits it.
+T erfc(T x) {
+  T size = at_most(abs(x), k(10.1)), square = size * size, step = 1 / (size + 2), q = (size - 2) * step;
+  q = fma(fma(-q, size, fma(q + 1, k(-2), size)), step, q);
+  T tail = fma(fma(fma(k(-0.0004005533f), q, k(-0.0012298935f)), q, k(0.0013135131f)), q, k(0.008631655f));
+  tail = fma(fma(fma(tail, q, k(-0.008059876f)), q, k(-0.054204293f)), q, k(0.16405535f));
+  tail = fma(fma(fma(tail, q, k(-0.16603142f)), q, k(-0.09276398f)), q, k(0.2769784f));
+  T inverse = 1 / fma(size, k(2), k(1)), ratio = fma(tail, inverse, inverse);
+  ratio = fma(fma(-ratio, size + size, (1 - ratio) + tail), inverse, ratio);  // what the division has left over
+  T y = fma(ratio, fma(-size, size, square), ratio) * exp_in_range(-square);  // with the square's rounding error
+  return select(lt(x, k(0)), 2 - y, y);
+}
+// The tail of the normal distribution is 2**polynomial. That errs by 1e-7 at most, as does rounding 1 + erf.
+T gelu(T x) {
+  T size = at_most(abs(x), k(5.5)), square = size * size;
+  T low = fma(fma(k(-0.052778285f), size, k(-0.45912796f)), square, fma(k(-1.1511126f), size, k(-1)));
+  T high = fma(fma(k(5.7298657e-06f), size, k(-2.9698593e-05f)), square, fma(k(-0.00050095865f), size, k(0.0075111655f)));
+  T tail = select(lt(size, k(5.5)), exp2_in_range(fma(high, square * square, low)), k(0));
+  return x * select(lt(x, k(0)), tail, 1 - tail);
 }
 // The exponent is taken out first, so that a power of two gives a whole number.
 T log2(T x) {

@@ -9,8 +9,8 @@ from functrace.backends.c.library import ARITY, PORTABLE, CType, Library
 from functrace.backends.cpu import host, transposition
 
 # The SLEEF functions that are accurate over their whole range, with their error bound in tenths of an ulp.
-_WITHIN_AN_ULP = "exp exp2 expm1 log log2 log10 sin cos tan asin acos atan atan2 tanh erf pow"
-_SLEEF = {"erfc": "u15", "hypot": "u05"} | dict.fromkeys(_WITHIN_AN_ULP.split(), "u10")
+_WITHIN_AN_ULP = "exp exp2 expm1 log log2 log10 sin cos tan asin acos atan atan2 tanh erf pow lgamma"
+_SLEEF = {"erfc": "_u15", "hypot": "_u05", "nextafter": ""} | dict.fromkeys(_WITHIN_AN_ULP.split(), "_u10")
 # MIX picks lanes from two vectors, by positions of the integer `type`. CONCAT gives a `type` twice as wide.
 SHUFFLES = """#if defined(__clang__) || __GNUC__ >= 12
 #define CONCAT(a, b, type, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
@@ -62,7 +62,7 @@ class CpuLibrary(Library):
     def _sleef(self, name: str, native: CType, arity: int) -> str | None:
         if name not in _SLEEF or native.element not in ("f32", "f64"):
             return None
-        symbol = f"Sleef_{name}{'f' if native.bits == 32 else 'd'}{native.lanes}_{_SLEEF[name]}"
+        symbol = f"Sleef_{name}{'f' if native.bits == 32 else 'd'}{native.lanes}{_SLEEF[name]}"
         address = host.torch_symbol(symbol)
         if address is None:
             return None

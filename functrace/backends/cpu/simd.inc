@@ -37,6 +37,7 @@ T accumulate(T a, T b, T c) { __asm__("vfmadd231$p %2, %1, %0" : "+v"(c) : "v"(a
 T maximum(T a, T b) { T r; __asm__("vmax$p %2, %1, %0" : "=v"(r) : "v"(a), "v"(b)); return select(ne(a, a), a, r); }
 T minimum(T a, T b) { T r; __asm__("vmin$p %2, %1, %0" : "=v"(r) : "v"(a), "v"(b)); return select(ne(a, a), a, r); }
 T larger(T a, T b) { T r; __asm__("vmax$p %2, %1, %0" : "=v"(r) : "v"(a), "v"(b)); return r; }
+T at_most(T x, T limit) { T r; __asm__("vmin$p %2, %1, %0" : "=v"(r) : "v"(limit), "v"(x)); return r; }
 T sqrt(T x) { T r; __asm__("vsqrt$p %1, %0" : "=v"(r) : "v"(x)); return r; }
 
 //: float vector avx512
@@ -77,13 +78,15 @@ T scale(T x, T n) {
 
 // The hottest functions are inlined. The rest come from SLEEF or from libm.
 // Their polynomials are minimax fits for relative error.
-T exp(T x) {
-  B vanishes = lt(x, k(-104));  // set aside, since underflow is slow on some processors
-  x = select(vanishes, k(0), select(lt(k(89), x), k(89), x));
+T exp_in_range(T x) {
   T n = fma(x, k(0x1.715476p0f), k(0x1.8p23f)) - 0x1.8p23f;
   T r = fma(n, k(-0x1.7f7d1cp-20f), fma(n, k(-0x1.62e4p-1f), x));
   T tail = fma(fma(fma(fma(k(0.001381457f), r, k(0.008368738f)), r, k(0.04166839f)), r, k(0.16666521f)), r, k(0.49999994f));
-  return select(vanishes, k(0), scale(fma(tail, r * r, r) + 1, n));
+  return scale(fma(tail, r * r, r) + 1, n);
+}
+T exp(T x) {
+  B vanishes = lt(x, k(-104));  // set aside, since underflow is slow on some processors
+  return select(vanishes, k(0), exp_in_range(select(vanishes, k(0), at_most(x, k(89)))));
 }
 // `exp` up to 40, with fewer steps. The power of two is made 2**64 too large, so that it is never subnormal.
 T exp_of_negative(T x) {
@@ -97,7 +100,7 @@ T exp_of_negative(T x) {
 T tanh(T x) {
   T size = abs(x), s = x * x;
   T tail = fma(fma(fma(fma(k(-0.0057049333f), s, k(0.020639041f)), s, k(-0.0537397f)), s, k(0.13331442f)), s, k(-0.3333328f));
-  T far = 1 - 2 / (exp(size + size) + 1);
+  T far = 1 - 2 / (exp_in_range(at_most(size + size, k(20))) + 1);
   return copysign(select(lt(size, k(0.625)), fma(tail * s, size, size), far), x);
 }
 T log(T x) {
@@ -113,14 +116,14 @@ T log(T x) {
   return select(lt(k(0), x) & lt(x, k(__builtin_inff ())), y, special);
 }
 T erf(T x) {
-  T size = minimum(abs(x), k(3.93)), s = x * x;
+  T size = at_most(abs(x), k(3.93)), s = x * x;
   T near = fma(fma(k(8.185046e-05f), s, k(-0.0008097692f)), s, k(0.005196951f));
   near = fma(fma(fma(near, s, k(-0.026857704f)), s, k(0.11283664f)), s, k(-0.37612632f));
   near = fma(near, s, k(0.12837917f));
   T far = fma(fma(k(-1.23388345e-05f), size, k(0.00033395406f)), size, k(-0.0036880828f));
   far = fma(fma(fma(far, size, k(0.023859218f)), size, k(-0.106350504f)), size, k(-0.63508207f));
   far = fma(far, size, k(-1.1286657f));
-  return copysign(select(lt(size, k(0.95)), fma(near, size, size), 1 - exp(far * size)), x);
+  return copysign(select(lt(size, k(0.95)), fma(near, size, size), 1 - exp_in_range(far * size)), x);
 }
 
 //: f32 vector x86
@@ -130,6 +133,8 @@ T from_bytes(const unsigned char *x) { I r; __asm__("vpmovzxbd %1, %0" : "=v"(r)
 T from_bytes(const unsigned char *x) { T r; for (int l = 0; l < W; l++) r[l] = x[l]; return r; }
 
 //: float
+// `minimum` for a limit that is not NaN.
+T at_most(T x, T limit) { return select(lt(limit, x), limit, x); }
 // `maximum`, but it gives `b` if either is NaN.
 T larger(T a, T b) { return select(lt(b, a), a, b); }
 T exp_of_negative(T x) { return exp(x); }
