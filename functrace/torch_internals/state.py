@@ -59,7 +59,12 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 def is_scratch(value: object) -> bool:
-    """Whether it is state that torch replaces after each use, and that tells nothing of earlier ones."""
+    """Whether it is state that torch replaces after each use, and that tells nothing of earlier ones.
+
+    The count of `autograd.Function` classes only names them. `torch.masked` defines one in each call.
+    """
+    if value is getattr(torch.autograd.function, "AUTOGRAD_FUNCTION_COUNTER", ...):
+        return True
     parametrize = torch.nn.utils.parametrize
     return type(value).__name__ == "DynamoStance" or (
         value is parametrize._cache and not parametrize._cache_enabled

@@ -102,3 +102,15 @@ def test_captured_irreps():
     )
     f, x = ft.jit(g), torch.randn(irreps.dim)
     assert_same([f(x), f(x)], [g(x)] * 2)
+
+
+def test_defining_an_autograd_function_does_not_trace_again():
+    traces = []
+
+    @ft.jit
+    def f(x, mask):
+        traces.append(1)
+        return torch.masked.sum(x, 0, mask=mask)
+
+    assert [f(torch.ones(3), torch.arange(3) < n).item() for n in range(3)] == [0, 1, 2]
+    assert len(traces) == 1
