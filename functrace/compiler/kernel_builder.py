@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from functrace.ir.strides import Strides, dense_strides
 # The most columns that each thread keeps partial sums for.
 _MAX_COLUMNS = 1 << 16
 _LONG_COLUMN = 16
+_SLAB_ROWS, _SLAB_COLUMNS, _MANY_RESULTS = 256, 128, 4096
 
 
 class Launch(NamedTuple):
@@ -68,7 +70,10 @@ def _choose_outer(choices: list[Axes], order: list[Axis]) -> Axes:
     if len(choices) == 1:
         return choices[0]
     kept, reduced = choices
-    if order[-1] in kept:
+    # With a short reduction between kept axes, each small slab is read whole and needs no partial sums.
+    last_run = likely_extent(frozenset(itertools.takewhile(kept.__contains__, reversed(order))))
+    is_slab = last_run <= _SLAB_COLUMNS and likely_extent(reduced) <= _SLAB_ROWS
+    if order[-1] in kept and not (is_slab and likely_extent(kept) >= _MANY_RESULTS):
         return (
             reduced
             if likely_extent(kept) <= _MAX_COLUMNS and likely_extent(reduced) >= _LONG_COLUMN
@@ -108,7 +113,9 @@ def build_launch(group: Group, context: PlanContext) -> Launch:
     needed = body.needed_for(number for node in written for _, number in body.results(node))
     accesses = [Affine(dict(terms), offset) for terms, offset in body.addresses]
     loads = [value for value in needed.values() if isinstance(value, Load)]
-    order = _memory_order(axes, [accesses[load.address.offset] for load in loads])
+    settled = [node for node in written if node.output in context.preferred]
+    stored = [combined(at, context.preferred[x.output]) for x in settled for at, _ in body.results(x)]
+    order = _memory_order(axes, [accesses[load.address.offset] for load in loads] + stored)
     used = [accesses[x.address.offset] for x in needed.values() if isinstance(x, Load | Position)]
     used += [accesses[bound.position.offset] for load in loads for bound in load.bounds]
     targets = []
