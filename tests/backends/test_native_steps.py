@@ -191,3 +191,21 @@ def test_a_check_in_a_test_or_a_branch_has_its_own_line(rows, line):
 
     with pytest.raises(IndexError, match=rf"\b7\b[\s\S]*in {line}"):
         ft.jit(f)(torch.tensor(rows))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.float64], ids=str)
+def test_copies_of_runs_of_any_length(dtype):
+    def f(x, long):
+        pieces = [x[:, :, 3 : 3 + length] for length in (1, 2, 3, 5, 9, 33, 70)]
+        filled = [torch.nn.functional.pad(x[:, 1:], (0, 0, 1, 0, 7, 30), value=value) for value in (0, 5)]
+        return torch.cat(pieces, 2), torch.cat([x[1:], x[:1, :1].expand(3, 41, 80)]), filled, long[1:].flip(0)
+
+    args = torch.randint(99, (90, 41, 80)).to(dtype), torch.randint(99, (4, 9000)).to(dtype)
+    assert_same(ft.jit(f, backend="cpu")(*args), f(*args), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("chance", [0.5, 1])
+def test_the_positions_of_a_mask(chance):
+    f = lambda mask: (mask.nonzero(), mask[1, :, 2].nonzero())
+    mask = torch.rand(3, 37, 5) < chance
+    assert_same(ft.jit(f, backend="cpu")(mask), f(mask))

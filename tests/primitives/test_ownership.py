@@ -17,8 +17,11 @@ EXEMPT += ("compiler/simplify.py", "compiler/contractions/")
 EXEMPT += ("backends/cpu/steps.py",)
 PEEPHOLES = {
     "backends/cpu/scatter.py": {
+        "and",
         "broadcast",
         "check",
+        "le",
+        "lt",
         "permute",
         "scatter",
         "scatter_add",

@@ -147,6 +147,19 @@ def test_overflow_beyond_a_zero_stays_out_of_the_gradient(backend):
     assert_same(gradients, (torch.tensor([1.0, 2, 0, 0, 0, 0]), torch.zeros(6)))
 
 
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_the_gradient_of_cumprod_along_each_axis(backend, dim):
+    x = (1 + torch.randn(9, 6, 11) / 3).where(torch.rand(9, 6, 11) > 0.05, 0)
+    assert_matches_eager(lambda x: x.cumprod(dim), x.transpose(0, 2))
+
+
+def test_the_gradient_of_a_product_leaves_out_only_its_own_factor(backend):
+    inf, nan = torch.inf, torch.nan
+    x = torch.tensor([[1e30, 1e30, 1e-30], [-inf, 2, 3], [inf, -inf, 2], [nan, 2, 3], [0, 2, -3], [0, 0, 2]])
+    expected = [[1, 1, inf], [6, -inf, -inf], [-inf, inf, -inf], [6, nan, nan], [-6, 0, 0], [0, 0, 0]]
+    assert_same(ft.grad(lambda x: x.prod(1).sum())(x), torch.tensor(expected))
+
+
 def test_an_infinity_among_zeros_stays_out_of_the_gradient_of_a_product(backend):
     assert_matches_eager(torch.prod, torch.tensor([0, torch.inf, 0, 2]))
 

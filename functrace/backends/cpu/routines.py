@@ -43,6 +43,8 @@ class Routine(NamedTuple):
     settings: tuple[int, ...]
     # If not the operands and results in order. None is a null pointer.
     buffers: Sequence[Atom | None] | None = None
+    # The errors that it can report, numbered from 1.
+    checks: Sequence[Equation] = ()
 
 
 # (equation, its operands' strides) -> the launches that compute it, in order, or none if torch should.

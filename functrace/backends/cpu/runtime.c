@@ -132,31 +132,60 @@ static void repeat(char *target, const char *pattern, i64 length, i64 total) {
   }
 }
 
-// Copies a strided block. Its buffers are the source and the target, then in bytes: the length of the
-// contiguous runs, the number of dimensions around them, and each one's size and two strides.
-void ft_copy_runs(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure) {
-  const struct {
-    const char *source;
-    char *target;
-    i64 run, rank;
-    struct { i64 size, source, target; } dimensions[];
-  } *copy = (const void *)buffers;
-  const i64 last = copy->rank - 1, length = copy->dimensions[last].size;
-  const i64 source_step = copy->dimensions[last].source, target_step = copy->dimensions[last].target;
-  for (i64 trip = begin, count; trip < end; trip += count) {
-    const char *source = copy->source;
-    char *target = copy->target;
-    for (i64 d = last, rest = trip; d >= 0; rest /= copy->dimensions[d--].size) {
-      source += rest % copy->dimensions[d].size * copy->dimensions[d].source;
-      target += rest % copy->dimensions[d].size * copy->dimensions[d].target;
+// A strided block, in bytes: how many contiguous runs it has, their length, and the dimensions around them.
+typedef struct {
+  const char *source;
+  char *target;
+  i64 runs, run, rank;
+  struct { i64 size, source, target; } dimensions[];
+} Block;
+
+static inline void copy_row(char *target, i64 target_step, const char *source, i64 source_step, i64 run, i64 count) {
+#define EACH_RUN for (i64 i = 0; i < count; i++, target += target_step, source += source_step)
+// A call of memcpy would take longer than a short run does. The last piece may overlap the one before it.
+#define IN_PIECES(bytes) EACH_RUN { \
+    for (i64 at = 0; at < run - bytes; at += bytes) memcpy(target + at, source + at, bytes); \
+    memcpy(target + run - bytes, source + run - bytes, bytes); \
+  }
+  if (target_step == run && source_step == run) memcpy(target, source, count * run);
+  else if (target_step == run && !source_step && count > 16) repeat(target, source, run, count * run);
+  else if (run == 4) EACH_RUN memcpy(target, source, 4);
+  else if (run > 512) EACH_RUN memcpy(target, source, run);
+  else if (run >= 32) IN_PIECES(32)
+  else if (run >= 8) IN_PIECES(8)
+  else if (run >= 2) IN_PIECES(2)
+  else EACH_RUN *target = *source;
+}
+
+static void copy_runs(const Block *block, i64 begin, i64 end) {
+  const i64 last = block->rank - 1, length = block->dimensions[last].size, run = block->run;
+  const i64 source_step = block->dimensions[last].source, target_step = block->dimensions[last].target;
+  const char *source = block->source;
+  char *target = block->target;
+  i64 at[block->rank], first = begin % length;
+  for (i64 d = last - 1, rest = begin / length; d >= 0; rest /= block->dimensions[d--].size) {
+    at[d] = rest % block->dimensions[d].size;
+    source += at[d] * block->dimensions[d].source, target += at[d] * block->dimensions[d].target;
+  }
+  for (i64 left = end - begin; left > 0; left -= length - first, first = 0) {
+    const i64 count = left < length - first ? left : length - first;
+    copy_row(target + first * target_step, target_step, source + first * source_step, source_step, run, count);
+    for (i64 d = last - 1; d >= 0; d--) {
+      const i64 move = at[d] + 1 < block->dimensions[d].size ? 1 : -at[d];
+      at[d] += move, source += move * block->dimensions[d].source, target += move * block->dimensions[d].target;
+      if (move == 1) break;
     }
-    count = end - trip < length - trip % length ? end - trip : length - trip % length;
-#define RUNS(bytes) for (i64 i = 0; i < count; i++) memcpy(target + i * target_step, source + i * source_step, bytes)
-    if (target_step == copy->run && source_step == copy->run) memcpy(target, source, count * copy->run);
-    else if (target_step == copy->run && !source_step) repeat(target, source, copy->run, count * copy->run);
-    else if (copy->run == 4) RUNS(4);
-    else if (copy->run == 8) RUNS(8);
-    else RUNS(copy->run);
+  }
+}
+
+// Its buffers are the number of blocks and of rounds, and then the blocks. Each round copies an equal share of every
+// block, so rows that they share are still in cache for the next.
+void ft_copy_blocks(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure) {
+  const i64 count = (i64)buffers[0], rounds = (i64)buffers[1], step = count == 1 ? end - begin : 1;
+  for (i64 round = begin; round < end; round += step) {
+    const Block *block = (const Block *)(buffers + 2);
+    for (i64 i = 0; i < count; i++, block = (const Block *)(block->dimensions + block->rank))
+      copy_runs(block, block->runs * round / rounds, block->runs * (round + step) / rounds);
   }
 }
 

@@ -68,8 +68,12 @@ void NAME(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure
   i64 size[INDICES], stride[INDICES], is_run = inner.out == 1;
   UNROLLED for (int k = 0; k < INDICES; k++)
     size[k] = g->axes[k].size, stride[k] = g->axes[k].stride, is_run &= !inner.index[k];
-  // An index may come before its check, which then fails the call.
-#define PLACE(k, position) ((unsigned long long)(position) < size[k] ? (position) : 0) * stride[k]
+#define ADVANCE(pointer, k) do { \
+    const i64 position = *index[k]; \
+    if (__builtin_expect((unsigned long long)position >= size[k], 0)) \
+      return (void)(failure->check = k + 1, failure->whole = position); \
+    pointer += position * stride[k]; \
+  } while (0)
   for (i64 d = 0; d >= 0;) {
     ELEMENT *out = g->out;
     const ELEMENT *source = g->copies ? g->x : g->updates;
@@ -82,12 +86,21 @@ void NAME(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure
     if (g->copies) {
       write_run(out, source, inner.source, count, 1);
     } else if (is_run) {
-      UNROLLED for (int k = 0; k < INDICES; k++) out += PLACE(k, *index[k]);
+      UNROLLED for (int k = 0; k < INDICES; k++) ADVANCE(out, k);
       write_run(out, source, inner.source, count, 0);
+    } else if (INDICES == 1 && !inner.out && inner.source == 1 && inner.index[0] == 1 && stride[0] == 1) {
+      _Pragma("GCC unroll 4") for (const ELEMENT *stop = source + count; source < stop; source++, index[0]++) {
+        ELEMENT *element = out;
+        ADVANCE(element, 0);
+        *element = ONE(*element, *source);
+      }
     } else {
       for (i64 i = 0; i < count; i++, out += inner.out, source += inner.source) {
         ELEMENT *element = out;
-        UNROLLED for (int k = 0; k < INDICES; k++) element += PLACE(k, *index[k]), index[k] += inner.index[k];
+        UNROLLED for (int k = 0; k < INDICES; k++) {
+          ADVANCE(element, k);
+          index[k] += inner.index[k];
+        }
         *element = ONE(*element, *source);
       }
     }

@@ -6,6 +6,7 @@ result has the same bits on any number of threads.
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,11 +14,13 @@ from typing import NamedTuple
 import torch
 
 from functrace import primitives as p
-from functrace.backends.c.arguments import ceil_div, estimate
+from functrace.backends.c.arguments import ceil_div, estimate, is_symbolic
 from functrace.backends.cpu.routines import Routine, from_template
 from functrace.compiler.kinds import through_views
-from functrace.ir import CPU, Atom, Equation, Fusion, Primitive, Program, Shape
+from functrace.errors import BackendError
+from functrace.ir import CPU, Atom, Equation, Fusion, Literal, Primitive, Program, Shape, Var
 from functrace.ir.builder import rewrite
+from functrace.ir.primitive import Effect
 from functrace.ir.sizes import maximum, minimum
 from functrace.ir.strides import Strides, contiguous_strides
 from functrace.ir.types import ORDERED
@@ -29,6 +32,9 @@ _CACHE_LINE = 64
 
 # For each axis of x: the dimension of the updates that runs along it, or None if the next index gives its positions.
 Dims = tuple[int | None, ...]
+# The class and the message of the error for an index that is out of range.
+Refusal = tuple[type[Exception], str]
+_UNEXPECTED: Refusal = (BackendError, "The index {} has passed its check, but is out of range.")
 
 
 def _run_into(
@@ -37,12 +43,16 @@ def _run_into(
     *indices: torch.Tensor,
     dims: Dims,
     combiner: str,
+    refusals: Sequence[Refusal | None],
     out: torch.Tensor,
 ) -> torch.Tensor:
-    given, coordinates = iter(indices), []
+    given, coordinates = zip(indices, refusals, strict=True), []
     for size, dim in zip(x.shape, dims, strict=True):
         if dim is None:
-            coordinates.append(next(given).clamp(0, size - 1))
+            index, refusal = next(given)
+            coordinates.append(
+                p.check_p.run(index, (index >= 0) & (index < size), *refusal) if refusal else index
+            )
         else:
             along = torch.arange(updates.shape[dim], device=x.device)
             coordinates.append(along.view(-1, *[1] * (updates.ndim - dim - 1)).expand(updates.shape))
@@ -51,12 +61,13 @@ def _run_into(
     return out.copy_(primitive.run(x, updates, *coordinates, **params))
 
 
-# (x, updates, *indices), where the indices have the updates' shape, and need not have passed their checks yet.
+# (x, updates, *indices), where the indices have the updates' shape. Those with a refusal are not yet checked.
 strided_scatter = Primitive(
     "strided_scatter",
     lambda x, *_, **__: x,
     lambda x, *rest, **params: _run_into(x, *rest, **params, out=x.new_empty(x.shape)),
     run_into=_run_into,
+    effects_of=lambda refusals, **_: frozenset({Effect.CHECK} if any(refusals) else ()),
 )
 
 
@@ -81,13 +92,39 @@ def _iota_dim(index: Atom, producers: Mapping[Atom, Equation]) -> int | None:
     return dims[0] if is_iota and producer.outputs[0].shape[0] == index.shape[dims[0]] else None
 
 
+def _is_range_check(check: Equation, size: int, producers: Mapping[Atom, Equation]) -> bool:
+    """Whether all that it tests is `0 <= index < size`."""
+    index, valid = check.operands
+    both = producers.get(valid)
+    if both is None or both.primitive is not p.bitwise_and:
+        return False
+    tests = [
+        (
+            test.primitive,
+            *(x.value if isinstance(x, Literal) else x is index and "index" for x in test.operands),
+        )
+        for test in map(producers.get, both.operands)
+        if test
+    ]
+    return not is_symbolic(size) and tests == [(p.le, 0, "index"), (p.lt, "index", size)]
+
+
 def with_strided_scatters(program: Program, _: Sequence[Strides]) -> Program:
-    if not any(map(_combiner, program.equations)):
+    scatters = list(filter(_combiner, program.equations))
+    if not scatters:
         return program
     producers = program.producers()
     # A scatter along another axis than the first stands between two permutations, which then cancel.
     orders = {e.operands[0]: e.params["order"] for e in program.equations if e.primitive is p.permute_p}
-    unchecked: dict[Atom, Atom] = {}
+    # A scatter checks an index that only it reads. That spares a pass over the index, and a copy.
+    uses = collections.Counter([*program.outputs, *(x for e in program.equations for x in e.operands)])
+    absorbed = {
+        index: check
+        for scatter in scatters
+        for index, size in zip(scatter.operands[2:], scatter.operands[0].shape, strict=False)
+        if uses[index] == 1 and (check := producers.get(index)) and check.primitive is p.check_p
+        if _is_range_check(check, size, producers)
+    }
 
     def in_memory(old: Atom, new: Atom) -> Atom:
         source, views = through_views(old, producers)
@@ -95,8 +132,8 @@ def with_strided_scatters(program: Program, _: Sequence[Strides]) -> Program:
         return p.materialize(new) if is_iota or not all(view.primitive.aliases for view in views) else new
 
     def emit(equation: Equation, operands: list[Atom]) -> Sequence[Atom]:
-        if equation.primitive is p.check_p:  # reading its operand spares storing its result
-            unchecked[equation.outputs[0]] = in_memory(equation.operands[0], operands[0])
+        if equation.outputs and equation.outputs[0] in absorbed:
+            return [in_memory(equation.operands[0], operands[0])]
         if not (combiner := _combiner(equation)):
             return equation.primitive.bind(operands, equation.params)
         x, updates, *indices = map(in_memory, equation.operands, operands)
@@ -105,13 +142,15 @@ def with_strided_scatters(program: Program, _: Sequence[Strides]) -> Program:
         dims[0] = dims[0] if None in dims else None
         dims += range(rank, updates.ndim)
         order = orders.get(equation.outputs[0], range(x.ndim))
-        from_data = (unchecked.get(old[axis], indices[axis]) for axis in order if dims[axis] is None)
+        indexed = [axis for axis in order if dims[axis] is None]
+        checks = (absorbed.get(old[axis]) for axis in indexed)
         result = strided_scatter(
             p.permute(x, order),
             updates,
-            *(p.broadcast_in_dim(index, updates.shape, range(rank)) for index in from_data),
+            *(p.broadcast_in_dim(indices[axis], updates.shape, range(rank)) for axis in indexed),
             dims=tuple(dims[axis] for axis in order),
             combiner=combiner,
+            refusals=tuple(check and (check.params["error"], check.params["message"]) for check in checks),
         )
         return [p.permute(result, p.inverse_order(order))]
 
@@ -148,6 +187,12 @@ def routines(equation: Equation, strides: Sequence[Strides]) -> list[Routine]:
         INDICES=len(indices),
     )
 
+    refusals = (refusal or _UNEXPECTED for refusal in equation.params["refusals"])
+    checks = [
+        Equation(p.check_p, (), (Var(index.type),), {"error": error, "message": message}, equation.origin)
+        for index, (error, message) in zip(indices, refusals, strict=True)
+    ]
+
     def launch(nest: Sequence[_Loop], shape: Shape, copies: bool) -> Routine:
         loops = _coalesced(nest)
         # Threads do not share cache lines, and a long loop further out is better than one further in.
@@ -162,7 +207,7 @@ def routines(equation: Equation, strides: Sequence[Strides]) -> list[Routine]:
         settings = [int(copies), divided, grain, len(loops)]
         settings += (number for axis in indexed for number in (x.shape[axis], out[axis]))
         settings += (number for loop in loops for number in (loop.size, *loop.strides))
-        return Routine(kernel._replace(trips=trips, max_threads=threads), tuple(settings))
+        return Routine(kernel._replace(trips=trips, max_threads=threads), tuple(settings), checks=checks)
 
     def loop_over(dim: int) -> _Loop:
         step = sum(stride for stride, along in zip(out, dims, strict=True) if along == dim)

@@ -17,30 +17,33 @@ from functrace.backends.cpu import (
     grouped_products,
     matmul,
     scatter,
+    serial,
     unpool,
 )
 from functrace.backends.cpu.codegen import CpuKernel, generate
 from functrace.backends.cpu.control_flow import ControlFlow, NativeBody, body_strides
+from functrace.backends.cpu.copies import Copy, as_long_runs, copy_launch
 from functrace.backends.cpu.native import Pointer, Steps
 from functrace.backends.cpu.routines import Routine, RoutineRule
 from functrace.compiler.blocks.loop import blocked_p
 from functrace.compiler.budget import has_budget
 from functrace.compiler.buffers import Arena, in_cpu_arena, lay_out_arena
+from functrace.compiler.kernel import Address
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.layouts import Place, place_of_view
 from functrace.compiler.plan import Call, Plan, Step, plan_program
-from functrace.ir import CPU, Atom, Equation, Literal, Primitive, Shape, Var
+from functrace.ir import CPU, Atom, Equation, Literal, Primitive, Var
 from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.primitive import Block
 from functrace.ir.program import OperandLayout
-from functrace.ir.sizes import maximum, minimum, value_of
+from functrace.ir.sizes import is_same, maximum, value_of
 from functrace.ir.strides import Strides, contiguous_strides, same_strides
 
 ARENA_SLOT = 1
 # The address of a stored value's first element.
 Locator = Callable[[Var], Pointer]
 Encoder = Callable[[Steps, Locator], None]
-_BYTES_PER_THREAD = 1 << 17
+_MAX_PIECES_IN_TURN, _SHORT_ROW = 8, 2048
 _SIZE_DTYPES = (torch.int64, torch.float64, torch.float32)
 
 
@@ -65,6 +68,8 @@ ROUTINES: dict[Primitive, RoutineRule] = {
     scatter.strided_scatter: scatter.routines,
     p.unpool: unpool.routines,
     **direct_convolutions.ROUTINES,
+    p.linear_recurrence_p: serial.linear_recurrence,
+    p.repeat_positions: serial.true_positions,
 }
 # A block's thread cannot call torch.
 _IN_BLOCKS = ROUTINES | dict.fromkeys(
@@ -136,6 +141,10 @@ class NativePlan:
         return Pointer(slot, start + (offset + skipped) * atom.dtype.itemsize)
 
     def _encoder(self, step: Step) -> Encoder | None:
+        if isinstance(step, Launch) and not step.overwrites_a_read and (copy := as_long_runs(step.kernel)):
+            return lambda steps, locate: steps.launch(
+                *copy_launch([(*map(locate, step.reads + step.writes), copy)])
+            )
         if isinstance(step, Launch):
             kernel = generate(step.kernel, step.overwrites_a_read)
             self.kernels.append(kernel)
@@ -175,24 +184,29 @@ class NativePlan:
 
         def encode(steps: Steps, locate: Locator) -> None:
             steps.referents.append(equation)  # a setting may point into one of its parameters
-            for kernel, settings, buffers in routines:
+            for kernel, settings, buffers, checks in routines:
                 atoms = buffers or (*call.reads, *call.writes)
                 pointers = [Pointer(0) if x is None else self._pointer(x, steps, locate) for x in atoms]
-                steps.launch(kernel, [*pointers, *settings])
+                steps.launch(kernel, [*pointers, *settings], checks)
 
         return encode
 
     def _copies(self, copies: Sequence[tuple[Atom, Var, Block]]) -> Encoder:
         """Each is a source, a target, and the block of the target that the source goes to."""
+        layouts = []
+        for source, target, (axis, start, step) in copies:
+            strides = self._strides(target)
+            steps = tuple(stride * step if dim == axis else stride for dim, stride in enumerate(strides))
+            addresses = Address(self._strides(source)), Address(steps, start and start * strides[axis])
+            layouts.append(Copy(source.shape, source.dtype.itemsize, *addresses))
 
         def encode(steps: Steps, locate: Locator) -> None:
-            for source, target, (axis, start, step) in copies:
-                strides = list(self._strides(target))
-                skipped = start and start * strides[axis]
-                strides = [stride * step if dim == axis else stride for dim, stride in enumerate(strides)]
-                kernel, settings = _copy(source.shape, source.dtype.itemsize, self._strides(source), strides)
-                pointers = self._pointer(source, steps, locate), self._pointer(target, steps, locate, skipped)
-                steps.launch(kernel, [*pointers, *settings])
+            blocks = [
+                (self._pointer(source, steps, locate), self._pointer(target, steps, locate), copy)
+                for (source, target, _), copy in zip(copies, layouts, strict=True)
+            ]
+            for together in [blocks] if _share_short_rows(copies) else ([block] for block in blocks):
+                steps.launch(*copy_launch(together))
 
         return encode
 
@@ -270,26 +284,12 @@ class NativePlan:
         return [place.base for place in places] if contiguous else None
 
 
-def _copy(
-    shape: Shape, itemsize: int, source: Sequence[int], target: Sequence[int]
-) -> tuple[CpuKernel, list[int]]:
-    """runtime.c's `ft_copy_runs`, with its settings."""
-    dimensions = [
-        (n, a * itemsize, b * itemsize) for n, a, b in zip(shape, source, target, strict=True) if n > 1
-    ]
-    run = itemsize
-    while dimensions and dimensions[-1][1:] == (run, run) and (len(dimensions) > 1 or run < 64):
-        run *= dimensions.pop()[0]
-    dimensions = dimensions or [(1, 0, 0)]
-    trips = math.prod(size for size, _, _ in dimensions)
-    kernel = CpuKernel(
-        "ft_copy_runs",
-        {},
-        "",
-        {},
-        trips,
-        maximum(1, minimum(trips, trips * run // _BYTES_PER_THREAD)),
-        0,
-        False,
+def _share_short_rows(copies: Sequence[tuple[Atom, Var, Block]]) -> bool:
+    """Whether they are a few pieces that stand side by side in many rows of one target, and do not overlap."""
+    if not 1 < len(copies) <= _MAX_PIECES_IN_TURN:
+        return False
+    _, target, (axis, _, _) = copies[-1]
+    is_tiled = all(other is target for _, other, _ in copies) and is_same(
+        sum(source.shape[axis] for source, _, _ in copies), target.shape[axis]
     )
-    return kernel, [run, len(dimensions), *(field for dimension in dimensions for field in dimension)]
+    return is_tiled and value_of(math.prod(target.shape[axis:])) * target.dtype.itemsize <= _SHORT_ROW

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 
 from functrace import primitives as p
@@ -31,18 +29,21 @@ def true_coordinates(mask: Atom) -> list[Atom]:
     positions = _true_positions(mask)
     if mask.ndim == 1 or not positions.type.numel:
         return [positions] * mask.ndim
-    return [
-        p.remainder(p.floor_divide(positions, math.prod(mask.shape[axis + 1 :])), size)
-        for axis, size in enumerate(mask.shape)
-    ]
+    # Vectors of int32 divide quickly.
+    rest, coordinates = p.convert(positions, torch.int32 if mask.type.numel < 2**31 else torch.int64), []
+    for size in reversed(mask.shape[1:]):
+        quotient = p.trunc_divide(rest, size)
+        coordinates.append(rest - quotient * size)
+        rest = quotient
+    return [p.convert(each, torch.int64) for each in (rest, *reversed(coordinates))]
 
 
 @lowers("nonzero")
 def _nonzero(x: Atom) -> Atom | Strided:
     if not x.shape:
         return zeros(TensorType((*_true_positions(x).shape, 0), torch.int64, x.device))
-    columns = [p.reshape(column, (*column.shape, 1)) for column in true_coordinates(x)]
-    return Strided(p.concat(columns, 1), (1, max(columns[0].shape[0], 1)))
+    rows = [p.reshape(row, (1, *row.shape)) for row in true_coordinates(x)]
+    return Strided(p.permute(p.concat(rows, 0), (1, 0)), (1, max(rows[0].shape[1], 1)))
 
 
 @lowers("masked_select")

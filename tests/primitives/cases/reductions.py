@@ -21,6 +21,12 @@ CASES = [
     case("cumsum", lambda x: p.cumsum(x, axis=1), x),
     case("cumprod", lambda x: p.cumprod(x, axis=1), x),
     case("cumprod_with_zeros", lambda x: p.cumprod(x, axis=1), with_zeros),
+    case(
+        "linear_recurrence",
+        lambda a, b: p.linear_recurrence_p(a, b, axis=1, reverse=True),
+        with_zeros,
+        normal(3, 6),
+    ),
     case("argsort", lambda x: p.gather(x, p.argsort(x, axis=0, descending=True, stable=True)), normal(5)),
     case(
         "argtopk",
