@@ -103,6 +103,23 @@ def test_the_output_is_a_model_output_with_a_cache_that_can_be_continued(torch_b
     assert ft.eval_shape(model, tokens).logits.shape == model(tokens).logits.shape
 
 
+@pytest.mark.counts_traces
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_three_traces_serve_every_prompt_and_token(name, torch_backend):
+    model, batch = build(name)
+    jitted, traces = ft.jit(model.eval()), []
+    model.lm_head.register_forward_hook(lambda *_: traces.append(None))
+
+    def generate(model, prompt):
+        options = {"min_new_tokens": 3, "max_new_tokens": 3, "use_cache": True, "pad_token_id": 0}
+        return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+
+    prompts = [batch["input_ids"][:1, :length] for length in (3, 4, 2, 5)]
+    actual = [generate(jitted, prompt) for prompt in prompts]
+    assert len(traces) == 3
+    assert_same(actual, [generate(model, prompt) for prompt in prompts])
+
+
 def test_a_jitted_model_generates_and_saves(torch_backend, tmp_path):
     model, batch = build("gpt2")
     jitted = ft.jit(model.eval())

@@ -60,7 +60,7 @@ def test_a_named_backend_and_a_budget_keep_their_kernels(chosen, monkeypatch):
 
 def test_a_budget_keeps_its_kernels_when_jit_falls_back(chosen, monkeypatch):
     monkeypatch.setattr(selection, "_WORTH_COMPILING", 1 << 60)
-    f = ft.jit(ft.grad(ft.remat(loss, budget="1MiB")))
+    f = ft.jit(ft.grad(ft.remat(loss, budget="1MiB")), dynamic=False)
     with pytest.warns(RuntimeWarning, match="The plain function runs"):
         for size in range(1, 12):
             assert_same(f(torch.ones(size)), torch.ones(size).cos())
