@@ -75,6 +75,29 @@ def a_list_of_growing_tensors():
     return f, lambda k: None, lambda: layers
 
 
+def a_ring_buffer():
+    box = types.SimpleNamespace(rows=torch.zeros(16, 3), count=0)
+
+    def f(x):
+        box.rows[box.count % 16] = x
+        box.count += 1
+        return box.rows.sum(0) / box.count
+
+    return f, lambda k: None, lambda: vars(box)
+
+
+def state_under_transforms():
+    box = types.SimpleNamespace(count=1, rate=1.0, keys=torch.ones(2))
+
+    def f(x):
+        box.count, box.rate, box.keys = box.count + 1, box.rate / 2, torch.cat([box.keys, x[:1]])
+        scaled = lambda y: y * box.count * box.rate + y * box.keys.sum()
+        total, _ = ft.scan(lambda total, y: (total + scaled(y), y), torch.zeros(()), x)
+        return ft.grad(lambda y: scaled(y).sum())(x) + ft.vmap(scaled)(x) + total
+
+    return f, lambda k: None, lambda: vars(box)
+
+
 def exactly(value):
     """With the types, in which a stand-in would show."""
     if isinstance(value, dict):
@@ -95,6 +118,8 @@ def exactly(value):
         a_captured_batch,
         a_growing_tensor,
         a_list_of_growing_tensors,
+        a_ring_buffer,
+        state_under_transforms,
     ],
 )
 def test_later_values_cost_no_trace(build):
