@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from functrace.backends import ResultStrides
 from functrace.compiler.budget.scope import Scope
 from functrace.compiler.recompute import save_less
 from functrace.errors import BudgetError
-from functrace.ir import Atom, Program, Region
+from functrace.ir import Atom, Equation, Literal, Program, Region
 from functrace.ir.origin import located
 from functrace.ir.strides import Strides, contiguous_strides
 from functrace.runtime.arrays import has_no_version
@@ -63,14 +63,27 @@ def split_program(
     volatile = {full.primal.inputs[position] for position in writable} - _saved_through_views(full)
     linearized = save_less(full, volatile)
     primal, count = linearized.primal, len(program.outputs)
-    residuals = primal.outputs[len(linearized.nonzero) :]
+    same = _repeated_values(primal, {*primal.outputs[: len(linearized.nonzero)], *distinct})
+    residuals = [same.get(x, x) for x in primal.outputs[len(linearized.nonzero) :]]
     positions: dict[Atom, int] = {
         x: position for position, x in enumerate(primal.inputs) if x not in volatile
     }
-    new = [residual for residual in residuals if residual not in positions]
+    new = [residual for residual in dict.fromkeys(residuals) if residual not in positions]
     positions.update({residual: position for position, residual in enumerate(new, len(primal.inputs))})
     forward = primal.replace(outputs=[*primal.outputs[:count], *new])
     return Split(linearized, forward, tuple(positions[residual] for residual in residuals), count)
+
+
+def _repeated_values(program: Program, distinct: set[Atom]) -> dict[Atom, Atom]:
+    """The first of each value that is computed again, as a mask is by each layer. It need be saved only once."""
+    same: dict[Atom, Atom] = {}
+    first: dict[Hashable, Equation] = {}
+    for equation in program.equations:
+        if not equation.effects and distinct.isdisjoint(equation.outputs):
+            operands = [x.key if isinstance(x, Literal) else same.get(x, x) for x in equation.operands]
+            earlier = first.setdefault((equation.primitive, *operands, *equation.params.items()), equation)
+            same.update(zip(equation.outputs, earlier.outputs, strict=True))
+    return same
 
 
 def _saved_through_views(linearized: Linearized) -> set[Atom]:

@@ -141,3 +141,18 @@ def test_no_scores_are_stored():
     weights = 2 * 4 * 1000 * 1000
     peak = ft.explain(gradient, *operands(1000, 1000), backend="cpu").peak_bytes
     assert peak < 2 * weights + torch.get_num_threads() * 2**21  # the scores alone take 4 bytes a weight
+
+
+def test_a_mask_that_each_layer_builds_is_saved_once():
+    def layers(q, k, v, bias):
+        for _ in range(3):
+            q = attend(q, k, v, bias.cumsum(1), enable_gqa=True)
+        return q
+
+    args, saved = (*operands(30, 40), normal(30, 40).float().requires_grad_()), set()
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: saved.add((x.numel(), x.data_ptr())) or x, lambda x: x
+    ):
+        ours = with_gradients(ft.jit(layers, backend="cpu"), *args)
+    assert_same(ours, with_gradients(layers, *args), rtol=1e-4, atol=1e-4)
+    assert sum(size == 30 * 40 and address != args[3].data_ptr() for size, address in saved) == 1
