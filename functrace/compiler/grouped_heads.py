@@ -83,8 +83,10 @@ def share_repeated_heads(program: Program, _: object) -> Program:
                 )
             results = equation.primitive.bind(operands, equation.params)
         elif equation in splits:
-            (x,) = operands
-            results = [p.reshape(x, (*x.shape[:_GROUP], 1, *x.shape[_GROUP:]))]
+            results = operands
+        elif equation in sums:
+            others = [axis - (axis > _GROUP) for axis in equation.params["axes"] if axis != _GROUP]
+            results = [p.sum(operands[0], others)]
         else:
             results = replay(equation, operands)
         values.update(zip(equation.outputs, results, strict=True))

@@ -70,7 +70,7 @@ class Graph:
 
     @cached_property
     def readers(self) -> dict[Atom, list[Equation]]:
-        readers = collections.defaultdict(list)
+        readers: dict[Atom, list[Equation]] = collections.defaultdict(list)
         for equation in self._program.equations:
             for operand in equation.variables:
                 readers[operand].append(equation)
