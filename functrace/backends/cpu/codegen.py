@@ -202,9 +202,10 @@ class _Generator:
                 for n, value in self._rows.items()
                 if kernel.stages[n] == stage + 1
             ]
-            steps = [reduction.step for reduction in reductions] + [
-                task.write for task in along if task.stage == stage
-            ]
+            # Branches come last, since GCC merges no equal FMAs across one, such as those of silu and sigmoid.
+            steps: list[Callable[[], object]] = [x.term if x.may_branch else x.step for x in reductions]
+            steps += [task.write for task in along if task.stage == stage]
+            steps += [x.step for x in reductions if x.may_branch]
             if steps:
                 with loops.over_row():
                     passes.append(loops.blocks[-1])

@@ -27,10 +27,12 @@ class _Reduction:
     def combined(self, left: str, right: str, type: CType | None = None) -> str:
         return self.c.call(self.value.combiner + "({0}, {1})", type or self.type, left, right)
 
+    def term(self) -> str:
+        return self.loops.value(self.value.args[0], self.type.lanes)
+
     def add_term(self, partial: str) -> None:
         loops, lanes = self.loops, self.type.lanes
-        term = loops.value(self.value.args[0], lanes)
-        term = self.c.between_registers(term, register_type(self.value.dtype, lanes), self.type)
+        term = self.c.between_registers(self.term(), register_type(self.value.dtype, lanes), self.type)
         # An extremum tests its first operand for NaN, which the next step then need not wait for.
         statement = f"{partial} = {self.combined(term, partial)};"
         counts_twice = self.value.combiner in ("add", "mul") and loops.vector_axis in self.value.over
@@ -56,6 +58,8 @@ class RowReduction(_Reduction):
         trips = loops.trips(loops.inner)
         is_short = not is_symbolic(trips) and trips <= 2 * BLOCK
         self._is_long = self.is_float_sum and not is_short and f"{loops.count(loops.inner)} > {2 * BLOCK}"
+        # At the end of a block, or for a last vector that overlaps the one before it.
+        self.may_branch = bool(self._is_long) or (self.is_float_sum and loops.vector_axis in value.over)
         type = loops.library.type(self.type)
         loops.line(f"{type} {self._partial} = {self.identity};")
         if self._is_long:
