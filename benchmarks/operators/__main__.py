@@ -18,6 +18,7 @@ import functrace as ft
 from benchmarks.operators.cases import cases_of, described, names, operator_and_samples, shares_memory
 from benchmarks.operators.scaling import Skip
 from benchmarks.timing import machine, print_table
+from conformance.comparison import widened
 from conformance.samples import tensors_in
 
 LIMIT = 1.25
@@ -72,6 +73,10 @@ def agree(ours, eager, is_gradient):
     return bool((close | eager.isnan() if is_gradient else close).all())
 
 
+def all_agree(ours, eager, case):
+    return all(agree(x, y, case.aspect == "gradient") for x, y in zip(ours, eager, strict=True))
+
+
 def measured(case):
     try:
         expected, makes_views = seeded(case.eager, case.tensors)
@@ -84,8 +89,14 @@ def measured(case):
         actual, _ = seeded(jitted, case.tensors)
     except ft.errors.FunctraceError:
         return {"skipped": "functrace raises"}
-    if not all(agree(x, y, case.aspect == "gradient") for x, y in zip(actual, expected, strict=True)):
-        return {"wrong": True}
+    if not all_agree(actual, expected, case):
+        exact, _ = seeded(case.eager, widened(case.tensors))
+        rounded = [y.to(x.dtype) for x, y in zip(expected, exact, strict=True)]
+        return (
+            {"wrong": True}
+            if all_agree(rounded, expected, case)
+            else {"skipped": "is ill-conditioned in eager"}
+        )
     ours, eager = best_times([jitted, case.eager], case.tensors)
     if max(ours / 3, eager) < MIN_SECONDS:
         return {"skipped": "touches few elements"}

@@ -54,6 +54,9 @@ class _Simplifier:
             p.mul: self._mul,
             p.div: lambda x, y: x if _is(y, 1.0) else None,
             p.neg: lambda x: self._operand_of(x, p.neg),
+            p.conj_p: self._conj,
+            p.real: lambda z: self._part(z, p.real),
+            p.imag: lambda z: self._part(z, p.imag),
             p.convert_p: self._convert,
             p.reshape_p: self._reshape,
             p.permute_p: self._permute,
@@ -67,6 +70,14 @@ class _Simplifier:
             swapped = self._transposed_matmul(operands[0], **params)
             if swapped:
                 return [swapped]
+        used = [output for output in equation.outputs if self._uses[output]] if primitive.alone else ()
+        if (
+            primitive.alone
+            and len(used) == 1
+            and (lighter := primitive.alone(equation.outputs.index(used[0]), **params))
+        ):
+            (result,) = self.apply(primitive, operands, lighter, [used[0].type])
+            return [result if output is used[0] else Literal(0, output.type) for output in equation.outputs]
         return self.apply(primitive, operands, params, [output.type for output in equation.outputs])
 
     def emit(self, primitive: Primitive, *operands: Atom, **params: Any) -> Atom:
@@ -152,6 +163,19 @@ class _Simplifier:
 
     def _mul(self, x: Atom, y: Atom) -> Atom | None:
         return x if _is(y, 1.0) else y if _is(x, 1.0) else None
+
+    def _conj(self, z: Atom) -> Atom | None:
+        if made := self._made_by(z, p.make_complex):
+            return self.emit(p.make_complex, made.operands[0], self.emit(p.neg, made.operands[1]))
+        return self._operand_of(z, p.conj_p)
+
+    def _part(self, z: Atom, part: Primitive) -> Atom | None:
+        if made := self._made_by(z, p.make_complex):
+            return made.operands[part is p.imag]
+        if source := self._operand_of(z, p.conj_p):
+            own = self.emit(part, source)
+            return self.emit(p.neg, own) if part is p.imag else own
+        return None
 
     def _convert(self, x: Atom, dtype: Any) -> Atom | None:
         """Converting back after a widening that lost nothing."""

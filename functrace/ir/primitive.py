@@ -110,6 +110,7 @@ class Rules:
                 or a function (dtype) -> expression
     strides     (*operand types) -> the strides that `run` gives each result, if not contiguous
     run_into    (*tensors, out) -> None, where torch can write into a planned buffer
+    alone       (a result's position) -> the parameters that give only that result, if that is less work
     effects_of  () -> the effects, where they depend on the parameters
     generators  () -> the generators that it draws from, besides the default ones
     needs_host  () -> why a CUDA graph cannot replay it, as a clause, if that shows in neither types nor effects
@@ -145,6 +146,7 @@ class Rules:
     strides: Rule | None = None
     run_into: Rule | None = None
     effects: frozenset[Effect] = frozenset()
+    alone: Rule | None = None
     effects_of: Rule | None = None
     generators: Rule | None = None
     needs_host: Rule | None = None

@@ -290,3 +290,13 @@ def test_common_code_does_not_import_torchs_compiler():
         "assert not {'torch._dynamo', 'sympy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("spectrum", [torch.linalg.svdvals, torch.linalg.eigvalsh])
+def test_vectors_are_computed_only_for_a_derivative(spectrum):
+    x = torch.randn(30, 20, 20, dtype=torch.float64)
+    assert_matches_eager(lambda x: spectrum(x + x.mT), x)
+    assert ft.explain(spectrum, x).peak_bytes < x.nbytes / 4
+    jitted = ft.jit(spectrum)
+    for size in (3, 5, 8):
+        torch.testing.assert_close(jitted(x[:size]), spectrum(x[:size]))
