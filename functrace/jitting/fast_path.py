@@ -150,7 +150,7 @@ class VaryingPath:
 
     def _values(self, leaves: list[Any]) -> Numbers:
         """Those of the symbols. The path for them checks all other sizes."""
-        values = []
+        values: list[int] = []
         for position, dim in self._sources:
             leaf = leaves[position]
             if dim is not None and isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided:

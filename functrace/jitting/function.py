@@ -192,11 +192,11 @@ class Jitted(Wrapper):
         causes = self._cache.causes(call.key, call.outline) if is_counting else []
         self._cache.drop_replaced()
         self._variables.note_numbers(call, *split_key(call.key, call.leaves, call.static)[1:])
-        pattern = history and history.pattern(call.numbers, call.leaves if self._dynamic else None)
+        pattern = history.pattern(call.numbers, call.leaves if self._dynamic else None) if history else None
         with Attempt(self.__wrapped__, call, pattern) as attempt:
             if (error := self._error_to_retry(attempt)) is None:
                 self._keep(attempt, [attempt.doubt] if attempt.doubt else causes)
-                return self._run(call, attempt.entry, attempt.operands, pattern and pattern.symbols.example)
+                return self._run(call, attempt.entry, attempt.operands, attempt.binding)
         outcome = self._run_without_stand_ins(call)
         if checker.CHECK_PASSES and error:
             raise AssertionError(f"The function fails with stand-ins alone:\n{error}")

@@ -41,6 +41,7 @@ class Attempt(contextlib.AbstractContextManager["Attempt"]):
 
     def __init__(self, f: Function, call: Call, pattern: Pattern | None) -> None:
         self._name, self.call, self.pattern = name_of(f), call, pattern
+        self.binding = pattern.symbols.example if pattern else None
         self._given = [i for i in range(len(call.leaves)) if call.is_operand(i)]
         self._ints, self._layouts = pattern.stand_ins(call.leaves) if pattern else ({}, {})
         others = [x for i, x in enumerate(call.leaves) if not call.is_operand(i)]
@@ -54,7 +55,7 @@ class Attempt(contextlib.AbstractContextManager["Attempt"]):
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with (
             contextlib.closing(self.recorded.recording),
-            bound(self.pattern and self.pattern.symbols.example),
+            bound(self.binding),
         ):
             self.recorded.remove_stand_ins(error)
 
@@ -62,7 +63,7 @@ class Attempt(contextlib.AbstractContextManager["Attempt"]):
         """`donated` are positions among the leaves."""
         call, pattern, recorded = self.call, self.pattern, self.recorded
         try:
-            with bound(pattern and pattern.symbols.example), progress.tracing(self._name):
+            with bound(self.binding), progress.tracing(self._name):
                 staged = stage(self._name, self._body, pass_operands=True, runs=True)
                 self._mark_nodes(staged)
                 reach, changes = recorded.recording.reach, recorded.changes

@@ -6,6 +6,7 @@ Its *outline* is its key without them.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -38,7 +39,7 @@ class Slot(NamedTuple):
 
 
 def split_key(key: Key, leaves: Sequence[Any], static: Collection[int]) -> tuple[Key, Numbers, list[Slot]]:
-    outline, numbers, slots = list(key), [], []
+    outline, numbers, slots = list(key), list[int](), []
     first = len(key) - len(leaves)
     for position, leaf in enumerate(leaves):
         if position in static:
@@ -115,17 +116,20 @@ class Pattern:
                 shared[labels[position]] = self.symbols.new(numbers[position], least)
             return shared[labels[position]]
 
+        def stride(first: int, dim: int) -> Any:
+            return symbol(first + dim, _SMALLEST)
+
         tensors = [(start, rank) for _, start, rank in slots if rank]
         for start, rank in tensors:
             self.sizes[start : start + rank] = [symbol(start + dim, _SMALLEST) for dim in range(rank)]
         for start, rank in tensors:
             shape, strides = self.sizes[start : start + rank], numbers[start + rank : start + 2 * rank]
             self.sizes[start + rank : start + 2 * rank] = self.symbols.strides_for(
-                shape, strides, lambda dim, first=start + rank: symbol(first + dim, _SMALLEST)
+                shape, strides, functools.partial(stride, start + rank)
             )
-        for _, start, rank in slots:
-            if rank is None:
-                self.sizes[start] = symbol(start, None)
+        for slot in slots:
+            if slot.rank is None:
+                self.sizes[slot.start] = symbol(slot.start, None)
 
     def stand_ins(self, leaves: Sequence[Any]) -> tuple[dict[int, Any], dict[int, Layout]]:
         """The size for each int among the leaves, by position, and the layout for each tensor, by id."""

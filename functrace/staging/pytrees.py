@@ -116,7 +116,7 @@ def with_sizes_fixed(structure: Tree) -> Tree:
             return dict(map(fixed, part.items()))
         return type(part)(map(fixed, part)) if type(part) in (tuple, list) else substituted(part, int)
 
-    result = optree.PyTreeSpec.__new__(optree.PyTreeSpec)
+    result: Any = optree.PyTreeSpec.__new__(optree.PyTreeSpec)
     result.__setstate__(fixed(structure.__getstate__()))
     return result
 

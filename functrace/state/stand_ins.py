@@ -37,8 +37,8 @@ class _Sweep:
             old = (value.start, value.stop, value.step) if kind is slice else value
             new = list(map(self.plain, old))
             if any(a is not b for a, b in zip(old, new, strict=True)):
-                is_named = hasattr(kind, "_make")
-                return slice(*new) if kind is slice else kind._make(new) if is_named else kind(new)
+                make: Any = getattr(kind, "_make", kind)
+                return slice(*new) if kind is slice else make(new)
         elif not (kind in ATOMS or issubclass(kind, _NOT_ENTERED) or id(value) in self._old):
             self.enter(value)
         return value

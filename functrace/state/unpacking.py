@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import types
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -31,8 +31,7 @@ class TooLarge(Exception):
     """To go through it on each call."""
 
 
-@functools.lru_cache(maxsize=1024)
-def can_unpack(cls: type) -> bool:
+def _can_unpack(cls: type) -> bool:
     """Whether all that its instances hold is in their `__dict__`."""
     return cls is types.SimpleNamespace or (
         all(map(attributes.is_mutable_class, attributes.mro_of(cls)[:-1]))
@@ -40,6 +39,9 @@ def can_unpack(cls: type) -> bool:
         and not (issubclass(cls, _OPAQUE) or attributes.is_ours(cls) or any(attributes.slots_of(cls)))
         and not any(attributes.defines_in_python(cls, x) for x in ("__getattribute__", "__del__"))
     )
+
+
+can_unpack: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_can_unpack)
 
 
 def is_plain_tensor(value: Any) -> bool:
@@ -51,7 +53,7 @@ class Unpacked:
     """`closed` are the classes whose instances stay whole. `tensors` are the call's other arguments."""
 
     def __init__(self, closed: Collection[type], tensors: Iterable[torch.Tensor]) -> None:
-        self.structure: list[Hashable] = []
+        self.structure: list[Any] = []
         self.leaves: list[Any] = []  # tensors, numbers, and the objects that stay whole
         self.homes: list[tuple[Any, Any]] = []  # of each leaf: a container or a place, and the key
         self.roots: list[Place | None] = []  # of each leaf
