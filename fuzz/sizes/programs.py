@@ -109,7 +109,9 @@ def write_program(tape, steps, variant):
     shapes = [tape.choice(_SHAPES) for _ in range(1 + tape.below(3))]
     dtype, generator = tape.choice((torch.float32, torch.float64)), torch.Generator().manual_seed(0)
     writes = variant in ("values", "vmap") and tape.chance(0.5)
-    allowed = _LAYOUTS[:-1] if writes or variant == "donation" else _LAYOUTS
+    families = [*templates.EXPRESSIONS, *[templates.WRITES] * tape.below(3)]
+    # What is a copy of an argument at one size may be a view at another, so any write may reach one.
+    allowed = _LAYOUTS[:-1] if templates.WRITES in families or variant == "donation" else _LAYOUTS
     usual = [tape.choice(allowed) if tape.chance(0.3) else "contiguous" for _ in shapes]
 
     def arguments(sizes, layouts, batch=()):
@@ -122,7 +124,6 @@ def write_program(tape, steps, variant):
         scopes.append(Scope(Rules((dtype,), (), writes), tensors))
         scopes[-1].values["k"] = sizes["k"]
     scope, parameters = scopes[0], [*scopes[0].names, "k"]
-    families = [*templates.EXPRESSIONS, *[templates.WRITES] * tape.below(3)]
     families += [templates.DRAWS] * (variant != "vmap" and tape.chance(0.2))
     eager.seed()
     for step in steps:

@@ -49,7 +49,11 @@ _VIEWS = (
     ),
     "{x}[: {x}.size(0) // {c} * {c}].unflatten(0, ({x}.size(0) // {c}, {c}))",
     *("{x}.expand({n}, *{x}.shape)", "{x}.unsqueeze(-1).expand(*{x}.shape, {n})", "{x}.expand_as({y})"),
-    *("{x}.diagonal(0, {d}, {e})", "{x}.diagonal(k, {d}, {e})", "{x}.unfold({d}, 2, {c})"),
+    *(
+        "{x}.diagonal(0, {d}, {e})",
+        "{x}.diagonal(k, {d}, {e})",
+    ),
+    "{x}.unfold({d}, 2, {c}) * 2",  # a write to windows that overlap is undefined
     *("{x}.chunk({c}, {d})[-1]", "{x}.chunk(2, {d})[0]", "{x}.tensor_split({c}, {d})[-1]"),
     *("{x}.split([1, {x}.size({d}) - 1], {d})[1]", "{x}.narrow({d}, {x}.size({d}) // 3, {x}.size({d}) // 2)"),
 )
