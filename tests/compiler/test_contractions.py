@@ -75,6 +75,13 @@ def one_vector(grads):
     return (flat * scale).sum(0), scale[:, 0] @ flat
 
 
+def selected(grads):
+    norms = sum(g.flatten(1).pow(2).sum(1) for g in grads).sqrt()
+    is_small, is_real = norms < norms.mean(), torch.arange(EXAMPLES) % 3 > 0
+    clipped = (torch.where(column(is_small, g), g, g / column(norms, g)) for g in grads)
+    return [torch.where(column(is_real, g), g, 0).sum(0) for g in clipped]
+
+
 def microbatches(grads):
     return squared_and_scaled([g.unflatten(0, (4, -1)).mean(1) for g in grads])
 
@@ -112,6 +119,7 @@ def assert_reordered(make, args, numel, backend="torch"):
         divided_and_mean,
         products_with_vectors,
         one_vector,
+        selected,
         microbatches,
         moments,
     ],
@@ -225,7 +233,7 @@ def factors(length):
 
 
 def reordered(f, *args):
-    assert not forms(f, args, EXAMPLES * 128 * 160)
+    assert not forms(f, args, EXAMPLES * 20_000)
     return ft.jit(f, backend="torch")(*args)
 
 
@@ -278,6 +286,18 @@ def test_a_scale_that_is_nan_reaches_the_rows_that_were_not_looked_up():
     table[7], ids[3, 0] = math.nan, 7
     _, (total,) = ft.jit(clipped_inside(ft, loss), backend="torch")([table], ids)
     assert total.isnan().all()
+
+
+def test_an_example_that_is_masked_out_may_be_nan():
+    loss, ((table,), ids), _ = embedding()
+    table[7], ids[3, 0] = math.nan, 7
+
+    def step(transforms, table, ids):
+        (g,) = gradients(transforms, loss)([table], ids)
+        norms = column(g.flatten(1).norm(dim=1), g)
+        return torch.where(norms.isfinite(), g / norms, 0).sum(0)
+
+    assert_same(reordered(lambda *args: step(ft, *args), table, ids), step(torch.func, table, ids))
 
 
 def random_view(x, choose):

@@ -73,23 +73,29 @@ class Factored(NamedTuple):
 
     def scaled(self, operator: Callable[[Atom, Atom], Atom], factor: Atom, axes: Shape) -> Factored | None:
         """Multiplied or divided by `factor`, whose dimensions are `axes` of this tensor."""
-        dims = m.by_dimension(self.modes, self.type.shape) if axes else [list(self.modes)]
-        if self.is_squared or dims is None:
+        dtype = self._working_dtype
+        factors = self._for_each_example(p.convert(factor, dtype), axes)
+        if factors is None:
             return None
-        own = [mode for axis in axes for mode in dims[axis]]
-        if any(mode.role is not Role.BATCH for mode in own):
-            return None
-        batch, dtype = m.batch_of(mode for dim in dims for mode in dim), self._working_dtype
-        factor = m.rearranged(p.convert(factor, dtype), own, m.canonical(own))
-        along = m.positions_in(batch, m.canonical(own))
-        factor = p.reshape(
-            p.broadcast_in_dim(factor, m.sizes(batch), along, self.type.device), [m.count(batch)]
-        )
 
         def scale(x: Atom) -> Atom:
-            return operator(p.convert(x, dtype), p.broadcast_in_dim(factor, x.shape, [0]))
+            return operator(p.convert(x, dtype), p.broadcast_in_dim(factors, x.shape, [0]))
 
         return self._replace(parts=tuple(terms.scaled(scale) for terms in merged(self.parts)))
+
+    def where(self, condition: Atom, axes: Shape, other: Factored) -> Factored | None:
+        """This tensor for the examples that meet `condition`, and for the rest another of the same build."""
+        conditions = self._for_each_example(condition, axes)
+        ours, theirs = merged(self.parts), merged(other.parts)
+        if conditions is None or other.is_squared or not m.are_alike(self.modes, other.modes):
+            return None
+        if len(ours) != len(theirs) or not all(map(Terms.is_built_like, ours, theirs)):
+            return None
+        parts = tuple(a.where(conditions, b) for a, b in zip(ours, theirs, strict=True))
+        return self._replace(parts=parts, rounded_to=widest([self.rounded_to, other.rounded_to]))
+
+    def zeroed(self) -> Factored:
+        return self._replace(parts=tuple(terms.zeroed() for terms in self.parts))
 
     def summed(self, axes: Shape) -> Factored | Atom | None:
         dims = m.by_dimension(self.modes, self.type.shape)
@@ -131,6 +137,19 @@ class Factored(NamedTuple):
     def _transposed(self) -> Factored:
         parts = tuple(terms.transposed() for terms in self.parts)
         return self._replace(parts=parts, modes=m.transposed(self.modes))
+
+    def _for_each_example(self, x: Atom, axes: Shape) -> Atom | None:
+        """`x`, whose dimensions are `axes` of this tensor, as a vector, unless it varies within a matrix."""
+        dims = m.by_dimension(self.modes, self.type.shape) if axes else [list(self.modes)]
+        if self.is_squared or dims is None:
+            return None
+        own = [mode for axis in axes for mode in dims[axis]]
+        if any(mode.role is not Role.BATCH for mode in own):
+            return None
+        batch, ordered = m.batch_of(mode for dim in dims for mode in dim), m.canonical(own)
+        x = m.rearranged(x, own, ordered)
+        x = p.broadcast_in_dim(x, m.sizes(batch), m.positions_in(batch, ordered), self.type.device)
+        return p.reshape(x, [m.count(batch)])
 
     def _is_whole(self, terms: Terms) -> bool:
         """Whether nothing has been summed within the matrices."""

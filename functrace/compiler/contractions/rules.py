@@ -38,6 +38,10 @@ def _patches(x: Atom, windows: Shape, taps: Shape, sliding: p.Sliding) -> Atom:
     )
 
 
+def _is_zero(x: Atom) -> bool:
+    return isinstance(x, Literal) and x.value == 0
+
+
 def _source(terms: Terms, modes: m.Modes, result: Atom) -> Factored | None:
     has_every_role = len({mode.role for mode in modes}) == len(Role)
     return Factored((terms,), modes, result.type, result.dtype) if has_every_role else None
@@ -67,6 +71,7 @@ class Rules:
             p.mul: self._mul,
             p.add: self._add,
             p.sub: self._sub,
+            p.where: self._where,
             p.matmul_p: self._matmul,
         }
 
@@ -154,7 +159,7 @@ class Rules:
         return vector if dims == (0,) else None
 
     def _scattered_rows(self, result: Atom, table: Atom, rows: Atom, *indices: Atom) -> Factored | None:
-        if not isinstance(table, Literal) or table.value != 0 or len(indices) != 2:
+        if not _is_zero(table) or len(indices) != 2:
             return None
         example = self._along_batch(indices[0])
         if (
@@ -203,11 +208,16 @@ class Rules:
         if x in self.factored and y in self.factored:
             return self.factored[x].plus(self.factored[y])
         kept, other = (x, y) if x in self.factored else (y, x)
-        return self.factored[kept] if isinstance(other, Literal) and other.value == 0 else None
+        return self.factored[kept] if _is_zero(other) else None
 
     def _sub(self, x: Atom, y: Atom) -> Factored | None:
         negated = self._scaled(p.mul, y, Literal(-1, y.type)) if x in self.factored else None
         return self.factored[x].plus(negated) if negated else None
+
+    def _where(self, condition: Atom, x: Atom, y: Atom) -> Factored | None:
+        repeated, some = self._unbroadcast(condition), self.factored.get(x) or self.factored[y]
+        first, second = (some.zeroed() if _is_zero(z) else self.factored.get(z) for z in (x, y))
+        return first.where(*repeated, second) if repeated and first and second else None
 
     def _matmul(self, a: Atom, b: Atom) -> Result:
         """A product with a vector is a weighted sum, or a norm. `einsum` and `tensordot` come to these."""

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom
-from functrace.ir.sizes import value_of
+from functrace.ir import Atom, zeros
+from functrace.ir.sizes import are_same, value_of
 
 
 class OneHot(NamedTuple):
@@ -36,6 +36,10 @@ class Terms(NamedTuple):
         return [side for side in self if isinstance(side, Atom)]
 
     @property
+    def kind(self) -> tuple[bool, ...]:
+        return tuple(isinstance(side, OneHot) for side in self)
+
+    @property
     def length(self) -> int:
         return self.dense[0].shape[1]
 
@@ -51,6 +55,35 @@ class Terms(NamedTuple):
         if isinstance(right, OneHot):
             right = right._replace(background=scale(right.background))
         return Terms(scale(smaller), right)
+
+    def zeroed(self) -> Terms:
+        def of_side(side: Side) -> Side:
+            return (
+                zeros(side.type)
+                if isinstance(side, Atom)
+                else side._replace(background=zeros(side.background.type))
+            )
+
+        return Terms(*map(of_side, self))
+
+    def is_built_like(self, other: Terms) -> bool:
+        return self.kind == other.kind and are_same([self.length], [other.length])
+
+    def where(self, condition: Atom, other: Terms) -> Terms:
+        """For each example, these terms or the other's."""
+
+        def chosen(x: Atom, y: Atom) -> Atom:
+            dtype = widest([x.dtype, y.dtype])
+            return p.where(
+                p.broadcast_in_dim(condition, x.shape, [0]), p.convert(x, dtype), p.convert(y, dtype)
+            )
+
+        def of_sides(x: Any, y: Any) -> Side:
+            if isinstance(x, Atom):
+                return chosen(x, y)
+            return OneHot(chosen(x.positions, y.positions), x.size, chosen(x.background, y.background))
+
+        return Terms(*map(of_sides, self, other))
 
     def summed(self, regroup: Callable[[Atom], Atom]) -> Terms:
         """`regroup` splits the batch into the examples that stay apart and those that are added."""
@@ -96,5 +129,5 @@ def merged(parts: Sequence[Terms]) -> tuple[Terms, ...]:
     """The same sum in at most three parts, however often a weight was used."""
     kinds: dict[tuple[bool, ...], list[Terms]] = {}
     for terms in parts:
-        kinds.setdefault(tuple(isinstance(side, OneHot) for side in terms), []).append(terms)
+        kinds.setdefault(terms.kind, []).append(terms)
     return tuple(Terms(*map(_end_to_end, zip(*same, strict=True))) for same in kinds.values())
