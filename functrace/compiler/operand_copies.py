@@ -1,4 +1,4 @@
-"""Copying the operands that would otherwise reach a primitive with strides that it cannot take."""
+"""Copies for the primitives that work in one layout: of operands that have another, and of results that need one."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functrace import primitives as p
 from functrace.compiler.kinds import is_computed_by_readers, is_fusible, through_views
 from functrace.compiler.layouts import Place, place_of_view, preferred_strides, result_strides
 from functrace.ir import Atom, Equation, Program, Var
-from functrace.ir.strides import Strides
+from functrace.ir.strides import Strides, same_strides
 
 
 def with_operands_copied(
@@ -58,4 +58,12 @@ def with_operands_copied(
                     equations.append(Equation(p.materialize, (operand,), (copies[key],), {}, equation.origin))
                 operands[index] = copies[key]
         equations.append(equation.replace(operands=operands) if wanted else equation)
-    return program.replace(equations=equations)
+    outputs = list(program.outputs)
+    for position, (output, strides) in enumerate(zip(outputs, results, strict=True)):
+        made = producers.get(output)
+        if made is None or strides is None or not made.primitive.takes_strides:
+            continue
+        if not same_strides(output.shape, strides, result_strides(made)[made.outputs.index(output)]):
+            outputs[position] = copy = Var(output.type)
+            equations.append(Equation(p.materialize, (output,), (copy,), {}, made.origin))
+    return program.replace(equations=equations, outputs=outputs)

@@ -275,7 +275,15 @@ class Program:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Program) and self._structure == other._structure)
+        if self is other or not isinstance(other, Program):
+            return self is other
+        if self._structure is other._structure:
+            return True
+        is_equal = self._structure == other._structure
+        if is_equal and self.symbols is None and other.symbols is None:
+            # A cache compares the same two on every call, which for a whole model takes a millisecond.
+            other._structure = self._structure
+        return is_equal
 
     def __repr__(self) -> str:
         return format_program(self)

@@ -56,16 +56,22 @@ softmax = Primitive(
 )
 
 
-def moments(x: Atom, axes: Shape) -> tuple[Atom, Atom]:
-    """The mean and the biased variance, in two passes.
+def centered_moments(x: Atom, axes: Shape) -> tuple[Atom, Atom, Atom]:
+    """An estimate of the mean that has no derivative, the mean less that estimate, and the biased variance.
 
-    The second pass also sums the rounding error of the first, so both are exact for a constant `x`.
+    The second pass sums the rounding error of the first, so the moments of a constant `x` are exact.
     """
     estimate = p.stop_gradient(mean(x, axes))
     deviation = x - p.broadcast_along(estimate, x.shape, axes)
     error = mean(deviation, axes)
     variance = mean(p.power(deviation, 2), axes) - p.power(error, 2)
-    return estimate + error, p.where(variance < 0, 0, variance)
+    return estimate, error, p.where(variance < 0, 0, variance)
+
+
+def moments(x: Atom, axes: Shape) -> tuple[Atom, Atom]:
+    """The mean and the biased variance."""
+    estimate, error, variance = centered_moments(x, axes)
+    return estimate + error, variance
 
 
 def _infer_standardize(x: TensorType, eps: TensorType, axes: Shape) -> list[TensorType]:

@@ -109,8 +109,8 @@ def _without_gaps(x: torch.Tensor) -> torch.Tensor:
 class LastExecutable:
     """Runs one program on any operands. For those of the same kind as the last, it has nothing to look up."""
 
-    def __init__(self, program: Program, backend: str) -> None:
-        self._program, self._backend = program, backend
+    def __init__(self, program: Program, backend: str, results: ResultStrides = None) -> None:
+        self._program, self._backend, self._results = program, backend, results
         self._last: tuple[Callable[..., bool], Executable] | None = None
 
     def __call__(self, operands: Sequence[torch.Tensor], start: int) -> list[torch.Tensor]:
@@ -122,7 +122,7 @@ class LastExecutable:
         operands = resolved(operands, start)
         if self._program.symbols and not self._program.budgets:
             operands[start:] = map(_without_gaps, operands[start:])
-        executable = executable_for(self._program, operands, self._backend)
+        executable = executable_for(self._program, operands, self._backend, self._results)
         if self._program.symbols is None:
             self._last = torch_internals.tensor_guard(operands), executable
         return executable(*operands)

@@ -33,7 +33,7 @@ from functrace.staging.objects import flatten_result
 from functrace.staging.pytrees import Tree, with_sizes_fixed
 from functrace.staging.views import Shared, Views, can_share
 from functrace.staging.write_back import Write, check_writes, write_back
-from functrace.tracing.aliasing.overlap import footprint
+from functrace.tracing.aliasing.overlap import storage_start
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.interrupts import Uninterrupted
 from functrace.tracing.reads import Guard
@@ -189,7 +189,7 @@ class Staged:
         if not self.writes:
             return list(operands)
         with torch_internals.without_torch_function():
-            spaces = [footprint(operand).space for operand in operands]
+            spaces = [storage_start(operand)[0] for operand in operands]
         written = {spaces[write.operand] for write in self.writes}
         return [x.clone() if space in written else x for x, space in zip(operands, spaces, strict=True)]
 

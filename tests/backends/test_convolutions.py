@@ -11,6 +11,7 @@ import functrace as ft
 from functrace.backends.cpu import host
 from functrace.backends.cpu.driver import CpuDriver
 from functrace.compiler.plan import Call, equations_of
+from functrace.ir.strides import same_strides
 from tests.support.eager import assert_same
 
 
@@ -21,9 +22,10 @@ def plans(monkeypatch):
 
     def recording(driver):
         found.append(driver.plan)
+        executable = build(driver)
         calls = [step for step in driver.plan.steps if isinstance(step, Call)]
         assert all(driver.runs_natively(x) for x in calls if x.equation.primitive.name.startswith("direct"))
-        return build(driver)
+        return executable
 
     monkeypatch.setattr(CpuDriver, "build", recording)
     monkeypatch.setenv("FUNCTRACE_BACKEND", "cpu")
@@ -54,7 +56,9 @@ def with_gradients(f, args, cotangent=None):
 def assert_exact(f, *args, cotangent=None, jitted=None):
     ours, eager = (with_gradients(g, args, cotangent) for g in (jitted or ft.jit(f), f))
     assert_same(ours, eager, rtol=0, atol=0)
-    assert ours[0].stride() == eager[0].stride() or not ours[0].numel()
+    if args[0].ndim > 3 and args[0].numel():
+        assert ours[0].stride() == eager[0].stride()
+        assert same_strides(args[0].shape, ours[1].stride(), eager[1].stride())
 
 
 def names(plan):
@@ -65,31 +69,32 @@ def padded(convolve, pad, value=0.0):
     return lambda x, w: convolve(F.pad(x, pad, value=value), w)
 
 
-# The function, and the shapes of its input and its weight.
+# The function, and the shapes of its input, its weight and any bias.
 CASES = {
     "stem": (partial(F.conv2d, stride=2, padding=3), (2, 3, 49, 47), (33, 3, 7, 7)),
-    "slices of the inputs": (partial(F.conv2d, padding=1), (3, 470, 3, 3), (70, 470, 3, 3)),
-    "one pixel": (partial(F.conv2d, padding=2), (2, 17, 1, 1), (5, 17, 5, 3)),
+    "slices of the inputs": (partial(F.conv2d, padding=1), (3, 470, 3, 3), (70, 470, 3, 3), (70,)),
+    "one pixel": (partial(F.conv2d, padding=2), (2, 17, 1, 1), (7, 17, 5, 3)),
     "windows of only padding": (partial(F.conv2d, padding=3, stride=(1, 2)), (2, 8, 4, 5), (24, 8, 1, 2)),
     "gaps between windows": (partial(F.conv2d, stride=3), (2, 9, 8, 10), (48, 9, 1, 2)),
     "pointwise": (F.conv2d, (3, 20, 19, 19), (130, 20, 1, 1)),
     "patches": (partial(F.conv2d, stride=4), (2, 3, 9, 12), (16, 3, 4, 4)),
     "dilated": (partial(F.conv2d, stride=2, padding=(1, 4), dilation=(3, 2)), (1, 7, 11, 9), (8, 7, 2, 3)),
-    "groups": (partial(F.conv2d, padding=1, groups=3), (2, 27, 5, 6), (60, 9, 3, 3)),
+    "groups": (partial(F.conv2d, padding=1, groups=3), (2, 51, 5, 6), (60, 17, 3, 3), (60,)),
     "thin groups": (partial(F.conv2d, padding=1, groups=6), (2, 6, 5, 6), (12, 1, 3, 3)),
-    "depthwise": (partial(F.conv2d, padding=3, groups=19), (3, 19, 21, 18), (19, 1, 7, 7)),
+    "depthwise": (partial(F.conv2d, padding=3, groups=19), (3, 19, 21, 18), (19, 1, 7, 7), (19,)),
     "depthwise, strided": (partial(F.conv2d, stride=2, padding=1, groups=40), (2, 40, 3, 4), (40, 1, 3, 3)),
     "1-D": (partial(F.conv1d, stride=2, padding=4, dilation=2), (2, 1, 1500), (10, 1, 5)),
-    "3-D": (partial(F.conv3d, stride=(2, 1, 1), padding=1), (2, 4, 5, 2, 4), (9, 4, 3, 2, 3)),
+    "3-D": (partial(F.conv3d, stride=(2, 1, 1), padding=1), (2, 6, 5, 2, 4), (9, 6, 3, 2, 3)),
     "transposed": (
         partial(F.conv_transpose2d, stride=2, padding=1, output_padding=1),
         (2, 9, 4, 3),
         (9, 8, 3, 3),
+        (8,),
     ),
     "padded with a number": (
         padded(partial(F.conv2d, stride=2), (0, 1, 2, 1), 2.0),
-        (2, 5, 6, 6),
-        (11, 5, 3, 3),
+        (2, 6, 6, 6),
+        (11, 6, 3, 3),
     ),
     "padded, depthwise": (
         padded(partial(F.conv2d, groups=20), (1, 2, 1, 0), -1.0),
@@ -104,7 +109,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients_are_exact(name):
     f, *shapes = CASES[name]
-    assert_exact(f, *(channels_last(whole(*shape)) for shape in shapes))
+    assert_exact(f, *(channels_last(whole(*shape)) if shape[1:] else whole(*shape) for shape in shapes))
 
 
 @pytest.mark.parametrize("name", ["slices of the inputs", "groups", "depthwise", "padded with a number"])
@@ -145,6 +150,26 @@ def test_one_plan_serves_other_batches_and_images(name, plans):
         assert_exact(f, channels_last(whole(examples, channels, height, width)), whole(*w), jitted=jitted)
         counts.append(len(plans))
     assert counts[1] == counts[-1]
+
+
+@pytest.mark.parametrize("channels", [3, 70])
+@pytest.mark.parametrize("layout", [torch.clone, channels_last])
+def test_the_gradient_of_max_pooling_goes_to_the_first_of_equals(channels, layout):
+    assert_exact(lambda x: F.max_pool2d(x, 3, 2, 1), layout(whole(2, channels, 7, 6)))
+
+
+def test_a_budget_tiles_convolutions_over_the_examples():
+    def loss(weights, x):
+        for w in weights:
+            x = F.conv2d(F.pad(x, (1, 1, 1, 1)), w, w[:, 0, 0, 0]).tanh()
+        return x.sum()
+
+    weights, x = (
+        [torch.randn(8, 8, 3, 3, dtype=torch.float64) / 8 for _ in range(2)],
+        torch.randn(16, 8, 24, 24).double(),
+    )
+    gradient = ft.grad(ft.remat(loss, budget=x.nbytes * 3 // 2))
+    assert_same(ft.jit(gradient)(weights, x), torch.func.grad(loss)(weights, x))
 
 
 class Network(nn.Module):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from functrace import primitives as p
-from functrace.backends.cpu.convolution import has_routine
+from functrace.backends.cpu.convolution import has_routine, is_depthwise
 from functrace.backends.cpu.direct_convolutions import DIRECT, OPERAND_ROLES, PLAIN, Margins
 from functrace.compiler.layouts import ExpectedLayouts
 from functrace.compiler.padding import absorbed_paddings, is_same_number, padding_of
@@ -29,10 +29,12 @@ from functrace.ir import (
     inline,
     replay,
 )
+from functrace.ir.sizes import value_of
 from functrace.ir.strides import Strides
 
 _ROLES = {primitive: role for role, primitive in PLAIN.items()}
 _POOLINGS = (p.max_pool, p.resample, p.resample_back)
+_MANY_CHANNELS = 16
 # torch gives oneDNN no single image with fewer elements, unless it has groups or a large window.
 _LEAST_FOR_ONEDNN = 20480
 
@@ -51,6 +53,12 @@ def _has_channels_last_kernel(kernel: p.PlaneKernel, ndim: int) -> bool:
     return ndim == 4 or (ndim == 5 and ("pool" not in kernel.name or "with_indices" in kernel.name))
 
 
+def _pools_many_channels(equation: Equation) -> bool:
+    """torch pools with vectors only across channels, which repays reordering them."""
+    is_pooling = equation.primitive in _POOLINGS and "pool" in equation.params["kernel"].name
+    return is_pooling and value_of(equation.operands[0].shape[1]) >= _MANY_CHANNELS
+
+
 class _Rewriter:
     def __init__(self, program: Program, strides: Sequence[Strides]) -> None:
         self._program, self._strides = program, strides
@@ -58,6 +66,12 @@ class _Rewriter:
         self._producers: dict[Atom, Equation] = {}
         self._uses = collections.Counter(x for e in program.equations for x in e.operands)
         self._uses.update(program.outputs)
+        # So little arithmetic does not repay reordering the images, and reordering them back.
+        self._is_only_depthwise = all(
+            e.primitive is p.convolution and is_depthwise(e.operands[1].shape, e.params["sliding"].groups)
+            for e in program.equations
+            if e.primitive.flops
+        )
         self._absorbed = absorbed_paddings(program.equations, program.producers())
 
     def body(self, *inputs: Atom) -> list[Atom]:
@@ -78,11 +92,15 @@ class _Rewriter:
         atoms = (*operands, *equation.outputs)
         if not operands or operands[0].ndim < 3 or any(x.device != CPU or 0 in x.shape for x in atoms):
             return None
+        if not operands[0].dtype.is_floating_point:  # torch resamples bytes differently in each layout
+            return None
         if primitive in _ROLES and (result := self._direct(equation, operands)):
             return [result]
         if primitive is p.slice_p and self._uses[equation.operands[0]] == 1:
             return self._cropped(operands[0], **params)
-        if not any(x.ndim == operands[0].ndim and self._layouts.fastest_dim(x) == 1 for x in operands):
+        if primitive is p.add and self._uses[equation.operands[0]] == 1:
+            return self._with_bias(*operands)
+        if not (self._has_channels_last(operands) or _pools_many_channels(equation)):
             return None
         if primitive in _ROLES and operands[0].ndim == 4:
             return primitive.bind(
@@ -98,10 +116,15 @@ class _Rewriter:
             return [_with_channels_moved(primitive, operands, params)]
         return None
 
+    def _has_channels_last(self, images: Sequence[Atom]) -> bool:
+        return any(x.ndim == images[0].ndim and self._layouts.fastest_dim(x) == 1 for x in images)
+
     def _direct(self, equation: Equation, operands: list[Atom]) -> Atom | None:
         role, sliding = _ROLES[equation.primitive], equation.params["sliding"]
         tensors = dict(zip("xwy".replace(role, "") + role, (*operands, *equation.outputs), strict=True))
         if not has_routine(role, tensors["w"].type, sliding):
+            return None
+        if role == "y" and self._is_only_depthwise and not self._has_channels_last(operands[:1]):
             return None
         a, b = (tensors[own] for own in OPERAND_ROLES[role])
         margins: Margins = ((0, 0),) * len(sliding.stride)
@@ -128,6 +151,14 @@ class _Rewriter:
             x, fill = padding.inner, padding.fill
         return x, tuple(margins), fill
 
+    def _with_bias(self, x: Atom, term: Atom) -> list[Atom] | None:
+        made, broadcast = self._producers.get(x), self._producers.get(term)
+        if made is None or made.primitive not in (DIRECT["y"], DIRECT["x"]) or len(made.operands) > 3:
+            return None
+        if broadcast is None or broadcast.primitive is not p.broadcast_p or broadcast.params["dims"] != (1,):
+            return None
+        return [made.primitive(*made.operands, broadcast.operands[0], **made.params)]
+
     def _cropped(self, x: Atom, axis: int, start: int, size: int, step: int) -> list[Atom] | None:
         """A slice of an input's gradient, as the gradient of padding is, is all that need be computed."""
         made = self._producers.get(x)
@@ -149,6 +180,6 @@ def _with_channels_moved(primitive: Primitive, operands: Sequence[Atom], params:
 
 
 def with_channels_last(program: Program, strides: Sequence[Strides]) -> Program:
-    if not any(equation.primitive in _ROLES for equation in program.equations):
+    if {*_ROLES, *_POOLINGS, p.unpool}.isdisjoint(equation.primitive for equation in program.equations):
         return program
     return build_program(program.input_types, _Rewriter(program, strides).body, program.name)

@@ -6,7 +6,7 @@ static void pack_rows(S *panel, i64 width, const S *weights, i64 step, i64 colum
     for (const Row *r = row; r < end; r++) {
       S *out = panel + r->number * width;
       const S *in = weights + r->offset;
-      V four[4];
+      _Alignas(64) V four[4];
       if (column + W > columns) {
         for (i64 lane = 0; lane < W; lane++) out[lane] = column + lane < columns ? in[lane * step] : 0;
       } else if (step == 1) {
@@ -31,10 +31,14 @@ static void pack(S *packed, const Geometry *g, const S *weights, const Panel *pa
                 rows + first, rows + LESSER(first + band, depth));
 }
 
-// What the taps in the padding add to each pixel of the class.
-static void sum_padding(S *sums, const Geometry *g, const Walk *walk, const S *packed, i64 count, i64 slice, S fill) {
-  for (i64 column = 0; column < count * g->width; column += W) *(V *)(sums + column) = (V){0};
-  if (!g->fills) return;
+static void pack_bias(S *packed, const Geometry *g, const S *bias, const Panel *panels, i64 count) {
+  __builtin_memset(packed, 0, count * g->width * sizeof(S));
+  for (i64 i = 0; bias && i < count; i++)
+    for (i64 j = 0; j < panels[i].columns; j++) packed[i * g->width + j] = bias[(panels[i].target + j) * g->bias_step];
+}
+
+// Adds what the taps in the padding give each pixel of the class.
+static void add_padding(S *sums, const Geometry *g, const Walk *walk, const S *packed, i64 count, i64 slice, S fill) {
   for (i64 listed = 0, tap = 0; (tap = next_padded_tap(walk, tap, &listed)) < g->taps; tap++)
     for (i64 row = tap * slice; row < (tap + 1) * slice; row++)
       for (i64 i = 0; i < count; i++)
@@ -58,7 +62,7 @@ static void sweep(const Geometry *g, const Walk *walk, const S *source, S *targe
     for (i64 q = 0; q < panel_count; q++) {
       const i64 channel = panels[q].target;
       const V *weights = (const V *)packed + q * g->taps;
-      V sums[6];
+      _Alignas(64) V sums[6];
       UNROLLED for (int i = 0; i < 6; i++) sums[i] = ((const V *)initial)[q];
       for (const Taps *tap = first; tap < end; tap++) {
         const S *in = source + channel + tap->offset;
@@ -101,14 +105,15 @@ INLINE void tile(int rows, int vectors, const Walk *walk, i64 pixel, i64 count, 
       b += width;
     } while (++a < end);
   }
-  if (count == rows && columns == vectors * W && !adds) {
+  if (count == rows && columns == vectors * W) {
     UNROLLED for (int i = 0; i < rows; i++) {
       V *out = (V *)(target + walk->targets[pixel + i]);
+      if (adds) UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += out[j];
       UNROLLED for (int j = 0; j < vectors; j++) out[j] = sums[i][j];
     }
     return;
   }
-  S edge[6][WIDTH];
+  _Alignas(64) S edge[6][WIDTH];
   UNROLLED for (int i = 0; i < rows; i++)
     UNROLLED for (int j = 0; j < vectors; j++) ((V *)edge[i])[j] = sums[i][j];
   store_edge(target, walk->targets + pixel, edge[0], count, columns, adds);
@@ -130,26 +135,32 @@ static void sweep(const Geometry *g, const Walk *walk, const S *source, S *targe
 
 #endif
 
-// Trips run over the chunks of panels, and within each over the pixels.
+// The buffers are the source, the weights, the padding's number, the target, and a bias or null.
+// Trips run over the chunks of panels, within each over the pixels, and then over the panels.
 void NAME(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure) {
   const S *source = buffers[0], *weights = buffers[1], *fill = buffers[2];
-  const Geometry *g = (const Geometry *)(buffers + 4);
-  S *packed = (S *)work, *initial = (S *)(work + g->panel_bytes);
+  const Geometry *g = (const Geometry *)(buffers + 5);
+  S *packed = (S *)work, *bias = (S *)(work + g->panel_bytes), *initial = bias + g->chunk * g->width;
   Panel *panels = (Panel *)(initial + g->chunk * g->width);
   Row *rows = (Row *)(panels + g->chunk);
   Walk walk;
   prepare_walk(&walk, g->dimensions, g->rank, g->taps, (char *)(rows + g->taps * g->slice));
-  for (i64 chunk = begin / g->pixels, listed = 0; chunk * g->pixels < end; chunk++) {
-    const i64 count = LESSER(g->chunk, g->panels - chunk * g->chunk), skipped = chunk * g->pixels;
-    for (i64 input = 0; input < g->inputs; input += g->slice) {
+  for (i64 panel = begin / g->pixels / g->chunk * g->chunk, listed = 0; panel * g->pixels < end; panel += g->chunk) {
+    const i64 count = LESSER(g->chunk, g->panels - panel), skipped = panel * g->pixels;
+    const i64 first = begin > skipped ? (begin - skipped) / count : 0, last = LESSER((end - skipped) / count, g->pixels);
+    for (i64 input = 0; first < last && input < g->inputs; input += g->slice) {
       const i64 slice = LESSER(g->slice, g->inputs - input);
       if (slice != listed) list_weight_rows(rows, g, listed = slice);
-      list_panels(panels, g, DEPTHWISE, chunk * g->chunk, count, input);
+      list_panels(panels, g, DEPTHWISE, panel, count, input);
       pack(packed, g, weights, panels, count, rows, g->taps * slice);
-      start_walk(&walk, begin > skipped ? begin - skipped : 0, LESSER(end - skipped, g->pixels), g->block);
+      pack_bias(bias, g, input ? 0 : buffers[4], panels, count);
+      start_walk(&walk, first, last, g->block);
       while (next_class(&walk, DEPTHWISE ? 0 : slice)) {
-        sum_padding(initial, g, &walk, packed, count, slice, *fill);
-        sweep(g, &walk, source, buffers[3], packed, initial, panels, count, slice, input > 0);
+        if (g->fills) {
+          __builtin_memcpy(initial, bias, count * g->width * sizeof(S));
+          add_padding(initial, g, &walk, packed, count, slice, *fill);
+        }
+        sweep(g, &walk, source, buffers[3], packed, g->fills ? initial : bias, panels, count, slice, input > 0);
       }
     }
   }

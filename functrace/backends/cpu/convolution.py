@@ -24,8 +24,9 @@ from functrace.primitives import Sliding
 # The panels that a thread works on stay in the second-level cache, beside the pixels that stream past them.
 _CHUNK_BYTES = 1 << 18
 _MOST_PANELS = 256
-# Pixels to a block. The gradient for the weights keeps a panel of that many in the first-level cache.
-_BLOCK, _GATHERED_BYTES = 512, 1 << 14
+# Pixels to a block. The gradient for the weights keeps a panel of them in the first-level cache, and takes
+# more where taps divide them into classes.
+_BLOCK, _SUMMED_BLOCK = 512, 128
 # That gradient reads this many channels of each pixel at a time.
 _MOST_INPUTS = 256
 # With fewer pixels, threads take panels of their own, since packing or combining them is much of the work.
@@ -33,6 +34,8 @@ _MANY_PIXELS = 1024
 _SHARES = 8
 # In multiplications. A depthwise one costs as much as several of a product.
 _WORK_PER_THREAD, _DEPTHWISE_COST = 1 << 18, 4
+# Of a pixel's results. With fewer, too many lanes are idle.
+_LEAST_BYTES, _LEAST_BYTES_IN_GROUP = 24, 64
 # Bounds the tables of taps and runs.
 _MOST_TAPS = 1 << 12
 
@@ -52,7 +55,7 @@ class _Weights(NamedTuple):
     is_depthwise: bool
 
 
-def _is_depthwise(w: Shape, groups: int) -> bool:
+def is_depthwise(w: Shape, groups: int) -> bool:
     return groups > 1 and w[:2] == (groups, 1)
 
 
@@ -68,9 +71,10 @@ def has_routine(role: str, w: TensorType, sliding: Sliding) -> bool:
     ):
         return False
     lanes, groups = lanes_of(w.dtype), sliding.groups
-    if _is_depthwise(w.shape, groups):
+    if is_depthwise(w.shape, groups):
         return groups >= lanes
-    return groups == 1 or 2 * (w.shape[1] if role == "x" else w.shape[0] // groups) >= lanes
+    outputs = w.shape[1] if role == "x" else w.shape[0] // groups
+    return outputs * w.dtype.itemsize >= (_LEAST_BYTES if groups == 1 else _LEAST_BYTES_IN_GROUP)
 
 
 def weight_steps(shape: Shape, strides: Strides) -> Strides | None:
@@ -85,7 +89,7 @@ def has_adjacent_channels(shape: Shape, strides: Strides) -> bool:
 
 def _weights(shape: Shape, steps: Strides, groups: int, is_transposed: bool) -> _Weights:
     (output_step, input_step, tap_step), taps = steps, math.prod(shape[2:])
-    if _is_depthwise(shape, groups):
+    if is_depthwise(shape, groups):
         return _Weights(1, groups, 1, taps, (0, output_step, taps * tap_step, tap_step), True)
     outputs, inputs = shape[0] // groups, shape[1]
     group_step = outputs * output_step
@@ -111,9 +115,9 @@ def _even(count: int, most: int) -> int:
 
 
 def _blocks(weights: _Weights, dtype: torch.dtype, pixels: int, sums_weights: bool) -> _Blocks:
-    groups, outputs, inputs, taps, _, is_depthwise = weights
+    groups, outputs, inputs, taps, *_ = weights
     lanes = lanes_of(dtype)
-    width = lanes if is_depthwise else min(panel_width(dtype), ceil_div(outputs, lanes) * lanes)
+    width = lanes if weights.is_depthwise else min(panel_width(dtype), ceil_div(outputs, lanes) * lanes)
     panels, row_bytes = groups * ceil_div(outputs, width), width * dtype.itemsize
     slice = _even(inputs, _CHUNK_BYTES // (taps * row_bytes))
     most = min(_CHUNK_BYTES // (taps * slice * row_bytes), _MOST_PANELS)
@@ -121,7 +125,7 @@ def _blocks(weights: _Weights, dtype: torch.dtype, pixels: int, sums_weights: bo
     if not sums_weights:
         chunk = _even(panels, most if has_many else min(most, panels // 2))
         return _Blocks(width, panels, chunk, slice, _BLOCK, True)
-    block = max(_GATHERED_BYTES // max(row_bytes, 64), 128)
+    block = _SUMMED_BLOCK * (2 if taps > 1 and row_bytes <= 128 else 1)
     if has_many and slice == inputs and panels <= 2 * most:
         return _Blocks(width, panels, panels, slice, block, True)
     slice = _even(inputs, min(slice, _MOST_INPUTS, max(ceil_div(inputs * panels, _SHARES), 48)))
@@ -153,7 +157,7 @@ def _aligned(nbytes: int) -> int:
 
 def routines(equation: Equation, strides: Sequence[Strides], role: str) -> list[Routine]:
     """For the direct convolution that gives the tensor `role`. Its first operand is the source of the walk."""
-    source, other, _ = equation.operands
+    source, other, fill, *bias = equation.operands
     (result,), dtype, sliding = equation.outputs, source.dtype, equation.params["sliding"]
     made = equation.primitive.strides(*(x.type for x in equation.operands), **equation.params)  # type: ignore[misc]
     pairs = (other.shape, strides[1]), (result.shape, made)
@@ -173,7 +177,7 @@ def routines(equation: Equation, strides: Sequence[Strides], role: str) -> list[
         file, spare_rows = "convolution_weight.c", block
         trips = pixels if shares_pixels else panels * ceil_div(weights.inputs, slice)
     else:
-        file, spare_rows, trips = "convolution.c", chunk, ceil_div(panels, chunk) * pixels
+        file, spare_rows, trips = "convolution.c", 2 * chunk, panels * pixels
     runs = 1 + 2 * sum(w[2:]) + sum(sliding.stride)
     tables = 8 * (4 * chunk + 2 * weights.taps * slice + 3 * weights.taps + 5 * runs)
     cost = _DEPTHWISE_COST if weights.is_depthwise else 1
@@ -186,7 +190,15 @@ def routines(equation: Equation, strides: Sequence[Strides], role: str) -> list[
         work_bytes=_aligned(panel_bytes + spare_rows * width * dtype.itemsize + tables),
         combines=role == "w" and shares_pixels,
     )
+    lead = block * value_of(source.type.numel) // value_of(pixels)
     settings = (*weights[:4], *weights.steps, width, panels, chunk, slice, pixels, block)
-    settings += (int(equation.params["fills"]), int(shares_pixels), panel_bytes, len(w) - 1)
+    settings += (
+        int(equation.params["fills"]),
+        int(shares_pixels),
+        panel_bytes,
+        strides[3][0] if bias else 0,
+        lead,
+        len(w) - 1,
+    )
     dimensions = _dimensions(equation, role, w[2:], (source.shape, strides[0]), target)
-    return [Routine(kernel, (*settings, *dimensions))]
+    return [Routine(kernel, (*settings, *dimensions), (source, other, fill, result, *(bias or [None])))]

@@ -10,7 +10,7 @@ static void unpack(S *weights, const Geometry *g, const S *sums, const Panel *pa
       const i64 lanes = LESSER(W, panels[q].columns - column);
       for (const Row *r = rows; r < end; r++) {
         S *out = weights + panels[q].weight + column * step + r->offset;
-        V four[4];
+        _Alignas(64) V four[4];
         if (lanes == W && starts_quad(r, end)) {
           UNROLLED for (int i = 0; i < 4; i++) four[i] = *(const V *)(sums + r[i].number * width + column);
           WRITE_COLUMNS(four, out, step);
@@ -36,13 +36,15 @@ static void add_class(S *sums, const Geometry *g, const Walk *walk, const S *sou
       const i64 left = walk->tap_count - tap;
       i64 offsets[TAPS_AT_ONCE];
       UNROLLED for (int i = 0; i < TAPS_AT_ONCE; i++) offsets[i] = walk->taps[tap + LESSER(i, left - 1)].offset;
+      const i64 lead = g->lead + offsets[TAPS_AT_ONCE - 1];
       for (i64 q = 0; q < count; q++) {
         const S *x = source + panels[q].target, *y = target + panels[q].target;
-        V totals[TAPS_AT_ONCE] = {0};
+        _Alignas(64) V totals[TAPS_AT_ONCE] = {0};
         for (const i64 *pixel = begin; pixel < end; pixel++) {
           const V factor = *(const V *)(y + pixel[walk->targets - walk->sources]);
           const S *in = x + *pixel;
           __asm__("" : "+r"(in));  // or the compiler adds the pixel to each tap apart
+          __builtin_prefetch(in + lead, 0, 2);
           UNROLLED for (int i = 0; i < TAPS_AT_ONCE; i++) totals[i] = FMA(*(const V *)(in + offsets[i]), factor, totals[i]);
         }
         UNROLLED for (int i = 0; i < TAPS_AT_ONCE; i++)
@@ -56,17 +58,19 @@ static void add_class(S *sums, const Geometry *g, const Walk *walk, const S *sou
 
 // The rows past `count` repeat the last one, and are not stored.
 INLINE void tile(int height, int vectors, S *sums, i64 width, const Row *rows, i64 count, const S *source,
-                 const Walk *walk, const S *gathered) {
+                 const Walk *walk, const S *gathered, i64 lead) {
   _Alignas(64) V totals[6][VECTORS];
   i64 offsets[6];
   UNROLLED for (int i = 0; i < height; i++) {
     offsets[i] = rows[LESSER(i, count - 1)].offset;
     UNROLLED for (int j = 0; j < vectors; j++) totals[i][j] = (V){0};
   }
+  lead += offsets[0];
   const i64 *pixel = walk->sources, *end = pixel + walk->pixel_count;
   do {
     const S *a = source + *pixel;
     __asm__("" : "+r"(a));  // or the compiler adds the pixel to each row apart
+    __builtin_prefetch(a + lead, 0, 2);
     UNROLLED for (int i = 0; i < height; i++) {
       const V factor = a[offsets[i]] - (V){0};
       UNROLLED for (int j = 0; j < vectors; j++) totals[i][j] = FMA(factor, ((const V *)gathered)[j], totals[i][j]);
@@ -101,7 +105,7 @@ static void add_class(S *sums, const Geometry *g, const Walk *walk, const S *sou
     for (i64 row = 0, height; row < end - rows; row += height) {
       height = tile_height(end - rows - row);
       TILE_OF_SIZE(tile, height, panels[q].columns, sums, width, rows + row, end - rows - row,
-                   source + panels[q].source, walk, gathered)
+                   source + panels[q].source, walk, gathered, g->lead)
     }
   }
 }
@@ -130,7 +134,7 @@ static void add_padding(S *sums, const Geometry *g, const Walk *walk, const S *t
 // and within each over the panels.
 void NAME(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure) {
   const S *source = buffers[0], *target = buffers[1], *fill = buffers[2];
-  const Geometry *g = (const Geometry *)(buffers + 4);
+  const Geometry *g = (const Geometry *)(buffers + 5);
   S *sums = (S *)work, *gathered = (S *)(work + g->panel_bytes);
   Panel *panels = (Panel *)(gathered + g->block * g->width);
   Row *rows = (Row *)(panels + g->chunk);
@@ -156,7 +160,7 @@ void NAME(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure
 #define COMBINE(name) JOINED(name, _combine)
 
 void COMBINE(NAME)(void *const *buffers, i64 threads, char *work, i64 pitch) {
-  const Geometry *g = (const Geometry *)(buffers + 4);
+  const Geometry *g = (const Geometry *)(buffers + 5);
   Panel *panels = (Panel *)((S *)(work + g->panel_bytes) + g->block * g->width);
   for (i64 thread = 1; thread < threads; thread++)
     for (i64 i = 0; i < g->panels * g->taps * g->inputs * g->width / W; i++)

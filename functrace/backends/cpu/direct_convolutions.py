@@ -2,7 +2,7 @@
 
 Each takes the two tensors, an image first, and then a number. With `fills`, the padding holds that number, and
 otherwise it takes no part, even beside an infinity. `margins` count the padding before and after each dimension,
-beyond those of `sliding`. Images come out channels-last.
+beyond those of `sliding`. Images come out channels-last, plus a bias for each channel if there is a fourth operand.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ def _direct(role: str, plain: Any) -> Primitive:
     roles = OPERAND_ROLES[role]
 
     def infer(
-        a: TensorType, b: TensorType, _: TensorType, size: Shape, sliding: p.Sliding, **__: Any
+        a: TensorType, b: TensorType, *_: TensorType, size: Shape, sliding: p.Sliding, **__: Any
     ) -> TensorType:
         if role == "y":
             return a.with_shape((a.shape[0], b.shape[0], *size))
@@ -50,20 +50,22 @@ def _direct(role: str, plain: Any) -> Primitive:
         a: torch.Tensor,
         b: torch.Tensor,
         fill: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        *,
         size: Shape,
         sliding: p.Sliding,
         margins: Margins,
         fills: bool,
     ) -> torch.Tensor:
         """For operands whose strides do not suit the routine, as when a budget has rearranged the plan."""
+        counts = [count for margin in margins[::-1] for count in margin]
         if role == "x":
-            x = plain.run(b, a, size=_padded(size, margins), sliding=sliding)
-            return x[
-                (..., *(slice(start, start + n) for (start, _), n in zip(margins, size, strict=True)))
-            ].clone()
-        if any(map(any, margins)):
-            a = torch.constant_pad_nd(a, [count for margin in margins[::-1] for count in margin], fill.item())
-        return plain.run(a, b, size=size, sliding=sliding)
+            whole = plain.run(b, a, size=_padded(size, margins), sliding=sliding)
+            result = torch.constant_pad_nd(whole, [-count for count in counts])
+        else:
+            padded = torch.constant_pad_nd(a, counts, fill.item()) if any(counts) else a
+            result = plain.run(padded, b, size=size, sliding=sliding)
+        return result if bias is None else result.add_(bias.view(-1, *[1] * len(size)))
 
     def operand_strides(equation: Equation) -> dict[Atom, Strides]:
         return {x: _layout(own, x.shape) for x, own in zip(equation.operands, roles, strict=False)}
@@ -94,7 +96,7 @@ def _direct(role: str, plain: Any) -> Primitive:
         takes_strides=takes_strides,
         flops=flops,
         scratch=scratch,
-        tiling=lambda _: [Factor((*dims[:2], None), (dims[2],))],
+        tiling=lambda equation: [Factor((*dims[:2], *(None for _ in equation.operands[2:])), (dims[2],))],
         is_dot=plain.is_dot,
     )
 

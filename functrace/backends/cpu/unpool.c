@@ -19,7 +19,9 @@ void NAME(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure
     if (x_step == count) __builtin_memset(x, 0, g->positions * count * sizeof(S));
     else for (i64 i = 0; i < g->positions; i++) __builtin_memset(x + i * x_step, 0, count * sizeof(S));
     for (i64 i = 0; i < g->windows; i++, y += g->y_steps.position, index += g->index_steps.position)
-      for (i64 channel = 0; channel < count; channel++)
-        x[index[channel * index_step] * x_step + channel] += y[channel * y_step];
+      for (i64 channel = 0; channel < count; channel++) {
+        const i64 position = index[channel * index_step];  // past the plane, for a window that holds only padding
+        if ((unsigned long long)position < g->positions) x[position * x_step + channel] += y[channel * y_step];
+      }
   }
 }

@@ -55,9 +55,10 @@ static void prepare_walk(Walk *walk, const Dimension *dimensions, i64 rank, i64 
   }
 }
 
-// The pixels are taken `block` at a time, so that the classes of a block share what is in the cache.
+// The pixels are taken up to `block` at a time, so that the classes of a block share what is in the cache.
 static void start_walk(Walk *walk, i64 begin, i64 end, i64 block) {
-  walk->first = walk->last = begin, walk->end = end, walk->block = block;
+  const i64 blocks = (end - begin + block - 1) / block;
+  walk->first = walk->last = begin, walk->end = end, walk->block = (end - begin + blocks - 1) / blocks;
   for (i64 dim = 0; dim < walk->rank; dim++) walk->chosen[dim] = walk->run_counts[dim] - 1;
 }
 
@@ -119,10 +120,11 @@ INLINE i64 next_padded_tap(const Walk *walk, i64 number, i64 *listed) {
 
 // The weights, as both routines hold them: in panels of `width` columns, which are channels of the target. A panel has
 // a row for each tap and each of a `slice` of the source's channels. A `chunk` of panels stays in the cache.
+// The source of the next block starts about `lead` elements on.
 // A depthwise convolution is described as one group with one input.
 typedef struct {
   i64 groups, outputs, inputs, taps, group_step, output_step, input_step, tap_step;
-  i64 width, panels, chunk, slice, pixels, block, fills, shares_pixels, panel_bytes, rank;
+  i64 width, panels, chunk, slice, pixels, block, fills, shares_pixels, panel_bytes, bias_step, lead, rank;
   Dimension dimensions[];
 } Geometry;
 

@@ -13,6 +13,7 @@ from functrace.backends import Executable, ResultStrides, strides_of
 from functrace.compiler.budget import has_budget
 from functrace.ir import Program
 from functrace.ir.sizes import bound, value_of
+from functrace.ir.strides import looks_channels_last
 from functrace.runtime.arrays import has_no_version
 from functrace.runtime.autograd.backward_pass import BackwardPass, through_only_node
 from functrace.runtime.autograd.call import Call
@@ -114,6 +115,10 @@ def _survey(program: Program) -> tuple[bool, list[int]]:
     ]
 
 
+def _has_channels_last_gradient(x: torch.Tensor) -> bool:
+    return x.requires_grad and not x.is_contiguous() and looks_channels_last(x.shape, x.stride())
+
+
 class PreparedCall:
     """A call with a `grad_fn`, for all operands that have the strides and the `requires_grad` of these."""
 
@@ -133,9 +138,13 @@ class PreparedCall:
         layout = strides_of(savable, program) if is_budgeted else None
         self._large = [i for i in large if active[i]]
         self._steady = steady = self._large_leaves(operands)
-        self.plan = plan = derived(
-            AutogradPlan, program, active, steady, untracked, private, is_derivative, backend, strides, layout
+        images = (
+            ()
+            if is_budgeted
+            else tuple([i for i, x in enumerate(operands) if _has_channels_last_gradient(x)])
         )
+        settings = active, steady, untracked, private, is_derivative, backend, strides, layout, images
+        self.plan = plan = derived(AutogradPlan, program, *settings)
         if plan.stages:
             self._executable = executable_for(plan.forward, savable, plan.backend, plan.strides)
         else:

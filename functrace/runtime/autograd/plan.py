@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import re
 
@@ -13,7 +14,7 @@ from functrace.ir import Atom, Program
 from functrace.ir.builder import collector_paused
 from functrace.ir.random_state import generators_of
 from functrace.ir.sizes import cached
-from functrace.ir.strides import Strides
+from functrace.ir.strides import Strides, channel_strides
 from functrace.runtime.autograd.callbacks import require_no_callbacks, with_presence
 from functrace.runtime.autograd.pullbacks import Pullback, Restarted, Tangents, without_unread
 from functrace.runtime.autograd.stages import Partition, partition
@@ -43,7 +44,9 @@ class AutogradPlan:
         backend: str,
         strides: ResultStrides,
         operand_strides: tuple[Strides, ...] | None,  # if it has a budget
+        channels_last: tuple[int, ...],  # the operands whose gradients get that layout, as in eager
     ) -> None:
+        self._channels_last = {~position for position in channels_last}
         self._active, self.operand_count, self.has_residuals = active, len(active), not is_derivative
         self.generators = generators_of(program.equations)
         # One backend for both passes, so that a value computed in each has the same bits in each.
@@ -109,8 +112,14 @@ class AutogradPlan:
                 sources = self._restart_sources
         values = tuple(sources[value] for value in pullback.values)
         program, optional = with_presence(pullback.program, pullback.program.inputs[len(values) :])
-        run = LastExecutable(program, self.backend)
+        run = LastExecutable(program, self.backend, self._gradient_strides(program, pullback.found))
         return pullback._replace(program=program, values=values, optional=optional, run=run)
+
+    def _gradient_strides(self, pullback: Program, slots: tuple[int, ...]) -> ResultStrides:
+        if self._channels_last.isdisjoint(slots):
+            return None
+        pairs = itertools.zip_longest(pullback.outputs, slots)
+        return tuple(channel_strides(x.shape, slot in self._channels_last) for x, slot in pairs)
 
     @functools.cached_property
     def only_pullback(self) -> tuple[Pullback, list[int], list[int | None]] | None:

@@ -66,10 +66,10 @@ class Footprint(NamedTuple):
         return grid.ravel()
 
 
-def _storage_start(tensor: torch.Tensor) -> tuple[Hashable, int]:
+def storage_start(tensor: torch.Tensor) -> tuple[Hashable, int]:
     if isinstance(tensor, Tracer):
         storage = tensor._alias.storage
-        return (storage, 0) if storage.source is None else _storage_start(storage.source)
+        return (storage, 0) if storage.source is None else storage_start(storage.source)
     memory = tensor.untyped_storage()
     if memory.resizable():
         return torch_internals.storage_identity(tensor), 0
@@ -87,7 +87,7 @@ def has_dynamic_offset(tensor: torch.Tensor | None) -> bool:
 
 
 def footprint(tensor: torch.Tensor) -> Footprint:
-    space, base = _storage_start(tensor)
+    space, base = storage_start(tensor)
     start: Any = base + tensor.storage_offset() * tensor.dtype.itemsize
     return Footprint(
         space, start, tuple(tensor.shape), tensor.stride(), tensor.dtype, has_dynamic_offset(tensor)

@@ -149,8 +149,14 @@ def _batch_norm(
     if not count:
         y = widened(x)
     elif training:
-        y, center, variance = _standardized(x, axes, eps)
-        _update_running(trace, running_mean, center, momentum)
+        # All that varies only by channel is folded together. So the gradient needs just `x`, and takes two sums.
+        estimate, error, variance = p.centered_moments(widened(x), axes)
+        # A difference would be merged with that in the moments, and stored for one pass to hand to the next.
+        y = widened(x) + p.broadcast_along(-estimate, x.shape, axes)
+        scale = _inverse_deviation(variance, eps)
+        gain = scale if gain is None else scale * widened(gain)
+        offset = -error * gain if offset is None else widened(offset) - error * gain
+        _update_running(trace, running_mean, estimate + error, momentum)
         _update_running(trace, running_var, variance * count / (count - 1), momentum)
     else:
         if center is None or variance is None:
