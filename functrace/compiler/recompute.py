@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from functrace.compiler.kinds import is_expected_to_fuse, is_free, is_pointwise, through_views
 from functrace.compiler.padding import absorbed_paddings, padding_of
-from functrace.ir import Atom, Equation, Program, Var
+from functrace.ir import CPU, Atom, Equation, Program, Var
 from functrace.ir.checker import checked
 from functrace.ir.sizes import value_of
 from functrace.transforms.linearize import Linearized, join_halves
@@ -78,14 +78,19 @@ def _to_recompute(
     backward: Sequence[Equation],
     needed: Iterable[Var],
     copied: Collection[Atom] = (),
+    are_apart: bool = False,
 ) -> set[Atom]:
     stored = _stored(forward, backward)
+    # Between two programs, all residuals stay until the last gradient is made. A CPU computes a stored value again
+    # about as fast as it reads it back from memory, so there it is saved only if that takes fewer bytes.
+    kept = {x for x in stored if not are_apart or x.device != CPU}
     cheap = {
         output: equation
         for equation in forward
-        if is_pointwise(equation) and (is_free(equation) or stored.isdisjoint(equation.outputs))
+        if is_pointwise(equation) and (is_free(equation) or kept.isdisjoint(equation.outputs))
         for output in equation.outputs
     }
+    unwritten = {x for x, equation in cheap.items() if is_free(equation) or x not in stored}.union(copied)
     recomputed, sinks = _without_padding(forward, backward, needed)
     if all(value_of(var.type.nbytes) < _MIN_BYTES_TO_CUT or var not in cheap for var in sinks):
         return recomputed
@@ -107,7 +112,7 @@ def _to_recompute(
             nodes = tuple(
                 (
                     # A value that is stored anyway is only read; any other must be written as well.
-                    value_of(var.type.nbytes) * (2 if var in cheap or var in copied else 1) + 1,
+                    value_of(var.type.nbytes) * (2 if var in unwritten else 1) + 1,
                     tuple(number[operand] for operand in cheap[var].variables) if var in cheap else None,
                     var in sinks,
                 )
@@ -192,7 +197,9 @@ def save_less(linearized: Linearized, copied: Collection[Atom] = ()) -> Lineariz
     """The same choice, for halves that run as separate programs. To save an input in `copied` takes a copy."""
     primal, tangent, nonzero = linearized
     count = linearized.residual_count
-    recomputed = _to_recompute(primal.equations, tangent.equations, tangent.inputs[:count], copied)
+    recomputed = _to_recompute(
+        primal.equations, tangent.equations, tangent.inputs[:count], copied, are_apart=True
+    )
     if not recomputed:
         return linearized
     copier = _Copier(primal.equations, recomputed)

@@ -169,7 +169,11 @@ class Arguments:
             else:
                 is_plain = bool(_PLAIN.fullmatch(expression) or _PLAIN_FOR_FLOATS.fullmatch(expression))
             known.update(() if is_plain else value.args)
-        return known
+        # An expression that spells out the same number may share work with its users, as gelu does with its gradient.
+        spelled = "".join(value.expression for value in kernel.body if isinstance(value, Apply))
+        return known | {
+            n for n, x in enumerate(kernel.body) if isinstance(x, Constant) and f"k({x.text})" in spelled
+        }
 
 
 def described(arguments: Iterable[Argument]) -> str:
