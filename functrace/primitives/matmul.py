@@ -148,12 +148,17 @@ def _infer_add_matmul(addend: TensorType, a: TensorType, b: TensorType, **_: Num
     return addend
 
 
-def _run_add_matmul(addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **factors: Any) -> torch.Tensor:
+def _run_add_matmul(
+    addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor | None = None, **factors: Any
+) -> torch.Tensor:
     if a.ndim > 2:
-        return torch.baddbmm(*(x.flatten(0, -3) for x in (addend, a, b)), **factors).view(addend.shape)
+        out = None if out is None else out.flatten(0, -3)
+        return torch.baddbmm(*(x.flatten(0, -3) for x in (addend, a, b)), **factors, out=out).view(
+            addend.shape
+        )
     # cuBLASLt adds a vector as it stores the product. A matrix is first copied into the result.
     is_row = addend.stride(0) == 0 and addend.shape[0] > 0
-    return torch.addmm(addend[0] if is_row else addend, a, b, **factors)
+    return torch.addmm(addend[0] if is_row else addend, a, b, **factors, out=out)
 
 
 def _scaled(x: Tangent, factor: Number) -> Tangent:
@@ -193,6 +198,7 @@ add_matmul: Primitive = Primitive(
     _jvp_add_matmul,
     batch=_batch_add_matmul,
     expand=_expand_add_matmul,
+    run_into=_run_add_matmul,
     strides=lambda addend, *_, **__: contiguous_strides(addend.shape),
     flops=matmul_flops,
     scratch=matmul_scratch,

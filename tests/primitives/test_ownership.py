@@ -32,6 +32,7 @@ PEEPHOLES = {
     "backends/cuda/graphs/obstacles.py": {"broadcast", "to_device"},
     "backends/nans.py": {"where"},
     "compiler/blocks/chains.py": {"add_matmul", "matmul", "reshape"},
+    "compiler/addends.py": {"add", "matmul", "reshape"},
     "compiler/budget/revolve.py": {"scan"},
     "compiler/budget/scope.py": {"materialize"},
     "compiler/budget/tiles.py": {"matmul"},

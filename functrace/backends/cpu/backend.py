@@ -14,6 +14,7 @@ from functrace.backends.cpu.driver import CpuDriver
 from functrace.backends.cpu.steps import ROUTINES
 from functrace.backends.driver import Driver, NestedCompiler
 from functrace.backends.interface import Backend
+from functrace.compiler.addends import with_addends_in_products
 from functrace.compiler.blocks import in_blocks
 from functrace.compiler.contractions import reorder_contractions
 from functrace.compiler.grouped_heads import share_repeated_heads
@@ -52,7 +53,7 @@ class CpuBackend(Backend):
         partial_bytes=_partial_bytes,
         routine_bytes=_routine_bytes,
         rewrites=(reorder_contractions, share_repeated_heads, *_REWRITES),
-        late_rewrites=(in_blocks,),
+        late_rewrites=(in_blocks, with_addends_in_products),
     )
 
     def require(self) -> None:

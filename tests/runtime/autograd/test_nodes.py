@@ -29,6 +29,16 @@ def test_a_gradient_is_differentiable_and_saves_only_its_inputs(backend):
     assert_same(x.grad, (x.sin().exp() * (x.cos() ** 2 - x.sin())).detach())
 
 
+def test_an_activation_between_products_is_not_saved_beside_its_operand():
+    x, first, second = leaves((128, 4), (4, 128), (128, 4))
+    f = lambda x, first, second: (torch.nn.functional.gelu(x @ first) @ second).sum()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.shape) or t, lambda t: t):
+        loss = ft.jit(f, backend="torch")(x, first, second)
+    assert saved.count((128, 128)) == 1
+    assert_same(torch.autograd.grad(loss, second), torch.autograd.grad(f(x, first, second), second))
+
+
 def test_captured_parameters_get_gradients_and_unreached_ones_keep_none(backend):
     used, other, unused, detached = leaves((3,), (3,), (3,), (3,))
     f = ft.jit(lambda x, unused: ((x * used * detached.detach()).sum(), other.sum(), x * 2))
