@@ -6,12 +6,14 @@ from functrace.backends.c.arguments import is_symbolic
 from functrace.backends.c.expression import memory_type, register_type
 from functrace.backends.c.library import CType
 from functrace.backends.cpu.loops import Loops
+from functrace.backends.cpu.vectorize import cost_of
 from functrace.compiler.kernel import Reduce, Store
 
 # How many terms each lane adds up before passing its sum on to the next level.
 BLOCK = 64
 # Enough for any row that fits in memory.
 _LEVELS = 7
+_MAX_COST_FOR_TURNS = 4
 
 
 class _Reduction:
@@ -62,6 +64,11 @@ class RowReduction(_Reduction):
         self.may_branch = bool(self._is_long) or (self.is_float_sum and loops.vector_axis in value.over)
         type = loops.library.type(self.type)
         loops.line(f"{type} {self._partial} = {self.identity};")
+        # With little else to do, each step would wait for the last. Two partial results take turns instead.
+        is_cheap = sum(map(cost_of, loops.kernel.body)) <= _MAX_COST_FOR_TURNS
+        self._other = is_cheap and not loops.arguments.fixed.issuperset(loops.inner) and f"other{number}"
+        if self._other:
+            loops.line(f"{type} {self._other} = {self.identity};")
         if self._is_long:
             loops.line(f"_Alignas(64) {type} {self._levels}[{_LEVELS}];")
             self._each_level(f"{self._levels}[l] = {self.identity};")
@@ -70,16 +77,25 @@ class RowReduction(_Reduction):
         self.loops.line(f"if ({self._is_long}) for (int l = 0; l < {_LEVELS}; l++) {statement}")
 
     def step(self) -> None:
-        self.add_term(self._partial)
+        partial, other = self._partial, self._other
+        self.add_term(partial)
+        if other:
+            self.loops.line(f"{{ const {self.type} last = {partial}; {partial} = {other}, {other} = last; }}")
         if self._is_long:
             carry = self.c.call(
-                "carry({0}, {1}, {2}, {3})", self.type, self._levels, self._partial, "m + 1", str(BLOCK)
+                "carry({0}, {1}, {2}, {3})", self.type, self._levels, self._both(), "m + 1", str(BLOCK)
             )
+            carry = f"{other} = {carry}" if other else carry
             ends_block = f"__builtin_expect(((m + 1) & ({self._is_long} ? {BLOCK - 1} : -1)) == 0, 0)"
             self.loops.line(f"if ({ends_block}) {self._partial} = {carry};")
 
+    def _both(self) -> str:
+        return self.combined(self._partial, self._other) if self._other else self._partial
+
     def finish(self) -> None:
         total, type = self._partial, self.type
+        if self._other:
+            self.loops.line(f"{total} = {self._both()};")
         if self._is_long:
             self._each_level(f"{total} += {self._levels}[l];")
         if self.loops.vector_axis in self.value.over:
