@@ -65,6 +65,7 @@ lint: $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.whole_models --costs
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+	$(BIN)/python -m benchmarks.loops --first
 	$(BIN)/python -m benchmarks.memory
 
 # Compile times, call overheads, and other dtypes and layouts.

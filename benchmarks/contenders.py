@@ -1,31 +1,16 @@
 """Each workload as every library runs it. A contender is a function of no arguments that returns results."""
 
 import functools
-import types
 
 import optree
 import torch
 
 import functrace as ft
-from benchmarks import workloads
+from benchmarks import namespaces, workloads
 
 OURS = ("functrace jit", "functrace")
 PEERS = ("eager", "torch.func", "torch.compile", "JAX")
 NAMES = (*workloads.WORKLOADS, *workloads.COMPOSED)
-
-
-def _python_scan(step, carry, xs):
-    ys = []
-    for x in xs:
-        carry, y = step(carry, x)
-        ys.append(y)
-    return carry, torch.stack(ys)
-
-
-def _namespace(xp, library, scan, softmax=lambda x: x.softmax(-1)):
-    return types.SimpleNamespace(
-        xp=xp, grad=library.grad, vmap=library.vmap, hessian=library.hessian, scan=scan, softmax=softmax
-    )
 
 
 def by_autograd(loss):
@@ -43,7 +28,7 @@ def by_autograd(loss):
 def functrace_function(name, **sizes):
     """The function that functrace compiles for a workload, and its arguments."""
     if name in workloads.COMPOSED:
-        return workloads.COMPOSED[name](_namespace(torch, ft, ft.scan), **sizes)
+        return workloads.COMPOSED[name](namespaces.FUNCTRACE, **sizes)
     loss, params, data = workloads.WORKLOADS[name](**sizes)
     return ft.value_and_grad(loss), (params, *data)
 
@@ -54,13 +39,11 @@ def _jax(name):
     from benchmarks import jax_workloads
 
     if name in workloads.COMPOSED:
-        function, args = workloads.COMPOSED[name](_namespace(jax.numpy, jax, jax.lax.scan, jax.nn.softmax))
+        function, args = workloads.COMPOSED[name](namespaces.for_jax())
     else:
         _, params, data = workloads.WORKLOADS[name]()
         function, args = jax.value_and_grad(getattr(jax_workloads, name)), (params, *data)
-    arrays = jax.block_until_ready(optree.tree_map(lambda x: jax.numpy.asarray(x.numpy()), args))
-    compiled = jax.jit(function)
-    return lambda: jax.block_until_ready(compiled(*arrays))
+    return namespaces.jitted_by_jax(function, args)
 
 
 def _torch(name, library):
@@ -69,7 +52,7 @@ def _torch(name, library):
         # and it raises on the third derivatives of `pinn`.
         if library == "eager" or (library == "torch.compile" and name in ("ode", "pinn")):
             return None
-        function, args = workloads.COMPOSED[name](_namespace(torch, torch.func, _python_scan))
+        function, args = workloads.COMPOSED[name](namespaces.TORCH_FUNC)
         return functools.partial(torch.compile(function) if library == "torch.compile" else function, *args)
     loss, params, data = workloads.WORKLOADS[name]()
     if library == "torch.func":
