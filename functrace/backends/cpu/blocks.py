@@ -15,7 +15,7 @@ from functrace.ir import Equation
 from functrace.ir.sizes import maximum
 from functrace.ir.strides import Strides
 
-_FIRST_SLOT = 2  # after the thread's own arena
+_ARENA_SLOT, _FIRST_SLOT = 1, 2
 
 
 def encode(
@@ -26,10 +26,10 @@ def encode(
     into: Steps,
 ) -> None:
     """`starts` and `strides` are for the operands and then the results."""
-    slots, operands = range(_FIRST_SLOT, _FIRST_SLOT + len(starts)), len(loop.operands)
+    slots, operands = [Pointer(_FIRST_SLOT + i) for i in range(len(starts))], len(loop.operands)
     code = [into.nested() for _ in bodies]
     for body, own in zip(bodies, code, strict=True):
-        body.encode(own, slots[:operands], slots[operands:])
+        body.encode(own, Pointer(_ARENA_SLOT), slots[:operands], slots[operands:])
     arena_bytes = functools.reduce(maximum, (body.arena_bytes for body in bodies))
     blocks: Blocks = loop.params["blocks"]
     stack, each = blocks.grid[:-1], blocks.count + (loop.params["tail"] is not None)

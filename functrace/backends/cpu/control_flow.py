@@ -5,39 +5,29 @@ Their bodies run in a frame, which holds the bodies' temporaries, a second buffe
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from functrace.backends.cpu.native import Pointer, Steps
+from functrace.backends.cpu.native import Cursor, Pointer, Steps
 from functrace.compiler.plan import Call
 from functrace.ir import Atom, Var
-from functrace.ir.program import OperandLayout, Rows
+from functrace.ir.program import OperandLayout
 from functrace.ir.sizes import maximum
 from functrace.ir.strides import Strides, contiguous_strides
 from functrace.transforms.flags import parts
 
-_ADVANCES, _CARRY_IN, _CARRY_OUT, _IN_FRAME = range(4)
 _LINE = 64
 
 
 class NativeBody(NamedTuple):
-    """`encode(steps, input_slots, result_slots)` writes it, with the frame as its arena."""
+    """`encode(steps, arena, inputs, results)` adds its steps."""
 
-    encode: Callable[[Steps, Sequence[int], Sequence[int]], None]
+    encode: Callable[[Steps, Pointer, Sequence[Pointer], Sequence[Pointer]], None]
     arena_bytes: int
     work: int
     is_test: bool
-
-
-class _Slot(NamedTuple):
-    """One of the slots of runtime.c's `Control`."""
-
-    start: Pointer
-    role: int = _ADVANCES
-    step: int = 0
-    spare: int = 0
-    nbytes: int = 0
 
 
 def body_strides(call: Call, layout: OperandLayout, strides_of: Callable[[Atom], Strides]) -> list[Strides]:
@@ -69,31 +59,41 @@ class ControlFlow:
         strides_of: Callable[[Atom], Strides],
     ) -> None:
         """With no `frame`, each run allocates one. `pointer(atom, n)` is `n` elements of memory into `atom`."""
-        layout, rows = self._layout, self._layout.rows or Rows(0, 0, 0)
+        moves: list[tuple[int, Pointer]] = []
+        if frame is None:
+            allocated = Pointer(Cursor(moves, Pointer(0), Pointer(0), 1))
+            inside = functools.partial(self.encode, steps, allocated, pointer, strides_of)
+            steps.add_control("ft_with_frame", [self.frame_bytes], [inside], moves)
+            return
+        layout, rows = self._layout, self._layout.rows
         own, fixed, _, stacks = parts(self._call.reads, layout.own, layout.consts, layout.carries)
         carries, others = parts(self._call.writes, layout.carries)
 
-        def advancing(stack: Atom) -> _Slot:
-            stride = strides_of(stack)[0] if layout.rows else 0
-            return _Slot(pointer(stack, rows.first * stride), step=stride * stack.dtype.itemsize * rows.step)
+        def row_of(stack: Atom) -> Pointer:
+            if not rows:
+                return pointer(stack, 0)
+            stride = strides_of(stack)[0]
+            first = pointer(stack, rows.first * stride)
+            return Pointer(Cursor(moves, first, first, stride * stack.dtype.itemsize * rows.step))
 
-        carried = [
-            _Slot(pointer(x, 0), _CARRY_IN, 0, spare, x.type.nbytes)
+        swapped = [
+            (pointer(x, 0), frame.plus(spare), x.type.nbytes)
             for x, spare in zip(carries, self._spares, strict=True)
         ]
-        inputs = [*(_Slot(pointer(x, 0)) for x in fixed), *carried, *map(advancing, stacks)]
-        results = [*(slot._replace(role=_CARRY_OUT) for slot in carried), *map(advancing, others)]
-        flag = [_Slot(Pointer(0), _IN_FRAME, spare=self._flag)] * any(body.is_test for body in self._bodies)
-        slots = inputs + results + flag
-        input_slots, result_slots, flag_slot = parts(range(2, 2 + len(slots)), len(inputs), len(results))
-        codes = [steps.nested() for _ in self._bodies]
-        for body, code in zip(self._bodies, codes, strict=True):
-            body.encode(code, input_slots, flag_slot if body.is_test else result_slots)
-        work = min(1 + sum(body.work for body in self._bodies), 1 << 40)
-        steps.add(
-            "ft_scan" if layout.rows else "ft_while" if flag else "ft_cond",
-            [
-                *(codes[0], codes[-1], pointer(own[0], 0) if own else 0, rows.length, work),
-                *(frame or 0, self.frame_bytes, len(slots), *itertools.chain.from_iterable(slots)),
-            ],
+        before = [Pointer(Cursor(moves, result, spare)) for result, spare, _ in swapped]
+        after = [Pointer(Cursor(moves, spare, result)) for result, spare, _ in swapped]
+        inputs = [*(pointer(x, 0) for x in fixed), *before, *map(row_of, stacks)]
+        results, flag = [*after, *map(row_of, others)], frame.plus(self._flag)
+        bodies = [
+            functools.partial(body.encode, steps, frame, inputs, [flag] if body.is_test else results)
+            for body in self._bodies
+        ]
+        function, decider = (
+            ("ft_scan", rows.length)
+            if rows
+            else ("ft_cond", pointer(own[0], 0))
+            if own
+            else ("ft_while", flag)
         )
+        work = min(1 + sum(body.work for body in self._bodies), 1 << 40)
+        steps.add_control(function, [decider, work, len(swapped), *itertools.chain(*swapped)], bodies, moves)

@@ -49,9 +49,7 @@ def copy_launch(blocks: Sequence[tuple[Pointer, Pointer, Copy]]) -> tuple[CpuKer
     threads = maximum(1, minimum(rounds, nbytes // _BYTES_PER_THREAD))
     buffers: list[Pointer | int] = [len(blocks), rounds]
     for source, target, copy in blocks:
-        buffers += (
-            Pointer(x.slot, x.offset + more) for x, more in zip((source, target), copy.offsets, strict=True)
-        )
+        buffers += map(Pointer.plus, (source, target), copy.offsets)
         buffers += copy.settings()
     return CpuKernel("ft_copy_blocks", {}, "", {}, rounds, threads, 0, False), buffers
 

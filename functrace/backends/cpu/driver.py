@@ -11,7 +11,7 @@ import torch
 from functrace.backends import progress
 from functrace.backends.cpu import arena, recycling, toolchain
 from functrace.backends.cpu.native import Pointer, Steps, load_kernels
-from functrace.backends.cpu.steps import ARENA_SLOT, NativePlan
+from functrace.backends.cpu.steps import NativePlan
 from functrace.backends.driver import Driver, Executable, NestedCompiler
 from functrace.compiler.plan import Plan, Step
 from functrace.ir import CPU, Atom, TensorType, Var
@@ -20,6 +20,7 @@ from functrace.ir.strides import Strides
 from functrace.ir.substitution import evaluator
 
 _TINY_BYTES = 1 << 14
+_ARENA_SLOT = 1
 
 
 def _allocator(type: TensorType, strides: Strides, recycles: bool) -> Callable[[], torch.Tensor]:
@@ -80,9 +81,9 @@ class CpuDriver(Driver):
         slots: dict[Var, int] = {}
 
         def locate(var: Var) -> Pointer:
-            return Pointer(slots.setdefault(self.plan.reused.get(var, var), ARENA_SLOT + 1 + len(slots)))
+            return Pointer(slots.setdefault(self.plan.reused.get(var, var), _ARENA_SLOT + 1 + len(slots)))
 
-        self._native.encode(steps, native, locate)
+        self._native.encode(steps, native, Pointer(_ARENA_SLOT), locate)
         addresses = "".join(f", {self.name(var)}.data_ptr()" for var in slots)
         make = functools.partial(native.callable, 1 + len(slots))
         function = self.for_each_call_size(make) if native.is_symbolic else self.constant(make())

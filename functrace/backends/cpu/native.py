@@ -57,10 +57,23 @@ def load_kernels(toolchain: Toolchain, kernels: Iterable[CpuKernel]) -> dict[str
 
 
 class Pointer(NamedTuple):
-    """An argument of a step: a byte offset from the address that a call puts in `slot`."""
+    """An argument of a step: a byte offset from the address that a call puts in `slot`, or from one that moves."""
 
-    slot: int
+    slot: int | Cursor
     offset: int = 0
+
+    def plus(self, nbytes: int) -> Pointer:
+        return Pointer(self.slot, self.offset + nbytes)
+
+
+class Cursor(NamedTuple):
+    """An address that is `even` or `odd` on each trip of a loop, plus `step` bytes for each trip so far."""
+
+    # The loop's list of the arguments that use its cursors, each with its position.
+    moves: list[tuple[int, Pointer]]
+    even: Pointer
+    odd: Pointer
+    step: int = 0
 
 
 class _Failure(ctypes.Structure):
@@ -74,21 +87,49 @@ class Steps:
         self.toolchain, self.libraries = toolchain, libraries
         self._runtime = toolchain.runtime
         self._code: list[int | Steps] = []
+        self._links: list[int] = []
         # Objects that must stay alive, because the steps hold their addresses.
         self.referents: list[object] = []
         self.checks: list[Equation] = []
 
     def nested(self) -> Steps:
-        """A list for a body, whose checks are numbered among these."""
+        """A list with slots of its own, whose checks are numbered among these."""
         steps = Steps(self.toolchain, self.libraries)
         steps.checks, steps.referents = self.checks, self.referents
         return steps
 
+    def _write(self, arguments: Iterable[Pointer | int | Steps]) -> None:
+        for argument in arguments:
+            if isinstance(argument, Pointer):
+                if isinstance(argument.slot, Cursor):
+                    argument.slot.moves.append((len(self._code), argument))
+                elif argument.slot:
+                    self._links += (len(self._code), argument.slot)
+            self._code.append(argument.offset if isinstance(argument, Pointer) else argument)
+
     def add(self, function: str, arguments: Sequence[Pointer | int | Steps]) -> None:
         """Nested steps are passed as the address of their code."""
-        self._code += (address_of(self._runtime, function), len(arguments))
-        for argument in arguments:
-            self._code += argument if isinstance(argument, Pointer) else (0, argument)
+        self._write([address_of(self._runtime, function), 2 + len(arguments), *arguments])
+
+    def add_control(
+        self,
+        function: str,
+        arguments: Sequence[Pointer | int],
+        bodies: Sequence[Callable[[], None]],
+        moves: Sequence[tuple[int, Pointer]],
+    ) -> None:
+        """A `Control` of runtime.c. Each of `bodies` adds its steps to this list, which fills in `moves`."""
+        code, start, positions = self._code, len(self._code), []
+        self.add(function, [0, 0, 0, *arguments])
+        for add_body in bodies:
+            positions.append(len(code) - start)
+            add_body()
+            code.append(0)
+        code[start + 2 : start + 5] = positions[0], positions[-1], len(code) - start
+        for position, (cursor, offset) in moves:
+            assert isinstance(cursor, Cursor)
+            self._write([position - start, cursor.even.plus(offset), cursor.odd.plus(offset), cursor.step])
+        code[start + 1] = len(code) - start
 
     def launch(
         self, kernel: CpuKernel, buffers: Sequence[Pointer | int | Steps], checks: Sequence[Equation] = ()
@@ -109,7 +150,8 @@ class Steps:
     @functools.cached_property
     def _template(self) -> tuple[Callable[[], list[Any]], list[tuple[int, Steps]]]:
         """Once all steps are added: what gives the code for the call at hand, and where the nested steps are."""
-        return evaluator([*self._code, 0]), [(i, x) for i, x in enumerate(self._code) if type(x) is Steps]
+        code = [len(self._code) + 1, len(self._links) // 2, *self._code, 0, *self._links]
+        return evaluator(code), [(i, x) for i, x in enumerate(code) if type(x) is Steps]
 
     def _encoded(self, nested: list[Any]) -> bytes:
         """With the sizes of the call at hand. It holds the addresses of the buffers that it adds to `nested`."""

@@ -1,8 +1,9 @@
 // Runs a list of native steps in one call from Python.
 //
-// The list is an array of integers that ends with 0. A step is a function, a count, and that many
-// arguments, each a slot number and a byte offset from that slot's address. Slot 0 holds 0, so it passes
-// plain numbers. native.py writes these lists. Build with -fno-strict-aliasing.
+// The list is an array of integers that ends with 0. A step is a function, its own length in integers, and its
+// arguments. A call copies the list and links it: it adds the addresses in its slots to the arguments that point
+// into them. So a step finds its arguments ready, however often a loop runs it. native.py writes these lists.
+// Build with -fno-strict-aliasing.
 
 #include <pthread.h>
 #include <stdint.h>
@@ -11,10 +12,13 @@
 
 typedef long long i64;
 typedef struct { i64 check, whole; double real; } Failure;
-typedef struct { i64 threads, unpolled; void *python_thread; Failure failure; } Context;
-typedef void Step(char **arguments, Context *context);
+typedef struct { i64 threads, unpolled; char *work; void *python_thread; Failure failure; } Context;
+typedef struct Step { void (*run)(const struct Step *, Context *); i64 length; } Step;
+// The list is followed by a position in it and a slot for each link.
+typedef struct { i64 length, link_count, list[]; } Code;
 
-enum { OUT_OF_MEMORY = -1, INTERRUPTED = -2, POOL_FAILED = -3, STACK_WORK = 32768, WORK_PER_POLL = 1 << 26 };
+enum { OUT_OF_MEMORY = -1, INTERRUPTED = -2, POOL_FAILED = -3 };
+enum { STACK_WORK = 32768, STACK_LIST = 2048, WORK_PER_POLL = 1 << 26 };
 
 // Python's PyEval_SaveThread, PyEval_RestoreThread and PyErr_CheckSignals, filled in by native.py.
 struct { void *(*release)(void); void (*acquire)(void *); int (*check_signals)(void); } ft_python;
@@ -24,12 +28,13 @@ struct { void *(*release)(void); void (*acquire)(void *); int (*check_signals)(v
 int32_t (*ft_parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*)(int64_t, int64_t, void *), void *);
 
 // Runs Python's signal handlers now and then. One that raises leaves its exception set for the caller.
-static void poll_signals(Context *context, i64 work) {
-  if (context->failure.check || (context->unpolled += work) < WORK_PER_POLL) return;
+static inline int is_interrupted(Context *context, i64 work) {
+  if ((context->unpolled += work) < WORK_PER_POLL) return 0;
   context->unpolled = 0;
   ft_python.acquire(context->python_thread);
   if (ft_python.check_signals()) context->failure.check = INTERRUPTED;
   context->python_thread = ft_python.release();
+  return context->failure.check != 0;
 }
 
 // The pool's threads do not survive a fork, and a child would wait for them for ever.
@@ -42,31 +47,8 @@ static int can_use_pool(void) {
   return ft_parallel_for && !pool_is_lost;
 }
 
-static void run_steps(const i64 *code, char *const *slots, Context *context) {
-  while (*code && !context->failure.check) {
-    Step *step = (Step *)code[0];
-    const i64 count = code[1];
-    char *arguments[count];
-    for (i64 i = 0; i < count; i++) arguments[i] = (char *)((i64)slots[code[2 + 2 * i]] + code[3 + 2 * i]);
-    step(arguments, context);
-    code += 2 + 2 * count;
-  }
-}
-
-static _Thread_local Failure last_failure;
-
-// Is called with Python's lock held. Returns whether a step failed, and `ft_last_failure` then says how.
-int ft_run(const i64 *code, char *const *slots, int threads) {
-  Context context = {threads, 0, ft_python.release(), {0, 0, 0}};
-  run_steps(code, slots, &context);
-  ft_python.acquire(context.python_thread);
-  if (context.failure.check) last_failure = context.failure;
-  return context.failure.check != 0;
-}
-
-Failure *ft_last_failure(void) { return &last_failure; }
-
 typedef struct {
+  Step step;
   void (*rows)(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure);
   void (*combine)(void *const *buffers, i64 threads, char *work, i64 pitch);
   i64 trips, max_threads, work_bytes;
@@ -87,12 +69,12 @@ static void run_shares(int64_t begin, int64_t end, void *argument) {
 
 // Each thread gets an equal share of the rows, and shares are combined in order, so results repeat for a given
 // thread count. With negative trips a routine divides its own work: it gets a thread's number and their count.
-void ft_launch(char **arguments, Context *context) {
-  const Launch *launch = (const Launch *)arguments;
+void ft_launch(const Step *step, Context *context) {
+  i64 copy[step->length];  // a routine that divides its own work may count in its settings
+  const Launch *launch = memcpy(copy, step, sizeof copy);
   i64 threads = context->threads < launch->max_threads ? context->threads : launch->max_threads;
   const i64 pitch = launch->work_bytes;
-  _Alignas(64) char stack[STACK_WORK];
-  char *work = threads * pitch <= STACK_WORK ? stack : aligned_alloc(64, threads * pitch);
+  char *work = threads * pitch <= STACK_WORK ? context->work : aligned_alloc(64, threads * pitch);
   if (!work) {
     context->failure.check = OUT_OF_MEMORY;
     return;
@@ -109,8 +91,53 @@ void ft_launch(char **arguments, Context *context) {
       context->failure.check += launch->first_check;
     }
   if (launch->combine && !context->failure.check) launch->combine(launch->buffers, threads, work, pitch);
-  if (work != stack) free(work);
+  if (work != context->work) free(work);
 }
+
+static inline int is_small(const Launch *launch) {
+  return launch->max_threads <= 1 && launch->trips >= 0 && launch->work_bytes <= STACK_WORK;
+}
+
+// Returns whether all steps succeeded. A small launch is only a call, since loops make millions of them.
+static inline __attribute__((always_inline)) int run_steps(const Step *step, Context *context) {
+  for (; step->run; step = (const Step *)((const i64 *)step + step->length)) {
+    const Launch *launch = (const Launch *)step;
+    if (step->run == ft_launch && is_small(launch)) {
+      launch->rows(launch->buffers, 0, launch->trips, context->work, &context->failure);
+      if (context->failure.check) return context->failure.check += launch->first_check, 0;
+      if (launch->combine) launch->combine(launch->buffers, 1, context->work, launch->work_bytes);
+    } else if (step->run(step, context), context->failure.check) return 0;
+  }
+  return 1;
+}
+
+static void run_code(const Code *code, char *const *slots, Context *context) {
+  _Alignas(64) char work[STACK_WORK];
+  i64 stack[STACK_LIST], *list = code->length <= STACK_LIST ? stack : malloc(code->length * sizeof(i64));
+  if (!list) {
+    context->failure.check = OUT_OF_MEMORY;
+    return;
+  }
+  memcpy(list, code->list, code->length * sizeof(i64));
+  const i64 *link = code->list + code->length;
+  for (i64 i = 0; i < code->link_count; i++, link += 2) list[link[0]] += (i64)slots[link[1]];
+  context->work = work;
+  run_steps((const Step *)list, context);
+  if (list != stack) free(list);
+}
+
+static _Thread_local Failure last_failure;
+
+// Is called with Python's lock held. Returns whether a step failed, and `ft_last_failure` then says how.
+int ft_run(const Code *code, char *const *slots, int threads) {
+  Context context = {.threads = threads, .python_thread = ft_python.release()};
+  run_code(code, slots, &context);
+  ft_python.acquire(context.python_thread);
+  if (context.failure.check) last_failure = context.failure;
+  return context.failure.check != 0;
+}
+
+Failure *ft_last_failure(void) { return &last_failure; }
 
 // Its buffers are a 0-dim target, a number, and whether that becomes an i64 (0), a double (1) or a float (2).
 void ft_store_size(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure) {
@@ -162,8 +189,9 @@ static void copy_runs(const Block *block, i64 begin, i64 end) {
   const i64 source_step = block->dimensions[last].source, target_step = block->dimensions[last].target;
   const char *source = block->source;
   char *target = block->target;
-  i64 at[block->rank], first = begin % length;
-  for (i64 d = last - 1, rest = begin / length; d >= 0; rest /= block->dimensions[d--].size) {
+  i64 at[block->rank], first = begin ? begin % length : 0;  // a division takes longer than a small copy
+  for (i64 d = 0; d < last; d++) at[d] = 0;
+  for (i64 d = last - 1, rest = begin ? begin / length : 0; d >= 0 && rest; rest /= block->dimensions[d--].size) {
     at[d] = rest % block->dimensions[d].size;
     source += at[d] * block->dimensions[d].source, target += at[d] * block->dimensions[d].target;
   }
@@ -185,81 +213,74 @@ void ft_copy_blocks(void *const *buffers, i64 begin, i64 end, char *work, Failur
   for (i64 round = begin; round < end; round += step) {
     const Block *block = (const Block *)(buffers + 2);
     for (i64 i = 0; i < count; i++, block = (const Block *)(block->dimensions + block->rank))
-      copy_runs(block, block->runs * round / rounds, block->runs * (round + step) / rounds);
+      if (rounds == 1) copy_runs(block, 0, block->runs);
+      else copy_runs(block, block->runs * round / rounds, block->runs * (round + step) / rounds);
   }
 }
 
-// A loop or a branch, with one or two bodies. Their slot 1 is the frame, and each later slot starts at `start` and
-// moves `step` bytes a trip. A carry instead alternates between `start`, which has its first value and must have
-// its last, and the frame's `spare`.
+// A loop or a branch. Its bodies and then its moves follow its arguments, at positions that count from its start.
 typedef struct {
-  const i64 *first_body, *last_body;
-  const char *predicate;
-  i64 length, work_per_trip;
-  char *frame;  // or null, and then each run allocates one
-  i64 frame_bytes, slot_count;
-  struct { char *start; i64 role, step, spare, bytes; } slots[];
+  Step step;
+  i64 first_body, last_body, moves;
+  union { const char *predicate; i64 length, frame_bytes; };
+  i64 work_per_trip, carry_count;
+  struct { char *result, *spare; i64 bytes; } carries[];
 } Control;
 
-enum { ADVANCES, CARRY_IN, CARRY_OUT, IN_FRAME };
+// An argument in a body that differs from trip to trip. A row advances, and a carry alternates between two buffers.
+typedef struct { i64 position, starts[2], step; } Move;
 
-static void aim_slots(const Control *control, char **slots, i64 trip, int reads_spares) {
-  for (i64 i = 0; i < control->slot_count; i++) {
-    const i64 role = control->slots[i].role;
-    const int is_spare = role == IN_FRAME || role == (reads_spares ? CARRY_IN : CARRY_OUT);
-    slots[2 + i] = is_spare ? slots[1] + control->slots[i].spare : control->slots[i].start + trip * control->slots[i].step;
+static inline const Step *step_at(const Control *control, i64 position) { return (const Step *)((i64 *)control + position); }
+
+static inline void move_to(const Control *control, i64 trip) {
+  i64 *list = (i64 *)control;
+  const Move *move = (const Move *)(list + control->moves), *end = (const Move *)(list + control->step.length);
+  for (; move < end; move++) list[move->position] = move->starts[trip & 1] + trip * move->step;
+}
+
+// The first trip reads each carry from its result, and writes to its spare.
+static void finish_carries(const Control *loop, i64 trips) {
+  for (i64 i = 0; trips & 1 && i < loop->carry_count; i++)
+    memcpy(loop->carries[i].result, loop->carries[i].spare, loop->carries[i].bytes);
+}
+
+void ft_scan(const Step *step, Context *context) {
+  const Control *loop = (const Control *)step;
+  for (i64 trip = 0; trip < loop->length; trip++) {
+    move_to(loop, trip);
+    if (!run_steps(step_at(loop, loop->first_body), context) || is_interrupted(context, loop->work_per_trip)) return;
+  }
+  finish_carries(loop, loop->length);
+}
+
+// The first body is the test, which writes the predicate.
+void ft_while(const Step *step, Context *context) {
+  const Control *loop = (const Control *)step;
+  for (i64 trip = 0;; trip++) {
+    move_to(loop, trip);
+    if (!run_steps(step_at(loop, loop->first_body), context)) return;
+    if (!*loop->predicate) return finish_carries(loop, trip);
+    if (!run_steps(step_at(loop, loop->last_body), context) || is_interrupted(context, loop->work_per_trip)) return;
   }
 }
 
-static void move_carries(const Control *control, char *frame, int to_spares) {
-  for (i64 i = 0; i < control->slot_count; i++) {
-    char *start = control->slots[i].start, *spare = frame + control->slots[i].spare;
-    if (control->slots[i].role == CARRY_IN)
-      memcpy(to_spares ? spare : start, to_spares ? start : spare, control->slots[i].bytes);
+void ft_cond(const Step *step, Context *context) {
+  const Control *branch = (const Control *)step;
+  run_steps(step_at(branch, *branch->predicate ? branch->first_body : branch->last_body), context);
+}
+
+// Runs its body with memory that lasts only that long. Arguments that point into it move a byte a trip.
+void ft_with_frame(const Step *step, Context *context) {
+  const Control *scope = (const Control *)step;
+  char *frame = aligned_alloc(64, scope->frame_bytes);
+  if (!frame) {
+    context->failure.check = OUT_OF_MEMORY;
+    return;
   }
+  move_to(scope, (i64)frame);
+  run_steps(step_at(scope, scope->first_body), context);
+  free(frame);
 }
-
-static void run_scan(const Control *control, char **slots, Context *context) {
-  if (control->length % 2) move_carries(control, slots[1], 1);
-  for (i64 trip = 0; trip < control->length && !context->failure.check; trip++) {
-    aim_slots(control, slots, trip, (control->length - trip) % 2);
-    run_steps(control->first_body, slots, context);
-    poll_signals(context, control->work_per_trip);
-  }
-}
-
-// The first body is the test, which writes to the last slot.
-static void run_while(const Control *control, char **slots, Context *context) {
-  for (int reads_spares = 0;; reads_spares = !reads_spares) {
-    aim_slots(control, slots, 0, reads_spares);
-    run_steps(control->first_body, slots, context);
-    if (context->failure.check) return;
-    if (!*slots[1 + control->slot_count]) {
-      if (reads_spares) move_carries(control, slots[1], 0);
-      return;
-    }
-    run_steps(control->last_body, slots, context);
-    poll_signals(context, control->work_per_trip);
-  }
-}
-
-static void run_cond(const Control *control, char **slots, Context *context) {
-  aim_slots(control, slots, 0, 0);
-  run_steps(*control->predicate ? control->first_body : control->last_body, slots, context);
-}
-
-static void in_frame(void run(const Control *, char **, Context *), char **arguments, Context *context) {
-  const Control *control = (const Control *)arguments;
-  char *slots[2 + control->slot_count];
-  slots[0] = 0, slots[1] = control->frame ? control->frame : aligned_alloc(64, control->frame_bytes);
-  if (slots[1]) run(control, slots, context);
-  else context->failure.check = OUT_OF_MEMORY;
-  if (!control->frame) free(slots[1]);
-}
-
-void ft_scan(char **arguments, Context *context) { in_frame(run_scan, arguments, context); }
-void ft_while(char **arguments, Context *context) { in_frame(run_while, arguments, context); }
-void ft_cond(char **arguments, Context *context) { in_frame(run_cond, arguments, context); }
 
 // Runs the blocks of compiler/blocks/loop.py, each on one thread, whose work area is its slot 1. There are `blocks` for
 // each position in the stack, of which the first `count` run `body`. Trips run over both.
@@ -267,7 +288,7 @@ void ft_cond(char **arguments, Context *context) { in_frame(run_cond, arguments,
 // A slot moves `step` bytes a block, and `steps` along the stack. One with `bytes` is a sum over the blocks: all but
 // the first write to `spare` and are added. A thread that starts within a position sums at `waiting`, to be combined.
 typedef struct { char *start; i64 step, bytes, itemsize, spare, waiting, steps[]; } BlockSlot;
-typedef struct { const i64 *body, *tail; i64 trips, blocks, count, slot_count, rank, stack[]; } Blocks;
+typedef struct { const Code *body, *tail; i64 trips, blocks, count, slot_count, rank, stack[]; } Blocks;
 
 static const BlockSlot *block_slot(const Blocks *loop, i64 number) {
   return (const BlockSlot *)(loop->stack + loop->rank + number * (sizeof(BlockSlot) / sizeof(i64) + loop->rank));
@@ -305,7 +326,7 @@ void ft_blocks(void *const *buffers, i64 begin, i64 end, char *work, Failure *fa
       totals[i] = slot->bytes && trip - block < begin ? work + slot->waiting : slot_at(loop, slot, trip);
       slots[2 + i] = slot->bytes && adds ? work + slot->spare : totals[i];
     }
-    run_steps(block < loop->count ? loop->body : loop->tail, slots, &context);
+    run_code(block < loop->count ? loop->body : loop->tail, slots, &context);
     for (i64 i = 0; adds && i < loop->slot_count; i++) add_to(totals[i], slots[2 + i], block_slot(loop, i));
   }
   *failure = context.failure;

@@ -39,9 +39,8 @@ from functrace.ir.program import OperandLayout
 from functrace.ir.sizes import is_same, maximum, value_of
 from functrace.ir.strides import Strides, contiguous_strides, same_strides
 
-ARENA_SLOT = 1
-# The address of a stored value's first element.
-Locator = Callable[[Var], Pointer]
+# The address of a stored value's first element. None stands for the frame of a loop or a branch.
+Locator = Callable[[Var | None], Pointer]
 Encoder = Callable[[Steps, Locator], None]
 _MAX_PIECES_IN_TURN, _SHORT_ROW = 8, 2048
 _SIZE_DTYPES = (torch.int64, torch.float64, torch.float32)
@@ -113,14 +112,20 @@ class NativePlan:
     def is_native(self, step: Step) -> bool:
         return id(step) in self._encoders or id(step) in self.views
 
-    def encode(self, steps: Iterable[Step], into: Steps, outside: Locator) -> None:
+    def encode(
+        self, steps: Iterable[Step], into: Steps, arena: Pointer, outside: Callable[[Var], Pointer]
+    ) -> None:
         """`outside` locates the values that are not in the arena."""
         offsets = self.arena.offsets
+
+        def locate(var: Var | None) -> Pointer:
+            if var is None:
+                return arena.plus(self.arena.size)
+            return arena.plus(offsets[var]) if var in offsets else outside(var)
+
         for step in steps:
             if encoder := self._encoders.get(id(step)):
-                encoder(
-                    into, lambda var: Pointer(ARENA_SLOT, offsets[var]) if var in offsets else outside(var)
-                )
+                encoder(into, locate)
 
     def _is_placed_view(self, step: Step) -> bool:
         if not (isinstance(step, Call) and step.equation.primitive.view and step.writes[0] in self.places):
@@ -137,8 +142,7 @@ class NativePlan:
             steps.referents.append(constant)
             return Pointer(0, constant.data_ptr())
         base, _, offset = self.places[atom]
-        slot, start = locate(base)
-        return Pointer(slot, start + (offset + skipped) * atom.dtype.itemsize)
+        return locate(base).plus((offset + skipped) * atom.dtype.itemsize)
 
     def _encoder(self, step: Step) -> Encoder | None:
         if isinstance(step, Launch) and not step.overwrites_a_read and (copy := as_long_runs(step.kernel)):
@@ -226,7 +230,7 @@ class NativePlan:
 
         def encode(steps: Steps, locate: Locator) -> None:
             first_values(steps, locate)
-            frame = None if self.plan.is_budgeted else Pointer(ARENA_SLOT, self.arena.size)
+            frame = None if self.plan.is_budgeted else locate(None)
             control.encode(steps, frame, lambda x, n: self._pointer(x, steps, locate, n), self._strides)
 
         return encode
@@ -266,10 +270,15 @@ class NativePlan:
         return bodies
 
     def _encode_as_body(
-        self, results: Sequence[Var], steps: Steps, input_slots: Sequence[int], result_slots: Sequence[int]
+        self,
+        bases: Sequence[Var],
+        steps: Steps,
+        arena: Pointer,
+        inputs: Sequence[Pointer],
+        results: Sequence[Pointer],
     ) -> None:
-        slots = dict(zip((*self.plan.program.inputs, *results), (*input_slots, *result_slots), strict=True))
-        self.encode(self.plan.steps, steps, lambda var: Pointer(slots[var]))
+        given = dict(zip((*self.plan.program.inputs, *bases), (*inputs, *results), strict=True))
+        self.encode(self.plan.steps, steps, arena, given.__getitem__)
 
     def result_bases(self) -> list[Var] | None:
         """If the whole plan is native and its results come out contiguous, the stored value behind each."""
