@@ -133,6 +133,18 @@ SMOOTH = [
     "({x} + 1).mul_({y})",
 ]
 PRODUCTS = ["{f} @ {like}.mT", "{f}.mT @ {like}", "{f} @ {like}.flatten()[:{last}]", "{i} @ {like}.mT"]
+# Cells that are large enough for their products to leave the loop.
+_MATRIX, _ROWS = (
+    "{f}.flatten().repeat(576)[:576].view(24, 24).sin() / 8",
+    "{like}.flatten().repeat(240)[:240].cos()",
+)
+PRODUCTS += [
+    f"scan(lambda c, row, w={_MATRIX}: {step}, {_ROWS}[:48].view(2, 24), {_ROWS}.view(5, 2, 24))[{part}]{corner}"
+    for step, part, corner in [
+        ("((row @ w + c @ w.mT + w[0]).tanh(), c @ w)", 1, "[:, 0, :3]"),
+        ("(c * (w @ row[0]).sin() + (w @ c.mT).mT, row)", 0, "[:, :3]"),
+    ]
+]
 DRAWS = [
     "F.dropout({f}, 0.5)",
     "F.dropout({f}, 0.25)",

@@ -24,7 +24,6 @@ from functrace.primitives.normalization import *
 from functrace.primitives.pooling import *
 from functrace.primitives.printing import *
 from functrace.primitives.random import *
-from functrace.primitives.recurrent import *
 from functrace.primitives.reduction import *
 from functrace.primitives.slicing import *
 from functrace.primitives.sorting import *

@@ -1,7 +1,7 @@
 """Recurrent networks on cuDNN, which serves values and first gradients.
 
 Operands are the input's rows, the initial state and the weights. Every other derivative, and a batch of weights,
-comes from the unrolled network. That cannot have dropout's masks, which cuDNN keeps to itself.
+comes from the network's scans. Those cannot have dropout's masks, which cuDNN keeps to itself.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from functrace.torch_internals import Network
 from functrace.transforms.flags import Flags, parts, place, present, select
 from functrace.transforms.jvp import push_forward
 from functrace.transforms.linearize import linearize
+from functrace.transforms.recurrent import run_in_loops
 from functrace.transforms.reverse import emit_primal, emit_pullback
 from functrace.transforms.vmap import emit_batched, is_batched
 
@@ -57,14 +58,11 @@ class _HiddenState:
 _HIDDEN_STATE = _HiddenState()
 
 
-def _unrolled(network: Network, types: Sequence[TensorType]) -> Program:
+def _in_loops(network: Network, types: Sequence[TensorType]) -> Program:
     if network.dropout:
         _refuse("take more than a first gradient of it, or batch that")
 
-    def body(x: Atom, *rest: Atom) -> list[Atom]:
-        return p.unrolled(network, x, rest[: network.states], rest[network.states :])
-
-    return build_program(types, body, network.kind)
+    return build_program(types, lambda *operands: run_in_loops(network, operands), network.kind)
 
 
 def _outputs(network: Network, types: Sequence[TensorType]) -> list[TensorType]:
@@ -105,7 +103,7 @@ def _run(*operands: torch.Tensor, network: Network, saved: tuple[int, ...]) -> l
     (x,), state, weights = parts(operands, 1, network.states)
     if x.is_cpu:  # a trace for an absent GPU reads its values here
         results = evaluate(
-            _unrolled(network._replace(dropout=0.0), [*map(TensorType.of, operands)]), operands
+            _in_loops(network._replace(dropout=0.0), [*map(TensorType.of, operands)]), operands
         )
         return [*results, *(x.new_zeros(size, dtype=torch.uint8) for size in saved)]
     results = torch_internals.cudnn_rnn(network, x, state, weights, bool(saved))
@@ -116,7 +114,7 @@ def _run(*operands: torch.Tensor, network: Network, saved: tuple[int, ...]) -> l
 
 
 def _tangents(network: Network, operands: Sequence[Atom], tangents: Sequence[Tangent]) -> list[Atom]:
-    results, outgoing = push_forward(_unrolled(network, [x.type for x in operands]), operands, tangents)
+    results, outgoing = push_forward(_in_loops(network, [x.type for x in operands]), operands, tangents)
     return list(map(dense, outgoing, results))
 
 
@@ -167,7 +165,7 @@ def _batch(
         return rnn.many(*operands, network=network, saved=saved)
     count, size = 1 + network.states, batching.size
     if any(batched[count:]) or not size:
-        program = _unrolled(
+        program = _in_loops(
             network, [x.type.with_shape(x.shape[flag:]) for x, flag in zip(operands, batched, strict=True)]
         )
         results = emit_batched(program, operands, batching)
@@ -176,7 +174,7 @@ def _batch(
         folded = map(_fold, batching.lift_all(operands[:count], batched[:count]))
         wider = network._replace(counts=tuple([size * rows for rows in network.counts]))
         results = [_unfold(y, size) for y in rnn.many(*folded, *operands[count:], network=wider, saved=())]
-    # A batch of gradients is unrolled, so it reads nothing that was saved.
+    # A batch of gradients runs in scans, so it reads nothing that was saved.
     return [
         *results,
         *(zeros(TensorType((size, length), torch.uint8, operands[0].device)) for length in saved),
@@ -261,7 +259,7 @@ rnn_tangent: Primitive = Primitive(
 
 def _expand_backward(*values: Atom, network: Network, active: Flags) -> list[Atom]:
     operands, _, cotangents = _with_kept(values, network, active)
-    linearized = linearize(_unrolled(network, [x.type for x in operands]), active)
+    linearized = linearize(_in_loops(network, [x.type for x in operands]), active)
     gradients = emit_pullback(linearized, emit_primal(linearized, operands)[1], cotangents)
     return list(map(dense, gradients, select(operands, active)))
 

@@ -59,7 +59,7 @@ NETWORKS = {
 
 @contextlib.contextmanager
 def cudnn(enabled):
-    """Without TF32, so that cuDNN and the unrolled network agree. It must not warn of scattered weights."""
+    """Without TF32, so that cuDNN and the scans agree. It must not warn of scattered weights."""
     with torch.backends.cudnn.flags(enabled=enabled, allow_tf32=False), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "LSTM with projections")
         warnings.filterwarnings("error", "RNN module weights")

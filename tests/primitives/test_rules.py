@@ -151,6 +151,8 @@ TESTED_ELSEWHERE |= {"dropout", "dropout_again", "attention_draw", "attention_dr
 TESTED_ELSEWHERE |= {"attention_drawn", "attention_drawn_backward", "unknown_tangent"}
 # Rewrites for the CPU bring these in after the last transform.
 TESTED_ELSEWHERE |= {"strided_scatter", "blocked"}
+# They stand for a product with a constant in a loop.
+TESTED_ELSEWHERE |= {"pack_panels", "panel_matmul"}
 # These need other processes.
 TESTED_ELSEWHERE |= {"collective", "collected"}
 

@@ -21,6 +21,7 @@ NETWORKS = {
     "projected lstm": (partial(nn.LSTM, 4, 5, 2, bias=False, proj_size=3), sequence),
     "gru": (partial(nn.GRU, 4, 5, 2, dropout=0.5, bidirectional=True), sequence),
     "unbatched gru": (partial(nn.GRU, 4, 5, bias=False), sequence[:, 0], normal(1, 5)),
+    "one step": (partial(nn.LSTM, 4, 5, bidirectional=True), sequence[:1]),
     "tanh": (partial(nn.RNN, 4, 5, batch_first=True), sequence),
     "relu": (partial(nn.RNN, 4, 5, nonlinearity="relu"), sequence),
     "lstm cell": (partial(nn.LSTMCell, 4, 5), sequence[0], (normal(2, 5, seed=1), normal(2, 5, seed=2))),
@@ -75,6 +76,22 @@ def test_packed_sequences(batch_first, backend):
         return pad_packed_sequence(output, batch_first, -1.0, total_length=4), state
 
     assert_matches_eager(f, normal(3, 3, 4))
+
+
+@pytest.mark.not_emulated("torch cannot pack with CUDA as the default device")
+@pytest.mark.parametrize("kind", [nn.GRU, partial(nn.LSTM, proj_size=2)])
+def test_packed_sequences_of_very_different_lengths(kind):
+    module = kind(2, 3, bidirectional=True).double()
+    lengths = torch.tensor([12, 9, 3, *[2] * 40, 1])
+    f = lambda x: module(pack_padded_sequence(x, lengths))[0].data
+    assert_matches_eager(f, normal(12, 44, 2))
+    assert str(ft.make_ir(f)(normal(12, 44, 2))).count("scan[") == 4
+
+
+def test_the_program_does_not_grow_with_the_sequence():
+    module = NETWORKS["deep lstm"][0]().double()
+    gradient = ft.make_ir(ft.grad(lambda x: module(x)[0].sum()))
+    assert len(gradient(normal(2, 5, 4)).equations) == len(gradient(normal(2, 500, 4)).equations)
 
 
 gru, cell = nn.GRU(4, 5).double(), nn.LSTMCell(4, 5).double()

@@ -151,9 +151,9 @@ def test_attention_of_other_lengths():
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
-def test_recurrent_layers_with_another_batch(kind):
+def test_recurrent_layers_with_another_batch_and_length(kind):
     layer = kind(4, 6, 2, batch_first=True, bidirectional=True).double()
-    assert further_traces(lambda x: layer(x), lambda n, m: (randn(n, 3, 4),), "torch") == 0
+    assert further_traces(lambda x: layer(x), lambda n, m: (randn(n, m, 4),), "torch") == 0
 
 
 def test_multi_head_attention_of_other_sizes():

@@ -11,6 +11,7 @@ from functrace.backends.cpu import arena, recycling, scatter, toolchain
 from functrace.backends.cpu.channels_last import with_channels_last
 from functrace.backends.cpu.codegen import generate
 from functrace.backends.cpu.driver import CpuDriver
+from functrace.backends.cpu.panels import with_packed_weights
 from functrace.backends.cpu.steps import ROUTINES
 from functrace.backends.driver import Driver, NestedCompiler
 from functrace.backends.interface import Backend
@@ -19,6 +20,7 @@ from functrace.compiler.blocks import in_blocks
 from functrace.compiler.contractions import reorder_contractions
 from functrace.compiler.grouped_heads import share_repeated_heads
 from functrace.compiler.kernel_builder import Launch
+from functrace.compiler.loop_products import with_products_outside_loops
 from functrace.compiler.occupancy import Occupancy
 from functrace.compiler.plan import Plan
 from functrace.compiler.targets import Rewrite, Target
@@ -28,7 +30,7 @@ from functrace.ir.strides import Strides
 
 # Each thread keeps a partial sum and a wider total for every column that a kernel adds up.
 _BYTES_PER_COLUMN = 12
-_REWRITES: tuple[Rewrite, ...] = (scatter.with_strided_scatters, with_channels_last)
+_REWRITES: tuple[Rewrite, ...] = (scatter.with_strided_scatters, with_channels_last, with_packed_weights)
 
 
 def _partial_bytes(launch: Launch) -> int:
@@ -52,7 +54,7 @@ class CpuBackend(Backend):
         has_arena=True,
         partial_bytes=_partial_bytes,
         routine_bytes=_routine_bytes,
-        rewrites=(reorder_contractions, share_repeated_heads, *_REWRITES),
+        rewrites=(with_products_outside_loops, reorder_contractions, share_repeated_heads, *_REWRITES),
         late_rewrites=(in_blocks, with_addends_in_products),
     )
 

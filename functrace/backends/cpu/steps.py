@@ -16,6 +16,7 @@ from functrace.backends.cpu import (
     draws,
     grouped_products,
     matmul,
+    panels,
     scatter,
     serial,
     unpool,
@@ -67,6 +68,7 @@ ROUTINES: dict[Primitive, RoutineRule] = {
     scatter.strided_scatter: scatter.routines,
     p.unpool: unpool.routines,
     **direct_convolutions.ROUTINES,
+    **panels.ROUTINES,
     p.linear_recurrence_p: serial.linear_recurrence,
     p.repeat_positions: serial.true_positions,
 }

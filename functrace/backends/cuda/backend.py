@@ -15,6 +15,7 @@ from functrace.backends.driver import Driver, NestedCompiler
 from functrace.backends.interface import Backend
 from functrace.compiler.contractions import reorder_contractions
 from functrace.compiler.kernel_builder import Launch
+from functrace.compiler.loop_products import with_products_outside_loops
 from functrace.compiler.occupancy import Occupancy
 from functrace.compiler.plan import Plan
 from functrace.compiler.targets import Target
@@ -34,7 +35,7 @@ class CudaBackend(Backend):
         partial_bytes=_partial_bytes,
         max_buffers=MAX_BUFFERS,
         duplicates=True,
-        rewrites=(reorder_contractions,),
+        rewrites=(with_products_outside_loops, reorder_contractions),
     )
 
     def __init__(self, open_gpu: Callable[[torch.device], Gpu] = Gpu) -> None:

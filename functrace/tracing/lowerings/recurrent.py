@@ -1,4 +1,4 @@
-"""Recurrent networks: cuDNN where eager would use it, and otherwise unrolled.
+"""Recurrent networks: cuDNN where eager would use it, and otherwise scans.
 
 torch's composite would hand an LSTM on the CPU to a fused kernel with no rules.
 """
@@ -24,6 +24,7 @@ from functrace.tracing.lowerings.registry import Strided, lowers
 from functrace.tracing.monitoring import note_setting
 from functrace.tracing.trace import current_trace
 from functrace.transforms.cudnn_rnn import run_by_cudnn
+from functrace.transforms.recurrent import recurrent_step, run_in_loops
 
 
 def _cudnn_dtype(x: Atom, autocast: torch.dtype | None) -> torch.dtype | None:
@@ -49,10 +50,15 @@ def _run(network: Network, x: Atom, state: list[Atom], weights: list[Atom], cast
         )
     if not by_cudnn:
         drop = functools.partial(dropout_of, rate=network.dropout) if network.dropout else None
-        return p.unrolled(network, x, state, weights, drop)
+        return run_in_loops(network, [x, *state, *weights], drop)
     if network.dropout:
         current_trace().before_draw(None, x.device)
-    return run_by_cudnn(network, [x, *state, *weights])
+    if network.packed:
+        return run_by_cudnn(network, [x, *state, *weights])
+    steps, rows, width = x.shape
+    network = network._replace(counts=(rows,) * int(steps))
+    output, *finals = run_by_cudnn(network, [p.reshape(x, (steps * rows, width)), *state, *weights])
+    return [p.reshape(output, (steps, rows, output.shape[1])), *finals]
 
 
 def _network(kind: str, counts: Sequence[int], packed: bool, *options: Any) -> Network:
@@ -73,10 +79,9 @@ def _padded(kind: str, x: Atom, hidden: Atom | list[Atom], weights: list[Atom], 
         return NotImplemented
     order = (1, 0, 2) if batch_first else (0, 1, 2)
     x = p.permute(x, order)
-    steps, rows, width = x.shape
-    network = _network(kind, [rows] * steps, False, *layer_options)
-    output, *finals = _run(network, p.reshape(x, (steps * rows, width)), state, weights, casts)
-    output = p.permute(p.reshape(output, (steps, rows, output.shape[1])), order)
+    require(x.shape[0] > 0, "the sequence is empty")
+    output, *finals = _run(_network(kind, (), False, *layer_options), x, state, weights, casts)
+    output = p.permute(output, order)
     return Strided(output, dense_strides(output.shape, order)), *finals
 
 
@@ -101,7 +106,7 @@ def _one_step(kind: str, x: Atom, hidden: Atom | list[Atom], *weights: Atom) -> 
         return NotImplemented
     state = _as_state(hidden)
     require(x.ndim == 2 and len({part.shape for part in state}) == 1, "the state does not fit {}", x.type)
-    result = p.recurrent_step(kind, x, state, weights)
+    result = recurrent_step(kind, x, state, weights)
     return result[0] if isinstance(hidden, Atom) else tuple(result)
 
 

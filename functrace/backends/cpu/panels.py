@@ -1,0 +1,126 @@
+"""A loop's products with a constant matrix, which is packed into panels once instead of in every step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+from functrace import primitives as p
+from functrace.backends.c.arguments import ceil_div
+from functrace.backends.cpu.gemm import GEMM, panel_width
+from functrace.backends.cpu.routines import Routine, RoutineRule, from_template, lanes_of
+from functrace.compiler.kinds import through_views
+from functrace.compiler.loop_products import has_products_to_move, with_loops_replaced
+from functrace.compiler.simplify import simplify
+from functrace.ir import CPU, Atom, Equation, Primitive, Program, TensorType, Var, replay
+from functrace.ir.sizes import maximum, minimum, value_of
+from functrace.ir.strides import Strides, contiguous_strides
+
+_MIN_ELEMENTS, _MAX_ROWS = 512, 512
+# In multiplications, for the rows of a tile at least.
+_WORK_PER_THREAD = 1 << 18
+
+
+def _infer_pack(b: TensorType, width: int) -> TensorType:
+    return b.with_shape((ceil_div(b.shape[1], width), b.shape[0], width))
+
+
+def _run_pack(b: torch.Tensor, width: int) -> torch.Tensor:
+    panels = F.pad(b, (0, -b.shape[1] % width)).unflatten(1, (-1, width)).transpose(0, 1)
+    return panels.clone(memory_format=torch.contiguous_format)
+
+
+pack_panels = Primitive(
+    "pack_panels",
+    _infer_pack,
+    _run_pack,
+    strides=lambda b, width: contiguous_strides(_infer_pack(b, width).shape),
+)
+# a @ b, where `panels` has the first `columns` columns of b
+panel_matmul = Primitive(
+    "panel_matmul",
+    lambda a, panels, columns: a.with_shape((a.shape[0], columns)),
+    lambda a, panels, columns: a @ panels.transpose(0, 1).flatten(1)[:, :columns],
+    strides=lambda a, panels, columns: contiguous_strides((a.shape[0], columns)),
+    flops=lambda equation: 2 * equation.operands[0].type.numel * equation.params["columns"],
+    is_dot=True,
+)
+
+
+def _pack(equation: Equation, strides: Sequence[Strides]) -> list[Routine]:
+    (b,), (panels,) = equation.operands, equation.outputs
+    kernel = from_template("panels.c", b.dtype, (GEMM,), PACKS=1)
+    threads = maximum(1, minimum(panels.shape[0], b.type.numel // (1 << 15)))
+    return [Routine(kernel._replace(trips=panels.shape[0], max_threads=threads), (*b.shape, *strides[0]))]
+
+
+def _multiply(equation: Equation, strides: Sequence[Strides]) -> list[Routine]:
+    (a, panels), (c,) = equation.operands, equation.outputs
+    (m, k), n, lanes = a.shape, c.shape[1], lanes_of(a.dtype)
+    # Any height is right for any rows. A lower tile loads more for each multiplication.
+    tall = min((6, 4, 2, 1), key=lambda rows: ceil_div(value_of(m), rows) * max(rows + 0.25, 2.5 + rows / 8))
+    wide = panels.shape[2] // lanes if type(n) is not int else ceil_div(min(n, panels.shape[2]), lanes)
+    trips = panels.shape[0] * ceil_div(m, tall)
+    threads = maximum(1, minimum(trips, maximum(m, 8) * k * n // _WORK_PER_THREAD))
+    kernel = from_template("panels.c", a.dtype, (GEMM,), PACKS=0, TALL=tall, WIDE=wide)
+    return [Routine(kernel._replace(trips=trips, max_threads=threads), (m, k, n, *strides[0]))]
+
+
+ROUTINES: dict[Primitive, RoutineRule] = {pack_panels: _pack, panel_matmul: _multiply}
+
+
+def _is_worth_packing(product: Equation) -> bool:
+    a, b = product.operands
+    if b.ndim != 2 or b.device != CPU or b.dtype not in (torch.float32, torch.float64):
+        return False
+    is_large = value_of(b.type.numel) >= _MIN_ELEMENTS and value_of(b.shape[1]) >= lanes_of(b.dtype)
+    return is_large and value_of(a.shape[0]) <= _MAX_ROWS
+
+
+def _emit(
+    loop: Equation, name: str, body: Program, products: list[Equation], operands: list[Atom]
+) -> list[Atom]:
+    known, producers = dict[Atom, Atom](zip(body.inputs, operands, strict=True)), body.producers()
+    packed: dict[Atom, Atom] = {}
+    for b in dict.fromkeys(product.operands[1] for product in products):
+        base, views = through_views(b, producers)
+        outside = functools.reduce(lambda x, view: replay(view, [x])[0], reversed(views), known[base])
+        packed[b] = pack_panels(outside, width=panel_width(b.dtype))
+    inside = {b: Var(panels.type) for b, panels in packed.items()}
+
+    def with_panels(e: Equation) -> Equation:
+        a, b = e.operands
+        return Equation(panel_matmul, (a, inside[b]), e.outputs, {"columns": b.shape[1]}, e.origin)
+
+    body = body.replace(equations=[with_panels(e) if e in products else e for e in body.equations]).pruned()
+    params, nesting = loop.params | {name: body}, loop.primitive.nesting
+    assert nesting and nesting.with_constant
+    for var in reversed(inside.values()):
+        params |= {
+            x.name: x.program.replace(inputs=[var if x.is_step else Var(var.type), *x.program.inputs])
+            for x in nesting.bodies(**params)
+        }
+        params |= nesting.with_constant(**params)
+    return list(loop.primitive.bind([*packed.values(), *operands], params))
+
+
+def with_packed_weights(program: Program, _: object) -> Program:
+    emitters = {}
+    for loop in program.equations:
+        if (layout := loop.layout) and has_products_to_move(loop):
+            (step,) = (body for body in loop.bodies if body.is_step)
+            body = simplify(step.program)
+            consts, producers = set(body.inputs[: layout.consts]), body.producers()
+            products = [
+                e
+                for e in body.equations
+                if e.primitive is p.matmul_p
+                and through_views(e.operands[1], producers)[0] in consts
+                and _is_worth_packing(e)
+            ]
+            if products:
+                emitters[loop] = functools.partial(_emit, loop, step.name, body, products)
+    return with_loops_replaced(program, emitters)  # type: ignore[arg-type]
