@@ -29,6 +29,10 @@ def fill(out: torch.Tensor, generator: torch.Generator | None, method: str, *par
     getattr(out, method)(*parameters, generator=generator)
 
 
+def bernoulli(out: torch.Tensor, probabilities: torch.Tensor, generator: torch.Generator | None) -> None:
+    out.bernoulli_(probabilities, generator=generator)
+
+
 def _infer(*_: TensorType, type: TensorType, **__: Any) -> TensorType:
     return type
 

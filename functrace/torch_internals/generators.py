@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import struct
 import sys
 
 import torch
@@ -15,8 +16,8 @@ PHILOX_BYTES = 16
 # The CPU generator's state is a Mersenne Twister: seed (8 bytes), words left (4), a flag (4), position (8),
 # and the words. Only the top bit of the first word ever reaches a number that is still to be drawn.
 _TWISTER_BYTES, _POSITION, _FIRST_WORD = 5056, slice(16, 24), slice(24, 27)
-# Where a CPU generator's C++ object has its mutex and its Mersenne Twister, on 64-bit Linux.
-_LOCK, _TWISTER, _TWISTER_WORDS = 16, 80, 100
+# Where a CPU generator's C++ object has its mutex, its Mersenne Twister and a spare normal number, on 64-bit Linux.
+_LOCK, _TWISTER, _TWISTER_WORDS, _SPARE_NORMAL = 16, 80, 100, 2608
 
 
 def has_default_generator(device: torch.device) -> bool:
@@ -41,7 +42,7 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 @functools.cache
 def _has_known_layout() -> bool:
-    """Whether a new generator has room for an open mutex, and its seed and first word where they are expected."""
+    """Whether a new generator has room for an open mutex, and keeps its numbers where they are expected."""
     seed = 0x0123_4567_89AB_CDEF
     generator = torch.Generator().manual_seed(seed)
     memory = ctypes.string_at(generator._cdata, _TWISTER_WORDS + 4)
@@ -50,7 +51,16 @@ def _has_known_layout() -> bool:
         and not any(memory[_LOCK : _LOCK + 40])
         and memory[_TWISTER : _TWISTER + 12] == seed.to_bytes(8, "little") + (1).to_bytes(4, "little")
         and memory[_TWISTER_WORDS:] == seed.to_bytes(8, "little")[:4]
+        and _keeps_spare_normal(generator)
     )
+
+
+def _keeps_spare_normal(generator: torch.Generator) -> bool:
+    def normal() -> float:
+        return torch.randn((), generator=generator, dtype=torch.float64, device="cpu").item()
+
+    normal()
+    return struct.unpack("d?", ctypes.string_at(generator._cdata + _SPARE_NORMAL, 9)) == (normal(), True)
 
 
 def twister_addresses(generator: torch.Generator) -> tuple[int, int] | None:

@@ -129,7 +129,7 @@ LOOPS = {
         "call",
     ),
     "native while_loop": (lambda x: ft.while_loop(lambda c: c.sum() > -1, lambda c: c.sin(), x), "call"),
-    "while_loop": (lambda x: ft.while_loop(lambda c: c.sum() > -1, lambda c: c.sort()[0], x), "run"),
+    "a call of torch's": (lambda x: ft.while_loop(lambda c: c.sum() > -1, lambda c: c.sort()[0], x), "run"),
 }
 
 

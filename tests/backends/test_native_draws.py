@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import functrace as ft
 from functrace import torch_internals
 from functrace.backends.cpu import draws
+from tests.support import loops
 from tests.support.eager import assert_same
 
 is_native = pytest.mark.skipif(
@@ -29,10 +30,33 @@ DRAWS = {
 }
 
 
+def many_kinds(x):
+    """Each for both floats, with its default parameters and with others."""
+    calls = [
+        ("normal_",),
+        ("normal_", -3, 0.1),
+        ("uniform_", 2, 2.5),
+        ("exponential_", 3),
+        ("random_", -7, 9),
+    ]
+    calls += [("log_normal_",), ("cauchy_", 1, 0.3), ("geometric_", 0.2)]
+    chances = (x.cumsum(0) % 9) / 8
+    return (
+        [getattr(y.clone(), name)(*given) for y in (x, x.double()) for name, *given in calls],
+        torch.randn_like(x.expand(3, -1).contiguous().T),
+        torch.randint(1000, x.shape),
+        torch.bernoulli(chances.double()),
+        torch.empty_like(x, dtype=torch.bool).bernoulli_(chances[1]),
+    )
+
+
+DRAWS["many kinds"] = many_kinds
+
+
 def calls_of_torch(function, *args):
     with torch.profiler.profile() as profile:
         function(*args)
-    return {event.key for event in profile.key_averages()} & {"aten::bernoulli_", "aten::uniform_"}
+    return {event.key for event in profile.key_averages()} & {f"aten::{name}" for name in draws._KINDS}
 
 
 @pytest.mark.parametrize("name", DRAWS)
@@ -74,6 +98,23 @@ def test_torch_makes_neither_a_mask_nor_its_repetition():
     assert not calls_of_torch(gradient, x)
 
 
+@is_native
+def test_normal_numbers_in_a_loop_and_their_repetition():
+    def loss(x, loops):
+        def step(_, x):
+            return torch.sin(x * torch.randn(20, dtype=x.dtype) + torch.randn((), dtype=x.dtype))
+
+        return loops.fori_loop(0, 5, ft.remat(step) if loops is ft else step, x).sum()
+
+    def seeded(gradient):
+        torch.manual_seed(1)
+        return gradient(x), torch.randn(3)
+
+    x, gradient = torch.randn(20).double(), ft.jit(ft.grad(lambda x: loss(x, ft)), backend="cpu")
+    assert_same(seeded(gradient), seeded(torch.func.grad(lambda x: loss(x, loops))))
+    assert not calls_of_torch(gradient, x)
+
+
 def test_a_generator_of_the_users_moves_and_the_default_does_not():
     ours, theirs, before = (
         torch.Generator().manual_seed(5),
@@ -106,7 +147,7 @@ def test_threads_never_get_the_same_numbers():
 
 
 def test_a_torch_that_draws_other_numbers_is_left_to_draw(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "uniform_", lambda x, generator: x.fill_(0.25), raising=False)
+    monkeypatch.setattr(torch.Tensor, "uniform_", lambda x, *_, generator: x.fill_(0.25), raising=False)
     monkeypatch.setattr(draws, "_agrees_with_torch", draws._agrees_with_torch.__wrapped__)
     assert ft.jit(lambda: torch.rand(1237), backend="cpu")().eq(0.25).all()
 
@@ -114,3 +155,5 @@ def test_a_torch_that_draws_other_numbers_is_left_to_draw(monkeypatch):
 def test_a_chance_out_of_range_raises_eagers_error():
     with pytest.raises(RuntimeError, match="expects p to be in"):
         ft.jit(lambda x: x.clone().bernoulli_(1.5), backend="cpu")(torch.ones(9))
+    with pytest.raises(RuntimeError, match="Expected p_in >= 0 && p_in <= 1"):
+        ft.jit(lambda x: torch.bernoulli(x.double()), backend="cpu")(torch.tensor([0.5, torch.nan]))

@@ -10,12 +10,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from functrace import primitives as p
 from functrace.backends.cpu.native import Cursor, Pointer, Steps
-from functrace.compiler.plan import Call
-from functrace.ir import Atom, Var
+from functrace.compiler.plan import Call, Plan, extended
+from functrace.ir import Atom, Equation, Origin, Var
 from functrace.ir.program import OperandLayout
 from functrace.ir.sizes import maximum
-from functrace.ir.strides import Strides, contiguous_strides
+from functrace.ir.strides import Strides, contiguous_strides, same_strides
 from functrace.transforms.flags import parts
 
 _LINE = 64
@@ -34,6 +35,19 @@ def body_strides(call: Call, layout: OperandLayout, strides_of: Callable[[Atom],
     _, fixed, carries, stacks = parts(call.reads, layout.own, layout.consts, layout.carries)
     carried = (contiguous_strides(x.shape) for x in carries)
     return [*map(strides_of, fixed), *carried, *(strides_of(x)[1:] for x in stacks)]
+
+
+def with_contiguous_results(body: Plan) -> Plan:
+    """`body`, with a copy of each result that a call or a view leaves in another order."""
+    copies = {
+        x: Var(x.type)
+        for x in body.program.outputs
+        if body.copied_bytes(x) or not same_strides(x.shape, body.strides_of(x), contiguous_strides(x.shape))
+    }
+    if not copies:
+        return body
+    equations = [Equation(p.materialize, (x,), (copy,), {}, Origin()) for x, copy in copies.items()]
+    return extended(body, equations, [copies.get(x, x) for x in body.program.outputs], body.result_strides)
 
 
 class ControlFlow:

@@ -1,77 +1,28 @@
-// Draws from the Mersenne Twister of a torch.Generator with vector code, and leaves it as torch would.
+// Draws from a torch.Generator, with torch's numbers, and leaves it as torch would.
 //
 // KIND says what a dense result is filled with, in the order of its memory. With REPEATS, the numbers come from
 // a copy of a state that `get_state` gave, and no generator moves.
 
 #include <pthread.h>
 
-#define WORDS 624
-#define LAG 397
 #define CHUNK 512
-#define BERNOULLI 0
-
-typedef unsigned Words __attribute__((vector_size(32), aligned(4)));
-typedef int Signed __attribute__((vector_size(32), aligned(4)));
-typedef signed char Bytes __attribute__((vector_size(32), aligned(1)));
-
-// `left` is one more than the number of words that are still unused.
-typedef struct {
-  i64 seed;
-  int left, seeded;
-  unsigned next, words[WORDS];
-} Twister;
-
-typedef struct {
-  i64 seed;
-  int left, seeded;
-  i64 next, words[WORDS];
-} __attribute__((packed)) SavedTwister;
-
-#define TWISTED(this, after, lagged) \
-  ((lagged) ^ (((this) & 0x80000000u) | ((after) & 0x7fffffffu)) >> 1 ^ (-((after) & 1) & 0x9908b0dfu))
-#define AT(words) (*(Words *)(words))
-
-INLINE void twist_range(unsigned *word, unsigned *end, int lag) {
-  for (; word + 8 <= end; word += 8) AT(word) = TWISTED(AT(word), AT(word + 1), AT(word + lag));
-  for (; word < end; word++) *word = TWISTED(word[0], word[1], word[lag]);
-}
-
-// The next `count` words, not yet tempered.
-static void take(Twister *twister, unsigned *into, i64 count) {
-  unsigned *words = twister->words;
-  for (i64 run; count; count -= run, into += run) {
-    if (twister->left == 1) {
-      twist_range(words, words + WORDS - LAG, LAG);
-      twist_range(words + WORDS - LAG, words + WORDS - 1, LAG - WORDS);
-      words[WORDS - 1] = TWISTED(words[WORDS - 1], words[0], words[LAG - 1]);
-      twister->left = WORDS + 1, twister->next = 0;
-    }
-    run = LESSER(count, twister->left - 1);
-    __builtin_memcpy(into, words + twister->next, run * sizeof *into);
-    twister->left -= run, twister->next += run;
-  }
-}
-
-INLINE Words tempered(Words x) {
-  x ^= x >> 11;
-  x ^= x << 7 & 0x9d2c5680u;
-  x ^= x << 15 & 0xefc60000u;
-  return x ^ x >> 18;
-}
-
-// Eight numbers of 53 bits, each from two words, in a high and a low part.
-INLINE void wide_numbers(const unsigned *words, Words *high, Words *low) {
-  *high = tempered(MIX(AT(words), AT(words + 8), Signed, 0, 2, 4, 6, 8, 10, 12, 14)) & 0x1fffff;
-  *low = tempered(MIX(AT(words), AT(words + 8), Signed, 1, 3, 5, 7, 9, 11, 13, 15));
-}
+// Where the processor can, torch's compiler rounds this once.
+#if defined(__FMA__) || defined(__aarch64__)
+#define MULTIPLY_ADD(a, b, c) _Generic(a, float: __builtin_fmaf, default: __builtin_fma)(a, b, c)
+#else
+#define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
+#endif
 
 typedef struct {
 #if REPEATS
   const SavedTwister *state;
 #endif
+#if KIND == BERNOULLI_EACH
+  const S *chances;
+#endif
   char *result;
-  i64 count;
-  i64 bound, one;  // a Bernoulli draw has the bits `one` where its number is below `bound`
+  i64 count, is_contiguous;
+  union { i64 whole; double real; } first, second;  // as draws.py gives them
   pthread_mutex_t *lock;
   Twister *twister;
 } Arguments;
@@ -91,7 +42,7 @@ INLINE void store_eight(const unsigned *words, char *into, i64 bound, i64 one) {
   UNROLLED for (int i = 0; i < 8; i++) __builtin_memcpy(into + i * ITEM, &(i64){below[i] & one}, ITEM);
 #endif
 }
-#else
+#elif KIND == UNIFORM || KIND == NORMAL
 #define WORDS_EACH (ITEM / 4)
 INLINE void store_eight(const unsigned *words, char *into, i64 bound, i64 one) {
   typedef S Eight __attribute__((vector_size(8 * ITEM), aligned(ITEM)));
@@ -106,7 +57,8 @@ INLINE void store_eight(const unsigned *words, char *into, i64 bound, i64 one) {
 }
 #endif
 
-static void fill(Twister *twister, char *result, i64 count, i64 bound, i64 one) {
+#ifdef WORDS_EACH
+static void fill_by_eights(Twister *twister, char *result, i64 count, i64 bound, i64 one) {
   _Alignas(64) unsigned words[CHUNK * WORDS_EACH];
   for (i64 run; count; count -= run, result += run * ITEM) {
     run = LESSER(count, CHUNK);
@@ -120,18 +72,71 @@ static void fill(Twister *twister, char *result, i64 count, i64 bound, i64 one) 
     }
   }
 }
+#endif
+
+INLINE S next_number(Twister *twister, const Arguments *draw) {
+  const double first = draw->first.real, second = draw->second.real;
+#if KIND == UNIFORM
+  const S low = first, high = second, unit = ITEM == 4 ? next_float(twister) : next_double(twister);
+  const S number = MULTIPLY_ADD(unit, high - low, low);
+  return number == high ? low : number;
+#elif KIND == RANDOM
+  return draw->first.whole + next_32(twister) % (unsigned)draw->second.whole;
+#elif KIND == NORMAL
+  return MULTIPLY_ADD(next_normal(twister), second, first);
+#elif KIND == LOG_NORMAL
+  return __builtin_exp(MULTIPLY_ADD(next_normal(twister), second, first));
+#elif KIND == EXPONENTIAL
+  return -1 / first * __builtin_log1p(-next_double(twister));
+#elif KIND == CAUCHY
+  return MULTIPLY_ADD(__builtin_tan(PI * (next_double(twister) - 0.5)), second, first);
+#elif KIND == GEOMETRIC
+  return __builtin_ceil(__builtin_log(next_double(twister)) / __builtin_log1p(-first));
+#else
+  return 0;
+#endif
+}
+
+static void fill(Twister *twister, const Arguments *draw, Failure *failure) {
+  const i64 count = draw->count;
+#if KIND == BERNOULLI
+  fill_by_eights(twister, draw->result, count, draw->first.whole, draw->second.whole);
+#elif KIND == BERNOULLI_EACH
+  for (i64 i = 0; i < count; i++) {
+    const S chance = draw->chances[i * draw->first.whole];
+    if (!(chance >= 0 && chance <= 1)) return (void)(*failure = (Failure){1, 0, chance});
+    const S unit = sizeof(S) == 4 ? next_float(twister) : next_double(twister);
+    __builtin_memcpy(draw->result + i * ITEM, &(i64){-(i64)(unit < chance) & draw->second.whole}, ITEM);
+  }
+#else
+  S *result = (S *)draw->result;
+#if KIND == UNIFORM
+  if (count >= 8 && draw->first.real == 0 && draw->second.real == 1) return fill_by_eights(twister, draw->result, count, 0, 0);
+#elif KIND == NORMAL
+  if (count >= 16 && draw->is_contiguous) {
+    fill_by_eights(twister, draw->result, count, 0, 0);
+    for (i64 i = 0; i + 16 <= count; i += 16) make_sixteen_normal(result + i, draw->first.real, draw->second.real);
+    if (count % 16 == 0) return;
+    fill_by_eights(twister, (char *)(result + count - 16), 16, 0, 0);
+    return make_sixteen_normal(result + count - 16, draw->first.real, draw->second.real);
+  }
+#endif
+  for (i64 i = 0; i < count; i++) result[i] = next_number(twister, draw);
+#endif
+}
 
 void NAME(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure) {
   const Arguments *draw = (const Arguments *)buffers;
 #if REPEATS
-  Twister twister = {.left = draw->state->left, .next = draw->state->next};
-  for (int i = 0; i < WORDS; i++) twister.words[i] = draw->state->words[i];
+  const SavedTwister *state = draw->state;
+  Twister twister = {.left = state->left, .next = state->next, .normal = state->normal, .has_normal = state->has_normal};
+  for (int i = 0; i < WORDS; i++) twister.words[i] = state->words[i];
   // A branch that was not taken saves zeros.
-  if (twister.left) fill(&twister, draw->result, draw->count, draw->bound, draw->one);
+  if (twister.left) fill(&twister, draw, failure);
   else __builtin_memset(draw->result, 0, draw->count * ITEM);
 #else
   pthread_mutex_lock(draw->lock);
-  fill(draw->twister, draw->result, draw->count, draw->bound, draw->one);
+  fill(draw->twister, draw, failure);
   pthread_mutex_unlock(draw->lock);
 #endif
 }

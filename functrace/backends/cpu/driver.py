@@ -42,6 +42,7 @@ class CpuDriver(Driver):
         super().__init__(plan, compile_nested)
         self._toolchain = toolchain.current()
         self._arena_views: dict[Var, int] = {}
+        self._passes_whole_arena = False
 
     def runs_natively(self, step: Step) -> bool:
         return self._native.is_native(step)
@@ -84,10 +85,13 @@ class CpuDriver(Driver):
             return Pointer(slots.setdefault(self.plan.reused.get(var, var), _ARENA_SLOT + 1 + len(slots)))
 
         self._native.encode(steps, native, Pointer(_ARENA_SLOT), locate)
-        addresses = "".join(f", {self.name(var)}.data_ptr()" for var in slots)
+        if native.callbacks:
+            self._passes_whole_arena, arguments = True, ["views[-1]", *map(self.name, slots)]
+        else:
+            arguments = ["arena", *(f"{self.name(var)}.data_ptr()" for var in slots)]
         make = functools.partial(native.callable, 1 + len(slots))
         function = self.for_each_call_size(make) if native.is_symbolic else self.constant(make())
-        self.line(f"{function}(arena{addresses})")
+        self.line(f"{function}({', '.join(arguments)})")
 
     def build(self) -> Executable:
         self._native = NativePlan(self.plan, is_profiled=self._label is not None)
@@ -99,6 +103,7 @@ class CpuDriver(Driver):
         if not offsets and not value_of(size):
             return functools.partial(run, 0, ())
         views = [(var.type, self.plan.places[var].strides, offsets[var]) for var in self._arena_views]
+        views += [(TensorType((size,), torch.uint8, CPU), (1,), 0)] * self._passes_whole_arena
         if self.plan.is_symbolic:
             layout = evaluator((size, views))
             return for_each_binding(lambda: _in_arena(run, arena.ArenaLayout(*layout())))

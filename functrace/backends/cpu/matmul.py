@@ -31,6 +31,8 @@ _WORK_PER_THREAD = 1 << 18
 _LEEWAY = 32
 # matvec.c is for up to this many rows, times a matrix of enough elements to be worth a second routine.
 _FEW_ROWS, _MANY_ELEMENTS = 16, 1 << 13
+# small_product.c is for up to this many multiplications, and elements of the right operand.
+_TINY, _TINY_OPERAND = 1 << 13, 1 << 9
 
 
 class _Shape(NamedTuple):
@@ -63,8 +65,12 @@ def routines(equation: Equation, strides: Sequence[Strides], always: bool = Fals
         return []
     shape = _Shape(math.prod(stack), m, k, n, *(x[-2:] for x in strides), (n, 1))
     operands = [addends[0] if addends else None, a, b]
-    kernel = _with_few_rows(shape, a.dtype)
-    if kernel is None and (kernel := _with_few_rows(shape.transposed, a.dtype)):
+
+    def without_tiles(shape: _Shape) -> CpuKernel | None:
+        return _with_few_rows(shape, a.dtype) or _tiny(shape, a.dtype, bool(addends))
+
+    kernel = without_tiles(shape)
+    if kernel is None and (kernel := without_tiles(shape.transposed)):
         shape, operands[1:], strides = shape.transposed, (b, a), (strides[0], strides[2], strides[1])
     kernel = kernel or in_tiles("matmul.c", a.dtype, shape[:4], shape.a, k, always)
     if kernel is None:
@@ -123,6 +129,23 @@ def _with_few_rows(shape: _Shape, dtype: torch.dtype) -> CpuKernel | None:
         trips=trips,
         max_threads=_threads(work, trips),
         work_bytes=ceil_div(ceil_div(m, few) * few * row * dtype.itemsize, 64) * 64,
+    )
+
+
+def _tiny(shape: _Shape, dtype: torch.dtype, has_addend: bool) -> CpuKernel | None:
+    """A product with one column is left to its transpose, whose rows fill vectors."""
+    count, m, k, n, *_ = shape
+    if is_symbolic(m, k, n) or m * k * n > _TINY or k * n > _TINY_OPERAND:
+        return None
+    if n == 1 and m > 1 and not has_addend:
+        return None
+    if n > 1 and (shape.c[1] != 1 or (has_addend and shape.addend[1] != 1)):
+        return None
+    lanes = min(lanes_of(dtype), 1 << n.bit_length() - 1)
+    return from_template("small_product.c", dtype, (_PRODUCT,), LANES=lanes)._replace(
+        trips=count,
+        max_threads=_threads(count * (4 * m * k * n + _TINY_OPERAND), count),
+        work_bytes=ceil_div(k * lanes * dtype.itemsize, 64) * 64,
     )
 
 

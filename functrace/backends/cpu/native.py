@@ -13,18 +13,22 @@ from typing import Any, NamedTuple
 import torch
 
 from functrace.backends.cpu import host
+from functrace.backends.cpu.callbacks import Callback, dispatcher
 from functrace.backends.cpu.codegen import CpuKernel, joined_source
 from functrace.backends.cpu.toolchain import Toolchain, Unit
 from functrace.backends.driver import reported_error
 from functrace.errors import BackendError
 from functrace.ir import Equation
-from functrace.ir.sizes import Size
-from functrace.ir.substitution import evaluator
+from functrace.ir.substitution import evaluator, is_symbolic
 
 # Starting the compiler takes about as long as compiling this much source does.
 _SOURCE_PER_PROCESS = 3000
 # As in runtime.c. A positive failure is the number of a check.
 _POOL_FAILED = -3
+_PYTHON_FUNCTIONS = (
+    *("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals"),
+    *("PyBytes_FromStringAndSize", "PyObject_CallFunction", "Py_DecRef"),
+)
 
 
 def address_of(library: ctypes.CDLL, name: str) -> int:
@@ -91,6 +95,7 @@ class Steps:
         # Objects that must stay alive, because the steps hold their addresses.
         self.referents: list[object] = []
         self.checks: list[Equation] = []
+        self.callbacks: list[Callback] = []
 
     def nested(self) -> Steps:
         """A list with slots of its own, whose checks are numbered among these."""
@@ -143,9 +148,14 @@ class Steps:
         )
         self.checks += checks
 
+    def call_back(self, callback: Callback, addresses: Sequence[Pointer]) -> None:
+        self.add("ft_call_back", [len(self.callbacks), *addresses])
+        self.callbacks.append(callback)
+
     @property
     def is_symbolic(self) -> bool:
-        return any(type(x) is Size or (type(x) is Steps and x.is_symbolic) for x in self._code)
+        nested = (x for x in self._code if type(x) is Steps)
+        return is_symbolic([self._code, self.callbacks]) or any(x.is_symbolic for x in nested)
 
     @functools.cached_property
     def _template(self) -> tuple[Callable[[], list[Any]], list[tuple[int, Steps]]]:
@@ -163,18 +173,28 @@ class Steps:
         return struct.pack(f"{len(numbers)}q", *numbers)
 
     def callable(self, slot_count: int) -> Any:
-        """A function of the addresses for slots 1 and up, which runs the steps."""
+        """A function of the addresses for slots 1 and up, which runs the steps.
+
+        If there are callbacks, it takes tensors in place of the addresses.
+        """
         nested: list[Any] = []
         code, pack = self._encoded(nested), struct.Struct(f"{slot_count + 1}Q").pack
         run, last_failure = _entry_points(self._runtime)
-        threads = torch.get_num_threads
+        threads, callbacks = torch.get_num_threads, evaluator(self.callbacks)()
 
         def call(*addresses: int) -> None:
             if run(code, pack(0, *addresses), threads()):
                 raise _error(last_failure().contents, self.checks)
 
-        vars(call)["referents"] = nested
-        return call
+        def call_with_callbacks(*tensors: torch.Tensor) -> None:
+            constants = [x for x in self.referents if isinstance(x, torch.Tensor)]
+            dispatch = dispatcher(callbacks, [*tensors, *constants])
+            if run(code, pack(id(dispatch), *[x.data_ptr() for x in tensors]), threads()):
+                raise _error(last_failure().contents, self.checks)
+
+        function = call_with_callbacks if callbacks else call
+        vars(function)["referents"] = nested
+        return function
 
 
 @functools.cache
@@ -191,9 +211,8 @@ def _parallel_for() -> int | None:
 @functools.cache
 def _entry_points(runtime: ctypes.CDLL) -> tuple[Any, Any]:
     """`ft_run` releases Python's lock itself, so that a long loop can take it back to look for Ctrl-C."""
-    names = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
-    table = (ctypes.c_void_p * len(names)).in_dll(runtime, "ft_python")
-    table[:] = [address_of(ctypes.pythonapi, name) for name in names]
+    table = (ctypes.c_void_p * len(_PYTHON_FUNCTIONS)).in_dll(runtime, "ft_python")
+    table[:] = [address_of(ctypes.pythonapi, name) for name in _PYTHON_FUNCTIONS]
     ctypes.c_void_p.in_dll(runtime, "ft_parallel_for").value = _parallel_for()
     with_lock = ctypes.PyDLL("", handle=runtime._handle)
     with_lock.ft_last_failure.restype = ctypes.POINTER(_Failure)

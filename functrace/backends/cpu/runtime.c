@@ -12,16 +12,23 @@
 
 typedef long long i64;
 typedef struct { i64 check, whole; double real; } Failure;
-typedef struct { i64 threads, unpolled; char *work; void *python_thread; Failure failure; } Context;
+typedef struct { i64 threads, unpolled; char *work; void *python_thread, *dispatcher; Failure failure; } Context;
 typedef struct Step { void (*run)(const struct Step *, Context *); i64 length; } Step;
 // The list is followed by a position in it and a slot for each link.
 typedef struct { i64 length, link_count, list[]; } Code;
 
-enum { OUT_OF_MEMORY = -1, INTERRUPTED = -2, POOL_FAILED = -3 };
+enum { OUT_OF_MEMORY = -1, RAISED = -2, POOL_FAILED = -3 };
 enum { STACK_WORK = 32768, STACK_LIST = 2048, WORK_PER_POLL = 1 << 26 };
 
-// Python's PyEval_SaveThread, PyEval_RestoreThread and PyErr_CheckSignals, filled in by native.py.
-struct { void *(*release)(void); void (*acquire)(void *); int (*check_signals)(void); } ft_python;
+// Functions of Python's C interface, which native.py names and fills in.
+struct {
+  void *(*release)(void);
+  void (*acquire)(void *);
+  int (*check_signals)(void);
+  void *(*new_bytes)(const void *, i64);
+  void *(*call)(void *, const char *format, ...);
+  void (*drop)(void *);
+} ft_python;
 
 // torch_parallel_for of torch's stable C interface, filled in by native.py, or null if torch lacks it. Going
 // through torch, and not -fopenmp, shares its threads whichever compiler built this file.
@@ -32,7 +39,7 @@ static inline int is_interrupted(Context *context, i64 work) {
   if ((context->unpolled += work) < WORK_PER_POLL) return 0;
   context->unpolled = 0;
   ft_python.acquire(context->python_thread);
-  if (ft_python.check_signals()) context->failure.check = INTERRUPTED;
+  if (ft_python.check_signals()) context->failure.check = RAISED;
   context->python_thread = ft_python.release();
   return context->failure.check != 0;
 }
@@ -129,8 +136,9 @@ static void run_code(const Code *code, char *const *slots, Context *context) {
 static _Thread_local Failure last_failure;
 
 // Is called with Python's lock held. Returns whether a step failed, and `ft_last_failure` then says how.
+// Nothing links to slot 0, which holds the Python function for `ft_call_back`.
 int ft_run(const Code *code, char *const *slots, int threads) {
-  Context context = {.threads = threads, .python_thread = ft_python.release()};
+  Context context = {.threads = threads, .python_thread = ft_python.release(), .dispatcher = slots[0]};
   run_code(code, slots, &context);
   ft_python.acquire(context.python_thread);
   if (context.failure.check) last_failure = context.failure;
@@ -138,6 +146,19 @@ int ft_run(const Code *code, char *const *slots, int threads) {
 }
 
 Failure *ft_last_failure(void) { return &last_failure; }
+
+typedef struct { Step step; i64 number; char *addresses[]; } Callback;
+
+// Calls the dispatcher of callbacks.py. If that raises, its exception stays set for the caller.
+void ft_call_back(const Step *step, Context *context) {
+  const Callback *callback = (const Callback *)step;
+  ft_python.acquire(context->python_thread);
+  void *addresses = ft_python.new_bytes(callback->addresses, step->length * sizeof(i64) - sizeof(Callback));
+  void *result = ft_python.call(context->dispatcher, "LN", callback->number, addresses);
+  if (result) ft_python.drop(result);
+  else context->failure.check = RAISED;
+  context->python_thread = ft_python.release();
+}
 
 // Its buffers are a 0-dim target, a number, and whether that becomes an i64 (0), a double (1) or a float (2).
 void ft_store_size(void *const *buffers, i64 begin, i64 end, char *work, Failure *failure) {

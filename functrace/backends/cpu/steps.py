@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
@@ -19,10 +21,12 @@ from functrace.backends.cpu import (
     panels,
     scatter,
     serial,
+    torch_steps,
     unpool,
 )
+from functrace.backends.cpu.callbacks import Callback
 from functrace.backends.cpu.codegen import CpuKernel, generate
-from functrace.backends.cpu.control_flow import ControlFlow, NativeBody, body_strides
+from functrace.backends.cpu.control_flow import ControlFlow, NativeBody, body_strides, with_contiguous_results
 from functrace.backends.cpu.copies import Copy, as_long_runs, copy_launch
 from functrace.backends.cpu.native import Pointer, Steps
 from functrace.backends.cpu.routines import Routine, RoutineRule
@@ -38,12 +42,14 @@ from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.primitive import Block
 from functrace.ir.program import OperandLayout
 from functrace.ir.sizes import is_same, maximum, value_of
-from functrace.ir.strides import Strides, contiguous_strides, same_strides
+from functrace.ir.strides import Strides, contiguous_strides, is_dense
 
 # The address of a stored value's first element. None stands for the frame of a loop or a branch.
 Locator = Callable[[Var | None], Pointer]
 Encoder = Callable[[Steps, Locator], None]
 _MAX_PIECES_IN_TURN, _SHORT_ROW = 8, 2048
+# Past this, copying torch's results into a loop's buffers costs more than running the loop in Python.
+_MAX_COPIED_BYTES = 1 << 18
 _SIZE_DTYPES = (torch.int64, torch.float64, torch.float32)
 
 
@@ -78,11 +84,27 @@ _IN_BLOCKS = ROUTINES | dict.fromkeys(
 )
 
 
+class Callbacks(enum.Enum):
+    """Where a step that only torch can run may be called from native code."""
+
+    NOWHERE = enum.auto()
+    IN_LOOPS = enum.auto()
+    HERE = enum.auto()
+
+
 class NativePlan:
     """A plan's native steps, the kernels that they need, and the arena for its temporaries."""
 
-    def __init__(self, plan: Plan, is_profiled: bool = False, in_block: bool = False) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        is_profiled: bool = False,
+        in_block: bool = False,
+        callbacks: Callbacks = Callbacks.IN_LOOPS,
+    ) -> None:
         self._rules = _IN_BLOCKS if in_block else ROUTINES
+        # A profile names torch's calls, and a budget has counted their memory as in a loop that Python runs.
+        self._callbacks = Callbacks.NOWHERE if is_profiled or in_block or plan.is_budgeted else callbacks
         self.plan, self._is_profiled = plan, is_profiled
         self.kernels: list[CpuKernel] = []
         self.places = dict(plan.places)
@@ -93,6 +115,11 @@ class NativePlan:
             if encoder := self._encoder(step):
                 self._encoders[id(step)] = encoder
                 self.work += 100 + sum(value_of(x.type.numel) for x in (*step.reads, *step.writes))
+            elif self._callbacks is Callbacks.HERE:
+                for var in step.writes:
+                    self.places.setdefault(var, Place(var, contiguous_strides(var.shape)))
+        if self._callbacks is Callbacks.HERE:
+            self._call_back_for_the_rest()
         # A view that only native steps read need not become a tensor.
         self.views: set[int] = set()
         in_python = set(plan.program.outputs)
@@ -168,7 +195,7 @@ class NativePlan:
             (view,) = step.writes
             place = place_of_view(step.equation, self.places[step.reads[0]])
             self.places[view] = place or Place(view, contiguous_strides(view.shape))
-            return None
+            return self._reshaped_copy(step) if not place and self._callbacks is Callbacks.HERE else None
         if primitive.copies:
             blocks = primitive.copies(*[x.type for x in step.reads], **step.equation.params)
             return self._copies(
@@ -216,6 +243,50 @@ class NativePlan:
 
         return encode
 
+    def _reshaped_copy(self, call: Call) -> Encoder:
+        (source,), (target,) = call.reads, call.writes
+        addresses = Address(self._strides(source)), Address(contiguous_strides(source.shape))
+        copy = Copy(source.shape, source.dtype.itemsize, *addresses)
+        return lambda steps, locate: steps.launch(
+            *copy_launch([(self._pointer(source, steps, locate), locate(target), copy)])
+        )
+
+    def _call_back_for_the_rest(self) -> None:
+        """Each run of steps that are not native becomes one callback, unless the loop is better left to Python."""
+        runs = [
+            torch_steps.without_outer_views([x for x in run if isinstance(x, Call)], self._is_placed_view)
+            for is_native, run in itertools.groupby(self.plan.steps, lambda step: id(step) in self._encoders)
+            if not is_native
+        ]
+        run_of = {id(call): number for number, run in enumerate(runs) for call in run}
+        writers = {var: run_of[id(call)] for run in runs for call in run for var in call.writes}
+        readers = [(run_of.get(id(x)), x.reads) for x in self.plan.steps if not self._is_placed_view(x)]
+        bases = (
+            (run, self.places[x].base)
+            for run, reads in [*readers, (None, self.plan.program.outputs)]
+            for x in reads
+            if isinstance(x, Var)
+        )
+        needed = {base for run, base in bases if writers.get(base, run) != run}
+        calls = [call for run in runs for call in run]
+        into = {call.writes[0] for call in calls if call.equation.primitive.run_into}
+        if (
+            any(program for call in calls for program in call.equation.subprograms)
+            or any(x.device != CPU for call in calls for x in (*call.reads, *call.writes))
+            or not all(is_dense(x.shape, self._strides(x)) for x in needed if x.type.numel)
+            or sum(value_of(x.type.nbytes) for x in needed - into) > _MAX_COPIED_BYTES
+        ):
+            return
+        for run in filter(None, runs):
+            self._encoders.update({id(call): lambda *_: None for call in run})
+            self._encoders[id(run[0])] = self._callback(*torch_steps.as_function(run, needed | into))
+
+    def _callback(self, function: Callable[..., object], atoms: Sequence[Var]) -> Encoder:
+        callback = Callback(function, [(x.type, self._strides(x)) for x in atoms])
+        return lambda steps, locate: steps.call_back(
+            callback, [self._pointer(x, steps, locate) for x in atoms]
+        )
+
     def _control_flow(self, call: Call, layout: OperandLayout) -> Encoder | None:
         # A profile shows the steps of a branch or a while loop.
         if not layout.rows.length if layout.rows else self._is_profiled:
@@ -257,12 +328,15 @@ class NativePlan:
     ) -> list[NativeBody] | None:
         """None unless all of them are native."""
         bodies, kernels = [], []
+        is_loop = any(body.is_step for body in call.equation.bodies)
+        callbacks = Callbacks.HERE if is_loop and self._callbacks is Callbacks.IN_LOOPS else self._callbacks
         for body in call.equation.bodies:
             program = body.program
             if has_budget(program):
                 return None
             wanted = [contiguous_strides(x.shape) for x in program.outputs]
-            inner = NativePlan(plan_program(program, strides, wanted, self.plan.target), in_block=in_block)
+            plan = with_contiguous_results(plan_program(program, strides, wanted, self.plan.target))
+            inner = NativePlan(plan, in_block=in_block, callbacks=callbacks)
             if (results := inner.result_bases()) is None:
                 return None
             encode_body = functools.partial(inner._encode_as_body, results)
@@ -283,16 +357,10 @@ class NativePlan:
         self.encode(self.plan.steps, steps, arena, given.__getitem__)
 
     def result_bases(self) -> list[Var] | None:
-        """If the whole plan is native and its results come out contiguous, the stored value behind each."""
+        """If the whole plan is native, the stored value behind each result."""
         if not all(id(step) in self._encoders or self._is_placed_view(step) for step in self.plan.steps):
             return None
-        places: list[Place] = [self.places[output] for output in self.plan.program.outputs]
-        shapes = [output.shape for output in self.plan.program.outputs]
-        contiguous = all(
-            same_strides(s, place.strides, contiguous_strides(s))
-            for s, place in zip(shapes, places, strict=True)
-        )
-        return [place.base for place in places] if contiguous else None
+        return [self.places[output].base for output in self.plan.program.outputs]
 
 
 def _share_short_rows(copies: Sequence[tuple[Atom, Var, Block]]) -> bool:

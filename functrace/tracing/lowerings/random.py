@@ -14,7 +14,7 @@ from functrace.ir import Atom, Literal, Shape, TensorType
 from functrace.ir.promotion import compute_dtype
 from functrace.ir.strides import Strides, contiguous_strides
 from functrace.ir.types import FLOAT, require
-from functrace.primitives.random import Sampler, fill
+from functrace.primitives.random import Sampler, bernoulli, fill
 from functrace.tracing.lowerings.copies import strides_like
 from functrace.tracing.lowerings.creation import new_type, type_like
 from functrace.tracing.lowerings.operands import align, cast, cast_like, widened
@@ -23,10 +23,6 @@ from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import type_of
 
 # Samplers. Under vmap, `out` and the tensor operands have extra leading dimensions.
-
-
-def bernoulli(out: Tensor, probabilities: Tensor, generator: Generator | None) -> None:
-    out.bernoulli_(probabilities, generator=generator)
 
 
 def poisson(out: Tensor, rates: Tensor, generator: Generator | None) -> None:
