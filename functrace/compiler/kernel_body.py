@@ -20,6 +20,7 @@ from functrace.compiler.axes import (
     positions_on,
     unrolled,
 )
+from functrace.compiler.complex_values import Pair, addresses_of_parts, element_dtype, formula_of
 from functrace.compiler.groups import Node
 from functrace.compiler.kernel import (
     Address,
@@ -38,7 +39,7 @@ from functrace.compiler.layouts import Place, place_of_view
 from functrace.ir import Atom, Equation, Fusion, Literal, Number, Shape, TensorType, Var
 from functrace.ir.primitive import Combiner
 from functrace.ir.promotion import compute_dtype
-from functrace.ir.strides import contiguous_strides
+from functrace.ir.strides import Strides, contiguous_strides
 
 # A position on each of an equation's unrolled axes.
 Positions = Mapping[Axis, Affine]
@@ -70,6 +71,7 @@ class Body:
         self._results: dict[Atom, dict[int, int]] = {}
         self._inlined: dict[Atom, Node] = {node.output: node for node in nodes if node.is_inlined}
         self._inlined_values: dict[Hashable, int] = {}
+        self._pairs: dict[int, tuple[int, ...]] = {}
         for node in (node for node in nodes if not node.is_inlined):
             self._results[node.output] = {
                 self._first(node, positions): self._compute(node, _fixed(node.coordinates, positions))
@@ -90,9 +92,15 @@ class Body:
             number = self._results[node.output][self._first(node, positions)]
             yield _fixed(node.output_coordinates, positions), number
 
+    def stores(self, node: Node, strides: Strides) -> Iterable[tuple[Affine, int]]:
+        """Where each value goes, for a result with these strides."""
+        for at, number in self.results(node):
+            addresses = addresses_of_parts(combined(at, strides), node.output.dtype)
+            yield from zip(addresses, self._parts(number), strict=True)
+
     def needed_for(self, stored: Iterable[int]) -> dict[int, Value]:
         """The values without those copies that nothing reads."""
-        needed = set(stored)
+        needed = {part for number in stored for part in self._parts(number)}
         for value, number in reversed(self.values.items()):
             if number in needed or isinstance(value, Check):
                 needed.update((number, *value.args))
@@ -100,6 +108,23 @@ class Body:
 
     def _add(self, value: Value) -> int:
         return self.values.setdefault(value, len(self.values))
+
+    def _parts(self, number: int) -> tuple[int, ...]:
+        return self._pairs.get(number, (number,))
+
+    def _whole(self, parts: Iterable[int], dtype: torch.dtype) -> int:
+        """The value that has these parts: two if it is complex, and otherwise one."""
+        parts = tuple(parts)
+        if not dtype.is_complex:
+            return parts[0]
+        number = self._add(Pair(dtype, parts))
+        self._pairs[number] = parts
+        return number
+
+    def _literal(self, literal: Literal) -> int:
+        value, dtype = literal.value, literal.dtype
+        parts = (value.real, value.imag) if dtype.is_complex else (value,)
+        return self._whole((self._add(_constant(x, element_dtype(dtype))) for x in parts), dtype)
 
     def _address(self, affine: Affine) -> tuple[Address, tuple[int, ...], tuple[int, ...]]:
         """A placeholder for the part that depends on axes, then the values and scales of the rest."""
@@ -121,6 +146,12 @@ class Body:
             leading = [self._coordinate(self._read(index, coordinates[:rank])) for index in indices]
             return self._read(table, leading + coordinates[rank:])
         args = tuple(self._read(operand, coordinates, windows) for operand in equation.operands)
+        return self._elementwise(equation, args)
+
+    def _elementwise(self, equation: Equation, args: tuple[int, ...]) -> int:
+        dtype, fusion = equation.outputs[0].dtype, equation.primitive.fusion
+        if dtype.is_complex or not self._pairs.keys().isdisjoint(args):
+            return self._by_parts(equation, args)
         if fusion is Fusion.CONVERT:
             return self._add(Convert(dtype, args))
         if fusion is Fusion.CHECK:
@@ -129,15 +160,31 @@ class Body:
         assert expression is not None
         return args[0] if expression == "{0}" else self._add(Apply(dtype, args, expression))
 
+    def _by_parts(self, equation: Equation, args: tuple[int, ...]) -> int:
+        formula = formula_of(equation)
+        parts = (part for arg in args for part in self._parts(arg))
+        numbers: dict[Atom, int] = dict(zip(formula.inputs, parts, strict=True))
+
+        def number_of(x: Atom) -> int:
+            return self._literal(x) if isinstance(x, Literal) else numbers[x]
+
+        for step in formula.equations:
+            numbers[step.outputs[0]] = self._elementwise(step, tuple(map(number_of, step.operands)))
+        return self._whole(map(number_of, formula.outputs), equation.outputs[0].dtype)
+
     def _reduce(self, node: Node, combiner: Combiner, coordinates: Coordinates) -> int:
-        dtype, expression = node.output.dtype, combiner.name + "({0}, {1})"
+        reduced = [axis for axis in unrolled(node.domain) if axis not in unrolled(node.output_axes)]
+        terms = [
+            self._parts(self._read(node.equation.operands[0], _fixed(coordinates, positions)))
+            for positions in positions_on(reduced)
+        ]
+        parts = (self._reduce_part(node, combiner, *each) for each in zip(*terms, strict=True))
+        return self._whole(parts, node.output.dtype)
+
+    def _reduce_part(self, node: Node, combiner: Combiner, arg: int, *others: int) -> int:
+        dtype, expression = element_dtype(node.output.dtype), combiner.name + "({0}, {1})"
         identity = _constant(combiner.identity(dtype), dtype)
         # The terms along unrolled axes are combined first, and not rounded.
-        reduced = [axis for axis in unrolled(node.domain) if axis not in unrolled(node.output_axes)]
-        arg, *others = (
-            self._read(node.equation.operands[0], _fixed(coordinates, positions))
-            for positions in positions_on(reduced)
-        )
         for other in others:
             arg = self._add(Apply(compute_dtype(dtype), (arg, other), expression))
         kept, domain = looped(node.output_axes), looped(node.domain)
@@ -185,7 +232,10 @@ class Body:
     def _select_below(self, at: int, limit: Constant, below: int, otherwise: int, dtype: torch.dtype) -> int:
         is_below = self._add(Apply(torch.bool, (at, self._add(limit)), "lt({0}, {1})"))
         # A choice between two halves needs no rounding.
-        return self._add(Apply(compute_dtype(dtype), (is_below, below, otherwise), "select({0}, {1}, {2})"))
+        part_dtype = compute_dtype(element_dtype(dtype))
+        choices = zip(self._parts(below), self._parts(otherwise), strict=True)
+        parts = (self._add(Apply(part_dtype, (is_below, *pair), "select({0}, {1}, {2})")) for pair in choices)
+        return self._whole(parts, dtype)
 
     def _coordinate(self, number: int) -> Affine:
         """An integer value as a coordinate. A plain position stays affine, so that loads by it are vectors."""
@@ -199,7 +249,7 @@ class Body:
         producers, places = self._producers, self._places
         source, chain = through_views(atom, producers)
         if isinstance(source, Literal):
-            return self._add(_constant(source.value, source.dtype))
+            return self._literal(source)
         copies = self._results.get(source)
         if copies and len(copies) == 1:
             return copies[0]
@@ -226,14 +276,17 @@ class Body:
         if place is None:
             return self._position(coordinates[0].resolved(), source.dtype)
         element = combined(coordinates, place.strides, place.offset)
-        address, args, scales = self._address(element)
+        addresses = [self._address(part) for part in addresses_of_parts(element, source.dtype)]
+        _, args, scales = addresses[0]
         bounds = tuple(
             Bound(self._address(position)[0], axis.size)
             for axis, position in windows
             if args or not element.terms.keys().isdisjoint(position.resolved().terms)
         )
         buffer = self.reads.setdefault(place.base, len(self.reads))
-        return self._add(Load(source.dtype, args, buffer, address, scales, bounds))
+        dtype = element_dtype(source.dtype)
+        loads = (self._add(Load(dtype, args, buffer, address, scales, bounds)) for address, _, _ in addresses)
+        return self._whole(loads, source.dtype)
 
     def _through(self, windows: Windows, coordinates: Coordinates) -> Coordinates:
         """The same coordinates, with each window's position in place of its axis."""

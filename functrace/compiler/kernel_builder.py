@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from functrace.compiler.axes import Affine, Axis, combined, extent, likely_extent, looped
+from functrace.compiler.complex_values import element_dtype
 from functrace.compiler.groups import Axes, Group, Node
 from functrace.compiler.kernel import Address, Kernel, Load, Position, Reduce, Store, Value, readdressed
 from functrace.compiler.kernel_body import Body
@@ -122,7 +123,7 @@ def build_launch(group: Group, context: PlanContext) -> Launch:
     for buffer, node in enumerate(written, len(body.reads)):
         strides = context.preferred.get(node.output) or _strides_following(node, order)
         context.places[node.output] = Place(node.output, strides)
-        targets += [(buffer, combined(at, strides), number) for at, number in body.results(node)]
+        targets += [(buffer, *store) for store in body.stores(node, strides)]
     used += [target for _, target, _ in targets]
     outer = _choose_outer(group.loop_nest().outer_choices(), order)
     outer_runs = _coalesced([axis for axis in order if axis in outer], used)
@@ -144,7 +145,7 @@ def build_launch(group: Group, context: PlanContext) -> Launch:
         numbers[number] = len(values) - 1
     stores = [Store(buffer, address(target), numbers[number]) for buffer, target, number in targets]
     reads, writes = tuple(body.reads), tuple(node.output for node in written)
-    dtypes = tuple(var.dtype for var in reads + writes)
+    dtypes = tuple(element_dtype(var.dtype) for var in reads + writes)
     kernel = Kernel(tuple(map(extent, runs)), len(outer_runs), dtypes, tuple(values), tuple(stores))
     return Launch(kernel, reads, writes, tuple(body.checks), tuple(node.equation for node in nodes))
 

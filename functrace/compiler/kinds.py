@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import torch
+
 from functrace.compiler.pieces import pieces_of
 from functrace.ir import Atom, Equation, Fusion, Primitive
 from functrace.ir.types import ORDERED
 
+_COMPLEX = frozenset({torch.complex64, torch.complex128})
+# These treat the two parts of a complex number alike. The only complex reduction with a combiner is the sum.
+_PARTWISE = (Fusion.GATHER, Fusion.PIECES, Fusion.REDUCTION)
 _FREE = (Fusion.VIEW, Fusion.BECOMES_VIEWS)
 _POINTWISE = (Fusion.EXPRESSION, Fusion.CONVERT, Fusion.BECOMES_ELEMENTWISE)
 _KERNEL_VALUES = (Fusion.IOTA, Fusion.CONVERT, Fusion.CHECK, Fusion.GATHER, Fusion.REDUCTION)
@@ -29,15 +34,22 @@ def is_computed_by_readers(equation: Equation) -> bool:
     return equation.primitive.view is not None or equation.primitive.fusion is Fusion.IOTA
 
 
+def _has_kernel_dtypes(equation: Equation) -> bool:
+    others = {x.dtype for x in (*equation.operands, *equation.outputs)} - ORDERED
+    primitive = equation.primitive
+    return not others or (others <= _COMPLEX and (primitive.parts is not None or primitive.fusion in _PARTWISE))
+
+
 def is_fusible(equation: Equation, device_type: str) -> bool:
     """Whether a kernel for devices of `device_type` can compute an equation of a simplified program."""
-    if equation.primitive.fusion is Fusion.PIECES:
+    primitive = equation.primitive
+    if primitive.fusion is Fusion.PIECES:
         known = pieces_of(equation) is not None
     else:
-        known = equation.primitive.fusion in _KERNEL_VALUES or expression_of(equation) is not None
+        known = primitive.fusion in _KERNEL_VALUES or bool(primitive.parts or expression_of(equation))
     atoms = (*equation.operands, *equation.outputs)
-    return known and all(
-        x.dtype in ORDERED and x.device.type == device_type and 0 not in x.shape for x in atoms
+    return known and _has_kernel_dtypes(equation) and all(
+        x.device.type == device_type and 0 not in x.shape for x in atoms
     )
 
 
@@ -51,8 +63,7 @@ def is_pointwise(equation: Equation) -> bool:
     fusion = equation.primitive.fusion
     if fusion in _FREE or fusion is Fusion.IOTA:
         return True
-    atoms = (*equation.operands, *equation.outputs)
-    return fusion in _POINTWISE and not equation.effects and all(x.dtype in ORDERED for x in atoms)
+    return fusion in _POINTWISE and not equation.effects and _has_kernel_dtypes(equation)
 
 
 def is_expected_to_fuse(equation: Equation) -> bool:

@@ -26,7 +26,7 @@ class Fusion(enum.Enum):
     """What a primitive becomes in a kernel."""
 
     NONE = enum.auto()  # it stays a torch call, or is replaced by its expansion
-    # These four follow from the rules `view`, `c`, `combiner` and `copies`.
+    # These four follow from the rules `view`, `c` or `parts`, `combiner` and `copies`.
     VIEW = enum.auto()
     EXPRESSION = enum.auto()
     REDUCTION = enum.auto()
@@ -108,6 +108,7 @@ class Rules:
     expand      (*operands) -> result, in other primitives; it stands in for any rule that is missing
     c           the scalar expression of an elementwise primitive (see backends/c/expression.py),
                 or a function (dtype) -> expression
+    parts       (*operands) -> result, in real primitives, with `Parts` for complex values; it stands in for `c`
     strides     (*operand types) -> the strides that `run` gives each result, if not contiguous
     run_into    (*tensors, out) -> None, where torch can write into a planned buffer
     alone       (a result's position) -> the parameters that give only that result, if that is less work
@@ -143,6 +144,7 @@ class Rules:
     batch: Rule | None = None
     expand: Rule | None = None
     c: str | Rule | None = None
+    parts: Rule | None = None
     strides: Rule | None = None
     run_into: Rule | None = None
     effects: frozenset[Effect] = frozenset()
@@ -186,7 +188,7 @@ class Rules:
             return
         if self.view:
             self.fusion = Fusion.VIEW
-        elif self.c:
+        elif self.c or self.parts:
             self.fusion = Fusion.EXPRESSION
         elif self.combiner:
             self.fusion = Fusion.REDUCTION

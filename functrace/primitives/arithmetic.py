@@ -11,6 +11,7 @@ from functrace import primitives as p
 from functrace.ir import Atom, Number, Primitive, full_like
 from functrace.ir.promotion import REAL_PART
 from functrace.ir.types import ALL, COMPLEX, FLOAT, INEXACT, INTEGER, NUMERIC, ORDERED, REAL
+from functrace.primitives import parts
 from functrace.primitives.rules import Linear, NotLinear, Tangent, elementwise, product_transpose
 
 
@@ -28,7 +29,7 @@ def _negated(dx: Atom, *_: Atom) -> Atom:
     return -dx
 
 
-neg = elementwise("neg", torch.neg, NUMERIC, "-{0}", _negated, transpose=lambda ct, _: [-ct])
+neg = elementwise("neg", torch.neg, NUMERIC, "-{0}", _negated, transpose=lambda ct, _: [-ct], parts=parts.neg)
 add = elementwise(
     "add",
     torch.add,
@@ -37,6 +38,7 @@ add = elementwise(
     _same,
     _same,
     transpose=lambda ct, _: [ct, ct],
+    parts=parts.add,
     takes_cpu_scalars=True,
 )
 sub = elementwise(
@@ -47,6 +49,7 @@ sub = elementwise(
     _same,
     _negated,
     transpose=lambda ct, _: [ct, -ct],
+    parts=parts.sub,
     takes_cpu_scalars=True,
 )
 mul = elementwise(
@@ -57,6 +60,7 @@ mul = elementwise(
     lambda dx, x, y, z: dx * y,
     lambda dy, x, y, z: x * dy,
     transpose=product_transpose("mul"),
+    parts=parts.mul,
     takes_cpu_scalars=True,
 )
 div = elementwise(
@@ -67,14 +71,15 @@ div = elementwise(
     lambda dx, x, y, z: dx / y,
     lambda dy, x, y, z: dy * -(z / y),
     transpose=_transpose_div,
+    parts=parts.div,
     takes_cpu_scalars=True,
 )
 reciprocal = elementwise(
-    "reciprocal", torch.reciprocal, INEXACT, "k(1) / {0}", lambda dx, x, y: dx * -(y * y)
+    "reciprocal", torch.reciprocal, INEXACT, "k(1) / {0}", lambda dx, x, y: dx * -(y * y), parts=parts.reciprocal
 )
-sqrt = elementwise("sqrt", torch.sqrt, INEXACT, "sqrt({0})", lambda dx, x, y: dx / (2 * y))
+sqrt = elementwise("sqrt", torch.sqrt, INEXACT, "sqrt({0})", lambda dx, x, y: dx / (2 * y), parts=parts.sqrt)
 rsqrt: Primitive = elementwise(
-    "rsqrt", torch.rsqrt, INEXACT, "k(1) / sqrt({0})", lambda dx, x, y: dx * (-0.5 * (y * y * y))
+    "rsqrt", torch.rsqrt, INEXACT, "k(1) / sqrt({0})", lambda dx, x, y: dx * (-0.5 * (y * y * y)), parts=parts.rsqrt
 )
 
 # Exponents that torch computes without calling pow, which differs at -0.0 and -inf.
@@ -98,6 +103,7 @@ power_p = elementwise(
     NUMERIC,
     _power_expression,
     lambda dx, x, y, exponent: dx * (exponent * power(x, exponent - 1)),
+    parts=parts.power,
 )
 
 
@@ -124,6 +130,7 @@ pow: Primitive = elementwise(
     "pow({0}, {1})",
     lambda dx, x, y, z: p.where(p.eq(y, 0), 0, dx * (y * pow(x, p.where(p.eq(y, 0), 0, y - 1)))),
     _pow_exponent_tangent,
+    parts=parts.pow,
     takes_cpu_scalars=True,
 )
 
@@ -140,13 +147,14 @@ def _sign_tangent(dx: Atom, x: Atom, y: Atom) -> Tangent:
     return p.where(zero, 0, (dx - y * y * p.conj(dx)) / (2 * length))
 
 
-abs = elementwise("abs", torch.abs, NUMERIC, "abs({0})", _abs_tangent, result=lambda t: REAL_PART.get(t, t))
+abs = elementwise("abs", torch.abs, NUMERIC, "abs({0})", _abs_tangent, result=lambda t: REAL_PART.get(t, t), parts=parts.abs)
 sign = elementwise(
     "sign",
     torch.sgn,
     NUMERIC,
     "select(lt(k(0), {0}), k(1), select(lt({0}, k(0)), k(-1), k(0)))",
     _sign_tangent,
+    parts=parts.sign,
 )
 copysign = elementwise(
     "copysign",

@@ -15,6 +15,7 @@ from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.promotion import COMPLEX_OF, REAL_PART
 from functrace.ir.sizes import Size
 from functrace.ir.types import COMPLEX, INEXACT, require
+from functrace.primitives import parts
 from functrace.primitives.rules import Elementwise, Tangent, elementwise, leading_batch, linear_jvp
 
 
@@ -34,6 +35,7 @@ convert_p = Elementwise(
     _jvp_convert,
     transpose=lambda ct, operands, dtype: [convert(ct, operands[0].dtype)],
     batch=leading_batch("convert"),
+    parts=parts.convert,
     fusion=Fusion.CONVERT,
     elementwise=True,
 )
@@ -68,6 +70,7 @@ real: Primitive = elementwise(
     lambda dz, z, y: real(dz),
     result=REAL_PART.__getitem__,
     transpose=lambda ct, _: [make_complex(ct, zeros(ct.type))],
+    parts=lambda z: z.real,
 )
 imag: Primitive = elementwise(
     "imag",
@@ -77,6 +80,7 @@ imag: Primitive = elementwise(
     lambda dz, z, y: imag(dz),
     result=REAL_PART.__getitem__,
     transpose=lambda ct, _: [make_complex(zeros(ct.type), -ct)],
+    parts=lambda z: z.imag,
 )
 make_complex: Primitive = elementwise(
     "complex",
@@ -87,9 +91,10 @@ make_complex: Primitive = elementwise(
     lambda dy, x, y, z: make_complex(0, dy),
     result=COMPLEX_OF.__getitem__,
     transpose=lambda ct, _: [real(ct), -imag(ct)],
+    parts=parts.Parts,
 )
 conj_p = elementwise(
-    "conj", torch.conj_physical, COMPLEX, None, lambda dz, z, y: conj(dz), transpose=lambda ct, _: [conj(ct)]
+    "conj", torch.conj_physical, COMPLEX, None, lambda dz, z, y: conj(dz), transpose=lambda ct, _: [conj(ct)], parts=lambda z: parts.Parts(z.real, -z.imag)
 )
 
 

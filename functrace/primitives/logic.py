@@ -12,6 +12,7 @@ from functrace import primitives as p
 from functrace.ir import Atom, Effect, Fusion, Literal, Primitive, TensorType
 from functrace.ir.evaluate import CheckFailure
 from functrace.ir.types import ALL, BOOL, COMPLEX, FLOAT, INTEGER, ORDERED, require
+from functrace.primitives import parts
 from functrace.primitives.rules import Elementwise, Tangent, dense, elementwise, leading_batch
 from functrace.primitives.tiling import tile_other_dims
 
@@ -20,8 +21,8 @@ def _predicate(name: str, dtypes: frozenset[torch.dtype], c: str, **rules: Any) 
     return elementwise(name, getattr(torch, name), dtypes, c, result=lambda _: torch.bool, **rules)
 
 
-eq = _predicate("eq", ALL, "eq({0}, {1})", takes_cpu_scalars=True)
-ne = _predicate("ne", ALL, "ne({0}, {1})", takes_cpu_scalars=True)
+eq = _predicate("eq", ALL, "eq({0}, {1})", parts=parts.eq, takes_cpu_scalars=True)
+ne = _predicate("ne", ALL, "ne({0}, {1})", parts=lambda z, w: ~parts.eq(z, w), takes_cpu_scalars=True)
 lt = _predicate("lt", ORDERED, "lt({0}, {1})", takes_cpu_scalars=True)
 le = _predicate("le", ORDERED, "le({0}, {1})", takes_cpu_scalars=True)
 signbit = _predicate("signbit", FLOAT, "lt(copysign(k(1), {0}), k(0))")
@@ -68,6 +69,7 @@ where: Primitive = Elementwise(
     transpose=lambda ct, operands: [None, where(operands[0], ct, 0), where(operands[0], 0, ct)],
     batch=leading_batch("where"),
     c="select({0}, {1}, {2})",
+    parts=parts.where,
     elementwise=True,
     takes_cpu_scalars=True,
 )

@@ -38,7 +38,7 @@ optimization_barrier = _identity(
 # Carries a name for remat policies. With no `run`, the compiler replaces it by its operand.
 name_p = _identity("name", expand=_same, fusion=Fusion.BECOMES_VIEWS)
 # Gives a result memory of its own.
-materialize = elementwise("materialize", torch.clone, None, "{0}", lambda dx, x, y: dx)
+materialize = elementwise("materialize", torch.clone, None, "{0}", lambda dx, x, y: dx, parts=_same)
 
 
 def _infer_reroute(value: TensorType, source: TensorType, **_: Any) -> TensorType:

@@ -9,12 +9,13 @@ from functrace import primitives as p
 from functrace.ir import Atom, Primitive
 from functrace.ir.primitive import Rule
 from functrace.ir.types import FLOAT, INEXACT
+from functrace.primitives import parts
 from functrace.primitives.rules import Linear, NotLinear, elementwise
 
 
 def _unary(name: str, jvp: Rule, dtypes: frozenset[torch.dtype] = INEXACT) -> Primitive:
-    """A function with the same name in torch and in C's math library."""
-    return elementwise(name, getattr(torch, name), dtypes, name + "({0})", jvp)
+    """A function with the same name in torch, in C's math library, and in parts.py if complex values fuse."""
+    return elementwise(name, getattr(torch, name), dtypes, name + "({0})", jvp, parts=getattr(parts, name, None))
 
 
 def _gaussian(x: Atom) -> Atom:
@@ -46,7 +47,7 @@ atanh = _unary("atanh", lambda dx, x, y: dx / (1 - x * x))
 erf = _unary("erf", lambda dx, x, y: dx * _gaussian(x), FLOAT)
 erfc = _unary("erfc", lambda dx, x, y: dx * -_gaussian(x), FLOAT)
 sigmoid = elementwise(
-    "sigmoid", torch.sigmoid, INEXACT, "k(1) / (k(1) + exp(-{0}))", lambda dx, x, y: dx * ((1 - y) * y)
+    "sigmoid", torch.sigmoid, INEXACT, "k(1) / (k(1) + exp(-{0}))", lambda dx, x, y: dx * ((1 - y) * y), parts=parts.sigmoid
 )
 logit = elementwise(
     "logit",

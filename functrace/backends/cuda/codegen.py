@@ -14,7 +14,7 @@ from functrace.backends.cuda.loops import Loops
 from functrace.backends.cuda.passes import Rows, closure
 from functrace.backends.cuda.reductions import Columns, Partials, RowReduction, Total, second_stage
 from functrace.backends.cuda.source import CudaKernel, Parameter, cuda_kernel, joined_source
-from functrace.compiler.kernel import Apply, Check, Constant, Kernel, Load, Reduce, Store
+from functrace.compiler.kernel import Load, Apply, Check, Constant, Kernel, Load, Reduce, Store
 from functrace.ir import sizes
 
 
@@ -191,6 +191,11 @@ class _Generator:
             for buffer, dtype in enumerate(dtypes)
             if written.get(buffer, True)
         ]
+        parameters += (
+            Parameter(f"b{x.buffer}_imag", x.buffer, x.dtype, "value", part="imag")
+            for x in self.kernel.body
+            if isinstance(x, Load) and x.buffer in self._by_value and x.address.offset
+        )
         if self._checks:
             parameters += (
                 Parameter("failed", len(dtypes), torch.int32, "written"),

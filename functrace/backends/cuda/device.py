@@ -13,7 +13,7 @@ from functrace import torch_internals
 from functrace.backends.c.expression import register_type
 from functrace.backends.cuda import nvrtc
 from functrace.backends.cuda.layout import Properties
-from functrace.backends.cuda.source import CudaKernel, joined_source
+from functrace.backends.cuda.source import CudaKernel, Parameter, joined_source
 from functrace.errors import BackendError
 
 Result = TypeVar("Result")
@@ -59,6 +59,10 @@ class Stream:
         self.arguments = ctypes.addressof(self._addresses)
 
 
+def _argument(parameter: Parameter) -> str:
+    return f"a{parameter.operand}" + f".{parameter.part}" * (parameter.kind == "value")
+
+
 def _launch_source(kernels: Sequence[CudaKernel]) -> str:
     """Straight-line code, since loops over the parameters would cost more than the driver's call."""
     parameters = {each.operand: each for kernel in kernels for each in kernel.parameters}
@@ -73,7 +77,7 @@ def _launch_source(kernels: Sequence[CudaKernel]) -> str:
         lines.append(f"if {' or '.join(tests)}: return unaligned(stream, *operands)")
     for n, kernel in enumerate(kernels):
         lines.append(
-            f"pack{n}(stream.slots, 0, {', '.join(f'a{each.operand}' for each in kernel.parameters)}, arguments{n})"
+            f"pack{n}(stream.slots, 0, {', '.join(map(_argument, kernel.parameters))}, arguments{n})"
         )
         sizes = f"blocks{n}, 1, 1, {kernel.threads}, 1, 1, 0"
         lines.append(f"launch_kernel(function{n}, {sizes}, stream.handle, stream.arguments, 0)")

@@ -305,7 +305,7 @@ class Loops:
             return self.offset(value.address, is_index=True)
         if isinstance(value, Load):
             if value.buffer in self._by_value:
-                return f"b{value.buffer}"
+                return f"b{value.buffer}" + "_imag" * value.address.offset
             element = f"b{value.buffer}[{self._place(value, of_element=True)}]"
             if self._instruction_width(value):
                 element = f"in{number}[e]"

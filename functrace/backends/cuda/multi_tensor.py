@@ -35,6 +35,11 @@ class _Operand(NamedTuple):
 
     operand: int
     offset: int = 0
+    part: str = "real"  # of a number
+
+    @property
+    def name(self) -> str:
+        return f"p{self.operand}" + "_imag" * (self.part == "imag")
 
 
 class _Numbers:
@@ -52,9 +57,9 @@ class _Numbers:
         return self.arguments.setdefault(key, Argument(f"n{len(self.arguments)}", value, dtype)).name
 
     def address(self, operand: _Operand) -> str:
-        number, offset = operand
+        name, offset = operand.name, operand.offset
         is_start = not is_symbolic(offset) and not offset
-        return f"p{number}" if is_start else f"p{number} + {self.text(offset, torch.int64, operand)}"
+        return name if is_start else f"{name} + {self.text(offset, torch.int64, operand)}"
 
 
 class _Code(NamedTuple):
@@ -79,7 +84,7 @@ def _in_place(launch: Launch) -> tuple[Kernel, list[Var]]:
         dataclasses.replace(x, buffer=numbers[x.buffer]) if isinstance(x, Load) else x for x in kernel.body
     )
     stores = (store._replace(buffer=numbers[store.buffer]) for store in kernel.stores)
-    dtypes = tuple(var.dtype for var in kept)
+    dtypes = tuple(kernel.buffers[values.index(var)] for var in kept)
     return dataclasses.replace(kernel, buffers=dtypes, body=tuple(body), stores=tuple(stores)), kept
 
 
@@ -149,15 +154,15 @@ def _blocks_of(
 
 def _function(codes: Sequence[_Code], flag: int | None, architecture: int) -> CudaKernel:
     library = CudaLibrary(architecture)
-    parameters: dict[int, Parameter] = {}
+    parameters: dict[str, Parameter] = {}
     for code in codes:
         library.declarations.update(code.aligned.declarations | code.unaligned.declarations)
         for arguments in code.calls:
-            for each, (operand, _) in zip(code.aligned.parameters, arguments, strict=True):
-                parameters[operand] = Parameter(f"p{operand}", operand, each.dtype, each.kind)
+            for each, x in zip(code.aligned.parameters, arguments, strict=True):
+                parameters[x.name] = Parameter(x.name, x.operand, each.dtype, each.kind, part=each.part)
     lines = list({line: None for code in codes for line in code.shared_memory})
     if flag is not None:
-        parameters[flag] = Parameter("failed", flag, torch.int32, "read")
+        parameters["failed"] = Parameter("failed", flag, torch.int32, "read")
         lines.append("  if (*failed) return;")
     blocks, threads = 0, max(code.aligned.threads for code in codes)
     is_several = sum(len(code.calls) for code in codes) > 1
@@ -196,7 +201,7 @@ def multi_tensor_stages(launch: Launch, device: Properties) -> Stages:
             code = _Code(usual, fallback, [])
             codes = functions.setdefault((stage > 0, usual.threads if code.shared_memory else 0), {})
             codes.setdefault((usual.name, usual.blocks, usual.arguments), code).calls.append(
-                [arguments[x.operand] for x in usual.parameters]
+                [arguments[x.operand]._replace(part=x.part) for x in usual.parameters]
             )
     flag = len(operands) + len(partials) if launch.is_guarded else None
     kernels = (

@@ -22,6 +22,7 @@ class Parameter(NamedTuple):
     dtype: torch.dtype
     kind: Literal["read", "written", "value"]
     alignment: int = 1
+    part: Literal["real", "imag"] = "real"  # of a number
 
     def declaration(self, library: Library) -> str:
         if self.kind == "value":
