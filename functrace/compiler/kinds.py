@@ -11,8 +11,6 @@ from functrace.ir import Atom, Equation, Fusion, Primitive
 from functrace.ir.types import ORDERED
 
 _COMPLEX = frozenset({torch.complex64, torch.complex128})
-# These treat the two parts of a complex number alike. The only complex reduction with a combiner is the sum.
-_PARTWISE = (Fusion.GATHER, Fusion.PIECES, Fusion.REDUCTION)
 _FREE = (Fusion.VIEW, Fusion.BECOMES_VIEWS)
 _POINTWISE = (Fusion.EXPRESSION, Fusion.CONVERT, Fusion.BECOMES_ELEMENTWISE)
 _KERNEL_VALUES = (Fusion.IOTA, Fusion.CONVERT, Fusion.CHECK, Fusion.GATHER, Fusion.REDUCTION)
@@ -34,10 +32,16 @@ def is_computed_by_readers(equation: Equation) -> bool:
     return equation.primitive.view is not None or equation.primitive.fusion is Fusion.IOTA
 
 
+def _takes_complex(primitive: Primitive) -> bool:
+    """Sums, and whatever only moves elements, treat the two parts alike and need no rule."""
+    if primitive.fusion is Fusion.REDUCTION and primitive.combiner:
+        return primitive.combiner.name == "add"
+    return primitive.parts is not None or primitive.fusion in (Fusion.GATHER, Fusion.PIECES)
+
+
 def _has_kernel_dtypes(equation: Equation) -> bool:
     others = {x.dtype for x in (*equation.operands, *equation.outputs)} - ORDERED
-    primitive = equation.primitive
-    return not others or (others <= _COMPLEX and (primitive.parts is not None or primitive.fusion in _PARTWISE))
+    return not others or (others <= _COMPLEX and _takes_complex(equation.primitive))
 
 
 def is_fusible(equation: Equation, device_type: str) -> bool:
@@ -48,8 +52,10 @@ def is_fusible(equation: Equation, device_type: str) -> bool:
     else:
         known = primitive.fusion in _KERNEL_VALUES or bool(primitive.parts or expression_of(equation))
     atoms = (*equation.operands, *equation.outputs)
-    return known and _has_kernel_dtypes(equation) and all(
-        x.device.type == device_type and 0 not in x.shape for x in atoms
+    return (
+        known
+        and _has_kernel_dtypes(equation)
+        and all(x.device.type == device_type and 0 not in x.shape for x in atoms)
     )
 
 

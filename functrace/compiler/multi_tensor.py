@@ -187,7 +187,8 @@ def _launches(group: Sequence[Step], max_buffers: int) -> Iterator[Step]:
         for launch in sorted(here, key=lambda launch: -launch.kernel.rows * launch.kernel.row_length):
             reused = dict(launch.reuses)
             own = {reused.get(var, var) for var in launch.reads + launch.writes}
-            extra = least + _numbers(launch)
+            # A complex number that is passed by value takes two places.
+            extra = least + _numbers(launch) + sum(x.dtype.is_complex and x.device != device for x in own)
             if parts and len(buffers) + len(own - buffers) + numbers + extra > max_buffers:
                 yield _joined(parts)
                 parts, buffers, numbers = [], set(), 0

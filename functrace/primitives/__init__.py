@@ -12,6 +12,7 @@ from functrace.primitives.conversion import *
 from functrace.primitives.convolution import *
 from functrace.primitives.cumulative import *
 from functrace.primitives.dropout import *
+from functrace.primitives.fourier import *
 from functrace.primitives.grouped_products import *
 from functrace.primitives.grouping import *
 from functrace.primitives.indexing import *

@@ -75,11 +75,21 @@ div = elementwise(
     takes_cpu_scalars=True,
 )
 reciprocal = elementwise(
-    "reciprocal", torch.reciprocal, INEXACT, "k(1) / {0}", lambda dx, x, y: dx * -(y * y), parts=parts.reciprocal
+    "reciprocal",
+    torch.reciprocal,
+    INEXACT,
+    "k(1) / {0}",
+    lambda dx, x, y: dx * -(y * y),
+    parts=parts.reciprocal,
 )
 sqrt = elementwise("sqrt", torch.sqrt, INEXACT, "sqrt({0})", lambda dx, x, y: dx / (2 * y), parts=parts.sqrt)
 rsqrt: Primitive = elementwise(
-    "rsqrt", torch.rsqrt, INEXACT, "k(1) / sqrt({0})", lambda dx, x, y: dx * (-0.5 * (y * y * y)), parts=parts.rsqrt
+    "rsqrt",
+    torch.rsqrt,
+    INEXACT,
+    "k(1) / sqrt({0})",
+    lambda dx, x, y: dx * (-0.5 * (y * y * y)),
+    parts=parts.rsqrt,
 )
 
 # Exponents that torch computes without calling pow, which differs at -0.0 and -inf.
@@ -147,7 +157,9 @@ def _sign_tangent(dx: Atom, x: Atom, y: Atom) -> Tangent:
     return p.where(zero, 0, (dx - y * y * p.conj(dx)) / (2 * length))
 
 
-abs = elementwise("abs", torch.abs, NUMERIC, "abs({0})", _abs_tangent, result=lambda t: REAL_PART.get(t, t), parts=parts.abs)
+abs = elementwise(
+    "abs", torch.abs, NUMERIC, "abs({0})", _abs_tangent, result=lambda t: REAL_PART.get(t, t), parts=parts.abs
+)
 sign = elementwise(
     "sign",
     torch.sgn,

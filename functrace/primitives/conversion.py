@@ -94,7 +94,13 @@ make_complex: Primitive = elementwise(
     parts=parts.Parts,
 )
 conj_p = elementwise(
-    "conj", torch.conj_physical, COMPLEX, None, lambda dz, z, y: conj(dz), transpose=lambda ct, _: [conj(ct)], parts=lambda z: parts.Parts(z.real, -z.imag)
+    "conj",
+    torch.conj_physical,
+    COMPLEX,
+    None,
+    lambda dz, z, y: conj(dz),
+    transpose=lambda ct, _: [conj(ct)],
+    parts=lambda z: parts.Parts(z.real, -z.imag),
 )
 
 

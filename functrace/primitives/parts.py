@@ -6,6 +6,7 @@ follow C99, as torch's do: they overflow only with their result, and keep the si
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -133,18 +134,18 @@ def _is_steep(x: Atom) -> Atom:
     return x > math.log(torch.finfo(x.dtype).max) - 1
 
 
-def _times_exp(factors: Parts, x: Atom) -> Parts:
+def _times_exp(factors: Parts, x: Atom, scale: float = 1) -> Parts:
     """A small factor may keep the product finite where exp(x) is not, so that is applied a quarter at a time."""
     is_steep = _is_steep(x)
     step = p.exp(p.where(is_steep, x * 0.25, x))
     more = p.where(is_steep, step, 1)
-    return factors.map(lambda factor: factor * step * more * more * more)
+    return factors.map(lambda factor: factor * (step * scale if scale != 1 else step) * more * more * more)
 
 
 def exp(z: Parts) -> Parts:
     x, y = z
     real, imag = _times_exp(Parts(p.cos(y), p.sin(y)), x)
-    at_infinity = where(x < 0, z.number(0), Parts(x, imag))
+    at_infinity = where(x < 0, Parts(full_like(x, 0), p.copysign(0, y)), Parts(x, imag))
     return where(p.isinf(x) & ~p.isfinite(y), at_infinity, Parts(real, p.where(p.eq(y, 0), y, imag)))
 
 
@@ -156,7 +157,7 @@ def sigmoid(z: Parts) -> Parts:
 def _hyperbolic(x: Atom, factors: Parts) -> Parts:
     """sinh(x) and cosh(x), each times its factor."""
     odd, even = factors
-    steep = _times_exp(Parts(odd * p.copysign(0.5, x), even * 0.5), p.abs(x))
+    steep = _times_exp(Parts(odd * p.copysign(1, x), even), p.abs(x), 0.5)
     return where(_is_steep(p.abs(x)), steep, Parts(p.sinh(x) * odd, p.cosh(x) * even))
 
 
@@ -200,7 +201,7 @@ def tan(z: Parts) -> Parts:
 
 
 def _product_in_c(z: Parts, w: Parts) -> Parts:
-    """C's product is infinite if a factor is, also where the plain formula gives NaN in both parts."""
+    """C's product is infinite if a factor or a term is, also where the plain formula gives NaN in both parts."""
 
     def direction(factor: Parts) -> Parts:
         is_infinite = p.isinf(factor.real) | p.isinf(factor.imag)
@@ -208,7 +209,7 @@ def _product_in_c(z: Parts, w: Parts) -> Parts:
         return where(is_infinite, units, factor.map(lambda part: p.where(p.isnan(part), 0, part)))
 
     plain = mul(z, w)
-    has_infinity = p.isinf(z.real) | p.isinf(z.imag) | p.isinf(w.real) | p.isinf(w.imag)
+    has_infinity = functools.reduce(p.bitwise_or, map(p.isinf, [*z, *w, *(a * b for a in z for b in w)]))
     recovered = mul(direction(z), direction(w)).map(lambda part: part * math.inf)
     return where(p.isnan(plain.real) & p.isnan(plain.imag) & has_infinity, recovered, plain)
 

@@ -15,7 +15,9 @@ from functrace.primitives.rules import Linear, NotLinear, elementwise
 
 def _unary(name: str, jvp: Rule, dtypes: frozenset[torch.dtype] = INEXACT) -> Primitive:
     """A function with the same name in torch, in C's math library, and in parts.py if complex values fuse."""
-    return elementwise(name, getattr(torch, name), dtypes, name + "({0})", jvp, parts=getattr(parts, name, None))
+    return elementwise(
+        name, getattr(torch, name), dtypes, name + "({0})", jvp, parts=getattr(parts, name, None)
+    )
 
 
 def _gaussian(x: Atom) -> Atom:
@@ -47,7 +49,12 @@ atanh = _unary("atanh", lambda dx, x, y: dx / (1 - x * x))
 erf = _unary("erf", lambda dx, x, y: dx * _gaussian(x), FLOAT)
 erfc = _unary("erfc", lambda dx, x, y: dx * -_gaussian(x), FLOAT)
 sigmoid = elementwise(
-    "sigmoid", torch.sigmoid, INEXACT, "k(1) / (k(1) + exp(-{0}))", lambda dx, x, y: dx * ((1 - y) * y), parts=parts.sigmoid
+    "sigmoid",
+    torch.sigmoid,
+    INEXACT,
+    "k(1) / (k(1) + exp(-{0}))",
+    lambda dx, x, y: dx * ((1 - y) * y),
+    parts=parts.sigmoid,
 )
 logit = elementwise(
     "logit",

@@ -45,6 +45,8 @@ class Routine(NamedTuple):
     buffers: Sequence[Atom | None] | None = None
     # The errors that it can report, numbered from 1.
     checks: Sequence[Equation] = ()
+    # What its settings point into, which must stay alive.
+    tables: object = None
 
 
 # (equation, its operands' strides) -> the launches that compute it, in order, or none if torch should.

@@ -16,6 +16,7 @@ from functrace.backends.cpu import (
     blocks,
     direct_convolutions,
     draws,
+    fourier,
     grouped_products,
     matmul,
     panels,
@@ -73,6 +74,7 @@ ROUTINES: dict[Primitive, RoutineRule] = {
     p.grouped_outer: grouped_products.routines,
     scatter.strided_scatter: scatter.routines,
     p.unpool: unpool.routines,
+    **dict.fromkeys((p.fft, p.rfft, p.irfft), fourier.routines),
     **direct_convolutions.ROUTINES,
     **panels.ROUTINES,
     p.linear_recurrence_p: serial.linear_recurrence,
@@ -216,8 +218,8 @@ class NativePlan:
         self.work += value_of(equation.primitive.flops(equation)) // 16 if equation.primitive.flops else 0
 
         def encode(steps: Steps, locate: Locator) -> None:
-            steps.referents.append(equation)  # a setting may point into one of its parameters
-            for kernel, settings, buffers, checks in routines:
+            steps.referents.append((equation, routines))  # a setting may point into a parameter or a table
+            for kernel, settings, buffers, checks, _ in routines:
                 atoms = buffers or (*call.reads, *call.writes)
                 pointers = [Pointer(0) if x is None else self._pointer(x, steps, locate) for x in atoms]
                 steps.launch(kernel, [*pointers, *settings], checks)

@@ -14,7 +14,7 @@ from functrace.backends.cuda.loops import Loops
 from functrace.backends.cuda.passes import Rows, closure
 from functrace.backends.cuda.reductions import Columns, Partials, RowReduction, Total, second_stage
 from functrace.backends.cuda.source import CudaKernel, Parameter, cuda_kernel, joined_source
-from functrace.compiler.kernel import Load, Apply, Check, Constant, Kernel, Load, Reduce, Store
+from functrace.compiler.kernel import Apply, Check, Constant, Kernel, Load, Reduce, Store
 from functrace.ir import sizes
 
 

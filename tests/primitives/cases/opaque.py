@@ -12,6 +12,6 @@ def traced(name, f, *inputs):
 CASES = [
     traced("opaque solve", torch.linalg.solve, normal(3, 3), normal(3, 2, seed=1)),
     traced("opaque with several results", torch.linalg.qr, normal(3, 2)),
-    traced("opaque complex", torch.fft.fft, normal(4, dtype=torch.complex128)),
+    traced("opaque complex", lambda z: z[None].renorm(2, 0, 1), normal(4, dtype=torch.complex128)),
     traced("opaque in place", lambda x: x.clone().i0_(), normal(3)),
 ]
