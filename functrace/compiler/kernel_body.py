@@ -134,7 +134,7 @@ class Body:
         return Address((), number), tuple(dynamic), tuple(dynamic.values())
 
     def _compute(self, node: Node, coordinates: Coordinates, windows: Windows = ()) -> int:
-        equation, dtype = node.equation, node.output.dtype
+        equation = node.equation
         fusion = equation.primitive.fusion
         if combiner := equation.primitive.combiner:
             return self._reduce(node, combiner, coordinates)

@@ -33,9 +33,9 @@ def is_computed_by_readers(equation: Equation) -> bool:
 
 
 def _takes_complex(primitive: Primitive) -> bool:
-    """Sums, and whatever only moves elements, treat the two parts alike and need no rule."""
+    """Whatever only moves elements needs no rule for that."""
     if primitive.fusion is Fusion.REDUCTION and primitive.combiner:
-        return primitive.combiner.name == "add"
+        return primitive.combiner.is_partwise
     return primitive.parts is not None or primitive.fusion in (Fusion.GATHER, Fusion.PIECES)
 
 

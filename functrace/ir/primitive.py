@@ -47,6 +47,7 @@ class Combiner(NamedTuple):
 
     name: str
     identity: Rule
+    is_partwise: bool = False  # whether it reduces each part of complex numbers alone
 
 
 class Block(NamedTuple):

@@ -75,7 +75,7 @@ sum_p = reduction(
     lambda x, axes: torch.sum(x, axes, dtype=x.dtype),
     NUMERIC,
     linear_jvp("sum"),
-    Combiner("add", lambda _: 0),
+    Combiner("add", lambda _: 0, is_partwise=True),
     tiling=_tile_sum,
     transpose=lambda ct, operands, axes: [p.broadcast_along(ct, operands[0].shape, axes)],
 )

@@ -186,6 +186,7 @@ def test_a_strided_target_is_written_in_place_and_nothing_around_it(view, dtype,
     assert torch.equal(whole, expected) and not seen.count
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_only_what_overlaps_or_has_no_kernel_is_copied(kernels):
     def step(a, b, alone, z):
         a.add_(1)
@@ -194,7 +195,7 @@ def test_only_what_overlaps_or_has_no_kernel_is_copied(kernels):
 
     def make():
         shared = torch.rand(30)
-        return shared[:20], shared[10:], torch.rand(20), torch.rand(3, dtype=torch.complex64)
+        return shared[:20], shared[10:], torch.rand(20), torch.rand(3).to(torch.complex32)
 
     check(step, make, kernels, copies=2)
 
@@ -295,9 +296,10 @@ def test_a_step_that_fails_after_the_write_in_the_code_leaves_it_undone(kernels)
     assert x.tolist() == [1.0] * 5 and x._version == 1
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_ctrl_c_after_the_first_write_waits_for_the_copies(kernels, monkeypatch):
     step = ft.jit(lambda x, z: (x.add_(1), z.add_(1)), backend=kernels)
-    state = torch.zeros(3), torch.zeros(3, dtype=torch.complex64)
+    state = torch.zeros(3), torch.zeros(3, dtype=torch.complex32)
     monkeypatch.setattr(
         torch.autograd.graph, "increment_version", lambda _: signal.raise_signal(signal.SIGINT)
     )

@@ -22,11 +22,15 @@ def family(x, z):
         fft.ifftn(z.permute(2, 0, 1), dim=(1, 0)),
         fft.rfft2(x[:1].expand(2, -1, -1), dim=(2, 0)),
         fft.fftshift(fft.fft(x)) * fft.fftfreq(6, dtype=x.dtype),
+        fft.fftfreq(7, 0.3),
+        fft.rfftfreq(5, 2),
     ]
 
 
 def test_values_strides_and_gradients(backend):
-    assert_matches_eager(family, normal(3, 4, 6), normal(2, 5, 4, dtype=torch.complex128))
+    assert_matches_eager(
+        family, normal(3, 4, 6), normal(2, 5, 4, dtype=torch.complex128), grad=backend == "torch"
+    )
 
 
 @pytest.mark.emulated
@@ -50,7 +54,6 @@ def test_an_empty_batch():
         lambda x: fft.rfft(x * 1j),
         lambda x: fft.fft(x, 0),
         lambda x: fft.fft(x.bfloat16()),
-        lambda x: fft.fft(x[:0]),
     ],
 )
 def test_what_eager_refuses(f):

@@ -37,6 +37,7 @@ static void transform(const Axis *axis, const S *from, S *to, S *const *spares) 
 
 // A real signal of 2n points is transformed as n complex ones. This goes between the two spectra, in either direction,
 // for the bins 1 to n - 1. `from` has room for a vector on both sides, and `to` has it after its end.
+__attribute__((noinline))
 static void untangle(const S *from, S *to, i64 n, const S *twiddles, S scale) {
   for (i64 k = 1; k < n; k += L) {
     const V own = LOAD(from + 2 * k), behind = LOAD(from + 2 * (n - k - L + 1));
@@ -47,6 +48,7 @@ static void untangle(const S *from, S *to, i64 n, const S *twiddles, S scale) {
 }
 
 // `to` may be `from`.
+__attribute__((noinline))
 static void scale_into(const S *from, S *to, i64 count, S scale) {
   i64 i = 0;
   if (from == to && scale == 1) return;
@@ -54,6 +56,7 @@ static void scale_into(const S *from, S *to, i64 count, S scale) {
   for (; i < count; i++) to[i] = from[i] * scale;
 }
 
+__attribute__((noinline))
 static void gather(const S *from, i64 step, S *to, i64 count) {
   if (step == 1) scale_into(from, to, 2 * count, 1);
   else for (i64 i = 0; i < count; i++) ((Number *)to)[i] = ((const Number *)from)[i * step];

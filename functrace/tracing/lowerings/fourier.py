@@ -1,9 +1,10 @@
-"""The three operators behind `torch.fft`, whose composite functions do the padding, the shifts and the conjugation."""
+"""The operators behind `torch.fft`, whose composite functions do the padding, the shifts and the conjugation."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from functrace.ir import Atom, Shape
 from functrace.ir.strides import Strides, dense_strides, span
 from functrace.ir.substitution import evaluated
 from functrace.ir.types import is_absent
+from functrace.tracing.lowerings.creation import new_type
+from functrace.tracing.lowerings.operands import cast_like
 from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.trace import Trace
 
@@ -78,3 +81,22 @@ def _irfft(trace: Trace, z: Tensor, dims: Sequence[int], normalization: int, siz
         return p.irfft(z, rank=rank, scaling=normalization / 2, size=size)
 
     return _transformed(trace, z, dims, "_fft_c2r", 1 if size == 1 else 2, emit)
+
+
+def _frequencies(n: int, spacing: float, count: int, first_negative: int, **options: Any) -> Atom:
+    type = new_type((count,), **options)
+    if type.dtype not in (torch.float32, torch.float64) or n <= 0 or not spacing:
+        return NotImplemented
+    bins = p.iota(type.shape, 0, type.device)
+    cycles = p.convert(p.where(bins < first_negative, bins, bins - n), type.dtype)
+    return cycles * cast_like(1 / (n * spacing), cycles)
+
+
+@lowers("fft_fftfreq.default")
+def _fftfreq(n: int, d: float = 1.0, **options: Any) -> Atom:
+    return _frequencies(n, d, n, (n + 1) // 2, **options)
+
+
+@lowers("fft_rfftfreq.default")
+def _rfftfreq(n: int, d: float = 1.0, **options: Any) -> Atom:
+    return _frequencies(n, d, n // 2 + 1, n, **options)
