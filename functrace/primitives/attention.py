@@ -12,12 +12,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from functrace import primitives as p
-from functrace.errors import DifferentiationError
 from functrace.ir import (
     CPU,
     Atom,
@@ -26,12 +25,10 @@ from functrace.ir import (
     Primitive,
     TensorType,
     build_program,
-    current_builder,
     zeros,
 )
 from functrace.ir.atoms import PRIMITIVES
 from functrace.ir.evaluate import evaluate
-from functrace.ir.origin import located
 from functrace.ir.primitive import Rule
 from functrace.ir.promotion import compute_dtype
 from functrace.ir.strides import Strides, same_strides
@@ -157,7 +154,7 @@ def _tangent(
     options, mask_gradient = Options(**params), any(tangents[3:])
     if not reverse or (mask_gradient and options.kernel not in ("efficient", "math")):
         if options.rate:
-            return unknown_tangent(*filter(None, tangents), type=saved[0].type)
+            return _unknown_tangent(tangents, saved[0])
         return formulas.tangent(tangents, operands, options)
     linear = list(map(dense, tangents[:3], operands))
     if mask_gradient:
@@ -202,15 +199,15 @@ def _transpose_tangent(ct: Atom, atoms: Sequence[Atom], **params: Any) -> Sequen
 def _jvp_drawn_backward(
     tangents: Sequence[Tangent], atoms: Sequence[Atom], results: Sequence[Atom], **_: Any
 ) -> list[Atom]:
-    return [unknown_tangent(*filter(None, tangents), type=x.type) for x in results]
+    return [_unknown_tangent(tangents, x) for x in results]
 
 
-def _refuse(*_: Any, **__: Any) -> NoReturn:
-    message = "Fused attention with dropout has only a first gradient, in functrace as in torch."
+def _unknown_tangent(tangents: Sequence[Tangent], of: Atom) -> Atom:
+    reason = "Fused attention with dropout has only a first gradient, in functrace as in torch."
     advice = (
         "For forward mode or higher orders, call it under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
     )
-    raise DifferentiationError(located(message, current_builder().origin.location, advice))
+    return p.unknown_tangent(*filter(None, tangents), type=of.type, reason=reason, advice=advice)
 
 
 # Batching. `at` is the position of the queries among the operands.
@@ -399,5 +396,3 @@ attention_drawn_backward: Primitive = Primitive(
     repeats_draw=True,
     **_BACKWARD_RULES,
 )
-# (*tangents) -> a tangent that raises only if something needs it
-unknown_tangent: Primitive = Primitive("unknown_tangent", lambda *_, type: type, expand=_refuse)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from functrace.ir import Atom, Fusion, Primitive, TensorType, zeros
+from functrace.errors import DifferentiationError
+from functrace.ir import Atom, Fusion, Primitive, TensorType, current_builder, zeros
 from functrace.ir.index_maps import identity_map
+from functrace.ir.origin import located
 from functrace.ir.types import INEXACT, require
 from functrace.primitives.rules import Tangent, dense, elementwise, leading_batch
 
@@ -77,3 +79,11 @@ def reroute(value: Atom, source: Atom, reverse_only: bool = False) -> Atom:
 def stop_gradient(x: Atom, reverse_only: bool = False) -> Atom:
     """`x` with no derivative. `reverse_only` is `torch.no_grad()`, which forward mode passes through."""
     return reroute(x, zeros(x.type), reverse_only)
+
+
+def _refuse(*_: Atom, type: TensorType, reason: str, advice: str) -> NoReturn:
+    raise DifferentiationError(located(reason, current_builder().origin.location, advice))
+
+
+# (*tangents) -> a tangent that raises only if something needs it
+unknown_tangent = Primitive("unknown_tangent", lambda *_, type, **__: type, expand=_refuse)

@@ -180,11 +180,6 @@ def _batch(batching: Batching, operands: Sequence[Atom], batched: Sequence[bool]
     return scan(body, shared, [], stacks, batching.size, False)
 
 
-def _alone(position: int, op: Any) -> dict[str, Operator] | None:
-    lighter = op.alone(position) if hasattr(op, "alone") else None
-    return lighter and {"op": lighter}
-
-
 opaque: Primitive = Primitive(
     "opaque",
     _infer,
@@ -193,7 +188,6 @@ opaque: Primitive = Primitive(
     transpose=_transpose,
     batch=_batch,
     strides=_strides,
-    alone=_alone,
     effects_of=lambda op: op.effects,
     generators=lambda op: op.generators,
     needs_host=lambda op: getattr(op, "needs_host", None),

@@ -140,6 +140,8 @@ TESTED_ELSEWHERE = {"generator_state", "redraw", "while", "custom", "custom_line
 TESTED_ELSEWHERE |= {"wide_matmul"}
 # These need a GPU.
 TESTED_ELSEWHERE |= {"rnn", "rnn_drawn", "rnn_tangent", "rnn_backward"}
+# It is zero, and only checks a gradient.
+TESTED_ELSEWHERE |= {"free_phase"}
 # It has no results.
 TESTED_ELSEWHERE |= {"print"}
 # A budget brings these in after the last transform, so they have no rules.

@@ -80,7 +80,7 @@ def with_out(x):
 
 
 FORMS = {
-    "several results": lambda x: torch.linalg.slogdet(x),
+    "several results": lambda x: torch.linalg.lu(x),
     "complex results": lambda x: torch.fft.irfft(torch.fft.rfft(x.T) * (1 + 2j)),
     "lazily conjugated result": lambda x: torch.linalg.svd(x * (1 + 1j)).Vh.abs(),
     "in place on a view": lambda x: (y := x * 2, y[1:].i0_())[0],
@@ -109,7 +109,7 @@ def derivative(f, x, order):
     return y.detach()
 
 
-@pytest.mark.parametrize("f", [torch.linalg.inv, torch.linalg.svdvals, torch.matrix_exp, cube, frozen_square])
+@pytest.mark.parametrize("f", [torch.linalg.pinv, cube, frozen_square])
 def test_third_derivatives_match_autograd(f):
     x, ours = normal(3, 3), f
     for _ in range(3):
@@ -117,7 +117,7 @@ def test_third_derivatives_match_autograd(f):
     assert_same(ours(x), derivative(f, x, 3))
 
 
-@pytest.mark.parametrize("f", [torch.linalg.inv, cube, lambda x: torch.fft.fft(x).imag])
+@pytest.mark.parametrize("f", [torch.linalg.pinv, cube, lambda x: torch.fft.fft(x).imag])
 def test_forward_mode_is_the_transpose_of_the_formula(f, backend):
     x = normal(3, 3)
     assert_same(ft.jacfwd(f)(x), torch.autograd.functional.jacobian(f, x))
@@ -125,8 +125,8 @@ def test_forward_mode_is_the_transpose_of_the_formula(f, backend):
 
 def test_a_pushforward_can_be_transposed():
     x, ct = normal(3, 3), normal(3, 3, seed=1)
-    transposed = ft.linear_transpose(ft.linearize(torch.linalg.inv, x)[1], x)
-    assert_same(transposed(ct), ft.vjp(torch.linalg.inv, x)[1](ct))
+    transposed = ft.linear_transpose(ft.linearize(torch.linalg.pinv, x)[1], x)
+    assert_same(transposed(ct), ft.vjp(torch.linalg.pinv, x)[1](ct))
 
 
 def test_operators_can_be_transposed_where_they_are_linear():
@@ -160,11 +160,11 @@ def test_unused_results_stay_out_of_the_formula():
 
 def test_a_formula_is_traced_the_same_in_any_mode():
     x = normal(3, 3).float()
-    expected = derivative(torch.linalg.inv, x, 1)
+    expected = derivative(torch.cholesky_inverse, x, 1)
     for mode in (torch.inference_mode(), torch.no_grad(), torch.autocast("cpu")):
         ft.clear_caches()
         with mode:
-            assert_same(ft.jit(ft.grad(lambda x: torch.linalg.inv(x).sin().sum()))(x), expected)
+            assert_same(ft.jit(ft.grad(lambda x: torch.cholesky_inverse(x).sin().sum()))(x), expected)
 
 
 def test_a_formula_reads_its_captured_tensors_each_time():
@@ -274,7 +274,7 @@ def test_vmap_heeds_randomness():
 def test_equal_calls_give_equal_programs():
     programs = [ft.make_ir(lambda x, n=n: torch.histc(x, 3, max=n))(normal(4)) for n in (1, 1, 2)]
     assert programs[0] == programs[1] != programs[2]
-    assert opaque_names(torch.linalg.inv, normal(2, 2)) == ["aten.linalg_inv_ex", "aten._linalg_check_errors"]
+    assert opaque_names(lambda x: torch.histc(x, 3), normal(4)) == ["aten.histc"]
 
 
 @pytest.mark.parametrize("f", [lambda x: x.clone().set_(x), lambda x: x.is_set_to(x), Tensor.to_sparse])
@@ -290,13 +290,3 @@ def test_common_code_does_not_import_torchs_compiler():
         "assert not {'torch._dynamo', 'sympy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-@pytest.mark.parametrize("spectrum", [torch.linalg.svdvals, torch.linalg.eigvalsh])
-def test_vectors_are_computed_only_for_a_derivative(spectrum):
-    x = torch.randn(30, 20, 20, dtype=torch.float64)
-    assert_matches_eager(lambda x: spectrum(x + x.mT), x)
-    assert ft.explain(spectrum, x).peak_bytes < x.nbytes / 4
-    jitted = ft.jit(spectrum)
-    for size in (3, 5, 8):
-        torch.testing.assert_close(jitted(x[:size]), spectrum(x[:size]))

@@ -197,7 +197,7 @@ def test_an_empty_tensor_with_a_symbolic_size_has_no_elements():
 
 
 def test_higher_derivatives_of_an_opaque_operator():
-    f = lambda x: torch.linalg.inv(x @ x.T + torch.eye(x.shape[0])).sum()
+    f = lambda x: torch.cholesky_inverse(x @ x.T + torch.eye(x.shape[0])).sum()
     ours = lambda x: (ft.grad(f)(x), ft.jvp(f, (x,), (x.cos(),))[1])
 
     def eager(x):
@@ -208,7 +208,7 @@ def test_higher_derivatives_of_an_opaque_operator():
 
 
 def test_the_gradient_of_an_opaque_operator_in_inference_mode():
-    f = lambda x: torch.linalg.cholesky(x @ x.T + torch.eye(x.shape[0])).sum()
+    f = lambda x: torch.cholesky_inverse(x @ x.T + torch.eye(x.shape[0])).sum()
     jitted = ft.jit(ft.grad(f), backend="torch", dynamic=True)
     for x in (randn(3, 4), randn(5, 2)):
         with torch.inference_mode():

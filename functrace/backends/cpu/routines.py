@@ -87,16 +87,19 @@ def from_template(
     dtype: torch.dtype,
     headers: tuple[Header, ...] = (),
     helpers: tuple[str, ...] = (),
+    lanes: int = 0,
     **macros: int,
 ) -> CpuKernel:
     """The routine in `file`. The caller fills in its `trips`, `max_threads` and `work_bytes`.
 
     Each of `helpers` names a vector function of the kernels' library, which the file calls in capitals, as `EXP(x)`.
+    With `lanes`, V has that many, and with one it is S.
     """
-    library, vector = CpuLibrary(), register_type(dtype, lanes_of(dtype))
+    library, vector = CpuLibrary(), register_type(dtype, lanes or lanes_of(dtype))
     library.type(CType("i64"))
     library.declarations.setdefault("MIX", SHUFFLES)
-    fma = "accumulate(a, b, c)" if "x86" in host.simd().tags else "((a) * (b) + (c))"
+    fused = "fma(a, b, c)" if lanes == 1 else "accumulate(a, b, c)"
+    fma = fused if "x86" in host.simd().tags else "((a) * (b) + (c))"
     common = _defines(
         {name: library.expand(token, vector) for name, token in zip("SVIW", "STIW", strict=True)}
         | {
@@ -108,9 +111,9 @@ def from_template(
     )
     common += _defines({helper.upper(): library.function(helper, vector) for helper in helpers})
     for header in headers:
-        text = common + _defines(header.macros(dtype)) + _read(header.file, vector.element)
+        text = common + _defines(header.macros(dtype)) + _read(header.file, str(vector))
         library.declarations[f"{header.file} {vector}"] = _scoped(text)
         common = "".join(_DEFINE.findall(text))
-    name = "_".join(map(str, [Path(file).stem, vector.element, *macros.values()]))
+    name = "_".join(map(str, [Path(file).stem, vector if lanes else vector.element, *macros.values()]))
     text = _scoped(common + _defines({"NAME": name, **macros}) + _read(file, name))
     return CpuKernel(name, library.declarations, text, library.imports, 0, 0, 0, combines=False)

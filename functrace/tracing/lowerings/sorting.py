@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
+
 from functrace import primitives as p
 from functrace.ir import Atom
+from functrace.ir.promotion import common_dtype
+from functrace.ir.types import REAL, require
 from functrace.tracing.lowerings.copies import like_first
-from functrace.tracing.lowerings.operands import axis_of
+from functrace.tracing.lowerings.operands import Value, axis_of, cast, operand_type
 from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.lowerings.shapes import at_least_1d
 
@@ -29,3 +35,27 @@ def _topk(x: Atom, k: int, dim: int = -1, largest: bool = True, ordered: bool = 
     count = 1 if not x.ndim and k == 0 else k
     index = p.argtopk(at_least_1d(x), axis=axis, count=count, largest=largest, ordered=ordered)
     return _values_and_positions(x, index, axis)
+
+
+@lowers("searchsorted")
+def _searchsorted(
+    table: Atom,
+    x: Value,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Atom | None = None,
+) -> Any:
+    dtype = common_dtype([table.type, operand_type(x)])
+    if sorter is not None or dtype not in REAL:
+        return NotImplemented
+    require(side in (None, "right") or (side == "left" and not right), "side={} is not valid here", side)
+    values = cast(x, dtype) if isinstance(x, Atom) else p.broadcast_to(cast(x, dtype), (), table.device)
+    found = p.searchsorted(p.convert(table, dtype), values, right=right or side == "right")
+    return p.convert(found, torch.int32) if out_int32 else found
+
+
+@lowers("bucketize")
+def _bucketize(x: Value, boundaries: Atom, out_int32: bool = False, right: bool = False) -> Any:
+    require(boundaries.ndim == 1, "the boundaries must have one dimension")
+    return _searchsorted(boundaries, x, out_int32, right)

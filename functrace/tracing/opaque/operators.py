@@ -20,9 +20,6 @@ from functrace.tracing.opaque.protocol import Formulas
 from functrace.tracing.opaque.pullbacks import symbolic_formula
 from functrace.transforms.opaque import Formula, StridedType
 
-# For each decomposition, the position of its values, and the argument that asks for its vectors as well.
-_SPECTRA = {"_linalg_svd": (1, "compute_uv"), "_linalg_eigh": (0, "compute_v")}
-
 
 class Revision(NamedTuple):
     """What a derivative written in Python did while the call was traced, for the `active` operands."""
@@ -76,16 +73,6 @@ class TorchOperator(HoldsSizes):
             raise CheckFailure(UnsupportedError, message)
         return results
 
-    def alone(self, position: int) -> Spectrum | None:
-        """Under a dispatch mode torch always asks for the vectors, in case a derivative needs them."""
-        values, flag = _SPECTRA.get(self.call.signature.name, (None, ""))
-        if position != values or self.call.is_custom or self.call.written:
-            return None
-        is_default = (
-            flag not in self.call.signature.arguments[: len(self.call.template) - len(self.call.keywords) - 1]
-        )
-        return Spectrum(self, position, flag) if is_default else None
-
     def differentiable(self, active: tuple[bool, ...]) -> tuple[bool, ...]:
         return self.formulas.differentiable(evaluated(self), active)
 
@@ -137,34 +124,6 @@ class Drawn(HoldsSizes):
 
     def __str__(self) -> str:
         return f"results_of_{self.source}"
-
-
-@dataclass(frozen=True)
-class Spectrum(HoldsSizes):
-    """Only the singular values or eigenvalues of `source`. It comes after the last transform."""
-
-    source: TorchOperator
-    position: int
-    flag: str
-    effects: frozenset[Effect] = frozenset()
-
-    @property
-    def operands(self) -> Sequence[StridedType]:
-        return self.source.operands
-
-    @property
-    def results(self) -> Sequence[StridedType]:
-        return [self.source.results[self.position]]
-
-    @property
-    def needs_host(self) -> str | None:
-        return self.source.needs_host
-
-    def run(self, *operands: Tensor) -> list[Tensor]:
-        return [self.source.call.make(operands, **{self.flag: False})[1][self.position]]
-
-    def __str__(self) -> str:
-        return str(self.source)
 
 
 class Helper:

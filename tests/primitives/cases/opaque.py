@@ -10,8 +10,8 @@ def traced(name, f, *inputs):
 
 
 CASES = [
-    traced("opaque solve", torch.linalg.solve, normal(3, 3), normal(3, 2, seed=1)),
-    traced("opaque with several results", torch.linalg.qr, normal(3, 2)),
     traced("opaque complex", lambda z: z[None].renorm(2, 0, 1), normal(4, dtype=torch.complex128)),
+    traced("opaque of two operands", lambda x, y: torch.dist(x, y, 3), normal(3, 2), normal(3, 2, seed=1)),
+    traced("opaque with several results", torch.linalg.lu, normal(3, 2)),
     traced("opaque in place", lambda x: x.clone().i0_(), normal(3)),
 ]
