@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 
 from functrace.backends.c.expression import memory_type
 from functrace.backends.cpu.loop_nest import LoopNest
 from functrace.backends.cpu.transposition import QUAD
-from functrace.backends.cpu.vectorize import Access, access_of, load_access, tile_length
+from functrace.backends.cpu.vectorize import Access, access_of, load_access, partner_of, tile_length
 from functrace.compiler.kernel import Address, Load
 from functrace.ir.sizes import at_least
 
@@ -20,6 +21,7 @@ class Accesses:
     def __init__(self, loops: LoopNest, in_place: bool) -> None:
         self._loops, self._kernel, self._vectors = loops, loops.kernel, loops.vectors
         self._in_place = in_place
+        self._loads = {value for value in self._kernel.body if isinstance(value, Load)}
         # The element of a table or a tile that stands for each access.
         self._staged: dict[tuple[int, Address], str] = {}
         self._unwritten: list[str] = []
@@ -56,7 +58,7 @@ class Accesses:
         if kind is Access.LANES:
             whole = by_lanes(map(element, range(lanes)))
         elif kind is Access.ALTERNATE:
-            read = self._loops.library.function("read_alternate", memory_type(load.dtype, lanes))
+            read = self._loops.library.function(self._alternate_reader(load), memory_type(load.dtype, lanes))
             whole = f"{read}(b{load.buffer} + {offset})"
         if not load.bounds:
             return whole
@@ -115,7 +117,7 @@ class Accesses:
             return
         type = loops.library.type(memory_type(dtype, lanes))
         stale = self._in_place and lanes > 1 and loops.stale_lanes()
-        if step == 2 and not stale and (partner := self._partner(buffer, address)):
+        if step == 2 and not stale and (partner := partner_of(self._kernel, buffer, address)):
             name = self._halves[buffer, address] = f"half{len(self._halves)}"
             loops.line(f"const {type} {name} = {text};")
             if (buffer, partner) in self._halves:
@@ -134,11 +136,13 @@ class Accesses:
             f"{{ {type} v = {text}; {memory_type(dtype)} *at = b{buffer} + {loops.offset(address)}; {write} }}"
         )
 
-    def _partner(self, buffer: int, address: Address) -> Address | None:
-        """The address of a store to the elements between this one's, in the same pass."""
-        stages = {x.address: self._kernel.stages[x.value] for x in self._kernel.stores if x.buffer == buffer}
-        beside = (address._replace(offset=address.offset + shift) for shift in (-1, 1))
-        return next((other for other in beside if stages.get(other) == stages[address]), None)
+    def _alternate_reader(self, load: Load) -> str:
+        """Where the elements in between are loaded too, both loads share two whole vectors."""
+        for reader, shift in (("read_even", 1), ("read_odd", -1)):
+            beside = load.address._replace(offset=load.address.offset + shift)
+            if dataclasses.replace(load, address=beside) in self._loads:
+                return reader
+        return "read_alternate"
 
     def prefetches(self) -> list[str]:
         """For one pass over a row: fetching the next row of each large operand, and this row of each result.

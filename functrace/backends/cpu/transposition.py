@@ -69,6 +69,22 @@ def read_alternate(type: CType) -> str:
     return _function("T read_alternate(const S *at)", [mixed])
 
 
+def _read_half(type: CType, name: str, part: int) -> str:
+    picks = ", ".join(str(2 * lane + part) for lane in range(type.lanes))
+    mixed = f"return MIX(*(const T *)(at - {part}), *(const T *)(at - {part} + W), U, {picks});"
+    return _function(f"T {name}(const S *at)", [mixed])
+
+
+def read_even(type: CType) -> str:
+    """`read_alternate`, where the element after the last exists."""
+    return _read_half(type, "read_even", 0)
+
+
+def read_odd(type: CType) -> str:
+    """`read_alternate`, where the element before the first exists."""
+    return _read_half(type, "read_odd", 1)
+
+
 def write_pairs(type: CType) -> str:
     lines = []
     for first in (0, type.lanes):
@@ -77,4 +93,4 @@ def write_pairs(type: CType) -> str:
     return _function("void write_pairs(S *at, T even, T odd)", lines)
 
 
-TEMPLATES = {each.__name__: each for each in (read_columns, write_columns, read_alternate, write_pairs)}
+TEMPLATES = {each.__name__: each for each in (read_columns, write_columns, read_alternate, read_even, read_odd, write_pairs)}

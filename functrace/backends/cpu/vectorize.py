@@ -90,6 +90,13 @@ def access_of(kernel: Kernel, vectors: Vectors, address: Address, is_load: bool)
     return Access.TILE if is_short and vectors.axis in kernel.outer_axes else Access.LANES
 
 
+def partner_of(kernel: Kernel, buffer: int, address: Address) -> Address | None:
+    """The address of a store to the elements between this one's, in the same pass."""
+    stages = {x.address: kernel.stages[x.value] for x in kernel.stores if x.buffer == buffer}
+    beside = (address._replace(offset=address.offset + shift) for shift in (-1, 1))
+    return next((other for other in beside if stages.get(other) == stages[address]), None)
+
+
 def load_access(kernel: Kernel, vectors: Vectors, load: Load) -> Access:
     if not load.args and not load.bounds:
         return access_of(kernel, vectors, load.address, is_load=True)
@@ -128,10 +135,12 @@ def _cost(kernel: Kernel, vectors: Vectors) -> float:
             return runs(axes) + columns * lanes * _TILE_COST
         return runs(axes) * {Access.LANES: lanes, Access.ALTERNATE: 2}.get(access, 1)
 
-    total = sum(
-        2 * access_cost(address, address.axes, access_of(kernel, vectors, address, is_load=False))
-        for _, address, _ in kernel.stores
-    )
+    def store_access(buffer: int, address: Address) -> Access:
+        if vectors.step(address) == 2 and partner_of(kernel, buffer, address):
+            return Access.ALTERNATE
+        return access_of(kernel, vectors, address, is_load=False)
+
+    total = sum(2 * access_cost(at, at.axes, store_access(buffer, at)) for buffer, at, _ in kernel.stores)
     for value, axes in zip(kernel.body, kernel.dependencies, strict=True):
         if isinstance(value, Load):
             total += access_cost(value.address, axes, load_access(kernel, vectors, value))
