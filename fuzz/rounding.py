@@ -49,6 +49,8 @@ _EITHER_LOOP = _names("sinh cosh fmod remainder floor_divide gelu")
 _ARITHMETIC = _names("add sub mul div reciprocal index_put _index_put_impl _to_copy")
 # These select by their operands, so noise in those would hide a wrong choice at the kink.
 _KINKS = _names("threshold_backward hardtanh_backward leaky_relu_backward")
+# With a complex operand or result, the error of each of these is relative to its largest result.
+_COMPLEX = _FUNCTIONS | _names("add sub mul div reciprocal abs angle sgn sum _fft_c2c _fft_r2c _fft_c2r")
 
 
 class Noise(TorchDispatchMode):
@@ -101,9 +103,25 @@ class Noise(TorchDispatchMode):
     def _either_sign(self, x, where):
         return x.where(~where | (self._errors(x) > 0), -x)
 
+    def _with_complex_noise(self, result, operands):
+        parts = torch.view_as_real(result) if result.is_complex() else result
+        self._watch_range([parts, *(x.abs() for x in operands)])
+        if parts.numel():
+            noisy = self._noisy(parts, parts.abs().amax().double().expand(parts.shape))
+            # Which elements an infinity turns into NaN depends on the algorithm.
+            spoiled = torch.full_like(parts, math.nan if self._is_odd else 0)
+            parts.copy_(self._either_sign(noisy, noisy == 0) if parts.isfinite().all() else spoiled)
+            self.was_added = True
+        return result
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operator.overloadpacket.__name__
         in_place, name = name.endswith("_"), name.removesuffix("_")
+        tensors = [x for x in args if isinstance(x, torch.Tensor)]
+        if name in _COMPLEX and (
+            name == "_fft_r2c" or any(isinstance(x, complex) or _is_complex(x) for x in args)
+        ):
+            return self._with_complex_noise(operator(*args, **kwargs), tensors)
         in_backward = torch._C._current_graph_task_id() != -1
         is_sum = name in _SUMS or (name in ("add", "sub") and kwargs.get("alpha", 1) != 1)
         is_sum |= in_backward and (name in _ARITHMETIC or name in _FUNCTIONS or "backward" in name)
@@ -145,6 +163,10 @@ def _two_pass_variance(x, dims):
 
 def _is_float(x):
     return isinstance(x, torch.Tensor) and x.is_floating_point()
+
+
+def _is_complex(x):
+    return isinstance(x, torch.Tensor) and x.is_complex()
 
 
 def same(x, y):

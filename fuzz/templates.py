@@ -145,6 +145,22 @@ PRODUCTS += [
         ("(c * (w @ row[0]).sin() + (w @ c.mT).mT, row)", 0, "[:, :3]"),
     ]
 ]
+# Complex values last for one expression. Their parts are bounded, since the noise for them is relative to the largest.
+_signal = "{f}.to(torch.promote_types({f}.dtype, torch.float32)).nan_to_num().clamp(-3, 3)"
+_z = f"torch.complex({_signal}, {_signal}.flip({{dims}}) + 0.25)"
+SPECTRA = [
+    *_each(f"torch.view_as_real(torch.NAME({_z}))", "exp sin cosh square reciprocal sgn"),
+    *_each(f"torch.NAME({_z} + 4).imag", "log sqrt rsqrt"),
+    *_each(f"({_z} NAME ({_signal} - 0.5j)).real", "+ - * /"),
+    *_each(f"({_z}.conj() * (1 + 2j) + 12).NAME()", "abs angle"),
+    f"torch.view_as_real({_z}.sum({{dims}}))",
+    f"(torch.cat([{_z}, {_z}.roll(1, {{d}})], {{d}}) * 1j)[{{before}}1::2].imag",
+    f"torch.view_as_real({_z}.index_select({{d}}, {{index}}) * 1j)",
+    *_each(f"torch.view_as_real(torch.fft.NAME({_signal}, dim={{d}}))", "fft rfft ihfft"),
+    *_each(f"torch.view_as_real(torch.fft.NAME({_z}, dim={{dims}}, norm='ortho'))", "fftn ifftn"),
+    *_each(f"torch.fft.NAME({_z}, {{size}}, {{d}})", "irfft hfft"),
+    f"torch.fft.irfftn(torch.fft.rfftn({_signal}, dim={{dims}}) * (0.5 + 1j), dim={{dims}})",
+]
 DRAWS = [
     "F.dropout({f}, 0.5)",
     "F.dropout({f}, 0.25)",

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from functrace import primitives as p
+from functrace import torch_internals
 from functrace.ir import CPU, Atom, Equation, Literal, Primitive, Shape, TensorType, zeros
 from functrace.ir.primitive import Rule
 from functrace.ir.promotion import COMPLEX_OF, REAL_PART
@@ -26,12 +26,6 @@ _COMPLEX = frozenset(COMPLEX_OF[dtype] for dtype in _REAL)
 FOURIER_DTYPES = _REAL | _COMPLEX
 
 
-def _options(rank: int, scaling: float, inverse: bool) -> dict[str, Any]:
-    """torch's `norm` names the direction that is divided."""
-    norm = "ortho" if scaling == 0.5 else "backward" if bool(scaling) == inverse else "forward"
-    return {"dim": tuple(range(-rank, 0)), "norm": norm}
-
-
 def _require_signal(x: TensorType, rank: int, dtypes: frozenset[torch.dtype]) -> None:
     fits = x.dtype in dtypes and 0 < rank <= x.ndim and 0 not in x.shape[-rank:]
     require(fits, "cannot transform the last {} dimensions of {}", rank, x)
@@ -42,18 +36,20 @@ def _operations(equation: Equation) -> int:
     return math.prod(shape) * value_of(math.prod(shape[-equation.params["rank"] :])).bit_length()
 
 
-def _transform(name: str, infer: Rule, run: Rule, transpose: Rule) -> Primitive:
-    def run_unless_empty(x: torch.Tensor, **params: Any) -> torch.Tensor:
-        """`vmap` can make a batch of none, which MKL refuses."""
+def _transform(name: str, infer: Rule, call: Rule, transpose: Rule) -> Primitive:
+    """`call` is torch's operator, whose last argument is the primitive's one further parameter."""
+
+    def run(x: torch.Tensor, rank: int, scaling: float, **own: int) -> torch.Tensor:
         if x.numel():
-            return run(x, **params)
-        shape, dtype, _ = infer(TensorType(tuple(x.shape), x.dtype, x.device), **params)
+            return call(x, (*range(x.ndim - rank, x.ndim),), int(2 * scaling), *own.values())
+        # `vmap` can make a batch of none, which MKL refuses.
+        shape, dtype, _ = infer(TensorType(tuple(x.shape), x.dtype, x.device), rank, scaling, **own)
         return x.new_empty(shape, dtype=dtype)
 
     return Primitive(
         name,
         infer,
-        run_unless_empty,
+        run,
         linear_jvp(name),
         transpose=transpose,
         batch=leading_batch(name),
@@ -68,27 +64,21 @@ def _transform(name: str, infer: Rule, run: Rule, transpose: Rule) -> Primitive:
     )
 
 
-def _infer_fft(z: TensorType, rank: int, scaling: float, inverse: bool) -> TensorType:
+def _infer_fft(z: TensorType, rank: int, scaling: float, forward: bool) -> TensorType:
     _require_signal(z, rank, _COMPLEX)
     return z
 
 
-def _run_fft(z: torch.Tensor, rank: int, scaling: float, inverse: bool) -> torch.Tensor:
-    return (torch.fft.ifftn if inverse else torch.fft.fftn)(z, **_options(rank, scaling, inverse))
-
-
 # Its matrix is symmetric, so it is its own transpose.
-fft: Primitive = _transform("fft", _infer_fft, _run_fft, lambda ct, _, **params: [fft(ct, **params)])
+fft: Primitive = _transform(
+    "fft", _infer_fft, torch_internals.fft_c2c, lambda ct, _, **params: [fft(ct, **params)]
+)
 
 
 def _infer_rfft(x: TensorType, rank: int, scaling: float, onesided: bool) -> TensorType:
     _require_signal(x, rank, _REAL)
     bins = x.shape[-1] // 2 + 1 if onesided else x.shape[-1]
     return TensorType((*x.shape[:-1], bins), COMPLEX_OF[x.dtype], x.device)
-
-
-def _run_rfft(x: torch.Tensor, rank: int, scaling: float, onesided: bool) -> torch.Tensor:
-    return (torch.fft.rfftn if onesided else torch.fft.fftn)(x, **_options(rank, scaling, inverse=False))
 
 
 def _weighted_conjugate(z: Atom, size: int, weight: float) -> Atom:
@@ -107,11 +97,11 @@ def _transpose_rfft(
         return [irfft(_weighted_conjugate(ct, shape[-1], 0.5), rank=rank, scaling=scaling, size=shape[-1])]
     # cuFFT's inverse is only defined for the spectrum of a real signal, which a cotangent need not be.
     whole = p.update_slice(zeros(ct.type.with_shape(shape)), ct, ct.ndim - 1, 0)
-    return [p.real(fft(whole, rank=rank, scaling=scaling, inverse=False))]
+    return [p.real(fft(whole, rank=rank, scaling=scaling, forward=True))]
 
 
 # The transform of a real signal. With `onesided`, the last dimension keeps only the bins that are not redundant.
-rfft: Primitive = _transform("rfft", _infer_rfft, _run_rfft, _transpose_rfft)
+rfft: Primitive = _transform("rfft", _infer_rfft, torch_internals.fft_r2c, _transpose_rfft)
 
 
 def _infer_irfft(z: TensorType, rank: int, scaling: float, size: int) -> TensorType:
@@ -120,13 +110,9 @@ def _infer_irfft(z: TensorType, rank: int, scaling: float, size: int) -> TensorT
     return TensorType((*z.shape[:-1], size), REAL_PART[z.dtype], z.device)
 
 
-def _run_irfft(z: torch.Tensor, rank: int, scaling: float, size: int) -> torch.Tensor:
-    return torch.fft.irfftn(z, (*z.shape[-rank:-1], size), **_options(rank, scaling, inverse=True))
-
-
 def _transpose_irfft(ct: Atom, _: Sequence[Atom], rank: int, scaling: float, size: int) -> list[Atom]:
     return [_weighted_conjugate(rfft(ct, rank=rank, scaling=scaling, onesided=True), size, 2)]
 
 
 # The inverse of a one-sided `rfft`, whose last dimension had `size` points.
-irfft: Primitive = _transform("irfft", _infer_irfft, _run_irfft, _transpose_irfft)
+irfft: Primitive = _transform("irfft", _infer_irfft, torch_internals.fft_c2r, _transpose_irfft)

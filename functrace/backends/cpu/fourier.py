@@ -144,7 +144,7 @@ def routines(equation: Equation, strides: Sequence[Strides]) -> list[Routine]:
     limit = _PLAN_COST + _PLAN_COST_PER_POINT * min(signal[-1], _MAX_POINTS)
     if largest > _MAX_RADIX or not is_small(cost, limit, leeway=2):
         return []
-    sign = 1 if equation.params.get("inverse", kind == _TO_REAL) else -1
+    sign = -1 if equation.params.get("forward", kind == _FROM_REAL) else 1
     tables = _tables(axes, signal[-1], sign, math.prod(signal) ** -equation.params["scaling"], dtype, lanes)
     # Each buffer ends with a vector of slack, which also lies before the next.
     spare = (2 * max(rows * bins, signal[-1]) // lanes + 2) * lanes

@@ -93,4 +93,7 @@ def write_pairs(type: CType) -> str:
     return _function("void write_pairs(S *at, T even, T odd)", lines)
 
 
-TEMPLATES = {each.__name__: each for each in (read_columns, write_columns, read_alternate, read_even, read_odd, write_pairs)}
+TEMPLATES = {
+    each.__name__: each
+    for each in (read_columns, write_columns, read_alternate, read_even, read_odd, write_pairs)
+}

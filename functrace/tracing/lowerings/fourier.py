@@ -62,7 +62,7 @@ def _transformed(
 @lowers("_fft_c2c.default", takes_tensors=True)
 def _fft(trace: Trace, z: Tensor, dims: Sequence[int], normalization: int, forward: bool) -> Tensor:
     def emit(z: Atom, rank: int) -> Atom:
-        return p.fft(z, rank=rank, scaling=normalization / 2, inverse=not forward)
+        return p.fft(z, rank=rank, scaling=normalization / 2, forward=forward)
 
     return _transformed(trace, z, dims, "_fft_c2c", forward, emit)
 
