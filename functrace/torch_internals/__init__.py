@@ -23,6 +23,7 @@ from functrace.torch_internals.autograd import (
     with_history_of,
     with_weak_history_of,
 )
+from functrace.torch_internals.batching import has_batching_rule, run_batched
 from functrace.torch_internals.callers import (
     is_checking_constraint,
     is_converting_module,
@@ -152,6 +153,7 @@ __all__ = [
     "fft_c2r",
     "fft_r2c",
     "has_autocast_rule",
+    "has_batching_rule",
     "has_default_generator",
     "has_dynamo",
     "has_gradient_hooks",
@@ -186,6 +188,7 @@ __all__ = [
     "redispatching_to",
     "requested_nodes",
     "run_backward",
+    "run_batched",
     "run_composite",
     "seed_and_offset",
     "signature_of",

@@ -43,7 +43,11 @@ class Formula(NamedTuple):
 
 
 class Operator(Hashable, Protocol):
-    """A function of tensors of fixed types. Equal operators compute the same; `str` gives the name."""
+    """A function of tensors of fixed types. Equal operators compute the same; `str` gives the name.
+
+    One that has `batched(size, mapped)` gives the operator for a batch, in which further operands may be mapped.
+    `vmap` loops over any other.
+    """
 
     @property
     def operands(self) -> Sequence[StridedType]: ...
@@ -171,6 +175,11 @@ def _batch(batching: Batching, operands: Sequence[Atom], batched: Sequence[bool]
         problem = f'vmap cannot draw from {op} here while randomness="{batching.randomness}".'
         advice = 'Pass randomness="different" for a draw per example.'
         raise UnsupportedError(located(problem, current_builder().origin.location, advice))
+
+    if hasattr(op, "batched") and batching.size:
+        whole = op.batched(batching.size, tuple(batched))
+        wanted = [new.type.ndim > old.type.ndim for new, old in zip(whole.operands, op.operands, strict=True)]
+        return opaque.many(*batching.lift_wanted(operands, batched, wanted), op=whole)
 
     def step(shared: list[Atom], rows: list[Atom]) -> Sequence[Atom]:
         return opaque.many(*merged(rows, shared, batched), op=op)

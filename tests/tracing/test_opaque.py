@@ -10,7 +10,8 @@ from torch import Tensor
 
 import functrace as ft
 from functrace.errors import ConcretizationError, DifferentiationError, UnsupportedError
-from tests.support.eager import assert_matches_eager, assert_raises_like_eager, assert_same, seeded
+from tests.support.eager import assert_matches_eager, assert_raises_like_eager, assert_same, eager_vjp, seeded
+from tests.support.other_sizes import further_traces
 from tests.support.programs import normal
 
 calls = []
@@ -192,6 +193,86 @@ def test_batching_loops(size, backend):
     a, b = normal(size, 3, 3), normal(3, 2, seed=1)
     assert_same(ft.vmap(torch.linalg.solve, in_dims=(0, None))(a, b), torch.linalg.solve(a, b))
     assert_same(ft.vmap(ft.grad(lambda a: cube(a).sum()))(a), 3 * gain * a * a)
+
+
+@torch.library.custom_op("functrace_tests::scaled", mutates_args=())
+def scaled(x: Tensor, scale: Tensor) -> Tensor:
+    calls.append(tuple(x.shape))
+    return x * x * scale
+
+
+def _scaled_gradients(ctx, ct):
+    x, scale = ctx.saved_tensors
+    return 2 * ct * x * scale, scaled(x, ct)
+
+
+def _scaled_over_batch(info, dims, *operands):
+    x, scale = (
+        y.expand(info.batch_size, *y.shape) if d is None else y.movedim(d, 0)
+        for y, d in zip(operands, dims, strict=True)
+    )
+    return scaled(x, scale), 0
+
+
+scaled.register_fake(lambda x, scale: torch.empty_like(x))
+scaled.register_autograd(
+    _scaled_gradients, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)
+scaled.register_vmap(_scaled_over_batch)
+
+
+def test_a_registered_vmap_rule_serves_the_operator_and_its_derivatives(backend):
+    x, scale = normal(5, 4, 3), normal(3, seed=1)
+    twice = ft.vmap(ft.vmap(scaled, (0, None)), (1, None), 1)
+    calls.clear()
+    assert_same(twice(x, scale), x * x * scale)
+    assert_same(ft.grad(lambda scale: twice(x, scale).sum())(scale), (x * x).sum((0, 1)))
+    assert set(calls) == {(4, 5, 3)} and len(calls) == 3
+    calls.clear()
+    assert_same(ft.vmap(ft.grad(lambda x: scaled(x, scale).sum()))(x[0]), 2 * x[0] * scale)
+    assert calls == [(4, 3)]
+
+
+def test_a_wrong_vmap_rule_is_noticed():
+    @torch.library.custom_op("functrace_tests::misbatched", mutates_args=())
+    def misbatched(x: Tensor) -> Tensor:
+        return x + 1
+
+    misbatched.register_fake(torch.empty_like)
+    misbatched.register_vmap(lambda info, dims, x: (x[:, :1] + 1, 0))
+    with pytest.raises(UnsupportedError, match=r"returned \[f64\[2,1\]\], and not \[f64\[2,3\]\]"):
+        ft.vmap(misbatched)(normal(2, 3))
+
+
+def sampled(image, grid):
+    """The first operator has a batching rule in torch, and the second has none."""
+    return F.grid_sample(image, grid, align_corners=False).renorm(2, 1, 0.5).kthvalue(2)[0]
+
+
+def test_torchs_batching_rules_replace_the_loop(backend):
+    images, grid = normal(4, 1, 2, 3, 3), normal(1, 2, 3, 2, seed=1) / 2
+    looped = lambda images, grid: torch.stack([sampled(image, grid) for image in images])
+    _, (cotangent,), expected = eager_vjp(looped, (images, grid))
+    results, pullback = ft.vjp(ft.vmap(sampled, (0, None)), images, grid)
+    assert_same([results, *pullback(cotangent)], [looped(images, grid), *expected])
+    with torch.profiler.profile() as profile:
+        ft.vmap(sampled, (0, None))(images, grid)
+    counts = {event.key: event.count for event in profile.key_averages()}
+    assert counts["aten::grid_sampler_2d"] < 4 == counts["aten::renorm"]
+
+
+def test_batched_derivatives_with_symbolic_sizes():
+    loss = lambda x: x.cummax(0)[0].renorm(2, 0, 0.5).sin().sum()
+    eager = lambda xs: torch.stack([*map(torch.func.grad(loss), xs)])
+    make = lambda n, m: (normal(n, m, 3),)
+    assert further_traces(ft.vmap(ft.grad(loss)), make, "torch", eager=eager) == 0
+
+
+def test_a_bad_example_raises_its_own_error():
+    f = ft.vmap(lambda x: torch.multinomial(x, 1), randomness="different")
+    with pytest.raises(RuntimeError, match=r"(?s)probability.*test_opaque.py:\d+"):
+        f(torch.tensor([[1.0, 2.0], [-1.0, 2.0]]))
+    assert not torch._C._are_functorch_transforms_active()
 
 
 def test_a_check_with_no_result_is_kept(backend):

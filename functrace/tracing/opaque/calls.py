@@ -82,6 +82,12 @@ class Outcome(NamedTuple):
     def filled(self, tensors: Sequence[Tensor]) -> Any:
         return _filled(self.template, tensors)
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether the call returns its tensors and nothing else: one alone, or all in a sequence."""
+        holes = tuple(map(_Hole, range(len(self.tensors))))
+        return (self.template[1:] if isinstance(self.template, tuple) else (self.template,)) == holes
+
     def agrees_with(self, other: Outcome) -> bool:
         """Strides may differ: they decide what is a view of what, and no value."""
         types = [[tensor.type for tensor in outcome.tensors] for outcome in (self, other)]
@@ -153,6 +159,10 @@ class Call(NamedTuple):
     def make(self, operands: Sequence[Tensor], **overrides: Any) -> tuple[Outcome, list[Tensor]]:
         """Call the operator on `operands` themselves. Also returns the outcome's tensors."""
         args, kwargs = self.arguments(operands)
+        with torch_internals.autocasting(self.autocast) if self.autocast else nullcontext():
+            return self.outcome_of(self.op(*args, **kwargs | overrides), operands)
+
+    def outcome_of(self, returned: Any, operands: Sequence[Tensor]) -> tuple[Outcome, list[Tensor]]:
         tensors = [operands[position] for position in self.written]
 
         def position_of(tensor: Tensor) -> int:
@@ -162,8 +172,7 @@ class Call(NamedTuple):
             tensors.append(tensor)
             return len(tensors) - 1
 
-        with torch_internals.autocasting(self.autocast) if self.autocast else nullcontext():
-            template = _frozen(self.op(*args, **kwargs | overrides), position_of)
+        template = _frozen(returned, position_of)
         for tensor in tensors:
             if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
                 check_supported(tensor)
@@ -176,13 +185,49 @@ class Call(NamedTuple):
             for position, (x, wanted) in enumerate(zip(operands, self.operands, strict=True))
         ]
         outcome, results = self.make(given)
-        taken = set(map(torch_internals.storage_identity, operands))
-        for position, result in enumerate(results):
-            memory = torch_internals.storage_identity(result)
-            if memory in taken or result.is_conj() or result.is_neg() or not _is_dense(strided_type(result)):
-                results[position] = result.clone()
-            taken.add(memory)
-        return outcome, results
+        return outcome, unshared(results, operands)
+
+    def bound(self) -> Callable[[Sequence[Tensor]], Any]:
+        """A quick way to call the operator on operands. It returns whatever the operator does."""
+        op, count, autocast = self.op, len(self.operands), self.autocast
+        args, kwargs = self.arguments([None] * count)  # type: ignore[list-item]
+        if (
+            not autocast
+            and count <= len(args)
+            and self.template[1 : 1 + count] == (*map(_Hole, range(count)),)
+        ):
+            rest = args[count:]
+            return lambda operands: op(*operands, *rest, **kwargs)
+
+        def call(operands: Sequence[Tensor]) -> Any:
+            args, kwargs = self.arguments(operands)
+            with torch_internals.autocasting(autocast) if autocast else nullcontext():
+                return op(*args, **kwargs)
+
+        return call
+
+
+def have_types(tensors: Sequence[Any], expected: Sequence[StridedType]) -> bool:
+    if len(tensors) != len(expected):
+        return False
+    for x, ((shape, dtype, device), _) in zip(tensors, expected, strict=True):
+        if type(x) is not Tensor or x.layout is not torch.strided or x.is_nested:
+            return False
+        if x.shape != shape or x.dtype is not dtype or x.device != device:
+            return False
+    return True
+
+
+def unshared(results: list[Tensor], operands: Sequence[Tensor]) -> list[Tensor]:
+    """`results`, each dense and in memory of its own."""
+    taken = set(map(torch_internals.storage_identity, operands))
+    for position, result in enumerate(results):
+        memory = torch_internals.storage_identity(result)
+        is_plain = memory not in taken and not result.is_conj() and not result.is_neg()
+        if not is_plain or not (result.is_contiguous() or is_dense(result.shape, result.stride())):
+            results[position] = result.clone()
+        taken.add(memory)
+    return results
 
 
 def _is_dense(tensor: StridedType) -> bool:
@@ -191,6 +236,8 @@ def _is_dense(tensor: StridedType) -> bool:
 
 def as_in_eager(x: Tensor, wanted: StridedType, copy: bool) -> Tensor:
     """Kernels may insist on the layout that their caller arranged, and random numbers follow it."""
+    if not copy and x.stride() == wanted.strides:
+        return x
     if not _is_dense(wanted):
         return x.clone() if copy else x
     if not copy and same_strides(wanted.type.shape, x.stride(), wanted.strides):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from functrace.ir import Effect, Var
 from functrace.ir.evaluate import CheckFailure
 from functrace.ir.sizes import HoldsSizes
 from functrace.ir.substitution import evaluated, is_symbolic
-from functrace.tracing.opaque.calls import Call, Outcome
+from functrace.tracing.opaque.batches import Batched, over_batch
+from functrace.tracing.opaque.calls import Call, Outcome, as_in_eager, have_types, unshared
 from functrace.tracing.opaque.protocol import Formulas
 from functrace.tracing.opaque.pullbacks import symbolic_formula
 from functrace.transforms.opaque import Formula, StridedType
@@ -67,11 +68,43 @@ class TorchOperator(HoldsSizes):
         return f"{self} waits for the GPU" if waits or Effect.CHECK in self.effects else None
 
     def run(self, *operands: Tensor) -> list[Tensor]:
-        outcome, results = self.call.run(operands)
+        given = [
+            as_in_eager(x, wanted, False) for x, wanted in zip(operands, self.call.operands, strict=True)
+        ]
+        return unshared(self.without_rule(given), operands)
+
+    @cached_property
+    def _bound(self) -> Callable[[Sequence[Tensor]], Any]:
+        return self.call.bound()
+
+    @cached_property
+    def _is_flat(self) -> bool:
+        return self.outcome.is_flat and not self.call.written
+
+    def without_rule(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """The results for one example, whose operands lie as in eager. They may share its memory."""
+        if written := self.call.written:
+            operands = [x.clone() if position in written else x for position, x in enumerate(operands)]
+        returned = self._bound(operands)
+        if self._is_flat:
+            results = [*returned] if isinstance(returned, tuple | list) else [returned]
+            if have_types(results, self.outcome.tensors):
+                return results
+        outcome, results = self.call.outcome_of(returned, operands)
         if not outcome.agrees_with(self.outcome):
             message = f"{self} returned {outcome}, but it was traced to return {self.outcome}."
             raise CheckFailure(UnsupportedError, message)
         return results
+
+    def apply(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """The results, unchecked, for operands that torch's vmap has wrapped."""
+        returned = self._bound(operands)
+        if not self._is_flat:
+            return self.call.outcome_of(returned, operands)[1]
+        return [*returned] if isinstance(returned, tuple | list) else [returned]
+
+    def batched(self, size: int, mapped: tuple[bool, ...]) -> Batched:
+        return over_batch(self, size, mapped)
 
     def differentiable(self, active: tuple[bool, ...]) -> tuple[bool, ...]:
         return self.formulas.differentiable(evaluated(self), active)
@@ -99,8 +132,11 @@ class Drawn(HoldsSizes):
     The draw itself has none, so that a read can turn its results into inputs of the program.
     """
 
-    source: TorchOperator
+    source: TorchOperator | Batched
     effects: frozenset[Effect] = frozenset()
+
+    def batched(self, size: int, mapped: tuple[bool, ...]) -> Drawn:
+        return Drawn(self.source.batched(size, mapped[: len(self.source.operands)]))
 
     @property
     def operands(self) -> Sequence[StridedType]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from functrace.ir.sizes import HoldsSizes
 from functrace.ir.strides import contiguous_strides
 from functrace.ir.substitution import evaluated, is_symbolic
 from functrace.primitives.rules import dense
+from functrace.tracing.opaque.batches import Batched
 from functrace.tracing.opaque.calls import Call, as_in_eager
 from functrace.transforms.flags import Flags, parts, place, select
 from functrace.transforms.linearize import linearize
@@ -84,8 +85,12 @@ class Pullback(HoldsSizes):
     def needs_host(self) -> str:
         return f"{self} has symbolic sizes"
 
+    def batched(self, size: int, _: Flags) -> Pullback:
+        """Each example has gradients of its own, also for an operand that all share."""
+        return replace(self, source=self.source.batched(size, (True,) * len(self.source.operands)))
+
     def run(self, *operands: Tensor) -> list[Tensor]:
-        if self.takes_results and not self.source.effects:
+        if not isinstance(self.source, Pullback | Batched) and not self.source.effects:
             gradients = self._by_autograd(operands)
         else:
             gradients = evaluate(_traced(self), operands)
