@@ -18,7 +18,7 @@ from functrace.backends.interface import NOTHING, Backend, Overwritten, ResultSt
 from functrace.backends.labels import label_of
 from functrace.backends.selection import WITH_GRAPHS, choose, named
 from functrace.compiler.budget import has_budget
-from functrace.compiler.plan import Plan
+from functrace.compiler.plan import Given, Plan
 from functrace.ir import Program
 from functrace.ir.builder import collector_paused
 from functrace.ir.evaluate import CompiledProgram
@@ -64,14 +64,16 @@ def strides_of(operands: Sequence[torch.Tensor], program: Program) -> tuple[Stri
 def _build(plan: Plan, has_budgets: bool, backend: Backend, is_labelled: bool) -> Executable:
     def compile_nested(body: Program) -> CompiledProgram:
         @cached(8)
-        def compiled(strides: tuple[Strides, ...]) -> Executable:
+        def compiled(strides: tuple[Strides, ...], given: Given) -> Executable:
             with progress.compiling(f"a body in {plan.program.name}"):
-                return _build(backend.plan(body, strides), bool(body.budgets), backend, is_labelled)
+                return _build(
+                    backend.plan(body, strides, None, given), bool(body.budgets), backend, is_labelled
+                )
 
-        def run(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            return compiled(strides_of(operands, body))(*operands)
+        def run(operands: Sequence[torch.Tensor], given: Given = ()) -> list[torch.Tensor]:
+            return compiled(strides_of(operands, body), given)(*operands)
 
-        return CompiledProgram(body, run)
+        return CompiledProgram(body, run, overwrites=not has_budget(body))
 
     with progress.doing("generating", len(plan.steps), "step"):
         driver = backend.driver(plan, compile_nested)

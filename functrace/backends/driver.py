@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from functrace import torch_internals
+from functrace.backends import journal
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Call, Plan, Step
 from functrace.errors import FunctraceError
@@ -60,6 +61,8 @@ class Driver:
         self._label: Callable[[Step], str] | None = None
         self._equation_at: dict[int, Equation] = {}
         self._read_natively: set[Atom] = set()
+        # The ids of the steps that write to the caller's tensors while the call can still fail.
+        self.journaled: set[int] = set()
         self._deferred: dict[str, Callable[[], Any]] = {}
         self._shared: dict[Any, str] = {}
 
@@ -124,20 +127,27 @@ class Driver:
 
     def write_call(self, call: Call) -> None:
         equation, primitive = call.equation, call.equation.primitive
-        params = {
-            k: self._compile_nested(v) if isinstance(v, Program) else v for k, v in equation.params.items()
-        }
-        operands = ", ".join(map(self.name, call.reads))
-        target = self.destination(call.writes[0]) if primitive.run_into else None
-        rule: Any = primitive.run_into if target else primitive.run
-        function = self.made(_with_parameters, rule, *params.items()) if params else self.constant(rule)
-        if target:
-            self.line(f"{function}({operands}, out={target})", equation)
-            return
         results = ", ".join(map(self.name, call.writes))
-        self.line(f"{f'[{results}]' if primitive.multiple else results} = {function}({operands})", equation)
+        if primitive.reaches and call.writes[0] in self.plan.overwrites:
+            self.line(self._applied(primitive.run_into, call, out=self.name(call.reads[0])), equation)
+            if self.is_pooled(call.writes[0]):
+                return
+            self.line(f"{results} = {self.name(call.reads[0])}")
+        elif target := primitive.run_into and self.destination(call.writes[0]):
+            self.line(self._applied(primitive.run_into, call, out=target), equation)
+            return
+        else:
+            targets = f"[{results}]" if primitive.multiple else results
+            self.line(f"{targets} = {self._applied(primitive.run, call)}", equation)
         for var in self._read_natively.intersection(call.writes):
             self._conform(self.name(var), self.plan.strides_of(var))
+
+    def _applied(self, rule: Any, call: Call, out: str | None = None) -> str:
+        """An expression for one of the primitive's rules on the call's operands."""
+        items = call.equation.params.items()
+        params = [(k, self._compile_nested(v) if isinstance(v, Program) else v) for k, v in items]
+        function = self.made(_with_parameters, rule, *params) if params else self.constant(rule)
+        return f"{function}({', '.join([*map(self.name, call.reads), *[f'out={out}'] * bool(out)])})"
 
     def _conform(self, name: str, strides: Strides) -> None:
         if strides:
@@ -151,6 +161,9 @@ class Driver:
         """A native call holds all its tensors until it ends, so a budget splits it wherever one is freed."""
         batch: list[tuple[Step, list[Var]]] = []
         for step, released in run:
+            if batch and id(step) in self.journaled:
+                yield batch
+                batch = []
             if self.plan.is_budgeted and batch:
                 is_loop = isinstance(step, Call) and step.equation.primitive.nests
                 if is_loop or any(self.plan.owner(x) is x and not self.is_pooled(x) for x in batch[-1][1]):
@@ -165,6 +178,10 @@ class Driver:
             record = functools.partial(torch.profiler.record_function, self._label(first))
             self.line(f"with {self.constant(record)}():")
             self._depth += 1
+        if isinstance(first, Call) and id(first) in self.journaled:
+            subscript = self._applied(first.equation.primitive.reaches, first)
+            entry = f"{self.constant(journal.entry_for)}({self.name(first.reads[0])}, {subscript})"
+            self.line(f"journal.append({entry})", first.equation)
         if native:
             self.write_native(steps)
         elif isinstance(first, Call):
@@ -172,10 +189,16 @@ class Driver:
         self._depth = depth
 
     def parameters(self) -> list[str]:
-        return [*map(self.name, self.plan.program.inputs), "before_writes=None"]
+        return [*map(self.name, self.plan.program.inputs), "before_writes=None", "journal=()"]
 
     def reuse(self, var: Var) -> bool:
-        """Make the tensor for `var` if it takes the memory of an input. Returns whether it does."""
+        """Make the tensor for `var` if it takes the memory of another value. Returns whether it does."""
+        if (source := self.plan.overwrites.get(var)) is not None and not self.is_pooled(var):
+            tensor, strides = self.name(source), self.plan.places[var].strides
+            if (var.shape, strides) != (source.shape, self.plan.places[source].strides):
+                tensor = f"as_base({tensor}.as_strided({self.numerals(var.shape)}, {self.numerals(strides)}))"
+            self.line(f"{self.name(var)} = {tensor}")
+            return True
         source = self.plan.reused.get(var)
         if source is not None and var in self.plan.written_in_place:
             self._names[var] = self.name(source)
@@ -199,6 +222,8 @@ class Driver:
         for output, strides in zip(plan.program.outputs, plan.result_strides, strict=True):
             if strides is None or (output in written_natively and plan.places[output].strides == strides):
                 continue
+            if output in plan.written_in_place:
+                continue
             name = self.name(output)
             if output in still_read:
                 self.line(f"{name}_result = {name}")
@@ -215,17 +240,23 @@ class Driver:
             atom for step in plan.steps if self.runs_natively(step) for atom in self.native_reads(step)
         }
         pairs = list(zip(plan.steps, plan.last_uses, strict=True))
-        first_write = len(pairs) - plan.writing_steps
+        first_write, operands = plan.first_sure_step(self.runs_natively), {}
+        self.journaled = {id(step) for step in plan.steps[:first_write] if plan.updates_operand(step)}
+        for index, position in plan.updated if plan.undoes else ():
+            # Writes to `data` are not counted, and so can be undone for autograd too.
+            name = self.name(plan.program.inputs[index])
+            self.line(f"{name}_operand, {name}, journal = {name}, {name}.data, []")
+            operands[plan.program.outputs[position]] = f"{name}_operand"
         self._write_run(pairs[:first_write])
-        renamed = self.finish_results({atom for step in plan.steps[first_write:] for atom in step.reads})
-        if plan.writing_steps:
+        renamed = operands | self.finish_results({x for step in plan.steps[first_write:] for x in step.reads})
+        if plan.writing_steps or operands:
             self.line("before_writes()")
             self._write_run(pairs[first_write:])
         self.line(f"return [{', '.join(renamed.get(x) or self.name(x) for x in plan.program.outputs)}]")
         # A `try` in the generated function costs nothing per call, unlike a wrapper around it.
         equations = self._equation_at  # in a closure, so that their sizes are not evaluated for each call's
-        locate = self.constant(lambda error: _locate(equations, error))
-        handler = ["    except Exception as error:", f"        {locate}(error)", "        raise"]
+        handle = self.constant(lambda error, entries: _handle(equations, error, entries))
+        handler = ["    except BaseException as error:", f"        {handle}(error, journal)", "        raise"]
         source = "\n".join([header, "    try:", *self._lines, *handler])
         exec(compile(source, GENERATED_FILE, "exec"), self._namespace)
         function, namespace, deferred = self._namespace.pop("run"), self._namespace, self._deferred
@@ -246,9 +277,10 @@ def reported_error(check: Equation, whole: int, real: float) -> Exception:
     return CheckFailure(check.params["error"], check.params["message"].format(culprit)).at(check)
 
 
-def _locate(equation_at: dict[int, Equation], error: Exception) -> None:
+def _handle(equation_at: dict[int, Equation], error: BaseException, entries: list[journal.Entry]) -> None:
+    journal.undo(entries)
     equation = equation_at.get(error.__traceback__.tb_lineno) if error.__traceback__ else None
-    if equation is not None:
+    if equation is not None and isinstance(error, Exception):
         add_line(error, equation)
 
 

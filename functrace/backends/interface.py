@@ -15,7 +15,7 @@ from functrace.compiler.budget.planner import Planner
 from functrace.compiler.donation import with_donation
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.multi_tensor import with_multi_tensor_launches
-from functrace.compiler.plan import Plan
+from functrace.compiler.plan import Given, Plan
 from functrace.compiler.targets import Target
 from functrace.compiler.writes import Targets, plan_with_writes
 from functrace.ir import Program
@@ -62,22 +62,24 @@ class Backend(abc.ABC):
     def planner(self) -> Planner:
         return planner_for(self.target)
 
-    def plan(self, program: Program, strides: Sequence[Strides], results: ResultStrides = None) -> Plan:
+    def plan(
+        self, program: Program, strides: Sequence[Strides], results: ResultStrides = None, given: Given = ()
+    ) -> Plan:
         if results is None:
             results = tuple(contiguous_strides(output.shape) for output in program.outputs)
         planning = progress.doing("planning", len(program.equations), "equation")
         with progress.compiling(program.name), planning, collector_paused():
-            return plan_within_budgets(program, tuple(strides), results, self.target)
+            return plan_within_budgets(program, tuple(strides), results, self.target, given)
 
     def plan_call(
         self, program: Program, strides: Sequence[Strides], results: ResultStrides, overwritten: Overwritten
     ) -> Plan:
         """`plan`, for a program that is not nested in another."""
-        if self.target is None:
-            return self.plan(program, strides, results)
         results = results or tuple(contiguous_strides(output.shape) for output in program.outputs)
         with collector_paused():
             plan = plan_with_writes(program, strides, results, overwritten.targets, self.target, self.plan)
+            if self.target is None:
+                return plan
             plan = with_donation(plan, overwritten.donated) if overwritten.donated else plan
             max_buffers = self.target.max_buffers
             return with_multi_tensor_launches(plan, max_buffers) if max_buffers else plan

@@ -35,10 +35,10 @@ def _padded(nbytes: int) -> int:
 
 def lay_out_arena(plan: Plan, eligible: Callable[[Step, Var], bool]) -> Arena:
     """With symbolic sizes the offsets are symbolic too: the layout is made anew for each set of values."""
-    temporaries = {var for released in plan.last_uses for var in released}
+    temporaries = {var for released in plan.freed for var in released}
     numbers: dict[Var, int] = {}
     events: list[int] = []
-    for step, released in zip(plan.steps, plan.last_uses, strict=True):
+    for step, released in zip(plan.steps, plan.freed, strict=True):
         events += [
             numbers.setdefault(x, len(numbers)) for x in step.writes if x in temporaries and eligible(step, x)
         ]
@@ -50,7 +50,9 @@ def lay_out_arena(plan: Plan, eligible: Callable[[Step, Var], bool]) -> Arena:
         current = evaluator(needs)
         offset = for_each_binding(lambda: _offsets(events, current()).__getitem__)
         *offsets, size = (symbols.apply(offset, "offset", 0, number) for number in range(len(needs) + 1))
-    return Arena(dict(zip(numbers, offsets, strict=True)), size)
+    placed = dict(zip(numbers, offsets, strict=True))
+    placed.update((var, placed[source]) for var, source in plan.overwrites.items() if source in placed)
+    return Arena(placed, size)
 
 
 def _offsets(events: list[int], nbytes: list[int]) -> list[int]:

@@ -19,7 +19,9 @@ from functrace.compiler.kinds import is_computed_by_readers, is_fusible, through
 from functrace.compiler.layouts import ExpectedLayouts, Place, expected_layouts
 from functrace.compiler.pieces import crowds_rows
 from functrace.compiler.targets import Target
-from functrace.ir import Atom, Effect, Equation, Program
+from functrace.compiler.updates import updated_operands
+from functrace.ir import Atom, Effect, Equation, Program, Var
+from functrace.ir.sizes import value_of
 
 # How many vertices a search for a path may visit before it assumes one. It keeps fusion linear.
 _SEARCH_LIMIT = 64
@@ -49,6 +51,7 @@ class _Graph:
         self._nodes: dict[Atom, Node] = {}
         self._reads: dict[Node, list[Read]] = {}
         self._readers: defaultdict[Atom, list[tuple[Node, Read]]] = defaultdict(list)
+        self._small_readers: defaultdict[Atom, list[_Vertex]] = defaultdict(list)
         self.vertices: set[_Vertex] = set()
         self.joins_pieces = False
         self._results = {through_views(output, self._producers)[0] for output in program.outputs}
@@ -84,7 +87,18 @@ class _Graph:
             if producer := self._vertex_of.get(source):
                 producer.precedes(vertex)
         self._vertex_of.update(dict.fromkeys(equation.outputs, vertex))
+        self._keep_reads_before_updates(equation, sources, vertex)
         return vertex
+
+    def _keep_reads_before_updates(self, equation: Equation, sources: list[Atom], vertex: _Vertex) -> None:
+        """A small read that is put off past an update would leave that a copy of the whole to make."""
+        for index, _ in updated_operands(equation):
+            for reader in self._small_readers.pop(sources[index], ()):
+                reader.precedes(vertex)
+        size = max((value_of(x.type.numel) for x in equation.outputs), default=0)
+        for source in sources:
+            if isinstance(source, Var) and (vertex.work is equation or size < value_of(source.type.numel)):
+                self._small_readers[source].append(vertex)
 
     @property
     def has_pieces(self) -> bool:

@@ -8,6 +8,7 @@ import torch
 
 from functrace.compiler.pieces import pieces_of
 from functrace.ir import Atom, Equation, Fusion, Primitive
+from functrace.ir.index_maps import is_reshape_or_permutation
 from functrace.ir.types import ORDERED
 
 _COMPLEX = frozenset({torch.complex64, torch.complex128})
@@ -83,6 +84,18 @@ def is_expected_to_fuse(equation: Equation) -> bool:
         pieces = pieces_of(equation)
         return pieces is not None and pieces.parts > 0
     return primitive.fusion is not Fusion.NONE
+
+
+def is_partial_update(equation: Equation) -> bool:
+    """Whether it is an update that no kernel takes in, and that so may be made in its operand's memory."""
+    return equation.primitive.reaches is not None and pieces_of(equation) is None
+
+
+def whole_source(atom: Atom, producers: Mapping[Atom, Equation]) -> Atom:
+    """The value of which `atom` has each element once, through reshapes and permutations."""
+    while (equation := producers.get(atom)) is not None and is_reshape_or_permutation(equation):
+        atom = equation.operands[0]
+    return atom
 
 
 def through_views(atom: Atom, producers: Mapping[Atom, Equation]) -> tuple[Atom, list[Equation]]:

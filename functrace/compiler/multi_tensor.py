@@ -99,8 +99,9 @@ class _Waiting:
     def before(self, step: Step) -> set[_Group]:
         """The groups that write what `step` reads, or read what it overwrites."""
         found = {self._writers[atom] for atom in step.reads if atom in self._writers}
-        reuses = step.reuses if isinstance(step, Launch) else ()
-        return found.union(*(self._readers.get(source, ()) for _, source in reuses))
+        pairs = step.reuses if isinstance(step, Launch) else ()
+        sources = [source for _, source in pairs] + [self._plan.overwrites.get(x) for x in step.writes]
+        return found.union(*(self._readers.get(source, ()) for source in filter(None, sources)))
 
     def add(self, launch: Launch, kind: Hashable) -> None:
         after = self.before(launch)

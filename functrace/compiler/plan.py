@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from functrace import primitives as p
 from functrace.compiler.duplication import with_duplicates
 from functrace.compiler.fusion import fuse
 from functrace.compiler.groups import Group
 from functrace.compiler.kernel_builder import Launch, PlanContext, build_launch
-from functrace.compiler.kinds import is_computed_by_readers, through_views
+from functrace.compiler.kinds import is_computed_by_readers, through_views, whole_source
 from functrace.compiler.layouts import Place, place_of_view, preferred_strides, result_strides
+from functrace.compiler.nested_parts import with_nested_parts_merged
 from functrace.compiler.operand_copies import with_operands_copied
 from functrace.compiler.recompute import recompute_in_backward
 from functrace.compiler.simplify import simplify
+from functrace.compiler.sparse_sums import with_sparse_sums
 from functrace.compiler.targets import Target
+from functrace.compiler.updates import updates_between, with_reads_before_updates
 from functrace.ir import CPU, Atom, Equation, Literal, Origin, Program, TensorType, Var
-from functrace.ir.index_maps import is_reshape_or_permutation
-from functrace.ir.strides import Strides, contiguous_strides
+from functrace.ir.strides import Strides, contiguous_strides, same_strides
 from functrace.ir.substitution import is_symbolic
 
 
@@ -36,6 +38,8 @@ class Call(NamedTuple):
 
 
 Step = Launch | Call
+# Pairs of an input whose memory a plan may write to, and the output that should be left there.
+Given = tuple[tuple[int, int], ...]
 
 
 def equations_of(step: Step) -> tuple[Equation, ...]:
@@ -56,6 +60,11 @@ class Plan:
     # For each equation that a budget has made to run again, one that stands for all of its runs.
     originals: Mapping[Equation, Equation] = field(default_factory=dict)
     is_budgeted: bool = False
+    given: Given = ()
+    # Whether the given inputs are the caller's own, so that a run which fails must put back what it has written.
+    undoes: bool = False
+    # For the loops and branches that the backend can run in their operands' memory, as `updated_operands`.
+    nested_updates: Mapping[Equation, Sequence[tuple[int, int]]] = field(default_factory=dict)
 
     @cached_property
     def is_symbolic(self) -> bool:
@@ -78,7 +87,34 @@ class Plan:
 
     @cached_property
     def written_in_place(self) -> set[Atom]:
-        return {var for step in self.steps[len(self.steps) - self.writing_steps :] for var in step.writes}
+        """The values that lie in the caller's tensors."""
+        steps = [
+            *filter(self.updates_operand, self.steps),
+            *self.steps[len(self.steps) - self.writing_steps :],
+        ]
+        outputs = (self.program.outputs[position] for _, position in self.updated if self.undoes)
+        return {*outputs, *(var for step in steps for var in step.writes)}
+
+    def updates_operand(self, step: Step) -> bool:
+        """Whether it writes to one of the caller's tensors, and is not among the `writing_steps`."""
+        return self.undoes and any(
+            x in self.homes and self.homes[x] not in self._producers for x in step.writes
+        )
+
+    def first_sure_step(self, runs_natively: Callable[[Step], bool]) -> int:
+        """From this position on, steps cannot fail, and make nothing but the new values of the caller's tensors."""
+        first = len(self.steps) - self.writing_steps
+        while self.undoes and first and isinstance(step := self.steps[first - 1], Call):
+            if step.equation.primitive.view:
+                (view,) = step.writes
+                is_result = view in self._returned and view not in self.written_in_place
+                is_sure = not (is_result or self.copied_bytes(view))
+            else:
+                is_sure = self.updates_operand(step) and runs_natively(step) and not step.equation.effects
+            if not is_sure:
+                break
+            first -= 1
+        return first
 
     def _as_tensor(self, atom: Atom) -> tuple[Strides, int]:
         source, chain = through_views(atom, self._producers)
@@ -114,8 +150,7 @@ class Plan:
         return self.owners.get(atom, atom)
 
     @cached_property
-    def last_uses(self) -> list[list[Var]]:
-        """For each step, the temporaries that nothing needs after it, directly or through a view."""
+    def _last_steps(self) -> dict[Atom, int]:
         last: dict[Atom, int] = {}
         for position, step in enumerate(self.steps):
             for atom in (*step.reads, *step.writes):
@@ -123,24 +158,109 @@ class Plan:
                 # One of the views on the way may be a copy, which then holds the memory.
                 while atom in self.owners and (atom := self._producers[atom].operands[0]) in last:
                     last[atom] = position
-        kept = {*self.program.inputs, *self.program.outputs, *map(self.owner, self.program.outputs)}
+        return last
+
+    @cached_property
+    def _returned(self) -> set[Atom]:
+        return {*self.program.outputs, *map(self.owner, self.program.outputs)}
+
+    @cached_property
+    def last_uses(self) -> list[list[Var]]:
+        """For each step, the temporaries that nothing needs after it, directly or through a view."""
+        kept = {*self.program.inputs, *self._returned}
         result: list[list[Var]] = [[] for _ in self.steps]
-        for atom, position in last.items():
+        for atom, position in self._last_steps.items():
             if isinstance(atom, Var) and atom not in kept:
                 result[position].append(atom)
         return result
 
+    def _lies_as(self, atom: Atom, strides: Strides) -> bool:
+        own, copied = self._as_tensor(atom)
+        return not copied and same_strides(atom.shape, own, strides)
 
-def _with_owned_results(program: Program) -> Program:
+    @cached_property
+    def overwrites(self) -> dict[Var, Var]:
+        """For each result of an update that is made in place, the stored value whose memory it takes over."""
+        inputs, outputs = self.program.inputs, self.program.outputs
+        writable: set[Atom] = {inputs[index] for index, _ in self.given}
+        successors: dict[Atom, Var] = {}
+        for position, step in enumerate(self.steps):
+            if isinstance(step, Call):
+                pairs = (
+                    [(0, 0)]
+                    if step.equation.primitive.reaches
+                    else self.nested_updates.get(step.equation, ())
+                )
+                for operand, result in ((step.reads[i], step.writes[j]) for i, j in pairs):
+                    source = whole_source(operand, self._producers)
+                    if (
+                        source in writable
+                        and source not in self._returned
+                        and self._last_steps[source] == position
+                        and [*map(self.owner, step.reads)].count(source) == 1
+                        and self._lies_as(operand, self.places[result].strides)
+                    ):
+                        successors[source] = result
+            if _fills_new_memory(step):
+                writable.update(step.writes)
+        for source, output in ((inputs[i], outputs[j]) for i, j in self.given):
+            last: Atom = source
+            while last in successors:
+                last = successors[last]
+            if last is not whole_source(output, self._producers) or not self._lies_as(
+                output, self.places[source].strides
+            ):
+                successors.pop(source, None)
+        return {result: cast(Var, source) for source, result in successors.items()}
+
+    @cached_property
+    def homes(self) -> dict[Atom, Var]:
+        """For the same results, the first value that had their memory."""
+        homes: dict[Atom, Var] = {}
+        for result, source in self.overwrites.items():
+            homes[result] = homes.get(source, source)
+        return homes
+
+    @cached_property
+    def updated(self) -> Given:
+        """Those of `given` whose output does end in the input's memory."""
+        inputs, outputs = self.program.inputs, self.program.outputs
+        return tuple(
+            (i, j)
+            for i, j in self.given
+            if outputs[j] is inputs[i]
+            or self.homes.get(whole_source(outputs[j], self._producers)) is inputs[i]
+        )
+
+    @cached_property
+    def freed(self) -> list[list[Var]]:
+        """As `last_uses`, but each block of memory comes once, under the name of its first value."""
+        if not self.overwrites:
+            return self.last_uses
+        taken_over = set(self.overwrites.values())
+        return [
+            [self.homes.get(x, x) for x in released if x not in taken_over] for released in self.last_uses
+        ]
+
+
+def _fills_new_memory(step: Step) -> bool:
+    """Whether its results are sure to share memory with nothing, and to have no element twice."""
+    if isinstance(step, Launch):
+        return not step.reuses
+    primitive = step.equation.primitive
+    return not primitive.aliases and bool(primitive.run_into or primitive.elementwise or step.equation.layout)
+
+
+def _with_owned_results(program: Program, given: Given) -> Program:
     """Results belong to the caller, so each must fill a block of memory that it shares with nothing."""
     producers = program.producers()
-    equations, outputs = list(program.equations), []
+    equations, outputs = list(program.equations), list(program.outputs)
+    wanted_in = {position: program.inputs[index] for index, position in given}
     taken: set[Atom] = set()
-    for output in program.outputs:
-        base = output
-        while (equation := producers.get(base)) and is_reshape_or_permutation(equation):
-            base = equation.operands[0]
-        if (
+    for position, output in sorted(enumerate(outputs), key=lambda item: item[0] not in wanted_in):
+        base = whole_source(output, producers)
+        equation = producers.get(base)
+        if output is not wanted_in.get(position) and (
             equation is None
             or base in taken
             or equation.primitive.aliases
@@ -150,16 +270,17 @@ def _with_owned_results(program: Program) -> Program:
             equations.append(
                 Equation(p.materialize, (output,), (copy,), {}, equation.origin if equation else Origin())
             )
-            output = copy
+            outputs[position] = copy
         else:
             taken.add(base)
-        outputs.append(output)
     return program.replace(equations=equations, outputs=outputs)
 
 
 class Scheduler:
-    def __init__(self, program: Program, input_strides: Sequence[Strides]) -> None:
+    def __init__(self, program: Program, input_strides: Sequence[Strides], given: Given = ()) -> None:
         self.producers = program.producers()
+        chains = (updates_between(program.inputs[i], program.outputs[j], self.producers) for i, j in given)
+        self._given_updates = {update for chain in chains for update in chain or ()}
         self.places: dict[Atom, Place] = {
             var: Place(var, strides) for var, strides in zip(program.inputs, input_strides, strict=True)
         }
@@ -190,9 +311,17 @@ class Scheduler:
         reads = self._unbroadcast(equation) if equation.primitive.elementwise else equation.operands
         self.make_views(reads)
         self.steps.append(Call(equation, reads))
-        self.places.update(
-            {x: Place(x, s) for x, s in zip(equation.outputs, result_strides(equation), strict=True)}
-        )
+        strides = result_strides(equation)
+        if equation in self._given_updates and equation.primitive.reaches:
+            strides = [self._strides_of_view(equation.operands[0]) or strides[0]]
+        self.places.update({x: Place(x, s) for x, s in zip(equation.outputs, strides, strict=True)})
+
+    def _strides_of_view(self, atom: Atom) -> Strides | None:
+        source, chain = through_views(atom, self.producers)
+        place = self.places.get(source)
+        for view in reversed(chain):
+            place = place and place_of_view(view, place)
+        return place.strides if place else None
 
     def make_views(self, atoms: Iterable[Atom]) -> None:
         """Views and iotas become tensors only where torch needs them."""
@@ -231,20 +360,21 @@ def plan_program(
     input_strides: Sequence[Strides],
     strides_of_results: Sequence[Strides | None],
     target: Target | None,
+    given: Given = (),
 ) -> Plan:
     """Plan `program` with kernels for `target`, or with none. A result with no strides may have any."""
     program = simplify(program, fuses=target is not None)
+    for rewrite in target.rewrites if target else (with_sparse_sums, with_nested_parts_merged):
+        rewritten = rewrite(program, input_strides)
+        program = program if rewritten is program else simplify(rewritten, fuses=target is not None)
     if target is not None:
-        for rewrite in target.rewrites:
-            rewritten = rewrite(program, input_strides)
-            program = program if rewritten is program else simplify(rewritten, fuses=True)
         program = recompute_in_backward(program)
         for rewrite in target.late_rewrites:
             program = rewrite(program, input_strides)
-    program = _with_owned_results(program)
+    program = with_reads_before_updates(_with_owned_results(program, given))
     if target is not None:
         program = with_operands_copied(program, input_strides, strides_of_results, target.device_type)
-    plan = plan_simplified(program, input_strides, strides_of_results, target)
+    plan = plan_simplified(program, input_strides, strides_of_results, target, given)
     if target is None or not target.duplicates:
         return plan
     program = with_duplicates(
@@ -253,7 +383,7 @@ def plan_program(
     if program is plan.program:
         return plan
     # A duplicate that does not fuse with its reader is a loss.
-    other = plan_simplified(program, input_strides, strides_of_results, target)
+    other = plan_simplified(program, input_strides, strides_of_results, target, given)
     return other if len(other.steps) <= len(plan.steps) and _traffic(other) < _traffic(plan) else plan
 
 
@@ -262,12 +392,13 @@ def plan_simplified(
     input_strides: Sequence[Strides],
     strides_of_results: Sequence[Strides | None],
     target: Target | None,
+    given: Given = (),
 ) -> Plan:
     """For a program like that of a plan, whose equations are to stay as they are."""
-    scheduler = Scheduler(program, input_strides)
+    scheduler = Scheduler(program, input_strides, given)
     scheduler.schedule(program, strides_of_results, target)
     scheduler.make_views(program.outputs)
-    return Plan(program, scheduler.steps, scheduler.places, strides_of_results, target)
+    return Plan(program, scheduler.steps, scheduler.places, strides_of_results, target, given=given)
 
 
 def extended(

@@ -3,6 +3,9 @@
 A call that raises must have written nothing. So the writes are a plan's last steps: pointwise kernels that
 allocate nothing, check nothing and do not depend on each other. Each computes a new value from the operands and
 from what earlier steps have stored. If an earlier step needs that value too, it computes it for itself.
+
+A small part of a large operand is instead written where the program does so, since later steps may read the whole.
+The plan then `undoes`: its run keeps the old elements until nothing can fail.
 """
 
 from __future__ import annotations
@@ -16,16 +19,20 @@ from functrace.compiler.budget import has_budget
 from functrace.compiler.donation import can_overwrite
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.kinds import is_computed_by_readers, is_fusible, is_pointwise, through_views
-from functrace.compiler.plan import Plan, extended
+from functrace.compiler.nested_parts import with_nested_parts_merged
+from functrace.compiler.plan import Given, Plan, extended
 from functrace.compiler.simplify import simplify
 from functrace.compiler.targets import Target
+from functrace.compiler.updates import is_small_part, updates_between
 from functrace.ir import CPU, Atom, Effect, Equation, Origin, Program, Var
 from functrace.ir.index_maps import is_reshape_or_permutation
+from functrace.ir.sizes import value_of
 from functrace.ir.strides import Strides, has_distinct_elements
 
 Results = tuple[Strides | None, ...]
 # For each of a program's last outputs, the input that it is the new value of. None leaves the copy to the caller.
 Targets = tuple[int | None, ...]
+Planning = Callable[[Program, Sequence[Strides], Results, Given], Plan]
 
 # The most equations that one write computes, which keeps it within one kernel.
 _MAX_EQUATIONS = 100
@@ -33,6 +40,9 @@ _MAX_EQUATIONS = 100
 _SLACK_BYTES = 1024
 # After this many plans with a conflict, every new value is computed early and only copied at the end.
 _ATTEMPTS = 2
+# Updates that add up to more than this share of an operand are made in a copy.
+_MAX_UNDONE = 1 / 4
+_MIN_UNDONE_ON_CPU, _MIN_UNDONE_ON_GPU = 1 << 17, 1 << 24
 
 
 def _copy_of(value: Atom, origin: Origin) -> Equation:
@@ -162,6 +172,24 @@ def _conflicts(launches: Sequence[Launch], targets: dict[Var, Var]) -> set[Atom]
     return found
 
 
+def _parts_of_old_values(program: Program, given: Given) -> set[Atom]:
+    """The slices of operands that are updated in place, which will have changed by the time of the last writes."""
+    producers, changed = program.producers(), {program.inputs[index] for index, _ in given}
+    found: set[Atom] = set()
+    for equation in program.equations if given else ():
+        source = through_views(equation.operands[0], producers)[0] if equation.operands else None
+        if source in changed and equation.primitive.reaches:
+            changed.update(equation.outputs)
+        elif source in changed and equation.primitive.view and is_small_part(equation.outputs[0], source):
+            found.update(equation.outputs)
+    return found
+
+
+def _min_undone_bytes(operand: Var) -> int:
+    """Keeping old elements takes a few torch calls, in the time of which a device copies this much."""
+    return _MIN_UNDONE_ON_CPU if operand.device == CPU else _MIN_UNDONE_ON_GPU
+
+
 def _writable(
     program: Program, strides: Sequence[Strides], targets: Targets, target: Target
 ) -> dict[int, int]:
@@ -180,21 +208,69 @@ def _writable(
     return {} if may_fail else chosen
 
 
+def _partly_written(program: Program, strides: Sequence[Strides], numbered: dict[int, int]) -> list[int]:
+    """The outputs that differ from their inputs in little."""
+    program = with_nested_parts_merged(program, strides, least=0)
+    producers, found = program.producers(), []
+    for position, index in numbered.items():
+        updates = updates_between(program.inputs[index], program.outputs[position], producers) or []
+        size = sum(value_of(update.operands[1].type.numel) for update in updates if update.primitive.reaches)
+        is_small = size <= _MAX_UNDONE * value_of(program.inputs[index].type.numel)
+        if updates and is_small and all(update.primitive.reaches for update in updates):
+            found.append(position)
+    return found
+
+
 def plan_with_writes(
     program: Program,
     strides: Sequence[Strides],
     results: Results,
     targets: Targets,
-    target: Target,
-    plan_of: Callable[[Program, Sequence[Strides], Results], Plan],
+    target: Target | None,
+    plan_of: Planning,
 ) -> Plan:
-    """`plan_of(program, strides, results)`, but each output that can be is written to its target."""
-    written = _writable(program, strides, targets, target)
-    if not written:
-        return plan_of(program, strides, results)
-    # The search for a plan within a budget needs composite primitives whole.
-    program = simplify(program, fuses=not has_budget(program))
-    early: set[Atom] = set()
+    """`plan_of(program, strides, results, ())`, but each output that can be is written to its target."""
+    whole = _writable(program, strides, targets, target) if target else {}
+    numbered = enumerate(targets, len(program.outputs) - len(targets))
+    large = {
+        position: index
+        for position, index in numbered
+        if index is not None
+        and (
+            position in whole
+            if target
+            else has_distinct_elements(program.inputs[index].shape, strides[index])
+        )
+        if value_of(program.inputs[index].type.nbytes) >= _min_undone_bytes(program.inputs[index])
+    }
+    if whole or large:
+        # The search for a plan within a budget needs composite primitives whole.
+        program = simplify(program, fuses=target is not None and not has_budget(program))
+    partial = [] if has_budget(program) or not large else _partly_written(program, strides, large)
+    while True:
+        given = tuple((large[position], position) for position in partial)
+        wanted = tuple(strides[large[i]] if i in partial else x for i, x in enumerate(results))
+        written = {position: index for position, index in whole.items() if position not in partial}
+        if target and written:
+            plan = _with_last_writes(program, strides, wanted, written, given, target, plan_of)
+        else:
+            plan = plan_of(program, strides, wanted, given)
+        if plan.updated == given:
+            return dataclasses.replace(plan, undoes=True) if given else plan
+        partial = [position for _, position in plan.updated]
+
+
+def _with_last_writes(
+    program: Program,
+    strides: Sequence[Strides],
+    results: Results,
+    written: dict[int, int],
+    given: Given,
+    target: Target,
+    plan_of: Planning,
+) -> Plan:
+    early = _parts_of_old_values(program, given)
+    given_early = tuple((index, position - sum(x < position for x in written)) for index, position in given)
     for attempt in range(_ATTEMPTS + 1):
         if attempt == _ATTEMPTS:
             early.update(program.outputs[position] for position in written)
@@ -202,7 +278,7 @@ def plan_with_writes(
         outputs = split.outputs
         wanted = [x for position, x in enumerate(results) if position not in written]
         wanted += [None] * (len(outputs) - len(wanted))
-        first = plan_of(program.replace(outputs=outputs).pruned(), strides, tuple(wanted))
+        first = plan_of(program.replace(outputs=outputs).pruned(), strides, tuple(wanted), given_early)
         names: dict[Atom, Atom] = dict(zip(program.inputs, first.program.inputs, strict=True))
         names.update(
             pair for pair in zip(outputs, first.program.outputs, strict=True) if pair[0] in split.leaves
@@ -228,4 +304,4 @@ def plan_with_writes(
         launch._replace(reuses=tuple((var, inputs[var]) for var in launch.writes), is_guarded=is_guarded)
         for launch in last
     ]
-    return dataclasses.replace(plan, steps=[*first.steps, *last], writing_steps=len(last))
+    return dataclasses.replace(plan, steps=[*first.steps, *last], writing_steps=len(last), given=given)

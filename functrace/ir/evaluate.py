@@ -28,9 +28,12 @@ class CheckFailure(Exception):
 class CompiledProgram(Program):
     """A nested program as a backend hands it to a primitive's `run`: `evaluate` calls its compiled form."""
 
-    def __init__(self, program: Program, run: Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]) -> None:
+    def __init__(
+        self, program: Program, run: Callable[..., list[torch.Tensor]], overwrites: bool = False
+    ) -> None:
+        """If it `overwrites`, `run` also takes pairs of an operand to write to and the result to leave there."""
         super().__init__(program.inputs, program.equations, program.outputs, program.name)
-        self.run = run
+        self.run, self.overwrites = run, overwrites
 
 
 def scalar_tensor(value: Number, dtype: torch.dtype) -> torch.Tensor:

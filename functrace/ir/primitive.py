@@ -118,6 +118,8 @@ class Rules:
     needs_host  () -> why a CUDA graph cannot replay it, as a clause, if that shows in neither types nor effects
     view        (operand type) -> the `IndexMap` of a primitive that only selects and reorders elements
     copies      (*operand types) -> a `Block` for each, if it only copies them into its result, in order
+    reaches     (*tensors) -> a subscript for the elements that it changes, if it is an update: its result is its
+                first operand with the second written into it. `run_into` must then take that operand as `out`.
 
     The rules for planning take the equation.
 
@@ -155,6 +157,7 @@ class Rules:
     needs_host: Rule | None = None
     view: Rule | None = None
     copies: Rule | None = None
+    reaches: Rule | None = None
     flops: Rule | None = None
     elements: Rule | None = None
     scratch: Rule | None = None

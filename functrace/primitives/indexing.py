@@ -14,6 +14,7 @@ from functrace import primitives as p
 from functrace.ir import Atom, Equation, Fusion, Primitive, Shape, TensorType, zeros
 from functrace.ir.primitive import Combiner
 from functrace.ir.sizes import Size, value_of
+from functrace.ir.strides import reshaped_strides
 from functrace.ir.types import ALL, HALF, require
 from functrace.primitives.reduction import reduced_type, reduction
 from functrace.primitives.rules import Batching, Tangent, leading_batch, linear_jvp, next_axis
@@ -163,7 +164,13 @@ def _scatter(name: str, accumulate: bool) -> Primitive:
         if not (out.numel() and (out.is_cpu or (out.is_cuda and sums_halves))):
             return out.index_put_(tuple(index.reshape(-1) for index in indices), rows, accumulate)
         # The CPU's index_put_ lets threads race where an index repeats, so its results would not repeat exactly.
-        position, table = _row_numbers(x, indices), out.view(-1, *rows.shape[1:])
+        position, shape = _row_numbers(x, indices), (x.shape[: len(indices)].numel(), *rows.shape[1:])
+        if reshaped_strides(tuple(out.shape), out.stride(), shape) is None:
+            touched, position = position.unique(return_inverse=True)
+            places = torch.unravel_index(touched, x.shape[: len(indices)])
+            block = out[places].contiguous()
+            return out.index_put_(places, run_into(block, rows, position, out=block))
+        table = out.view(shape)
         if not accumulate:
             table.index_put_((position,), _last_written(rows, position, len(table)))
         elif sums_halves:
@@ -174,7 +181,8 @@ def _scatter(name: str, accumulate: bool) -> Primitive:
 
     def transpose(ct: Atom, operands: Sequence[Atom]) -> list[Tangent]:
         _, updates, *indices = operands
-        return [ct if accumulate else scatter(ct, zeros(updates.type), *indices), gather(ct, *indices)]
+        written = gather(ct, *indices)  # first, so that the scatter can take the memory of `ct`
+        return [ct if accumulate else scatter(ct, zeros(updates.type), *indices), written]
 
     def batch(batching: Batching, operands: Sequence[Atom], batched: Sequence[bool]) -> Atom:
         indices = _with_batch_index(batching, operands[2:], batched[2:])
@@ -201,6 +209,7 @@ def _scatter(name: str, accumulate: bool) -> Primitive:
         transpose=transpose,
         batch=batch,
         run_into=run_into,
+        reaches=lambda x, updates, *indices: tuple(index.reshape(-1) for index in indices),
         scratch=scratch,
     )
     return primitive

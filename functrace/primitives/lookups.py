@@ -6,6 +6,7 @@ Each gather here fuses as `gather` does. It differs only in its transpose, which
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -178,6 +179,13 @@ def _add_along_into(
     return out.index_add_(axis, index, updates) if index.ndim == 1 else out.scatter_add_(axis, index, updates)
 
 
+def _reached_along(x: torch.Tensor, updates: torch.Tensor, index: torch.Tensor, axis: int) -> tuple[Any, ...]:
+    if index.ndim == 1:
+        return (*[slice(None)] * axis, index)
+    others = torch.meshgrid(*(torch.arange(size, device=x.device) for size in index.shape), indexing="ij")
+    return (*others[:axis], index, *others[axis + 1 :])
+
+
 def _batch_add_along(
     batching: Batching, operands: Sequence[Atom], batched: Sequence[bool], axis: int
 ) -> Atom:
@@ -196,6 +204,7 @@ add_along_p: Primitive = Primitive(
     transpose=lambda ct, operands, axis: [ct, take_along(ct, operands[2], axis=axis)],
     batch=_batch_add_along,
     run_into=_add_along_into,
+    reaches=_reached_along,
 )
 
 

@@ -21,10 +21,12 @@ def _resized(x: TensorType, axis: int, size: int) -> TensorType:
     return x.with_shape((*x.shape[:axis], size, *x.shape[axis + 1 :]))
 
 
+def _subscript(axis: int, start: int, size: int, step: int) -> tuple[builtins.slice, ...]:
+    return (builtins.slice(None),) * axis + (builtins.slice(start, start + size * step, step),)
+
+
 def _window(x: torch.Tensor, axis: int, start: int, size: int, step: int) -> torch.Tensor:
-    if step == 1:
-        return x.narrow(axis, start, size)
-    return x[(builtins.slice(None),) * axis + (builtins.slice(start, start + size * step, step),)]
+    return x.narrow(axis, start, size) if step == 1 else x[_subscript(axis, start, size, step)]
 
 
 def _infer_slice(x: TensorType, axis: int, start: int, size: int, step: int) -> TensorType:
@@ -95,6 +97,7 @@ update_slice_p = Primitive(
     batch=leading_batch("update_slice", axis=next_axis),
     run_into=_update_into,
     copies=lambda x, block, axis, start, step: [Block(), Block(axis, start, step)],
+    reaches=lambda x, block, axis, start, step: _subscript(axis, start, block.shape[axis], step),
     tiling=tile_other_dims,
 )
 

@@ -26,6 +26,7 @@ from functrace.ir import (
     inline,
     replay,
 )
+from functrace.ir.evaluate import CompiledProgram, evaluate
 from functrace.ir.origin import located
 from functrace.ir.primitive import Nesting, Rule
 from functrace.ir.types import require
@@ -38,6 +39,8 @@ from functrace.transforms.transpose import pull_back
 from functrace.transforms.vmap import emit_batched, is_batched
 
 T = TypeVar("T")
+# A copy of fewer elements takes no longer than any other torch call.
+_OVERWRITTEN_FROM = 1 << 12
 
 
 def types_of(atoms: Iterable[Atom]) -> list[TensorType]:
@@ -93,6 +96,17 @@ def require_no_collectives(divergence: str, *bodies: Program) -> None:
 def contiguous_copies(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Copies of a body's results, which may be its operands."""
     return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+
+
+def stepper(
+    body: Program, consts: int, state: list[torch.Tensor]
+) -> tuple[Callable[[list[torch.Tensor]], list[torch.Tensor]], list[torch.Tensor]]:
+    """What runs a loop's body, and the first carries for it. Large ones are copied, so that steps can write to them."""
+    large = [index for index, x in enumerate(state) if x.numel() >= _OVERWRITTEN_FROM]
+    if not (large and isinstance(body, CompiledProgram) and body.overwrites):
+        return functools.partial(evaluate, body), state
+    state = [contiguous_copies([x])[0] if index in large else x for index, x in enumerate(state)]
+    return functools.partial(body.run, given=tuple((consts + index, index) for index in large)), state
 
 
 def build_body(

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Effect, Program, TensorType, inline, zeros
-from functrace.ir.evaluate import evaluate
+from functrace.ir import Atom, Effect, Program, TensorType, current_builder, inline, zeros
 from functrace.ir.primitive import Nesting
 from functrace.ir.program import Body, OperandLayout, Rows, dependents
 from functrace.ir.substitution import evaluated
@@ -83,8 +82,9 @@ def _run(
         torch.empty(shape, dtype=dtype, device=device)
         for shape, dtype, device in _stacked(evaluated(body.output_types[carries:]), length)
     ]
+    run, state = nested.stepper(body, consts, state)
     for step in reversed(range(length)) if reverse else range(length):
-        results = evaluate(body, [*fixed, *state, *[x[step] for x in xs]])
+        results = run([*fixed, *state, *[x[step] for x in xs]])
         state = results[:carries]
         for y, row in zip(ys, results[carries:], strict=True):
             y[step].copy_(row)
@@ -281,6 +281,8 @@ def _transpose(cotangents: Sequence[Tangent], operands: Sequence[Atom], **params
         shares = place(inline(step.program, fixed + rows + ct_state + ct_rows), step.flags)
         of_fixed, of_state, of_rows = parts(shares, consts, carries)
         carried = select(map(dense, of_state, state), given)
+        builder = current_builder()
+        builder.origin = builder.origin._replace(backward=True)
         return [*map(p.add, sums, filter(None, of_fixed)), *carried, *filter(None, of_rows)]
 
     backward = build_body([*map(types_of, (fixed, sums, ct_state)), rows_of(xs), rows_of(ct_ys)], emit)

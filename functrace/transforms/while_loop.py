@@ -48,8 +48,9 @@ def _infer(*operands: TensorType, test: Program, body: Program, names: Names) ->
 
 def _run(*operands: torch.Tensor, test: Program, body: Program, names: Names) -> list[torch.Tensor]:
     fixed, state = parts(operands, len(operands) - len(names))
+    run, state = nested.stepper(body, len(fixed), state)
     while not (more := evaluate(test, fixed + state)[0]).is_meta and more:
-        state = evaluate(body, fixed + state)
+        state = run(fixed + state)
     return nested.contiguous_copies(state)
 
 

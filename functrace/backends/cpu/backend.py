@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -21,16 +22,25 @@ from functrace.compiler.contractions import reorder_contractions
 from functrace.compiler.grouped_heads import share_repeated_heads
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.loop_products import with_products_outside_loops
+from functrace.compiler.nested_parts import with_nested_parts_merged
 from functrace.compiler.occupancy import Occupancy
 from functrace.compiler.plan import Plan
+from functrace.compiler.sparse_sums import with_sparse_sums
 from functrace.compiler.targets import Rewrite, Target
+from functrace.compiler.updates import MIN_ELEMENTS
 from functrace.ir import Equation
 from functrace.ir.sizes import value_of
 from functrace.ir.strides import Strides
 
 # Each thread keeps a partial sum and a wider total for every column that a kernel adds up.
 _BYTES_PER_COLUMN = 12
-_REWRITES: tuple[Rewrite, ...] = (scatter.with_strided_scatters, with_channels_last, with_packed_weights)
+_REWRITES: tuple[Rewrite, ...] = (
+    with_sparse_sums,
+    functools.partial(with_nested_parts_merged, least=MIN_ELEMENTS),
+    scatter.with_strided_scatters,
+    with_channels_last,
+    with_packed_weights,
+)
 
 
 def _partial_bytes(launch: Launch) -> int:

@@ -1,6 +1,7 @@
 """Loops and branches as native steps: the arguments of runtime.c's `ft_scan`, `ft_while` and `ft_cond`.
 
-Their bodies run in a frame, which holds the bodies' temporaries, a second buffer for each carry, and a test's result.
+Their bodies run in a frame, which holds the bodies' temporaries, a test's result, and a second buffer for each
+carry that is not changed in place.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 from functrace import primitives as p
 from functrace.backends.cpu.native import Cursor, Pointer, Steps
-from functrace.compiler.plan import Call, Plan, extended
+from functrace.compiler.plan import Call, Given, Plan, extended
 from functrace.ir import Atom, Equation, Origin, Var
 from functrace.ir.program import OperandLayout
 from functrace.ir.sizes import maximum
@@ -29,6 +30,7 @@ class NativeBody(NamedTuple):
     arena_bytes: int
     work: int
     is_test: bool
+    updated: Given  # the inputs that it changes in place, each with its result
 
 
 def body_strides(call: Call, layout: OperandLayout, strides_of: Callable[[Atom], Strides]) -> list[Strides]:
@@ -56,14 +58,17 @@ class ControlFlow:
         self._flag = 0
         for body in bodies:
             self._flag = maximum(self._flag, body.arena_bytes)
-        sizes = ((x.type.nbytes + _LINE - 1) // _LINE * _LINE for x in call.writes[: layout.carries])
+        self._updated = bodies[-1].updated
+        self._swapped = sorted(set(range(layout.carries)).difference(result for _, result in self._updated))
+        sizes = ((call.writes[i].type.nbytes + _LINE - 1) // _LINE * _LINE for i in self._swapped)
         *self._spares, self.frame_bytes = itertools.accumulate(sizes, initial=self._flag + _LINE)
 
     @property
-    def first_carries(self) -> list[tuple[Atom, Var]]:
-        """These are copied into the results before the loop starts."""
-        start = self._layout.own + self._layout.consts
-        return list(zip(self._call.reads[start:], self._call.writes[: self._layout.carries], strict=False))
+    def first_values(self) -> list[tuple[int, int]]:
+        """The operands that must be in results before a body runs, each with that result."""
+        layout = self._layout
+        pairs = [*self._updated, *((layout.consts + i, i) for i in self._swapped)]
+        return [(layout.own + index, result) for index, result in pairs]
 
     def encode(
         self,
@@ -90,14 +95,17 @@ class ControlFlow:
             first = pointer(stack, rows.first * stride)
             return Pointer(Cursor(moves, first, first, stride * stack.dtype.itemsize * rows.step))
 
+        inputs = [*(pointer(x, 0) for x in (*fixed, *carries)), *map(row_of, stacks)]
+        results, flag = [*(pointer(x, 0) for x in carries), *map(row_of, others)], frame.plus(self._flag)
         swapped = [
-            (pointer(x, 0), frame.plus(spare), x.type.nbytes)
-            for x, spare in zip(carries, self._spares, strict=True)
+            (results[i], frame.plus(spare), carries[i].type.nbytes)
+            for i, spare in zip(self._swapped, self._spares, strict=True)
         ]
-        before = [Pointer(Cursor(moves, result, spare)) for result, spare, _ in swapped]
-        after = [Pointer(Cursor(moves, spare, result)) for result, spare, _ in swapped]
-        inputs = [*(pointer(x, 0) for x in fixed), *before, *map(row_of, stacks)]
-        results, flag = [*after, *map(row_of, others)], frame.plus(self._flag)
+        for i, (result, spare, _) in zip(self._swapped, swapped, strict=True):
+            inputs[layout.consts + i] = Pointer(Cursor(moves, result, spare))
+            results[i] = Pointer(Cursor(moves, spare, result))
+        for index, position in self._updated:
+            inputs[index] = results[position]
         bodies = [
             functools.partial(body.encode, steps, frame, inputs, [flag] if body.is_test else results)
             for body in self._bodies

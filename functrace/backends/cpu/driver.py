@@ -97,7 +97,7 @@ class CpuDriver(Driver):
         self._native = NativePlan(self.plan, is_profiled=self._label is not None)
         with progress.doing("building", len({kernel.name for kernel in self._native.kernels}), "kernel"):
             self._libraries = load_kernels(self._toolchain, self._native.kernels)
-        self._arena = self._native.arena
+        self.plan, self._arena = self._native.plan, self._native.arena
         run = super().build()
         size, offsets = self._native.arena_bytes, self._arena.offsets
         if not offsets and not value_of(size):

@@ -50,7 +50,8 @@ class Routine(NamedTuple):
 
 
 # (equation, its operands' strides) -> the launches that compute it, in order, or none if torch should.
-# They write results with the strides of `compiler.layouts.result_strides`.
+# They write results with the strides of `compiler.layouts.result_strides`. The rule of an update also gets its
+# result's strides, last, and its first launch copies the first operand, which an update in place leaves out.
 RoutineRule = Callable[[Equation, Sequence[Strides]], Sequence[Routine]]
 
 

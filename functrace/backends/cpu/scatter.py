@@ -22,7 +22,7 @@ from functrace.ir import CPU, Atom, Equation, Fusion, Literal, Primitive, Progra
 from functrace.ir.builder import rewrite
 from functrace.ir.primitive import Effect
 from functrace.ir.sizes import maximum, minimum
-from functrace.ir.strides import Strides, contiguous_strides
+from functrace.ir.strides import Strides
 from functrace.ir.types import ORDERED
 
 _COMBINERS = ("set", "add", "max", "min")  # as scatter.c numbers them
@@ -61,12 +61,42 @@ def _run_into(
     return out.copy_(primitive.run(x, updates, *coordinates, **params))
 
 
+def _reaches(
+    x: torch.Tensor,
+    updates: torch.Tensor,
+    *indices: torch.Tensor,
+    dims: Dims,
+    combiner: str,
+    refusals: Sequence[Refusal | None],
+) -> tuple[torch.Tensor | slice, ...]:
+    """An index that is out of range reaches nothing, since its check fails, and so any other may stand for it."""
+    given, subscript = zip(indices, refusals, strict=True), []
+    along = [dim for dim in dims if dim is not None]
+    varies = any(index.stride(dim) and index.shape[dim] > 1 for index in indices for dim in along)
+    for size, dim in zip(x.shape, dims, strict=True):
+        item: torch.Tensor | slice
+        if dim is None:
+            index, refusal = next(given)
+            shape = [
+                length if stride else 1 for length, stride in zip(index.shape, index.stride(), strict=True)
+            ]
+            index = index.as_strided((1, *shape), (0, *index.stride()))
+            item = index.clamp(0, size - 1) if refusal else index
+        elif varies:
+            item = torch.arange(updates.shape[dim], device=CPU).view(-1, *[1] * (updates.ndim - dim - 1))
+        else:
+            item = slice(updates.shape[dim])
+        subscript.append(item)
+    return tuple(subscript)
+
+
 # (x, updates, *indices), where the indices have the updates' shape. Those with a refusal are not yet checked.
 strided_scatter = Primitive(
     "strided_scatter",
     lambda x, *_, **__: x,
     lambda x, *rest, **params: _run_into(x, *rest, **params, out=x.new_empty(x.shape)),
     run_into=_run_into,
+    reaches=_reaches,
     effects_of=lambda refusals, **_: frozenset({Effect.CHECK} if any(refusals) else ()),
 )
 
@@ -174,9 +204,9 @@ def _coalesced(loops: Sequence[_Loop]) -> list[_Loop]:
 
 
 def routines(equation: Equation, strides: Sequence[Strides]) -> list[Routine]:
+    *strides, out = strides
     x, updates, *indices = equation.operands
     dims, combiner = equation.params["dims"], equation.params["combiner"]
-    out = contiguous_strides(x.shape)
     indexed = [axis for axis, dim in enumerate(dims) if dim is None]
     kernel = from_template(
         "scatter.c",

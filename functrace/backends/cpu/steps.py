@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
 import itertools
@@ -38,7 +39,8 @@ from functrace.compiler.buffers import Arena, in_cpu_arena, lay_out_arena
 from functrace.compiler.kernel import Address
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.layouts import Place, place_of_view
-from functrace.compiler.plan import Call, Plan, Step, plan_program
+from functrace.compiler.plan import Call, Given, Plan, Step, plan_program
+from functrace.compiler.updates import updated_operands
 from functrace.ir import CPU, Atom, Equation, Literal, Primitive, Var
 from functrace.ir.evaluate import scalar_tensor
 from functrace.ir.primitive import Block
@@ -123,10 +125,11 @@ class NativePlan:
         self._encoders: dict[int, Encoder] = {}
         self.work = 0  # in elements, by which a loop paces its polls for Ctrl-C
         self._frame_bytes = 0  # of the largest loop or branch, whose frame follows the temporaries
+        self._nested_updates: dict[Equation, Sequence[tuple[int, int]]] = {}
         for step in plan.steps:
             if encoder := self._encoder(step):
                 self._encoders[id(step)] = encoder
-                self.work += 100 + sum(value_of(x.type.numel) for x in (*step.reads, *step.writes))
+                self.work += 100 + _elements(step)
             elif self._callbacks is Callbacks.HERE:
                 for var in step.writes:
                     self.places.setdefault(var, Place(var, contiguous_strides(var.shape)))
@@ -134,7 +137,10 @@ class NativePlan:
             self._call_back_for_the_rest()
         # A view that only native steps read need not become a tensor.
         self.views: set[int] = set()
-        in_python = set(plan.program.outputs)
+        if self._nested_updates and not plan.is_budgeted:
+            self.plan = plan = dataclasses.replace(plan, nested_updates=self._nested_updates)
+        early = plan.steps[: plan.first_sure_step(lambda step: id(step) in self._encoders)]
+        in_python = set(plan.program.outputs).union(*(x.reads for x in early if plan.updates_operand(x)))
         for step in reversed(plan.steps):
             if self._is_placed_view(step) and in_python.isdisjoint(step.writes):
                 self.views.add(id(step))
@@ -221,7 +227,8 @@ class NativePlan:
 
     def _routines(self, call: Call) -> Encoder | None:
         equation = call.equation
-        routines = self._rules[equation.primitive](equation, [*map(self._strides, call.reads)])
+        strided = (*call.reads, *call.writes) if equation.primitive.reaches else call.reads
+        routines = self._rules[equation.primitive](equation, [*map(self._strides, strided)])
         if not routines:
             return None
         self.kernels += (kernel for kernel, *_ in routines if kernel.functions)  # or it is in runtime.c
@@ -229,7 +236,8 @@ class NativePlan:
 
         def encode(steps: Steps, locate: Locator) -> None:
             steps.referents.append((equation, routines))  # a setting may point into a parameter or a table
-            for kernel, settings, buffers, checks, _ in routines:
+            is_in_place = not self.plan.overwrites.keys().isdisjoint(call.writes)
+            for kernel, settings, buffers, checks, _ in routines[is_in_place:]:
                 atoms = buffers or (*call.reads, *call.writes)
                 pointers = [Pointer(0) if x is None else self._pointer(x, steps, locate) for x in atoms]
                 steps.launch(kernel, [*pointers, *settings], checks)
@@ -249,6 +257,8 @@ class NativePlan:
             blocks = [
                 (self._pointer(source, steps, locate), self._pointer(target, steps, locate), copy)
                 for (source, target, _), copy in zip(copies, layouts, strict=True)
+                if isinstance(source, Literal)
+                or self.plan.overwrites.get(target) is not self.places[source].base
             ]
             for together in [blocks] if _share_short_rows(copies) else ([block] for block in blocks):
                 steps.launch(*copy_launch(together))
@@ -303,12 +313,21 @@ class NativePlan:
         # A profile shows the steps of a branch or a while loop.
         if not layout.rows.length if layout.rows else self._is_profiled:
             return None
-        bodies = self._bodies(call, body_strides(call, layout, self._strides))
+        strides = body_strides(call, layout, self._strides)
+        given = tuple((index - layout.own, result) for index, result in updated_operands(call.equation))
+        bodies = self._bodies(call, strides, given)
+        # Branches share their operands' places, so each must change in place what the other does.
+        while bodies and not layout.carries and any(body.updated != given for body in bodies):
+            given = tuple(pair for pair in given if all(pair in body.updated for body in bodies))
+            bodies = self._bodies(call, strides, given)
         if bodies is None:
             return None
         self.work += value_of(layout.rows.length if layout.rows else 1) * sum(body.work for body in bodies)
         control = ControlFlow(call, layout, bodies)
-        first_values = self._copies([(*pair, Block()) for pair in control.first_carries])
+        first_values = self._copies(
+            [(call.reads[i], call.writes[j], Block()) for i, j in control.first_values]
+        )
+        self._nested_updates[call.equation] = control.first_values
         # A budget was met with the frame alive only during its step.
         if not self.plan.is_budgeted:
             self._frame_bytes = maximum(self._frame_bytes, control.frame_bytes)
@@ -336,10 +355,12 @@ class NativePlan:
         return encode
 
     def _bodies(
-        self, call: Call, strides: Sequence[Strides], in_block: bool = False
+        self, call: Call, strides: Sequence[Strides], given: Given = (), in_block: bool = False
     ) -> list[NativeBody] | None:
         """None unless all of them are native."""
-        bodies, kernels = [], []
+        bodies, kernels, strides = [], [], list(strides)
+        for index, result in given:
+            strides[index] = contiguous_strides(call.writes[result].shape)
         is_loop = any(body.is_step for body in call.equation.bodies)
         callbacks = Callbacks.HERE if is_loop and self._callbacks is Callbacks.IN_LOOPS else self._callbacks
         for body in call.equation.bodies:
@@ -347,12 +368,14 @@ class NativePlan:
             if has_budget(program):
                 return None
             wanted = [contiguous_strides(x.shape) for x in program.outputs]
-            plan = with_contiguous_results(plan_program(program, strides, wanted, self.plan.target))
-            inner = NativePlan(plan, in_block=in_block, callbacks=callbacks)
+            plan = plan_program(program, strides, wanted, self.plan.target, () if body.is_test else given)
+            inner = NativePlan(with_contiguous_results(plan), in_block=in_block, callbacks=callbacks)
             if (results := inner.result_bases()) is None:
                 return None
             encode_body = functools.partial(inner._encode_as_body, results)
-            bodies.append(NativeBody(encode_body, inner.arena_bytes, inner.work, body.is_test))
+            bodies.append(
+                NativeBody(encode_body, inner.arena_bytes, inner.work, body.is_test, inner.plan.updated)
+            )
             kernels += inner.kernels
         self.kernels += kernels
         return bodies
@@ -366,6 +389,9 @@ class NativePlan:
         results: Sequence[Pointer],
     ) -> None:
         given = dict(zip((*self.plan.program.inputs, *bases), (*inputs, *results), strict=True))
+        for var, source in reversed(self.plan.overwrites.items()):
+            if var in given:
+                given[source] = given[var]
         self.encode(self.plan.steps, steps, arena, given.__getitem__)
 
     def result_bases(self) -> list[Var] | None:
@@ -373,6 +399,16 @@ class NativePlan:
         if not all(id(step) in self._encoders or self._is_placed_view(step) for step in self.plan.steps):
             return None
         return [self.places[output].base for output in self.plan.program.outputs]
+
+
+def _elements(step: Step) -> int:
+    """About how many it reads and writes."""
+    if isinstance(step, Launch):
+        return value_of(math.prod(step.kernel.sizes)) * len(step.reads + step.writes)
+    if step.equation.primitive.view or step.equation.layout:  # the work of bodies is counted apart
+        return 0
+    atoms = step.reads[1:] if step.equation.primitive.reaches else (*step.reads, *step.writes)
+    return sum(value_of(x.type.numel) for x in atoms)
 
 
 def _share_short_rows(copies: Sequence[tuple[Atom, Var, Block]]) -> bool:

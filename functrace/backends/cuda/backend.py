@@ -16,8 +16,10 @@ from functrace.backends.interface import Backend
 from functrace.compiler.contractions import reorder_contractions
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.loop_products import with_products_outside_loops
+from functrace.compiler.nested_parts import with_nested_parts_merged
 from functrace.compiler.occupancy import Occupancy
 from functrace.compiler.plan import Plan
+from functrace.compiler.sparse_sums import with_sparse_sums
 from functrace.compiler.targets import Target
 from functrace.ir import Effect, Program
 
@@ -35,7 +37,12 @@ class CudaBackend(Backend):
         partial_bytes=_partial_bytes,
         max_buffers=MAX_BUFFERS,
         duplicates=True,
-        rewrites=(with_products_outside_loops, reorder_contractions),
+        rewrites=(
+            with_products_outside_loops,
+            reorder_contractions,
+            with_sparse_sums,
+            with_nested_parts_merged,
+        ),
     )
 
     def __init__(self, open_gpu: Callable[[torch.device], Gpu] = Gpu) -> None:

@@ -14,6 +14,7 @@ from functrace.backends.cuda.launcher import Launcher
 from functrace.backends.cuda.layout import Properties
 from functrace.backends.cuda.multi_tensor import multi_tensor_stages
 from functrace.backends.driver import Driver, Executable, NestedCompiler
+from functrace.backends.journal import undo_if_raised
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Call, Plan, Step
 from functrace.ir import CPU, Atom, Effect, Fusion
@@ -136,6 +137,8 @@ class CudaDriver(Driver):
                 if self.plan.result_strides[position] is None:
                     self.line(f"{name} = {self.constant(_dense)}({name})")
             self.line(f"{self.constant(failures.poison)}([{', '.join(names)}])")
+            if self.journaled:
+                self.line(f"{self.constant(undo_if_raised)}({self.constant(failures.flag)}, journal)")
         return renamed
 
     def build(self) -> Executable:

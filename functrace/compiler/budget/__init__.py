@@ -14,7 +14,7 @@ from functrace.compiler.budget.room import LimitedProgram
 from functrace.compiler.budget.scope import Scope
 from functrace.compiler.budget.search import Fit, Search
 from functrace.compiler.budget.tiles import PIECE
-from functrace.compiler.plan import Plan, plan_program
+from functrace.compiler.plan import Given, Plan, plan_program
 from functrace.compiler.targets import Target
 from functrace.ir import Program, Region
 from functrace.ir.sizes import Symbols, cached, value_of
@@ -34,11 +34,12 @@ def planner_for(target: Target | None) -> Planner:
 
 
 def plan_within_budgets(
-    program: Program, strides: tuple[Strides, ...], results: Results, target: Target | None
+    program: Program, strides: tuple[Strides, ...], results: Results, target: Target | None, given: Given = ()
 ) -> Plan:
-    """`plan_program`, but it meets each budget in `program` or raises `BudgetError`."""
-    plan = _cached_plan if has_budget(program) or program.name == PIECE else plan_program
-    return plan(program, strides, results, target)
+    """`plan_program`, but it meets each budget in `program` or raises `BudgetError`. A budget ignores `given`."""
+    if has_budget(program) or program.name == PIECE:
+        return _cached_plan(program, strides, results, target)
+    return plan_program(program, strides, results, target, given)
 
 
 def _with_a_forward_half(program: Program) -> Program:

@@ -61,13 +61,13 @@ def measure(
     """For the sizes of the call at hand. `inside` gives the footprints of a call's nested programs."""
     counted = scope.counted(plan.program)
     arena = lay_out_arena(plan, lambda step, var: has_arena and in_cpu_arena(step, var) and counted(var))
-    temporaries = {var for released in plan.last_uses for var in released}
+    temporaries = {var for released in plan.freed for var in released}
     sizes: dict[Atom, int] = {}
     on_heap: dict[Atom, int] = {}
     nested_pools: tuple[int, ...] = ()
     unpooled, in_use = [], []
     alive = alive_unpooled = 0
-    for step, released in zip(plan.steps, plan.last_uses, strict=True):
+    for step, released in zip(plan.steps, plan.freed, strict=True):
         is_loop = isinstance(step, Call) and step.equation.primitive.nests
         resident: Callable[[int], int] = _with_holes if has_arena and not is_loop else int
         for var in step.writes:
