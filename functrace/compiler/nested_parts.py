@@ -44,7 +44,7 @@ class _Parts:
         self._meanings: dict[Hashable, Atom | int] = {}  # of each axis: an index, or a dimension of the part
         # The values that have been updated, which a read must not keep alive any longer.
         self.outdated: set[Atom] = set()
-        self.replaced: dict[Atom, Atom] = {}
+        self._replaced: dict[Atom, Atom] = {}
         self.has_merged = False
 
     def _whole(self, shape: Shape) -> Coordinates:
@@ -114,7 +114,7 @@ class _Parts:
         if atom is old:
             return new
         first, *rest = (producer := self.producers[atom]).operands
-        return replay(producer, [self._again(first, old, new), *rest])[0]
+        return self._replayed(producer, [self._again(first, old, new), *rest])
 
     def read(self, equation: Equation) -> Atom | None:
         """Emit a gather or a slice of a lookup as one gather."""
@@ -148,14 +148,30 @@ class _Parts:
         scatter = p.scatter_add if inner.primitive is p.scatter_add else p.scatter
         result = scatter(base, updates, *self._indices(part, updates.shape))
         # Whoever still reads the updated part reads it from the result.
-        new = self._again(inner.operands[0], base, result)
-        for atom in (updated, *(view.outputs[0] for view in through_views(block, self.producers)[1])):
-            self.replaced[atom] = self._again(atom, updated, new)
+        self._replaced[updated] = self._again(inner.operands[0], base, result)
         return self._again(table, base, result)
+
+    def _current(self, atom: Atom) -> Atom:
+        """`atom`, or if it is read from a value that has been replaced, the same from its replacement."""
+        if atom in self._replaced:
+            return self._current(self._replaced[atom])
+        producer = self.producers.get(atom)
+        if producer is None or not (producer.primitive.view or producer.primitive is p.gather):
+            return atom
+        first, *rest = producer.operands
+        if (newer := self._current(first)) is first:
+            return atom
+        self._replaced[atom] = self._replayed(producer, [newer, *rest])
+        return self._replaced[atom]
+
+    def _replayed(self, equation: Equation, operands: Sequence[Atom]) -> Atom:
+        (result,) = replay(equation, operands)
+        self.producers[result] = current_builder().equations[-1]
+        return result
 
     def emit(self, equation: Equation, operands: list[Atom]) -> Sequence[Atom]:
         equations = current_builder().equations
-        results = replay(equation, [self.replaced.get(x, x) for x in operands])
+        results = replay(equation, [*map(self._current, operands)] if self._replaced else operands)
         count, equation = len(equations), equations[-1]
         self.producers.update(dict.fromkeys(results, equation))
         merged = None
@@ -169,11 +185,11 @@ class _Parts:
         return results if merged is None else [merged]
 
 
-def with_nested_parts_merged(program: Program, _: Sequence[Strides], least: int = _MIN_FOR_TORCH) -> Program:
+def with_nested_parts_merged(program: Program, _: Sequence[Strides], least: int | None = None) -> Program:
     """Only parts of at least `least` elements are spared."""
     kinds = (equation.primitive for equation in program.equations)
     if not any(primitive is p.gather or primitive in _UPDATES for primitive in kinds):
         return program
-    parts = _Parts(least)
+    parts = _Parts(_MIN_FOR_TORCH if least is None else least)
     merged = rewrite(program, parts.emit)
     return merged if parts.has_merged else program

@@ -84,12 +84,9 @@ def with_reads_before_updates(program: Program) -> Program:
     updated_by: dict[Atom, Equation] = {}
     late: collections.defaultdict[Atom, dict[Atom, None]] = collections.defaultdict(dict)
     for equation in program.equations:
-        own = [index for index, _ in updated_operands(equation)]
-        first = [
-            i
-            for i in own
-            if updated_by.setdefault(whole_source(equation.operands[i], producers), equation) is equation
-        ]
+        own = {whole_source(equation.operands[i], producers): i for i, _ in updated_operands(equation)}
+        first = [index for source, index in own.items() if source not in updated_by]
+        updated_by.update({source: equation for source, index in own.items() if index in first})
         for index, operand in enumerate(
             equation.operands if updated_by and not equation.primitive.view else ()
         ):

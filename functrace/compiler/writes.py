@@ -42,6 +42,7 @@ _SLACK_BYTES = 1024
 _ATTEMPTS = 2
 # Updates that add up to more than this share of an operand are made in a copy.
 _MAX_UNDONE = 1 / 4
+# Keeping old elements takes a few torch calls, in the time of which a device copies about this many bytes.
 _MIN_UNDONE_ON_CPU, _MIN_UNDONE_ON_GPU = 1 << 17, 1 << 24
 
 
@@ -185,9 +186,9 @@ def _parts_of_old_values(program: Program, given: Given) -> set[Atom]:
     return found
 
 
-def _min_undone_bytes(operand: Var) -> int:
-    """Keeping old elements takes a few torch calls, in the time of which a device copies this much."""
-    return _MIN_UNDONE_ON_CPU if operand.device == CPU else _MIN_UNDONE_ON_GPU
+def _is_worth_undoing(operand: Var, strides: Strides) -> bool:
+    least = _MIN_UNDONE_ON_CPU if operand.device == CPU else _MIN_UNDONE_ON_GPU
+    return value_of(operand.type.nbytes) >= least and has_distinct_elements(operand.shape, strides)
 
 
 def _writable(
@@ -235,13 +236,8 @@ def plan_with_writes(
     large = {
         position: index
         for position, index in numbered
-        if index is not None
-        and (
-            position in whole
-            if target
-            else has_distinct_elements(program.inputs[index].shape, strides[index])
-        )
-        if value_of(program.inputs[index].type.nbytes) >= _min_undone_bytes(program.inputs[index])
+        if index is not None and (position in whole or not target)
+        if _is_worth_undoing(program.inputs[index], strides[index])
     }
     if whole or large:
         # The search for a plan within a budget needs composite primitives whole.

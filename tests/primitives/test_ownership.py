@@ -13,6 +13,7 @@ PACKAGE = Path(functrace.__file__).parent
 EXEMPT = ("primitives/", "tracing/lowerings/")
 # Their job is algebraic identities, each of which is about a few primitives.
 EXEMPT += ("compiler/simplify.py", "compiler/contractions/")
+EXEMPT += ("compiler/sparse_sums.py", "compiler/nested_parts.py")
 # It has the table of the primitives with C of their own.
 EXEMPT += ("backends/cpu/steps.py",)
 PEEPHOLES = {
