@@ -34,7 +34,7 @@ which fuse. The rest become *opaque* equations, which `explain` lists as `.fallb
   tracing, and a guard holds the shapes. That cannot be done under `vmap` or inside `scan`.
 - Its derivative is torch's own formula, traced, to any order that torch supports. Forward mode is the
   transpose of that formula, so it needs the formula to have a derivative itself.
-- `vmap` uses torch's batching rule, or that from `torch.library.register_vmap`, and without one calls it for each example.
+- `vmap` uses the batching rule of torch or of `torch.library.register_vmap`, and without one calls it for each example.
 - Calls of custom operators keep their order and are never merged, dropped or recomputed by `remat`. Tag one
   that draws random numbers with `torch.Tag.nondeterministic_seeded`, or reading its result draws twice.
 

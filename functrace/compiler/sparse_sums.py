@@ -16,7 +16,7 @@ from functrace.compiler.kinds import through_views, whole_source
 from functrace.compiler.pieces import SMALL
 from functrace.compiler.simplify import simplify
 from functrace.compiler.updates import MIN_ELEMENTS, is_small_part
-from functrace.ir import Atom, Builder, Equation, Literal, Origin, Program, building, replay
+from functrace.ir import Atom, Builder, Equation, Literal, Origin, Program, Var, building, replay
 from functrace.ir.index_maps import is_reshape_or_permutation
 from functrace.ir.program import OperandLayout
 from functrace.ir.sizes import value_of

@@ -52,4 +52,6 @@ def as_function(calls: Sequence[Call], needed: Collection[Var]) -> tuple[Executa
     read = {x: None for call in calls for x in call.reads if isinstance(x, Var)}
     inputs, stored = [x for x in read if x not in written], [x for x in written if x in needed]
     program = Program(inputs, [call.equation.replace(operands=call.reads) for call in calls], ())
-    return _CallsIntoBuffers(Plan(program, [*calls], {}, (), None), stored).build(), inputs + stored
+    plan = Plan(program, [*calls], {}, (), None)
+    plan.overwrites = {}  # an update that the loop makes in place is given its operand's memory as its buffer
+    return _CallsIntoBuffers(plan, stored).build(), inputs + stored
