@@ -20,7 +20,7 @@ from functrace.primitives.collectives import Exchange, Ranks, communicate
 from functrace.runtime.apply import apply
 from functrace.staging import pytrees
 from functrace.tracing.tracer import type_of
-from functrace.transforms.nested import build_body
+from functrace.transforms.bodies import build_body
 
 __all__ = ["all_gather", "pmean", "psum", "reduce_scatter"]
 

@@ -21,7 +21,7 @@ from functrace.ir.index_maps import is_reshape_or_permutation
 from functrace.ir.program import OperandLayout
 from functrace.ir.sizes import value_of
 from functrace.ir.strides import Strides
-from functrace.transforms.nested import memoized
+from functrace.transforms.bodies import memoized
 
 # A term's cost is what it adds to a kernel over the whole sum. A lookup's gradient joins no kernel.
 _SLICE, _LOOKUP = 1, 9

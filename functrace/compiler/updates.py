@@ -13,7 +13,7 @@ from functrace.compiler.axes import MAX_UNROLLED
 from functrace.compiler.kinds import is_partial_update, through_views, whole_source
 from functrace.ir import Atom, Equation, Program, Var
 from functrace.ir.sizes import value_of
-from functrace.transforms.nested import memoized
+from functrace.transforms.bodies import memoized
 
 # Parts of a value are copied to spare a copy of the whole while they add up to no more than this share of it.
 _MAX_COPIED = 1 / 2

@@ -22,8 +22,8 @@ from functrace.staging.wrappers import Function, name_of
 from functrace.tracing.supported import check_supported
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Layout, Tracer, type_of
+from functrace.transforms.bodies import build_body
 from functrace.transforms.chunks import emit_in_chunks
-from functrace.transforms.nested import build_body
 from functrace.transforms.vmap import is_batched
 
 Dims = tuple[int | None, ...]

@@ -21,8 +21,8 @@ from functrace.state.bodies import Runs, stage_stateless
 from functrace.tracing.aliasing.overlap import footprint
 from functrace.tracing.trace import Trace, is_scalar_operand
 from functrace.tracing.tracer import type_of, untracked
+from functrace.transforms.bodies import build_body
 from functrace.transforms.flags import parts
-from functrace.transforms.nested import build_body
 
 
 class Leaves(NamedTuple):

@@ -23,8 +23,8 @@ from functrace.tracing.tracer import type_of, untracked
 from functrace.transforms import cond as conds
 from functrace.transforms import scan as scans
 from functrace.transforms import while_loop as whiles
+from functrace.transforms.bodies import build_body, types_of
 from functrace.transforms.flags import parts, select
-from functrace.transforms.nested import build_body, types_of
 
 _EACH_STEP = "inside a loop it has one for each step"
 _CARRY_ADVICE = "A carry keeps its structure, shapes and dtypes: start it with those that the body returns."

@@ -28,6 +28,7 @@ from functrace.staging.tracebacks import user_facing
 from functrace.staging.wrappers import Function, Wrapper, name_of
 from functrace.tracing.trace import Trace, state
 from functrace.tracing.tracer import type_of
+from functrace.transforms.bodies import build_body
 from functrace.transforms.custom_rules import (
     CustomRule,
     Derivative,
@@ -37,7 +38,6 @@ from functrace.transforms.custom_rules import (
     custom,
 )
 from functrace.transforms.flags import merged, parts, reject, select
-from functrace.transforms.nested import build_body
 
 
 def _inexact(types: Iterable[TensorType]) -> tuple[bool, ...]:

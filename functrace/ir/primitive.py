@@ -71,6 +71,7 @@ class Nesting(NamedTuple):
     bodies         () -> a `Body` for each of the programs
     layout         () -> the `OperandLayout`, if transforms and the NaN check can meet the primitive
     with_constant  () -> the parameters that change when the bodies take one more constant, in front
+    with_carry     () -> the same for one more carry. A branch only has one more result.
     prune          (which results are used) -> a `Pruned`, without dead operands and results
     fit            (room) -> the parameters with which it takes no more than a `Room`. By default only
                    its bodies are planned within that.
@@ -83,6 +84,7 @@ class Nesting(NamedTuple):
     bodies: Rule
     layout: Rule | None = None
     with_constant: Rule | None = None
+    with_carry: Rule | None = None
     prune: Rule | None = None
     fit: Rule | None = None
     unlimited: Rule | None = None

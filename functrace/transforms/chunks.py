@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from functrace import primitives as p
 from functrace.ir import Atom, Effect, Program, inline, zeros
 from functrace.primitives.rules import Batching
+from functrace.transforms.bodies import build_body, types_of
 from functrace.transforms.flags import merged, parts, reject, select
-from functrace.transforms.nested import batched_body, build_body, types_of
+from functrace.transforms.nested import batched_body
 from functrace.transforms.scan import rows_of, scan
 from functrace.transforms.vmap import emit_batched, is_batched
 

@@ -12,11 +12,12 @@ from functrace.ir.evaluate import evaluate
 from functrace.ir.primitive import Nesting
 from functrace.ir.program import Body, OperandLayout
 from functrace.ir.types import require
-from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
+from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent
 from functrace.transforms import nested
+from functrace.transforms.bodies import build_body, types_of
 from functrace.transforms.flags import Flags, either, parts, place, present, reject, select
+from functrace.transforms.gates import filler, or_absent
 from functrace.transforms.masked_prints import apply_masked
-from functrace.transforms.nested import build_body, types_of
 from functrace.transforms.prune import Pruned, pruned_body, with_inputs
 
 
@@ -114,7 +115,7 @@ def _joint_jvp(
 
     def emit(which: int, inputs: list[Atom], seeds: list[Atom]) -> list[Atom]:
         outputs, d_outputs = nested.apply_jvp(branches[which], inputs, seeds)
-        return outputs + select(map(dense, d_outputs, outputs), nonzero)
+        return outputs + select(map(or_absent, d_outputs, outputs), nonzero)
 
     results = emit_cond(operands[0], emit, operands[1:], list(filter(None, tangents)))
     return results[: len(nonzero)], place(results[len(nonzero) :], nonzero)
@@ -144,7 +145,7 @@ def _split_jvp(
 
     def linear(which: int, *groups: list[Atom]) -> list[Atom]:
         d_outputs = place(inline(halves[which].tangent, groups[which] + groups[2]), halves[which].nonzero)
-        return select(map(dense, d_outputs, outputs), nonzero)
+        return select(map(filler(reverse), d_outputs, outputs), nonzero)
 
     return outputs, place(emit_cond(predicate, linear, *residuals, list(filter(None, tangents))), nonzero)
 
@@ -161,7 +162,7 @@ def _transpose(
 
     def emit(which: int, inputs: list[Atom]) -> list[Atom]:
         shares = place(inline(branches[which].program, inputs), branches[which].flags)
-        return select(map(dense, shares, operands), nonzero)
+        return select(map(or_absent, shares, operands), nonzero)
 
     shares = emit_cond(predicate, emit, [*reject(operands, linear), *filter(None, cotangents)])
     return [None, *place(shares, nonzero)]
@@ -178,6 +179,7 @@ _NESTING = Nesting(
     bodies=lambda if_true, if_false: [Body("if_true", if_true), Body("if_false", if_false)],
     layout=lambda if_true, if_false: OperandLayout(1, len(if_true.inputs)),
     with_constant=lambda **_: {},
+    with_carry=lambda **_: {},
     prune=_prune,
 )
 cond_p = nested.control_flow("cond", _infer, _run, _joint_jvp, _split_jvp, _transpose, _batch, _NESTING)

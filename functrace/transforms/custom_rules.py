@@ -23,9 +23,9 @@ from functrace.ir.program import Body, dependents
 from functrace.ir.sizes import HoldsSizes
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense, total
 from functrace.transforms import nested
+from functrace.transforms.bodies import build_body, inline_here, types_of
 from functrace.transforms.flags import Flags, parts, place, present, select
 from functrace.transforms.jvp import push_forward
-from functrace.transforms.nested import build_body, inline_here, types_of
 from functrace.transforms.transpose import pull_back
 from functrace.transforms.vmap import emit_batched, is_batched
 

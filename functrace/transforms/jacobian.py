@@ -8,10 +8,10 @@ from functrace import primitives as p
 from functrace.ir import CPU, Atom, Program, TensorType, inline
 from functrace.ir.checker import checked
 from functrace.primitives.rules import Batching, dense
+from functrace.transforms.bodies import build_body, types_of
 from functrace.transforms.chunks import emit_in_chunks
 from functrace.transforms.flags import Flags, place, select
 from functrace.transforms.linearize import linearize
-from functrace.transforms.nested import build_body, types_of
 from functrace.transforms.reverse import emit_primal, emit_pullback
 from functrace.transforms.vmap import is_batched
 

@@ -11,6 +11,7 @@ from functrace.ir.origin import located
 from functrace.ir.types import INEXACT
 from functrace.primitives.rules import Tangent, dense
 from functrace.transforms.flags import parts, place, select
+from functrace.transforms.gates import emit_gated
 
 
 def push_forward(
@@ -20,12 +21,22 @@ def push_forward(
     reverse: bool = False,
     split: bool = False,
     distinct: Collection[Atom] = (),
+    is_body: bool = False,
 ) -> tuple[list[Atom], list[Tangent]]:
     """Emit `program` and its directional derivative.
 
     `split` says that the two are going to be separated, and `reverse` that the derivative is then transposed.
     The `distinct` values get tangents of their own, even where a rule passes an operand's on.
+    A body's derivatives get their gates along with those of its loop or branch.
     """
+    if not is_body and any(equation.layout for equation in program.equations):
+
+        def emit(seeds: Sequence[Tangent]) -> list[Tangent]:
+            outputs, d_outputs = push_forward(program, primals, seeds, reverse, split, distinct, is_body=True)
+            return [*outputs, *d_outputs]
+
+        outputs, d_outputs = parts(emit_gated(emit, tangents, joint=not split), len(program.outputs))
+        return list(filter(None, outputs)), d_outputs
     builder = current_builder()
     outer = builder.origin
     value_of: dict[Atom, Atom] = dict(zip(program.inputs, primals, strict=True))

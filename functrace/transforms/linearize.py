@@ -30,12 +30,18 @@ class Linearized(NamedTuple):
 
 
 def linearize(
-    program: Program, active: Sequence[bool], reverse: bool = True, distinct: Collection[Atom] = ()
+    program: Program,
+    active: Sequence[bool],
+    reverse: bool = True,
+    distinct: Collection[Atom] = (),
+    is_body: bool = False,
 ) -> Linearized:
     inputs = [Var(type) for type in program.input_types]
     seeds = [Var(var.type) if flag else None for var, flag in zip(inputs, active, strict=True)]
     with building(Builder()) as builder:
-        outputs, tangents = push_forward(program, inputs, seeds, reverse, split=True, distinct=distinct)
+        outputs, tangents = push_forward(
+            program, inputs, seeds, reverse, split=True, distinct=distinct, is_body=is_body
+        )
     return split_tangents(program.name, inputs, seeds, builder.equations, outputs, tangents)
 
 

@@ -7,8 +7,9 @@ import torch
 from functrace import primitives as p
 from functrace.ir import Atom, Effect, Equation, Program, TensorType, inline, replay
 from functrace.primitives.rules import Batching
+from functrace.transforms.bodies import build_body, memoized
 from functrace.transforms.flags import Flags
-from functrace.transforms.nested import apply_batched, batched_body, build_body, memoized
+from functrace.transforms.nested import apply_batched, batched_body
 
 
 @memoized

@@ -3,34 +3,27 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from functrace.errors import UnsupportedError
 from functrace.ir import (
     Atom,
-    Builder,
     Effect,
     Equation,
-    Location,
-    Origin,
     Primitive,
     Program,
     TensorType,
-    build_program,
-    building,
     current_builder,
     inline,
-    replay,
 )
 from functrace.ir.evaluate import CompiledProgram, evaluate
 from functrace.ir.origin import located
 from functrace.ir.primitive import Nesting, Rule
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, Tangent
+from functrace.transforms.bodies import Flagged, build_body, inline_here, memoized
 from functrace.transforms.flags import Flags, merged, parts, place, present, reject, select
 from functrace.transforms.jvp import push_forward
 from functrace.transforms.linearize import Linearized, join_halves, linearize
@@ -38,13 +31,8 @@ from functrace.transforms.remat import saving_nothing_under_budgets
 from functrace.transforms.transpose import pull_back
 from functrace.transforms.vmap import emit_batched, is_batched
 
-T = TypeVar("T")
 # A copy of fewer elements takes no longer than any other torch call.
 _OVERWRITTEN_FROM = 1 << 12
-
-
-def types_of(atoms: Iterable[Atom]) -> list[TensorType]:
-    return [atom.type for atom in atoms]
 
 
 def body_results_bytes(equation: Equation) -> int:
@@ -109,55 +97,6 @@ def stepper(
     return functools.partial(body.run, given=tuple((consts + index, index) for index in large)), state
 
 
-def build_body(
-    groups: Sequence[Sequence[TensorType]],
-    body: Callable[..., Iterable[Atom]],
-    name: str = "body",
-    location: Location | None = None,
-) -> Program:
-    """The program that `body` emits from a list of inputs per group, outside any remat region."""
-    sizes = [len(group) for group in groups[:-1]]
-    with building(Builder(Origin(location))):
-        return build_program(itertools.chain(*groups), lambda *inputs: body(*parts(inputs, *sizes)), name)
-
-
-def inline_here(program: Program, operands: Sequence[Atom]) -> list[Atom]:
-    """`inline`, inside the remat regions and the pass of the equation that is being rewritten."""
-    builder = current_builder()
-    location, regions, backward, _ = builder.origin
-
-    def emit(equation: Equation, values: list[Atom]) -> Sequence[Atom]:
-        own = equation.origin
-        builder.origin = Origin(own.location or location, regions + own.regions, backward, own.recomputed)
-        return replay(equation, values)
-
-    return inline(program, operands, emit)
-
-
-def memoized(transform: Callable[..., T]) -> Callable[..., T]:
-    """`transform(body, *settings)`, kept for as long as the body lives.
-
-    A loop's rule transforms its body until the carries settle. Without this, each level of nesting would
-    multiply that work.
-    """
-
-    @functools.wraps(transform)
-    def lookup(body: Program, *settings: Any) -> T:
-        results, key = vars(body).setdefault("_transformed", {}), (transform, settings)
-        if key not in results:
-            results[key] = transform(body, *settings)
-        return results[key]
-
-    return lookup
-
-
-class Flagged(NamedTuple):
-    """A transformed body, and which of its results are batched, or are not symbolic zeros."""
-
-    program: Program
-    flags: Flags
-
-
 @memoized
 def batched_body(body: Program, batched: Flags, batching: Batching) -> Flagged:
     types = [
@@ -181,7 +120,7 @@ def jvp_body(body: Program, active: Flags, reverse: bool) -> Flagged:
     flags: list[bool] = []
 
     def emit(inputs: list[Atom], seeds: list[Atom]) -> list[Atom]:
-        outputs, tangents = push_forward(body, inputs, place(seeds, active), reverse)
+        outputs, tangents = push_forward(body, inputs, place(seeds, active), reverse, is_body=True)
         flags.extend(present(tangents))
         return [*outputs, *filter(None, tangents)]
 
@@ -197,7 +136,7 @@ def apply_jvp(
 
 @memoized
 def linearized_body(body: Program, active: Flags, reverse: bool) -> Linearized:
-    return linearize(saving_nothing_under_budgets(body), active, reverse)
+    return linearize(saving_nothing_under_budgets(body), active, reverse, is_body=True)
 
 
 def _is_view(equation: Equation) -> bool:
@@ -236,7 +175,7 @@ def transposed_body(body: Program, linear: Flags, given: Flags) -> Flagged:
 
     def emit(fixed: list[Atom], cotangents: list[Atom]) -> Iterable[Atom]:
         inputs = merged(map(Linear, select(body.input_types, linear)), fixed, linear)
-        shares = pull_back(body, inputs, place(cotangents, given))
+        shares = pull_back(body, inputs, place(cotangents, given), is_body=True)
         flags.extend(present(shares))
         return filter(None, shares)
 

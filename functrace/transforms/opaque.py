@@ -21,9 +21,9 @@ from functrace.ir.strides import Strides, contiguous_strides, is_dense
 from functrace.ir.substitution import evaluated
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
+from functrace.transforms.bodies import build_body, inline_here
 from functrace.transforms.flags import Flags, merged, parts, place, present, reject, select
 from functrace.transforms.linearize import linearize
-from functrace.transforms.nested import build_body, inline_here
 from functrace.transforms.reverse import emit_primal, emit_pullback
 from functrace.transforms.scan import rows_of, scan
 

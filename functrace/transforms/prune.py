@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from functrace.ir import Equation, Program
 from functrace.ir.checker import checked
+from functrace.transforms.bodies import Flagged, memoized
 from functrace.transforms.flags import Flags, select
-from functrace.transforms.nested import Flagged, memoized
 
 
 class Pruned(NamedTuple):

@@ -6,23 +6,25 @@ the carries and one row of each input to the next carries and one row of each st
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Effect, Program, TensorType, current_builder, inline, zeros
+from functrace.ir import Atom, Effect, Program, TensorType, current_builder, inline
 from functrace.ir.primitive import Nesting
 from functrace.ir.program import Body, OperandLayout, Rows, dependents
 from functrace.ir.substitution import evaluated
 from functrace.ir.types import require
-from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense
+from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent
 from functrace.transforms import nested
-from functrace.transforms.flags import Flags, fixed_point, parts, place, present, reject, select
-from functrace.transforms.nested import build_body, types_of
+from functrace.transforms.bodies import build_body, inline_here, types_of
+from functrace.transforms.flags import Flags, either, fixed_point, parts, place, present, reject, select
+from functrace.transforms.gates import Absent, filler, or_absent
 from functrace.transforms.prune import Pruned, pruned_body, with_inputs
-from functrace.transforms.zero_carries import gated
 
 T = TypeVar("T")
 
@@ -119,41 +121,64 @@ class _Seeds(NamedTuple):
 
     active: Flags
     carried: Flags  # `active` for the carries
-    first: Flags  # for each carried tangent, whether the first step has it
     groups: list[list[Atom]]
 
     @staticmethod
     def of(
-        tangents: Sequence[Tangent], operands: Sequence[Atom], loop: _Loop, nonzero: Callable[[Flags], Flags]
+        tangents: Sequence[Tangent],
+        operands: Sequence[Atom],
+        loop: _Loop,
+        nonzero: Callable[[Flags], Flags],
+        transposing: bool = False,
     ) -> _Seeds:
         """`nonzero` says which of the body's results have a tangent, given which inputs do."""
-        given = present(tangents)
-        active = fixed_point(given, loop.consts, lambda flags: nonzero(flags)[: loop.carries])
+        active = fixed_point(present(tangents), loop.consts, lambda flags: nonzero(flags)[: loop.carries])
         flags = loop.groups(active)
-        groups = list(map(select, loop.groups(list(map(dense, tangents, operands))), flags))
-        return _Seeds(active, tuple(flags[1]), tuple(select(loop.groups(given)[1], flags[1])), groups)
+        groups = list(map(select, loop.groups(list(map(filler(transposing), tangents, operands))), flags))
+        return _Seeds(active, tuple(flags[1]), groups)
+
+
+def _reached(body: Program, consts: int, derivatives: Flags, first: Flags, length: int) -> Flags:
+    """Which results the inputs that are `derivatives` reach. `first` marks the carries that start as one."""
+    carries = len(first)
+    fixed, _, rows = parts(derivatives, consts, carries)
+
+    @functools.cache
+    def reached_from(state: Flags) -> Flags:
+        reached = dependents(body.equations, select(body.inputs, (*fixed, *state, *rows)))
+        return tuple(output in reached for output in body.outputs)
+
+    states, last = set(), first
+    for step in itertools.count():
+        if last in states:  # it goes round from here on, and any state of the round may be the last
+            cycle = [last]
+            while (following := reached_from(cycle[-1])[:carries]) != last:
+                cycle.append(following)
+            last = functools.reduce(either, cycle)
+            break
+        if step >= length:
+            break
+        states.add(last)
+        last = reached_from(last)[:carries]
+    return last + functools.reduce(either, map(reached_from, states), (False,) * len(body.outputs))[carries:]
 
 
 def _derivative_scan(
-    body: Program,
-    groups: Sequence[tuple[list[Atom], list[Atom]]],
-    first: Flags,
-    length: int,
-    reverse: bool,
-    joint: bool = False,
+    body: Program, groups: Sequence[tuple[list[Atom], list[Atom]]], length: int, reverse: bool
 ) -> tuple[list[Atom], list[Tangent]]:
     """A scan's results, and the same with None for each that no derivative reaches.
 
     `groups` has the constants, the carries and the stacked inputs, each as values and then derivatives.
-    `first` says which carried derivatives do not start as symbolic zeros.
     """
     derivatives = tuple(
         flag for values, seeds in groups for flag in [False] * len(values) + [True] * len(seeds)
     )
     fixed, state, xs = (values + seeds for values, seeds in groups)
-    first = (False,) * (len(state) - len(first)) + first
-    body, gates, reached = gated(body, len(fixed), derivatives, first, length, joint)
-    results = scan(body, fixed, gates + state, xs, length, reverse)[len(gates) :]
+    first = tuple(
+        flag and not isinstance(x, Absent) for x, flag in zip(state, derivatives[len(fixed) :], strict=False)
+    )
+    reached = _reached(body, len(fixed), derivatives, first, length)
+    results = scan(body, fixed, state, xs, length, reverse)
     return results, place(select(results, reached), reached)
 
 
@@ -168,12 +193,12 @@ def _joint_jvp(
     def emit(*groups: list[Atom]) -> list[Atom]:
         fixed, d_fixed, state, d_state, rows, d_rows = groups
         outputs, d_outputs = nested.apply_jvp(step, fixed + state + rows, d_fixed + d_state + d_rows)
-        d_state = select(map(dense, d_outputs, outputs), seeds.carried)
+        d_state = select(map(or_absent, d_outputs, outputs), seeds.carried)
         return [*outputs[:carries], *d_state, *outputs[carries:], *filter(None, d_outputs[carries:])]
 
     joint = build_body([*map(types_of, (fixed, d_fixed, state, d_state)), rows_of(xs), rows_of(d_xs)], emit)
     groups = [(fixed, d_fixed), (state, d_state), (xs, d_xs)]
-    results, nonzero = _derivative_scan(joint, groups, seeds.first, length, reverse, joint=True)
+    results, nonzero = _derivative_scan(joint, groups, length, reverse)
     sizes = carries, len(d_state), len(body.outputs) - carries
     (state, _d_state, ys, _d_ys), (_state, d_last, _ys, d_ys) = parts(results, *sizes), parts(nonzero, *sizes)
     return state + ys, place(d_last + d_ys, seeds.carried + step.flags[carries:])
@@ -196,7 +221,7 @@ def _split_jvp(
     """One loop that also stacks the residuals which change from step to step, and one that is linear."""
     body, length, reverse, consts, carries = loop = _Loop(**params)
     seeds = _Seeds.of(
-        tangents, operands, loop, lambda x: nested.linearized_body(body, x, transposing).nonzero
+        tangents, operands, loop, lambda x: nested.linearized_body(body, x, transposing).nonzero, transposing
     )
     linearized = nested.linearized_body(body, seeds.active, transposing)
     invariant = _invariant_part(linearized.primal, consts, length)
@@ -212,7 +237,7 @@ def _split_jvp(
     saved = [var for var in varying if var not in already_stacked]
     results = scan(primal.pruned(outputs + saved), fixed, state, xs, length, reverse)
     stacks = dict(zip([*(outputs + saved)[carries:], *rows], [*results[carries:], *xs], strict=True))
-    kept = nested.inline_here(invariant.pruned(hoisted), fixed) if hoisted else []
+    kept = inline_here(invariant.pruned(hoisted), fixed) if hoisted else []
 
     carried, (d_fixed, d_state, d_xs) = seeds.carried, seeds.groups
 
@@ -221,16 +246,19 @@ def _split_jvp(
         values = dict(zip(hoisted + varying, kept + rows, strict=True))
         inputs = [*(values[var] for var in residuals), *d_fixed, *d_state, *d_rows]
         d_outputs = place(inline(tangent, inputs), nonzero)
-        return [*select(map(dense, d_outputs, outputs), carried), *filter(None, d_outputs[carries:])]
+        return [
+            *select(map(filler(transposing), d_outputs, outputs), carried),
+            *filter(None, d_outputs[carries:]),
+        ]
 
     linear = build_body([*map(types_of, (kept, d_fixed, d_state, varying)), rows_of(d_xs)], emit)
     xs = [stacks[var] for var in varying]
     d_results: Sequence[Tangent]
-    if transposing:  # no gates are needed: the cotangents of symbolic zeros are dropped
+    if transposing:
         d_results = scan(linear, kept + d_fixed, d_state, xs + d_xs, length, reverse)
     else:
         groups = [(kept, d_fixed), ([], d_state), (xs, d_xs)]
-        d_results = _derivative_scan(linear, groups, seeds.first, length, reverse)[1]
+        d_results = _derivative_scan(linear, groups, length, reverse)[1]
     return results[: len(outputs)], place(d_results, carried + nonzero[carries:])
 
 
@@ -270,25 +298,24 @@ def _transpose(cotangents: Sequence[Tangent], operands: Sequence[Atom], **params
     step = nested.transposed_body(body, linear, given)
     summed, _, mapped = parts(step.flags, consts, carries)
     fixed, state, xs = parts(operands, consts, carries)
-    sums: list[Atom] = [zeros(x.type) for x in select(fixed, summed)]
+    sums: list[Atom] = [Absent(0, x.type) for x in select(fixed, summed)]
     fixed = reject(fixed, linear)
     xs = _carry_history(operands, linear, loop) + reject(xs, linear[consts + carries :])
-    ct_state = select(map(dense, cotangents, state), given)
+    ct_state = select(map(or_absent, cotangents, state), given)
     ct_ys = list(filter(None, cotangents[carries:]))
 
     def emit(*groups: list[Atom]) -> list[Atom]:
         fixed, sums, ct_state, rows, ct_rows = groups
         shares = place(inline(step.program, fixed + rows + ct_state + ct_rows), step.flags)
         of_fixed, of_state, of_rows = parts(shares, consts, carries)
-        carried = select(map(dense, of_state, state), given)
+        carried = select(map(or_absent, of_state, state), given)
         builder = current_builder()
         builder.origin = builder.origin._replace(backward=True)
         return [*map(p.add, sums, filter(None, of_fixed)), *carried, *filter(None, of_rows)]
 
     backward = build_body([*map(types_of, (fixed, sums, ct_state)), rows_of(xs), rows_of(ct_ys)], emit)
-    first = (False,) * len(sums) + tuple(select(present(cotangents[:carries]), given))
     groups = [(fixed, []), ([], sums + ct_state), (xs, ct_ys)]
-    results = _derivative_scan(backward, groups, first, length, not reverse)[1]
+    results = _derivative_scan(backward, groups, length, not reverse)[1]
     return place(results, [*summed, *given[:carries], *mapped])
 
 
@@ -309,6 +336,7 @@ _NESTING = Nesting(
     bodies=lambda body, length, **_: [Body("body", body, length, is_step=True)],
     layout=_layout,
     with_constant=lambda consts, **_: {"consts": consts + 1},
+    with_carry=lambda carries, **_: {"carries": carries + 1},
     prune=_prune,
 )
 scan_p = nested.control_flow("scan", _infer, _run, _joint_jvp, _split_jvp, _transpose, _batch, _NESTING)

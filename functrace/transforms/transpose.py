@@ -1,5 +1,7 @@
 """Transposition of programs that are linear in some of their inputs."""
 
+import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 from functrace.errors import DifferentiationError
@@ -8,6 +10,7 @@ from functrace.ir.builder import expansion
 from functrace.ir.origin import located
 from functrace.ir.program import dependents
 from functrace.primitives.rules import Linear, NotLinear, Tangent, total
+from functrace.transforms.gates import emit_gated, gates_apart
 
 
 def _backward(origin: Origin) -> Origin:
@@ -42,12 +45,21 @@ class _Constants:
         return self._values.get(atom, atom)
 
 
-def pull_back(program: Program, inputs: Sequence[Atom], cotangents: Sequence[Tangent]) -> list[Tangent]:
-    """Emit the transpose of `program` in the `inputs` given as `Linear`. Returns a cotangent per input."""
+def pull_back(
+    program: Program, inputs: Sequence[Atom], cotangents: Sequence[Tangent], is_body: bool = False
+) -> list[Tangent]:
+    """Emit the transpose of `program` in the `inputs` given as `Linear`. Returns a cotangent per input.
+
+    A body's cotangents get their gates along with those of its loop or branch.
+    """
     builder = current_builder()
     outer = builder.origin
     given = list(zip(program.inputs, inputs, strict=True))
     linear = dependents(program.equations, [var for var, x in given if isinstance(x, Linear)])
+    if not is_body and any(equation.layout for equation in program.equations):
+        apart = ([x] if linear.isdisjoint(x.operands) else gates_apart(x) for x in program.equations)
+        program = program.replace(equations=itertools.chain(*apart))
+        return emit_gated(functools.partial(pull_back, program, inputs, is_body=True), cotangents)
     constants = _Constants(program, {var: x for var, x in given if not isinstance(x, Linear)})
     constants.emit((), *(e for e in program.equations if e.effects and linear.isdisjoint(e.operands)))
     sums: dict[Atom, Tangent] = {}

@@ -19,14 +19,14 @@ from functrace.ir.origin import located
 from functrace.ir.primitive import Nesting
 from functrace.ir.program import Body, OperandLayout
 from functrace.ir.types import require
-from functrace.primitives.rules import Batching, Tangent, dense
+from functrace.primitives.rules import Batching, Tangent
 from functrace.transforms import nested
+from functrace.transforms.bodies import build_body, inline_here, types_of
 from functrace.transforms.cond import where_rows, with_safe_rows
 from functrace.transforms.flags import Flags, either, fixed_point, parts, place, present, select
+from functrace.transforms.gates import or_absent
 from functrace.transforms.masked_prints import apply_masked
-from functrace.transforms.nested import build_body, types_of
 from functrace.transforms.prune import Pruned, pruned_body, with_inputs
-from functrace.transforms.zero_carries import gated
 
 Names = tuple[str, ...]
 
@@ -89,7 +89,7 @@ def _batch(
         (more,) = apply_masked(test, masks[0], inputs[:consts] + results, flags, batching, [True])
         return [masks[0] & more, *(where_rows(masks[0], *pair) for pair in zip(results, state, strict=True))]
 
-    masks = nested.inline_here(check.program, operands)
+    masks = inline_here(check.program, operands)
     types = [types_of(group) for group in (fixed, masks, state)]
     any_left = build_body(types, lambda fixed, masks, state: [p.max(masks[0], (0,))])
     return while_loop(any_left, build_body(types, emit), fixed + masks + state, ["running", *names])[1:]
@@ -107,23 +107,16 @@ def _joint_jvp(
     active = fixed_point(present(tangents), consts, lambda x: nested.jvp_body(body, x, reverse).flags)
     step, carried = nested.jvp_body(body, active, reverse), active[consts:]
     fixed, state = parts(operands, consts)
-    d_fixed, d_state = parts(select(map(dense, tangents, operands), active), sum(active[:consts]))
+    d_fixed, d_state = parts(select(map(or_absent, tangents, operands), active), sum(active[:consts]))
 
     def emit(fixed: list[Atom], d_fixed: list[Atom], state: list[Atom], d_state: list[Atom]) -> list[Atom]:
         outputs, d_outputs = nested.apply_jvp(step, fixed + state, d_fixed + d_state)
-        return outputs + select(map(dense, d_outputs, outputs), carried)
+        return outputs + select(map(or_absent, d_outputs, outputs), carried)
 
     types = [types_of(group) for group in (fixed, d_fixed, state, d_state)]
-    derivatives = (False,) * consts + (True,) * len(d_fixed) + (False,) * len(state) + (True,) * len(d_state)
-    first = (False,) * len(state) + tuple(select(present(tangents[consts:]), carried))
-    joint, gates, _ = gated(
-        build_body(types, emit), consts + len(d_fixed), derivatives, first, None, joint=True
-    )
-    types.insert(2, types_of(gates))
-    test = build_body(types, lambda fixed, _, __, state, ___: inline(test, fixed + state))
-    operands = fixed + d_fixed + gates + state + d_state
-    results = while_loop(test, joint, operands, ["gate"] * len(gates) + [*names, *select(names, carried)])
-    results = results[len(gates) :]
+    test = build_body(types, lambda fixed, _, state, __: inline(test, fixed + state))
+    operands = fixed + d_fixed + state + d_state
+    results = while_loop(test, build_body(types, emit), operands, [*names, *select(names, carried)])
     return results[: len(names)], place(results[len(names) :], carried)
 
 
@@ -170,6 +163,7 @@ _NESTING = Nesting(
     bodies=lambda test, body, names: [Body("test", test, is_test=True), Body("body", body, is_step=True)],
     layout=lambda test, body, names: OperandLayout(0, len(body.inputs) - len(names), len(names)),
     with_constant=lambda **_: {},
+    with_carry=lambda names, **_: {"names": ("gate", *names)},
     prune=_prune,
 )
 while_p = nested.control_flow("while", _infer, _run, _joint_jvp, _split_jvp, _transpose, _batch, _NESTING)

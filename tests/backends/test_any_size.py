@@ -60,7 +60,7 @@ def test_a_symbolic_product_has_the_settings_of_each_concrete_one(monkeypatch):
     def product(n):
         a, b = TensorType((3, 100, n), torch.float32), TensorType((3, n, n), torch.float32)
         (equation,) = build_program([a, b], lambda a, b: [a @ b]).equations
-        ((kernel, settings, _),) = matmul.routines(equation, [(100 * n, 1, 100), (n * n, n, 1)])
+        ((kernel, settings, *_),) = matmul.routines(equation, [(100 * n, 1, 100), (n * n, n, 1)])
         return kernel, settings
 
     symbols = sizes.Symbols()

@@ -32,7 +32,7 @@ from functrace.backends.cpu.library import SHUFFLES, CpuLibrary
 from functrace.ir import Atom, Equation
 from functrace.ir.strides import Strides
 
-_STATIC_OR_TYPE = re.compile(r"^(?:static|INLINE) [^(=;]*?(\w+)\(|^\} (\w+);", re.MULTILINE)
+_STATIC_OR_TYPE = re.compile(r"^(?:static|INLINE) [^(=;]*?(\w+)\(|^(?:typedef .*)?\} (\w+);", re.MULTILINE)
 _DEFINE = re.compile(r"^#define (?:.*\\\n)*.*\n", re.MULTILINE)
 
 

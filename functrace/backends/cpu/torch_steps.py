@@ -20,7 +20,7 @@ class _CallsIntoBuffers(Driver):
         self._buffers = {var: f"buffer{number}" for number, var in enumerate(stored)}
 
     def parameters(self) -> list[str]:
-        return [*map(self.name, self.plan.program.inputs), *self._buffers.values()]
+        return [*map(self.name, self.plan.program.inputs), *self._buffers.values(), "journal=()"]
 
     def destination(self, var: Var) -> str | None:
         if var not in self._buffers:

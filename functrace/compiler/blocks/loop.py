@@ -35,7 +35,7 @@ from functrace.ir.primitive import Fusion, Nesting
 from functrace.ir.program import Body
 from functrace.ir.sizes import is_same, maximum, value_of
 from functrace.primitives.tiling import Dims
-from functrace.transforms.nested import build_body
+from functrace.transforms.bodies import build_body
 
 
 class Blocks(NamedTuple):

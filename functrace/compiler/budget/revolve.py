@@ -40,8 +40,9 @@ from functrace.ir.program import Body
 from functrace.ir.random_state import RandomState, Source, generator_of, generators_of, set_state, state_type
 from functrace.ir.sizes import value_of
 from functrace.ir.substitution import evaluated
+from functrace.transforms.bodies import build_body, types_of
 from functrace.transforms.flags import parts, reject
-from functrace.transforms.nested import body_results_bytes, build_body, contiguous_copies, types_of
+from functrace.transforms.nested import body_results_bytes, contiguous_copies
 from functrace.transforms.prune import prune_deeply
 from functrace.transforms.scan import scan_p
 

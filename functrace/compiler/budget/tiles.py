@@ -27,7 +27,7 @@ from functrace.ir.sizes import Size, gcd, value_of
 from functrace.ir.substitution import evaluated
 from functrace.ir.types import HALF
 from functrace.primitives.tiling import Factor
-from functrace.transforms.nested import build_body
+from functrace.transforms.bodies import build_body
 
 # A value, and the dimension that it is cut along, if any.
 Cut = tuple[Atom, int | None]

@@ -23,9 +23,9 @@ from functrace.staging.autograd.closures import Closure
 from functrace.staging.rules import StagedBackward, attempt, joined, stage_backward
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Tracer, type_of
+from functrace.transforms.bodies import build_body
 from functrace.transforms.custom_rules import Backward, FailedDerivative, Variant
 from functrace.transforms.flags import Flags, parts, place, select
-from functrace.transforms.nested import build_body
 
 # Up to this many results, `backward` is traced for each choice of those whose gradient is None.
 _MAX_TRACED_RESULTS = 3

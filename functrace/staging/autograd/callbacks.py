@@ -21,8 +21,8 @@ from functrace.ir.strides import contiguous_strides
 from functrace.ir.substitution import settled, simplified
 from functrace.runtime.autograd.callbacks import Callback
 from functrace.tracing.opaque.operators import Helper
+from functrace.transforms.bodies import types_of
 from functrace.transforms.flags import Flags
-from functrace.transforms.nested import types_of
 from functrace.transforms.opaque import Formula, StridedType, opaque
 
 Types = tuple[StridedType, ...]

@@ -17,6 +17,7 @@ from functrace.staging.staged import stage_nested
 from functrace.tracing.gradient_flow import needs_gradient
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import type_of
+from functrace.transforms.bodies import build_body
 from functrace.transforms.custom_rules import (
     Backward,
     CustomRule,
@@ -25,7 +26,6 @@ from functrace.transforms.custom_rules import (
     VjpDerivative,
     custom,
 )
-from functrace.transforms.nested import build_body
 
 
 def _is_inexact(value: Any) -> bool:

@@ -30,8 +30,8 @@ from functrace.primitives.rules import Tangent
 from functrace.staging.autograd.hooks import bound_hooks
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Tracer
+from functrace.transforms.bodies import build_body, types_of
 from functrace.transforms.linearize import linearize
-from functrace.transforms.nested import build_body, types_of
 from functrace.transforms.restart import is_recorded
 from functrace.transforms.reverse import emit_primal, emit_pullback
 

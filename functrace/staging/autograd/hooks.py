@@ -29,9 +29,9 @@ from functrace.tracing.gradient_flow import needs_gradient
 from functrace.tracing.symbolic import fix_all_sizes
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Layout
+from functrace.transforms.bodies import build_body
 from functrace.transforms.custom_rules import Backward, CustomRule, HookDerivative, Variant, custom
 from functrace.transforms.flags import place, present
-from functrace.transforms.nested import build_body
 
 _NAME = "gradient_hook"
 

@@ -2,8 +2,8 @@ import torch
 
 from functrace import primitives as p
 from functrace.ir import Literal, TensorType, full_like
+from functrace.transforms.bodies import build_body, types_of
 from functrace.transforms.cond import emit_cond
-from functrace.transforms.nested import build_body, types_of
 from functrace.transforms.scan import rows_of, scan
 from tests.support.programs import case, normal
 
