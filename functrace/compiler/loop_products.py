@@ -70,8 +70,9 @@ class _Loop:
             if all(self._base(x) in (*self._consts, *self._rows) for x in e.operands):
                 self.before += [e] * self._affords(e.outputs)
         for y in self._ys:
-            if (e := self._made_only_for(y)) in products and e not in self.before and self._can_stack(e):
-                self.after.append(e)
+            maker = self._made_only_for(y)
+            if maker and maker in products and maker not in self.before and self._can_stack(maker):
+                self.after.append(maker)
 
     def _base(self, x: Atom) -> Atom:
         return through_views(x, self._producers)[0]
@@ -167,7 +168,7 @@ class _Loop:
                 sums = [self._summed_over_steps(term, whole) for term in self.summed[carry]]
                 rest = first[position] if self._kept[following] == [carry] else last[position]
                 is_zero = isinstance(rest, Literal) and rest.value == 0
-                last[position] = total([None if is_zero else rest, *sums])  # type: ignore[call-overload]
+                last[position] = total([None if is_zero else rest, *sums]) or rest
         ys = (self._for_all_steps(y, whole) for y in self._ys)
         batching = Batching(self._params["length"])
         return last + [batching.lift(y, y.ndim > row.ndim) for y, row in zip(ys, self._ys, strict=True)]

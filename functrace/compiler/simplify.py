@@ -150,7 +150,8 @@ class _Simplifier:
         broadcast = self._made_by(x, p.broadcast_p)
         if broadcast is None or broadcast.operands[0].device != x.device or 0 in x.shape:
             return None
-        return self._before_broadcast(Equation(p.check_p, (x, valid), (x,), params, current_builder().origin))
+        check = Equation(p.check_p, (x, valid), (Var(x.type),), params, current_builder().origin)
+        return self._before_broadcast(check)
 
     def _where(self, condition: Atom, x: Atom, y: Atom) -> Atom | None:
         if isinstance(condition, Literal):

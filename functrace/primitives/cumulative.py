@@ -86,7 +86,7 @@ def _run_linear_recurrence(
     links: torch.Tensor, terms: torch.Tensor, axis: int, reverse: bool
 ) -> torch.Tensor:
     types = [TensorType(tuple(x.shape), x.dtype, x.device) for x in (links, terms)]
-    return evaluate(build_program(types, lambda *xs: [_by_doubling(*xs, axis, reverse)]), [links, terms])[0]
+    return evaluate(build_program(types, lambda a, b: [_by_doubling(a, b, axis, reverse)]), [links, terms])[0]
 
 
 def _jvp_linear_recurrence(

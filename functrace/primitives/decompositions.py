@@ -9,6 +9,7 @@ from torch import Tensor
 
 from functrace import primitives as p
 from functrace.ir import Atom, Literal, Primitive, TensorType, sizes, zeros
+from functrace.ir.primitive import Rule
 from functrace.ir.promotion import REAL_PART
 from functrace.ir.strides import Strides, contiguous_strides
 from functrace.primitives.matrices import (
@@ -120,7 +121,7 @@ def _infer_svd(a: TensorType, full: bool, vectors: bool = True) -> list[TensorTy
 def svd_strides(a: TensorType, full: bool, vectors: bool = True) -> list[Strides]:
     """cuSOLVER gives V, and not its adjoint."""
     right = contiguous_strides if a.device.type == "cuda" else column_major
-    layouts = (column_major, contiguous_strides, right) if vectors else (contiguous_strides,)
+    layouts: list[Rule] = [column_major, contiguous_strides, right] if vectors else [contiguous_strides]
     return [layout(y.shape) for layout, y in zip(layouts, _infer_svd(a, full, vectors), strict=True)]
 
 

@@ -86,7 +86,7 @@ def _expand_cofactors(a: Atom, lu: Atom, pivots: Atom, transposed: bool) -> Atom
 
 
 # The gradient of the determinant.
-cofactors = Primitive(
+cofactors: Primitive = Primitive(
     "cofactors",
     lambda a, *_, **__: a,
     jvp=lambda tangents, operands, _, transposed: tangents[0] and cofactors_along(operands[0], tangents[0]),

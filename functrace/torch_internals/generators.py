@@ -6,6 +6,7 @@ import ctypes
 import functools
 import struct
 import sys
+from typing import Any
 
 import torch
 
@@ -18,6 +19,10 @@ PHILOX_BYTES = 16
 _TWISTER_BYTES, _POSITION, _FIRST_WORD = 5056, slice(16, 24), slice(24, 27)
 # Where a CPU generator's C++ object has its mutex, its Mersenne Twister and a spare normal number, on 64-bit Linux.
 _LOCK, _TWISTER, _TWISTER_WORDS, _SPARE_NORMAL = 16, 80, 100, 2608
+
+
+def _address(generator: Any) -> int:
+    return generator._cdata
 
 
 def has_default_generator(device: torch.device) -> bool:
@@ -45,7 +50,7 @@ def _has_known_layout() -> bool:
     """Whether a new generator has room for an open mutex, and keeps its numbers where they are expected."""
     seed = 0x0123_4567_89AB_CDEF
     generator = torch.Generator().manual_seed(seed)
-    memory = ctypes.string_at(generator._cdata, _TWISTER_WORDS + 4)
+    memory = ctypes.string_at(_address(generator), _TWISTER_WORDS + 4)
     return (
         sys.platform == "linux"
         and not any(memory[_LOCK : _LOCK + 40])
@@ -60,14 +65,14 @@ def _keeps_spare_normal(generator: torch.Generator) -> bool:
         return torch.randn((), generator=generator, dtype=torch.float64, device="cpu").item()
 
     normal()
-    return struct.unpack("d?", ctypes.string_at(generator._cdata + _SPARE_NORMAL, 9)) == (normal(), True)
+    return struct.unpack("d?", ctypes.string_at(_address(generator) + _SPARE_NORMAL, 9)) == (normal(), True)
 
 
 def twister_addresses(generator: torch.Generator) -> tuple[int, int] | None:
     """Those of the mutex and of the Mersenne Twister of a CPU generator, for as long as it lives."""
     if generator.device.type != "cpu" or not _has_known_layout():
         return None
-    return generator._cdata + _LOCK, generator._cdata + _TWISTER
+    return _address(generator) + _LOCK, _address(generator) + _TWISTER
 
 
 def is_newly_seeded(state: bytes) -> bool:

@@ -105,12 +105,12 @@ class _Cell(NamedTuple):
         def emit(weights: list[Atom], state: list[Atom], drive: list[Atom], mask: list[Atom]) -> list[Atom]:
             cell = _Cell(self.update, *place(weights, present(self[1:])))  # type: ignore[arg-type]
             if not mask:
-                state = cell.step(*drive, state)
+                state = cell.step(drive[0], state)
                 return [*state, state[0]]
             # The other rows compute with zeros, so that their zero cotangents meet no NaN.
-            own, *active = (where_rows(*mask, x, zeros(x.type)) for x in (*drive, *state))
+            own, *active = (where_rows(mask[0], x, zeros(x.type)) for x in (*drive, *state))
             active = cell.step(own, active)
-            return [*(where_rows(*mask, *pair) for pair in zip(active, state, strict=True)), active[0]]
+            return [*(where_rows(mask[0], *pair) for pair in zip(active, state, strict=True)), active[0]]
 
         types = [types_of(weights), types_of(state), rows_of([drives]), rows_of(masks)]
         body = build_body(types, emit, location=current_builder().origin.location)

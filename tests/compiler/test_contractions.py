@@ -79,7 +79,7 @@ def selected(grads):
     norms = sum(g.flatten(1).pow(2).sum(1) for g in grads).sqrt()
     is_small, is_real = norms < norms.mean(), torch.arange(EXAMPLES) % 3 > 0
     clipped = (torch.where(column(is_small, g), g, g / column(norms, g)) for g in grads)
-    return [torch.where(column(is_real, g), g, 0).sum(0) for g in clipped]
+    return [torch.where(column(is_real, g), g, 0.25).sum(0) for g in clipped]
 
 
 def microbatches(grads):

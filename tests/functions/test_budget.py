@@ -221,7 +221,7 @@ SPLIT = {
     "a total that the gradient needs": lambda: head(lambda logits, y: logits.logsumexp(1).sum().log()),
     "distillation": lambda: head(two_heads),
     "deep_net": lambda: workloads.deep_net(rows=2048, depth=3, width=32),
-    "gpt": lambda: workloads.gpt(layers=1, width=32, heads=2, batch=8, length=32, vocab=64),
+    "gpt": lambda: workloads.gpt(layers=1, width=32, heads=2, batch=16, length=32, vocab=64),
     "one long text": lambda: workloads.gpt(layers=2, width=8, heads=2, batch=1, length=128, vocab=4096),
     "unet": lambda: models.unet(batch=8, size=32, width=4, levels=1),
 }

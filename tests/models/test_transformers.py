@@ -49,7 +49,7 @@ def test_a_jitted_model_trains(name, torch_backend):
 def test_a_trace_serves_every_padding_and_notices_a_batch_without_any(torch_backend):
     model, traces = build("bert")[0].eval(), []
     model.cls.register_forward_hook(lambda *_: traces.append(None))
-    jitted, batches = ft.jit(model), [text(x) for x in [(6, 4, 3), (2, 6, 5), (6, 6, 6), (1, 1, 1)]]
+    jitted, batches = ft.jit(model), [text(x) for x in [(6, 4, 3), (2, 6, 5), (6, 6, 6), (1, 6, 1)]]
     losses = [jitted(**batch).loss for batch in batches]
     assert len(traces) == 2
     assert_same(losses, [model(**batch).loss for batch in batches])

@@ -142,6 +142,8 @@ TESTED_ELSEWHERE |= {"wide_matmul"}
 TESTED_ELSEWHERE |= {"rnn", "rnn_drawn", "rnn_tangent", "rnn_backward"}
 # It is zero, and only checks a gradient.
 TESTED_ELSEWHERE |= {"free_phase"}
+# It takes a symbolic size.
+TESTED_ELSEWHERE |= {"size"}
 # It has no results.
 TESTED_ELSEWHERE |= {"print"}
 # A budget brings these in after the last transform, so they have no rules.

@@ -157,7 +157,8 @@ class Arguments:
         return bool(axes) and axes <= self.fixed
 
     def _constants_worth_knowing(self) -> set[int]:
-        kernel, known = self._kernel, set()
+        kernel = self._kernel
+        known: set[int] = set()
         for value, axes in zip(kernel.body, kernel.dependencies, strict=True):
             if not isinstance(value, Apply):
                 continue
@@ -165,7 +166,7 @@ class Arguments:
             if not last.dtype.is_floating_point:
                 is_plain = bool(_PLAIN.fullmatch(expression)) and not self._is_fixed(axes)
             elif "/" in expression and isinstance(last, Constant) and axes:
-                is_plain = abs(math.frexp(last.value)[0]) != 0.5  # or else it becomes a multiplication
+                is_plain = math.frexp(abs(last.value))[0] != 0.5  # or else it becomes a multiplication
             else:
                 is_plain = bool(_PLAIN.fullmatch(expression) or _PLAIN_FOR_FLOATS.fullmatch(expression))
             known.update(() if is_plain else value.args)

@@ -128,7 +128,7 @@ class _Rewriter:
             return None
         a, b = (tensors[own] for own in OPERAND_ROLES[role])
         margins: Margins = ((0, 0),) * len(sliding.stride)
-        fill = None
+        fill: Atom | None = None
         if role != "x" and any(sliding.padding):
             fill = (
                 Literal(0, a.type.with_shape(()))

@@ -201,4 +201,6 @@ def routines(equation: Equation, strides: Sequence[Strides], role: str) -> list[
         len(w) - 1,
     )
     dimensions = _dimensions(equation, role, w[2:], (source.shape, strides[0]), target)
-    return [Routine(kernel, (*settings, *dimensions), (source, other, fill, result, *(bias or [None])))]
+    return [
+        Routine(kernel, (*settings, *dimensions), (source, other, fill, result, bias[0] if bias else None))
+    ]

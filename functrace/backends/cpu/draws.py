@@ -131,7 +131,7 @@ def _draw_of(equation: Equation) -> _Draw | None:
     if sampler is not p.fill or (kind := _KINDS.get(arguments[0])) is None:
         return None
     method, *given = arguments
-    parameters = (
+    parameters: tuple[Any, ...] = (
         (0, *given) if method == "random_" and len(given) == 1 else (*given, *kind.defaults[len(given) :])
     )
     if dtype not in kind.dtypes or not all(type(x) in (int, float) and abs(x) < _LARGE for x in parameters):

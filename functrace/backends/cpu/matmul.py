@@ -63,7 +63,8 @@ def routines(equation: Equation, strides: Sequence[Strides], always: bool = Fals
     strides = strides if addends else [(0,) * a.ndim, *strides]
     if addends and strides[0][-1] != 1 and n != 1:
         return []
-    shape = _Shape(math.prod(stack), m, k, n, *(x[-2:] for x in strides), (n, 1))
+    of_addend, of_a, of_b = (x[-2:] for x in strides)
+    shape = _Shape(math.prod(stack), m, k, n, of_addend, of_a, of_b, (n, 1))
     operands = [addends[0] if addends else None, a, b]
 
     def without_tiles(shape: _Shape) -> CpuKernel | None:

@@ -47,6 +47,8 @@ def _run_into(
     out: torch.Tensor,
 ) -> torch.Tensor:
     given, coordinates = zip(indices, refusals, strict=True), []
+    primitive = {"set": p.scatter, "add": p.scatter_add}.get(combiner, p.scatter_extremum)
+    assert p.check_p.run and primitive.run
     for size, dim in zip(x.shape, dims, strict=True):
         if dim is None:
             index, refusal = next(given)
@@ -56,7 +58,6 @@ def _run_into(
         else:
             along = torch.arange(updates.shape[dim], device=x.device)
             coordinates.append(along.view(-1, *[1] * (updates.ndim - dim - 1)).expand(updates.shape))
-    primitive = {"set": p.scatter, "add": p.scatter_add}.get(combiner, p.scatter_extremum)
     params = {"largest": combiner == "max"} if primitive is p.scatter_extremum else {}
     return out.copy_(primitive.run(x, updates, *coordinates, **params))
 
@@ -117,9 +118,11 @@ def _iota_dim(index: Atom, producers: Mapping[Atom, Equation]) -> int | None:
     """The dimension whose positions `index` holds, if that is all that it is."""
     producer, dims = producers.get(index), (0,)
     if producer and producer.primitive is p.broadcast_p:
-        producer, dims = producers.get(producer.operands[0]), producer.params["dims"]
-    is_iota = producer and producer.primitive.fusion is Fusion.IOTA
-    return dims[0] if is_iota and producer.outputs[0].shape[0] == index.shape[dims[0]] else None
+        dims = producer.params["dims"]
+        producer = producers.get(producer.operands[0])
+    if producer is None or producer.primitive.fusion is not Fusion.IOTA:
+        return None
+    return dims[0] if producer.outputs[0].shape[0] == index.shape[dims[0]] else None
 
 
 def _is_range_check(check: Equation, size: int, producers: Mapping[Atom, Equation]) -> bool:

@@ -193,9 +193,8 @@ class NativePlan:
 
     def _encoder(self, step: Step) -> Encoder | None:
         if isinstance(step, Launch) and not step.overwrites_a_read and (copy := as_long_runs(step.kernel)):
-            return lambda steps, locate: steps.launch(
-                *copy_launch([(*map(locate, step.reads + step.writes), copy)])
-            )
+            source, target = step.reads + step.writes
+            return lambda steps, locate: steps.launch(*copy_launch([(locate(source), locate(target), copy)]))
         if isinstance(step, Launch):
             kernel = generate(step.kernel, step.overwrites_a_read)
             self.kernels.append(kernel)

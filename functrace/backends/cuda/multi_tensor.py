@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -50,7 +50,7 @@ class _Numbers:
         self.library = library
         self.arguments: dict[object, Argument] = {}
 
-    def text(self, value: int | float, dtype: torch.dtype, role: object) -> str:
+    def text(self, value: Any, dtype: torch.dtype, role: object) -> str:
         if self._in_source and not is_symbolic(value):
             return self._c.constant(Constant(dtype, (), repr(value)))
         key = (id(value), dtype) if self._in_source else role

@@ -16,7 +16,7 @@ from functrace.compiler.contractions import modes as m
 from functrace.compiler.contractions.modes import Mode, Modes, Role
 from functrace.compiler.contractions.norms import squared_norms, squares
 from functrace.compiler.contractions.terms import Terms, merged, widest
-from functrace.ir import Atom, Shape, TensorType
+from functrace.ir import Atom, Literal, Shape, TensorType
 from functrace.ir.types import FLOAT
 
 
@@ -96,6 +96,18 @@ class Factored(NamedTuple):
 
     def zeroed(self) -> Factored:
         return self._replace(parts=tuple(terms.zeroed() for terms in self.parts))
+
+    def filled(self, value: Atom, axes: Shape) -> Factored | None:
+        """A tensor like this one that has `value`, a number for each example, in all of its elements."""
+        values = self._for_each_example(value, axes)
+        if values is None:
+            return None
+        left, right = (
+            (*values.shape, 1, x.shape[2] if isinstance(x, Atom) else x.size) for x in self.parts[0]
+        )
+        ones = Literal(1, self.type.with_shape(right))
+        terms = Terms(p.broadcast_in_dim(values, left, [0]), ones)
+        return self._replace(parts=(terms,))
 
     def summed(self, axes: Shape) -> Factored | Atom | None:
         dims = m.by_dimension(self.modes, self.type.shape)

@@ -216,8 +216,17 @@ class Rules:
 
     def _where(self, condition: Atom, x: Atom, y: Atom) -> Factored | None:
         repeated, some = self._unbroadcast(condition), self.factored.get(x) or self.factored[y]
-        first, second = (some.zeroed() if _is_zero(z) else self.factored.get(z) for z in (x, y))
-        return first.where(*repeated, second) if repeated and first and second else None
+        first, second = (self.factored.get(z) or self._filled(some, z) for z in (x, y))
+        if not (repeated and first and second):
+            return None
+        if chosen := first.where(*repeated, second):
+            return chosen
+        first, second = first.where(*repeated, first.zeroed()), second.zeroed().where(*repeated, second)
+        return first.plus(second) if first and second else None
+
+    def _filled(self, like: Factored, x: Atom) -> Factored | None:
+        repeated = self._unbroadcast(x)
+        return like.filled(*repeated) if repeated else None
 
     def _matmul(self, a: Atom, b: Atom) -> Result:
         """A product with a vector is a weighted sum, or a norm. `einsum` and `tensordot` come to these."""

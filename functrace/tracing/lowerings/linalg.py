@@ -60,8 +60,8 @@ def _factors(a: Atom, transposed: bool = False) -> _Factors:
     """Those that `a` already has, if any, so that a loop or a backward pass also saves them only once."""
     for equation in current_builder().equations[-_LOOK_BACK:]:
         if equation.primitive is p.factorize and equation.operands[0] is a:
-            return _Factors(*equation.outputs, **equation.params)
-    return _Factors(*p.factorize.many(a, transposed=transposed), transposed)  # type: ignore[call-arg]
+            return _Factors._make((*equation.outputs, equation.params["transposed"]))
+    return _Factors._make((*p.factorize.many(a, transposed=transposed), transposed))
 
 
 def _solved(solver: Callable[..., Atom], b: Atom, *factors: Atom) -> Atom:
