@@ -16,7 +16,7 @@ from functrace.compiler.kinds import through_views, whole_source
 from functrace.compiler.pieces import SMALL
 from functrace.compiler.simplify import simplify
 from functrace.compiler.updates import MIN_ELEMENTS, is_small_part
-from functrace.ir import Atom, Builder, Equation, Literal, Origin, Program, Var, building, replay
+from functrace.ir import Atom, Builder, Equation, Literal, Origin, Program, Var, building, replay, zeros
 from functrace.ir.index_maps import is_reshape_or_permutation
 from functrace.ir.program import OperandLayout
 from functrace.ir.sizes import value_of
@@ -138,6 +138,9 @@ class _Sums:
         if primitive is p.update_slice_p:
             old = p.slice_p(total, size=rest[0].shape[params["axis"]], **params)
             return replay(equation, [total, self.added(old, rest[0], masks)])[0]
+        if primitive is p.scatter_add and rest[0] in self.costs and not rest[1].shape:  # a part of one row
+            row = self.added(p.gather(total, *rest[1:]), rest[0], masks)
+            return p.scatter(total, row, *rest[1:])
         if primitive.reaches:
             return replay(equation, [total, _masked(rest[0], masks), *rest[1:]])[0]
         return total + _masked(term, masks)
@@ -194,7 +197,13 @@ def with_sparse_sums(program: Program, _: Sequence[Strides] = ()) -> Program:
     sums = _Sums(program)
     if sums.sums and (moved := _with_sums_inside(program, sums)) is not program:
         program, sums = moved, _Sums(moved)
-    additions = {each for additions, terms in sums.sums.values() if sums.pays(terms) for each in additions}
+    additions = {
+        each
+        for result, (additions, terms) in sums.sums.items()
+        if sums.pays(terms)
+        for each in additions
+        if each.outputs[0] is result or each.outputs[0] not in sums.costs  # or a later one takes it apart
+    }
     if not additions:
         return program
     with building(Builder()) as builder:
@@ -204,8 +213,6 @@ def with_sparse_sums(program: Program, _: Sequence[Strides] = ()) -> Program:
                 continue
             total, term = sorted(equation.operands, key=sums.costs.__contains__)
             (result,), builder.origin = equation.outputs, equation.origin
-            new = sums.added(total, term)
+            new = sums.added(sums.added(zeros(total.type), total) if total in sums.costs else total, term)
             builder.equations.append(Equation(p.copy, (new,), (result,), {}, equation.origin))
-            if result not in sums.sums:  # the next addition takes it for the total
-                sums.costs.pop(result, None)
     return program.replace(equations=builder.equations).pruned()

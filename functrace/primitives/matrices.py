@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from functrace import primitives as p
+from functrace import torch_internals
 from functrace.ir import Atom, Effect, Equation, Literal, Primitive, Shape, TensorType
 from functrace.ir.primitive import Rule
 from functrace.ir.strides import Strides, contiguous_strides, dense_strides
@@ -99,7 +100,7 @@ def matrix_axes(x: Atom) -> Sequence[int]:
 
 def _run_check_info(info: torch.Tensor, api: str) -> list[torch.Tensor]:
     if not info.is_meta:
-        torch.ops.aten._linalg_check_errors(info.contiguous(), api, is_matrix=not info.ndim)
+        torch_internals.linalg_check_errors(info.contiguous(), api, is_matrix=not info.ndim)
     return []
 
 

@@ -14,6 +14,8 @@ _C: Any = torch._C
 empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
 # (tensor, dims, 0, 1 or 2 to divide by nothing, the root of the size or the size, and then one option of its own)
 fft_c2c, fft_r2c, fft_c2r = torch._fft_c2c, torch._fft_r2c, torch._fft_c2r
+# (info, the name of the function, is_matrix=...) raises the error for what LAPACK has reported.
+linalg_check_errors = torch.ops.aten._linalg_check_errors
 
 
 def swap_contents(a: torch.Tensor, b: torch.Tensor) -> None:

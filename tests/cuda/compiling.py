@@ -38,9 +38,9 @@ def collect_kernels(monkeypatch, kernels):
     """For the rest of a test, each program that the cpu backend compiles adds its CUDA functions to `kernels`."""
 
     class Collecting(CpuBackend):
-        def plan(self, program, strides, results=None):
+        def plan(self, program, strides, results=None, given=()):
             kernels.update(kernels_of(program, strides, results))
-            return super().plan(program, strides, results)
+            return super().plan(program, strides, results, given)
 
     monkeypatch.setitem(backends.BACKENDS, "cpu", Collecting())
 
