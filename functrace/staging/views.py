@@ -241,7 +241,7 @@ def _takes(
         is_moved = len(detaches) < len(steps) or not steps
         return *[window] * is_moved, *(_by(step.of_tensor) for step in detaches)
     return tuple(
-        functools.partial(_select, step.axis, output(step.position, Layout((), ())))
+        functools.partial(_select, step.axis, step.length, output(step.position, Layout((), ())))
         if isinstance(step, Lookup)
         else _by(step.of_tensor)  # type: ignore[attr-defined]
         for step in steps
@@ -257,8 +257,11 @@ def _window(shape: Any, strides: Any, offset: int, parent: torch.Tensor, _: Tens
     return parent.as_strided(shape, strides, parent.storage_offset() + offset)
 
 
-def _select(axis: int, position: int, parent: torch.Tensor, outputs: Tensors) -> torch.Tensor:
-    return parent.select(axis, int(outputs[position]))
+def _select(
+    axis: int, length: int | None, position: int, parent: torch.Tensor, outputs: Tensors
+) -> torch.Tensor:
+    start = int(outputs[position])
+    return parent.select(axis, start) if length is None else parent.narrow(axis, start, settled(length))
 
 
 def _view_of(parent: torch.Tensor, view: _View, outputs: Tensors) -> torch.Tensor:

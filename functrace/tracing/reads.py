@@ -66,6 +66,7 @@ class Readable(Protocol):
     builder: Builder
     reader: Reader
     sources: dict[Atom, torch.Tensor]
+    externals: dict[Any, Any]
     unreadable: dict[Atom, str]
     unreadable_draws: str | None
     stand_ins: StandIns | None
@@ -140,6 +141,29 @@ class Reader:
                 Guard(subject, lambda now: torch.equal(_bytes(now[atom]), seen), equations, atom, seen)
             )
             return self.values[atom].detach().resolve_conj().resolve_neg().clone()
+
+    def producer(self, atom: Atom) -> Equation | None:
+        self._catch_up()
+        return self._producers.get(atom)
+
+    def varies(self, atom: Atom) -> bool:
+        """Whether it is known to differ among the examples of a batch or the steps of a loop. This reads nothing."""
+        trace, pending, seen = self._trace, [atom], {atom}
+        while pending:
+            if (value := pending.pop()) in trace.unreadable:
+                return True
+            if equation := self.producer(value):
+                if trace.unreadable_draws and Effect.RANDOM in equation.effects:
+                    return True
+                pending += (x for x in equation.variables if x not in seen)
+                seen.update(equation.variables)
+            elif trace.parent and (storage := trace.externals.get(value)):
+                if storage.written and trace.unreadable_draws:  # as the counter of `fori_loop` is
+                    return True
+                with building(trace.parent.builder):
+                    if trace.parent.reader.varies(trace.parent.read(trace.sources[value])):
+                        return True
+        return False
 
     def _pin(self, equations: Iterable[Equation]) -> None:
         written = self._trace.builder.equations

@@ -69,16 +69,26 @@ class Slice(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """One position along `axis`, known only at run time. The view's layout is that of position 0."""
+    """A position along `axis`, known only at run time. The view's layout is that of position 0."""
 
     axis: int
     position: Atom
+    length: int | None = None  # of a slice that starts there; without one, the axis is dropped
+
+    def _positions(self) -> Atom:
+        if self.length is None:
+            return self.position
+        return p.iota((self.length,), 0, self.position.device) + p.broadcast_to(self.position, (self.length,))
 
     def apply(self, parent: Atom) -> Atom:
-        return p.gather(p.move_axis(parent, self.axis, 0), self.position)
+        rows = p.gather(p.move_axis(parent, self.axis, 0), self._positions())
+        return rows if self.length is None else p.move_axis(rows, 0, self.axis)
 
     def update(self, parent: Atom, new: Atom) -> Atom:
-        return p.move_axis(p.scatter(p.move_axis(parent, self.axis, 0), new, self.position), 0, self.axis)
+        rows = new if self.length is None else p.move_axis(new, self.axis, 0)
+        return p.move_axis(
+            p.scatter(p.move_axis(parent, self.axis, 0), rows, self._positions()), 0, self.axis
+        )
 
 
 class Detach(NamedTuple):

@@ -24,7 +24,7 @@ from functrace.tracing.floats import FloatTracer, concrete
 from functrace.tracing.lowerings import accepts_float_tracers
 from functrace.tracing.modes.direct import DIRECT, lower_directly
 from functrace.tracing.modes.identity import is_leaf, is_lookup
-from functrace.tracing.modes.scalar_indices import apply_scalar_indices
+from functrace.tracing.modes.scalar_indices import apply_scalar_indices, narrowed
 from functrace.tracing.symbolic import with_sizes_fixed_on_error
 from functrace.tracing.trace import current_trace
 from functrace.tracing.tracer import Tracer, set_class
@@ -151,6 +151,13 @@ def _set_item(function: Any, tensor: torch.Tensor, subscript: Any, value: Any) -
     if isinstance(subscript, torch.Tensor) and subscript.dtype == torch.bool and not subscript.ndim:
         tensor, subscript = tensor[None], subscript[None]  # torch would read a 0-dim mask's value
     _subscript(function, tensor, subscript, value)
+
+
+@intercepts(torch.narrow, torch.Tensor.narrow)
+def _narrow(function: Any, *args: Any, **kwargs: Any) -> Any:
+    is_plain = len(args) == 4 and not kwargs and not torch_internals.inside_torch_func()
+    window = narrowed(*args) if is_plain else None
+    return function(*args, **kwargs) if window is None else window
 
 
 @intercepts(torch.tensor_split, torch.Tensor.tensor_split)
