@@ -50,10 +50,15 @@ VIEWS = {
 def test_writes_to_many_views_take_linear_work(name, monkeypatch):
     ends, end = [], Footprint.end.fget
     monkeypatch.setattr(Footprint, "end", property(lambda self: ends.append(1) or end(self)))
-    f, ours, theirs = ft.jit(bump, backend="torch"), torch.zeros(100, 100), torch.zeros(100, 100)
-    for _ in range(2):
-        assert_same([f(VIEWS[name](ours)), ours], [bump(VIEWS[name](theirs)), theirs])
-    assert len(ends) <= 20 * 100
+
+    def work(size):
+        ends.clear()
+        f, ours, theirs = ft.jit(bump, backend="torch"), torch.zeros(size, size), torch.zeros(size, size)
+        for _ in range(2):
+            assert_same([f(VIEWS[name](ours)), ours], [bump(VIEWS[name](theirs)), theirs])
+        return len(ends)
+
+    assert work(100) <= 4.5 * work(25)
 
 
 def test_a_trace_is_reused_only_for_views_that_overlap_in_the_same_way():

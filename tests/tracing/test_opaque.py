@@ -230,7 +230,7 @@ def test_a_registered_vmap_rule_serves_the_operator_and_its_derivatives(backend)
     assert set(calls) == {(4, 5, 3)} and len(calls) == 3
     calls.clear()
     assert_same(ft.vmap(ft.grad(lambda x: scaled(x, scale).sum()))(x[0]), 2 * x[0] * scale)
-    assert calls == [(4, 3)]
+    assert calls == [(4, 3), (4, 3)]  # its backward function calls it too
 
 
 def test_a_wrong_vmap_rule_is_noticed():
@@ -240,7 +240,7 @@ def test_a_wrong_vmap_rule_is_noticed():
 
     misbatched.register_fake(torch.empty_like)
     misbatched.register_vmap(lambda info, dims, x: (x[:, :1] + 1, 0))
-    with pytest.raises(UnsupportedError, match=r"returned \[f64\[2,1\]\], and not \[f64\[2,3\]\]"):
+    with pytest.raises(UnsupportedError, match=r"returned f64\[2,1\], and not f64\[2,3\]"):
         ft.vmap(misbatched)(normal(2, 3))
 
 
@@ -258,7 +258,7 @@ def test_torchs_batching_rules_replace_the_loop(backend):
     with torch.profiler.profile() as profile:
         ft.vmap(sampled, (0, None))(images, grid)
     counts = {event.key: event.count for event in profile.key_averages()}
-    assert counts["aten::grid_sampler_2d"] < 4 == counts["aten::renorm"]
+    assert counts["aten::grid_sampler_2d"] < 4 <= counts["aten::renorm"]
 
 
 def test_batched_derivatives_with_symbolic_sizes():

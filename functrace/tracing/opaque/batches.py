@@ -107,7 +107,8 @@ class Batched(HoldsSizes):
 
     def _require_types(self, results: Sequence[Tensor]) -> None:
         if not have_types(results, self.results):
-            found, wanted = [*map(TensorType.of, results)], [y.type for y in self.results]
+            found = ", ".join(str(TensorType.of(y)) for y in results)
+            wanted = ", ".join(str(y.type) for y in self.results)
             raise CheckFailure(UnsupportedError, f"Under vmap {self} returned {found}, and not {wanted}.")
 
     def differentiable(self, active: Flags) -> Flags:
