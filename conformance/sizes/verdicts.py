@@ -131,7 +131,7 @@ class _Trial:
         if is_refused and may_trace:
             return None
         draws = not torch.equal(untouched, torch.get_rng_state())
-        forbidden = mock.patch.object(self._jitted, "_trace", side_effect=_Retrace)
+        forbidden = mock.patch.object(self._jitted, "_trace_and_run", side_effect=_Retrace)
         try:
             with contextlib.nullcontext() if may_trace else forbidden:
                 ours = _outcome(form, self._ours, leaves)

@@ -1,6 +1,7 @@
 """remat(budget=...): what it accepts, what it bounds, and what it reports."""
 
 import pickle
+import re
 
 import pytest
 import torch
@@ -311,3 +312,15 @@ def test_a_budget_inside_a_loop_is_for_one_step():
     assert_same(limited(weights, h), model(lambda f: f)(weights, h))
     with pytest.raises(BudgetError):
         ft.explain(model(lambda f: ft.remat(f, budget=LAYER)), weights, h)
+
+
+def test_a_little_more_than_the_minimum_takes_few_pieces():
+    def loss(w, xs):
+        step = lambda h, x: (h := ((h @ w + x).tanh() @ w).tanh(), h.square().sum())
+        return ft.scan(step, xs[0], xs)[1].sum()
+
+    args = torch.randn(64, 64) / 8, torch.randn(20, 256, 64)
+    with pytest.raises(BudgetError) as refusal:
+        ft.explain(ft.grad(ft.remat(loss, budget=1)), *args)
+    report = ft.explain(ft.grad(ft.remat(loss, budget=int(1.3 * refusal.value.minimum))), *args)
+    assert 1 < max(map(int, re.findall(r"in (\d+) pieces", str(report)))) <= 16

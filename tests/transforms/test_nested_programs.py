@@ -80,7 +80,9 @@ def test_settling_carries_is_not_exponential_in_nesting(interpreter, transform, 
         ][2]
 
     calls, original = [], getattr(nested, interpreter)
-    monkeypatch.setattr(nested, interpreter, lambda *args: calls.append(args) or original(*args))
+    monkeypatch.setattr(
+        nested, interpreter, lambda *args, **kwargs: calls.append(args) or original(*args, **kwargs)
+    )
     ft.make_ir(transform(lambda x: nest(8, x)))(h)
     assert 8 <= len(calls) <= 8 * 8
 

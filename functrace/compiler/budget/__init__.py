@@ -58,53 +58,52 @@ class _Goal(NamedTuple):
 
     region: Region | None
     limit: int
+    most_pieces: int | None = None
 
 
 def _fit_goal(
     goal: _Goal, program: Program, base: Plan, search_in: Callable[[Scope], Search]
 ) -> tuple[Fit, Scope]:
     """If little lies outside the region, such as a second gradient's last sum, first try to fit that too."""
-    region, limit = goal
+    region, limit, most_pieces = goal
     scope = Scope(region)
     others = scope.others(base.program)
     if others and sum(value_of(x.type.nbytes) for e in others for x in e.outputs) <= limit / 2:
-        fit = search_in(scope).fit(program, base, limit)
+        fit = search_in(scope).fit(program, base, limit, most_pieces)
         if fit.peak <= limit:
             return fit, scope
     scope = Scope(region, counts_all=not others)
-    fit = search_in(scope).fit(program, base, max(limit, 0))
-    if fit.peak > limit > 0:
-        # The search for the least memory ignores the limit, so the minimum that an error names is always accepted.
-        fit = search_in(scope).fit(program, base, 0)
-    return fit, scope
+    return search_in(scope).fit_or_least(program, base, limit, most_pieces), scope
 
 
 def _cached_plan(
     program: Program, strides: tuple[Strides, ...], results: Results, target: Target | None
 ) -> Plan:
     # The limit is a key of its own, since a program's equality ignores it.
-    limit = program.limit if isinstance(program, LimitedProgram) else None
-    return _planned(program, limit, strides, results, target)
+    own = _Goal(None, program.limit, program.most_pieces) if isinstance(program, LimitedProgram) else None
+    return _planned(program, own, strides, results, target)
 
 
 # Cached, since a body is planned to learn its size, and a pullback to check its budget, before either is compiled.
 @cached(128)
 def _planned(
     program: Program,
-    limit: int | None,
+    own: _Goal | None,
     strides: tuple[Strides, ...],
     results: Results,
     target: Target | None,
 ) -> Plan:
     planner = planner_for(target)
     search_in = functools.partial(Search, planner, strides, results)
-    goals = [] if limit is None else [_Goal(None, limit)]
+    goals = [] if own is None else [own]
     goals += [_Goal(region, _allowance(region)) for region in program.budgets]
     program = _with_a_forward_half(program) if program.budgets else program
     plan = base = unlimited = plan_program(program, strides, results, target)
     scopes = []
     for goal in goals:
         fit, scope = _fit_goal(goal, program, base, search_in)
+        if goal.region:
+            fit = search_in(scope).with_less_overhead(fit, program, base, goal.limit)
         scopes.append(scope)
         plan = fit.plan
         if fit.unrepeated is not base:

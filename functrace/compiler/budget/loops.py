@@ -29,8 +29,8 @@ def with_params(plan: Plan, params: dict[int, Params]) -> Plan:
 class LoopSizer:
     """`whole` is about what a loop would take in one piece. It only sets the first size to try."""
 
-    def __init__(self, planner: Planner, whole: int) -> None:
-        self._planner, self._whole = planner, whole
+    def __init__(self, planner: Planner, whole: int, most_pieces: int | None) -> None:
+        self._planner, self._whole, self._most_pieces = planner, whole, most_pieces
 
     def _need(self, plan: Plan, call: Call, params: Params) -> int:
         inside = self._planner.inside(plan, call._replace(equation=call.equation.replace(params=params)))
@@ -43,7 +43,7 @@ class LoopSizer:
 
     def fitted(self, plan: Plan, call: Call, free: int) -> Params:
         nesting, params = call.equation.primitive.nesting, call.equation.params
-        room = Room(free, self._whole, functools.partial(self._need, plan, call))
+        room = Room(free, self._whole, functools.partial(self._need, plan, call), self._most_pieces)
         if nesting and nesting.fit:
             return nesting.fit(room, **params)
         return room.with_limited_bodies(params) if room.need(params) > free else params

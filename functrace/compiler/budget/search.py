@@ -31,6 +31,8 @@ _GOOD_ENOUGH = 1.1
 # The shares of the limit to set aside for the loops, until the steps around them fit in the rest.
 _LOOP_SHARES = (0.25, 0.6, 0.05)
 _CORRECTIONS = 5
+# A plan that costs this many times as much as one with no limit is tried again with at most so many pieces.
+_DEAR, _FEWER_PIECES = 20, (4, 16, 64)
 
 
 class Fit(NamedTuple):
@@ -72,14 +74,28 @@ class Search:
             )
         return total
 
-    def fit(self, program: Program, base: Plan, limit: int) -> Fit:
+    def fit_or_least(self, program: Program, base: Plan, limit: int, most_pieces: int | None = None) -> Fit:
+        fit = self.fit(program, base, max(limit, 0), most_pieces)
+        # The search for the least memory ignores the limit, so the minimum that an error names is always accepted.
+        return self.fit(program, base, 0, most_pieces) if fit.peak > limit > 0 else fit
+
+    def with_less_overhead(self, fit: Fit, program: Program, base: Plan, limit: int) -> Fit:
+        """The last few bytes can take thousands of tiny pieces, so a dear plan is compared with coarser ones."""
+        if fit.peak > limit or (cost := self._cost(fit.plan)) <= _DEAR * self._cost(base):
+            return fit
+        for most_pieces in _FEWER_PIECES:
+            if (other := self.fit_or_least(program, base, limit, most_pieces)).peak <= limit:
+                return other if self._cost(other.plan) < cost else fit
+        return fit
+
+    def fit(self, program: Program, base: Plan, limit: int, most_pieces: int | None = None) -> Fit:
         """`base` is the plan of `program` with no limit."""
         best = Fit(base, base, self.peak(base))
         if best.peak <= limit:
             return best
-        good_enough, sizer = _GOOD_ENOUGH * self._cost(base), LoopSizer(self.planner, best.peak)
+        good_enough, sizer = _GOOD_ENOUGH * self._cost(base), LoopSizer(self.planner, best.peak, most_pieces)
         rank: tuple[int, float] = (best.peak, 0)
-        for plan in self._candidates(program, base, limit, best.peak):
+        for plan in self._candidates(program, base, limit, best.peak, may_split=most_pieces != 1):
             if self._largest(plan) >= best.peak > limit:
                 continue
             fit = self._with_loops_sized(plan, limit, sizer)
@@ -90,7 +106,9 @@ class Search:
                 break
         return best
 
-    def _candidates(self, program: Program, base: Plan, limit: int, peak: int) -> Iterator[Plan]:
+    def _candidates(
+        self, program: Program, base: Plan, limit: int, peak: int, may_split: bool
+    ) -> Iterator[Plan]:
         """The most promising first. A little recomputation is tried before a split, which reorders sums."""
         is_near = peak < 1.5 * limit
         if is_near:
@@ -99,7 +117,8 @@ class Search:
         revolved = without_stacks(simplified, self.scope.covers, limit // 16)
         if revolved is not simplified:
             yield self.planned(revolved)
-        yield from map(self.planned, split_programs(revolved, self.scope))
+        if may_split:
+            yield from map(self.planned, split_programs(revolved, self.scope))
         if not is_near:
             yield base
 

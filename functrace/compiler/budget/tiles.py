@@ -184,7 +184,7 @@ def _pieces_of(work: Work, units: int) -> Params:
 def _fit(room: Room, work: Work, **_: Any) -> Params:
     """About the largest pieces that fit, taking their memory to grow in proportion to their size."""
     total = value_of(work.units)
-    least = _piece_size(total, -(-total // _MAX_PIECES))
+    least = _piece_size(total, -(-total // (room.most_pieces or _MAX_PIECES)))
     fitting, largest, too_large = None, 0, total + 1
     guess = total * room.free / room.unsplit
     params: Params = {}
@@ -202,7 +202,10 @@ def _fit(room: Room, work: Work, **_: Any) -> Params:
             fitting, largest = params, units
         if fitting and len(work.equations) > _SHORT_BODY:
             break
-    return fitting or (params if need < room.unsplit / _NEGLIGIBLE else room.with_limited_bodies(params))
+    if fitting or need < room.unsplit / _NEGLIGIBLE:
+        return fitting or params
+    left = room.most_pieces and max(1, room.most_pieces * too_large // total)
+    return room._replace(most_pieces=left).with_limited_bodies(params)
 
 
 def _unlimited(**params: Any) -> Params:
