@@ -45,9 +45,11 @@ def test_math_is_within_4_ulp_across_its_range(name):
 
 
 def test_float64_functions_that_are_built_on_others():
-    names = ("log1p", "sinh", "cosh", "arcsinh", "arccosh", "arctanh")
+    names = ("expm1", "tanh", "log1p", "sinh", "cosh", "arcsinh", "arccosh", "arctanh")
     x = torch.arange(-(2**15), 2**15).mul(2**48 - 12345).view(torch.float64)
-    x = torch.cat([x, torch.randn(999).double(), torch.tensor([1, -1, torch.inf, 710, -0.0])])
+    x = torch.cat(
+        [x, torch.randn(999).double(), torch.tensor([1, -1, torch.inf, -torch.inf, 709.7, 710, -0.0])]
+    )
     with np.errstate(all="ignore"):
         expected = [torch.from_numpy(getattr(np, name)(x.numpy())) for name in names]
     assert_same(compiled(lambda x: [getattr(x, name)() for name in names])(x), expected, rtol=1e-15, atol=0)

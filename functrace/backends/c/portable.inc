@@ -61,6 +61,7 @@ T copysign(T x, T y) { return from_bits(bits(abs(x)) | (bits(y) & bits(k(-0.0)))
 T maximum(T a, T b) { return select(lt(b, a) | ne(a, a), a, b); }
 T minimum(T a, T b) { return select(lt(a, b) | ne(a, a), a, b); }
 T trunc_divide(T a, T b) { return trunc(a / b); }
+T normal_cdf(T x) { return k(0.5) * (k(1) + erf(x * k(0.7071067811865476))); }
 T gelu(T x) { return k(0.5) * x * (k(1) + erf(x * k(0.7071067811865476))); }
 // Floors the exact quotient, which flooring a / b does not.
 T floor_divide(T a, T b) {

@@ -25,6 +25,7 @@ from functrace.compiler.loop_products import with_products_outside_loops
 from functrace.compiler.nested_parts import with_nested_parts_merged
 from functrace.compiler.occupancy import Occupancy
 from functrace.compiler.plan import Plan
+from functrace.compiler.small_branches import with_small_branches_selected
 from functrace.compiler.sparse_sums import with_sparse_sums
 from functrace.compiler.targets import Rewrite, Target
 from functrace.compiler.updates import MIN_ELEMENTS
@@ -35,6 +36,7 @@ from functrace.ir.strides import Strides
 # Each thread keeps a partial sum and a wider total for every column that a kernel adds up.
 _BYTES_PER_COLUMN = 12
 _REWRITES: tuple[Rewrite, ...] = (
+    with_small_branches_selected,
     with_sparse_sums,
     functools.partial(with_nested_parts_merged, least=MIN_ELEMENTS),
     scatter.with_strided_scatters,

@@ -32,13 +32,14 @@ T erfc(T x) {
   return select(lt(x, k(0)), 2 - y, y);
 }
 // The tail of the normal distribution is 2**polynomial. That errs by 1e-7 at most, as does rounding 1 + erf.
-T gelu(T x) {
+T normal_cdf(T x) {
   T size = at_most(abs(x), k(5.5)), square = size * size;
   T low = fma(fma(k(-0.052778285f), size, k(-0.45912796f)), square, fma(k(-1.1511126f), size, k(-1)));
   T high = fma(fma(k(5.7298657e-06f), size, k(-2.9698593e-05f)), square, fma(k(-0.00050095865f), size, k(0.0075111655f)));
   T tail = select(lt(size, k(5.5)), exp2_in_range(fma(high, square * square, low)), k(0));
-  return x * select(lt(x, k(0)), tail, 1 - tail);
+  return select(ne(x, x), x, select(lt(x, k(0)), tail, 1 - tail));
 }
+T gelu(T x) { return x * normal_cdf(x); }
 // The exponent is taken out first, so that a power of two gives a whole number.
 T log2(T x) {
   B is_subnormal = lt(x, k(0x1p-126f));
@@ -46,6 +47,23 @@ T log2(T x) {
   I e = select<I>(lt(k(0), x) & lt(x, k(__builtin_inff ())), (bits(normal) - 0x3f3504f3) >> 23, k<I>(0));
   T whole = CAST(e, T) - select(is_subnormal, k(23), k(0));
   return fma(log(from_bits(bits(normal) - (e << 23))), k(1.4426950408889634), whole);
+}
+
+//: f64
+T expm1(T x) {
+  T size = at_most(-at_most(-x, k(40)), k(710));
+  T n = fma(size, k(0x1.71547652b82fep0), k(0x1.8p52)) - 0x1.8p52;
+  T r = fma(n, k(-0x1.a39ef35793c76p-33), fma(n, k(-0x1.62e42feep-1), size)), s = r * r;
+  T even = fma(fma(fma(k(1. / 479001600), s, k(1. / 3628800)), s, k(1. / 40320)), s, k(1. / 720));
+  T odd = fma(fma(fma(k(1. / 6227020800), s, k(1. / 39916800)), s, k(1. / 362880)), s, k(1. / 5040));
+  even = fma(fma(even, s, k(1. / 24)), s, k(0.5)), odd = fma(fma(odd, s, k(1. / 120)), s, k(1. / 6));
+  T near = fma(fma(odd, r, even), s, r);
+  T half = from_bits((bits(n + 0x1.8p52) - 0x4338000000000000 + 1022) << 52);
+  return copysign(select(eq(n, k(0)), near, 2 * fma(half, near, half - 0.5)), x);
+}
+T tanh(T x) {
+  T t = expm1(at_most(abs(x), k(20)) * 2);
+  return copysign(t / (t + 2), x);
 }
 
 //: float

@@ -9,7 +9,7 @@ from functrace.backends.c.library import ARITY, PORTABLE, CType, Library
 from functrace.backends.cpu import host, transposition
 
 # The SLEEF functions that are accurate over their whole range, with their error bound in tenths of an ulp.
-_WITHIN_AN_ULP = "exp exp2 expm1 log log2 log10 sin cos tan asin acos atan atan2 tanh erf pow lgamma"
+_WITHIN_AN_ULP = "exp exp2 log log2 log10 sin cos tan asin acos atan atan2 erf pow lgamma"
 _SLEEF = {"erfc": "_u15", "hypot": "_u05", "nextafter": ""} | dict.fromkeys(_WITHIN_AN_ULP.split(), "_u10")
 # MIX picks lanes from two vectors, by positions of the integer `type`. CONCAT gives a `type` twice as wide.
 SHUFFLES = """#if defined(__clang__) || __GNUC__ >= 12
