@@ -66,6 +66,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.whole_models --costs
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.loops --first
+	$(BIN)/python -m benchmarks.whole_models mamba --peers eager --costs
 	$(BIN)/python -m benchmarks.recurrent --first
 	$(BIN)/python -m benchmarks.memory
 

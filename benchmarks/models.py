@@ -87,4 +87,11 @@ def mixtral():
     return T.MixtralForCausalLM(config), text(8000)
 
 
+def mamba():
+    """With no CUDA extension, its recurrence is a Python loop over the tokens."""
+    config = T.MambaConfig(vocab_size=8000, hidden_size=128, num_hidden_layers=2, use_cache=False)
+    return T.MambaForCausalLM(config), text(8000)
+
+
+OTHERS = {"mamba": mamba}
 MODELS = {f.__name__: f for f in (gpt2, llama, bert, t5, vit, resnet, mobilenet, mixtral)}

@@ -15,7 +15,7 @@ import torch
 import functrace as ft
 from benchmarks.arithmetic import peak_flops, step_flops
 from benchmarks.memory import peak_rise
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, OTHERS
 from benchmarks.timing import interleaved, machine, print_table
 from functrace import backends
 
@@ -27,7 +27,7 @@ TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-7}
 
 def build(name):
     torch.manual_seed(0)
-    model, batch = MODELS[name]()
+    model, batch = (MODELS | OTHERS)[name]()
     return model.train(), batch
 
 
@@ -93,7 +93,7 @@ def print_profile(run):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="MODEL", help=f"among {', '.join(MODELS)}; by default all"
+        "names", nargs="*", metavar="MODEL", help=f"by default {', '.join(MODELS)}; or {', '.join(OTHERS)}"
     )
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=7)
@@ -102,7 +102,7 @@ def main():
     parser.add_argument("--profile", action="store_true", help="print where the time of a step goes")
     parser.add_argument("--costs-of", choices=WRAPPERS, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := set(options.names) - set(MODELS):
+    if unknown := set(options.names) - set(MODELS | OTHERS):
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
     if options.costs_of:
         print_costs(*options.names, options.costs_of)

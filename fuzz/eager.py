@@ -23,26 +23,8 @@ def _on_copies(loop):
     return run
 
 
-class _Reading(torch.autograd.Function):
-    """Gives operands a zero gradient, as `cond` does for one that only the other branch reads."""
-
-    @staticmethod
-    def forward(context, result, *operands):
-        context.zeros = [torch.zeros_like(x) for x in operands]
-        return _copy(result)
-
-    @staticmethod
-    def backward(context, gradient):
-        return gradient, *context.zeros
-
-
-def _cond(predicate, if_true, if_false, *operands):
-    result = loops.cond(predicate, if_true, if_false, *operands)
-    return _Reading.apply(result, *operands) if result.is_floating_point() else _copy(result)
-
-
 _PLAIN = {name: _on_copies(getattr(loops, name)) for name in ("scan", "fori_loop", "while_loop")}
-_PLAIN |= {"cond": _cond, "remat": lambda f: f}
+_PLAIN |= {"cond": lambda *arguments: _copy(loops.cond(*arguments)), "remat": lambda f: f}
 
 
 def namespace(control=None):

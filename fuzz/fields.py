@@ -141,6 +141,9 @@ class Fields(dict):
     def _size(self):
         return self._tape.choice(SIZES[: 14 if self._x.numel() < 100 else 4])
 
+    def _rank(self):
+        return self._tape.choice((2, 3, 4, 1, 5))
+
     def _parts(self):
         return self._tape.choice((2, 3, 4, 8))
 

@@ -51,6 +51,11 @@ _ARITHMETIC = _names("add sub mul div reciprocal index_put _index_put_impl _to_c
 _KINKS = _names("threshold_backward hardtanh_backward leaky_relu_backward")
 # With a complex operand or result, the error of each of these is relative to its largest result.
 _COMPLEX = _FUNCTIONS | _names("add sub mul div reciprocal abs angle sgn sum _fft_c2c _fft_r2c _fft_c2r")
+# So is that of these, for the fuzzer's matrices.
+_MATRICES = _names(
+    "linalg_inv_ex _linalg_det _linalg_slogdet _linalg_svd linalg_cholesky_ex _linalg_eigh _linalg_solve_ex "
+    "linalg_lu_solve linalg_solve_triangular cholesky_solve linalg_qr linalg_matrix_exp linalg_cross"
+)
 
 
 class Noise(TorchDispatchMode):
@@ -103,7 +108,7 @@ class Noise(TorchDispatchMode):
     def _either_sign(self, x, where):
         return x.where(~where | (self._errors(x) > 0), -x)
 
-    def _with_complex_noise(self, result, operands):
+    def _with_shared_noise(self, result, operands):
         parts = torch.view_as_real(result) if result.is_complex() else result
         self._watch_range([parts, *(x.abs() for x in operands)])
         if parts.numel():
@@ -121,7 +126,12 @@ class Noise(TorchDispatchMode):
         if name in _COMPLEX and (
             name == "_fft_r2c" or any(isinstance(x, complex) or _is_complex(x) for x in args)
         ):
-            return self._with_complex_noise(operator(*args, **kwargs), tensors)
+            return self._with_shared_noise(operator(*args, **kwargs), tensors)
+        if name in _MATRICES:
+            results = operator(*args, **kwargs)
+            for result in filter(_is_float, results if isinstance(results, tuple) else [results]):
+                self._with_shared_noise(result, tensors)
+            return results
         in_backward = torch._C._current_graph_task_id() != -1
         is_sum = name in _SUMS or (name in ("add", "sub") and kwargs.get("alpha", 1) != 1)
         is_sum |= in_backward and (name in _ARITHMETIC or name in _FUNCTIONS or "backward" in name)

@@ -99,6 +99,7 @@ INDEXING = [
     "{x}.gather({d}, {indices})",
     "{x}.gather({d}, {one_index})",
     "{x}.scatter({d}, {one_index}, {small})",
+    "{x}[{before}(start := {index}[0] // 2) : start + ({length} + 1) // 2]",
     "{x}.scatter_add({d}, {indices}, {like})",
     "{x}.index_add({d}, {index}, {like}.index_select({d}, {index}).flip({d}))",
     "{x}.index_fill({d}, {index}, {small})",
@@ -160,6 +161,23 @@ SPECTRA = [
     *_each(f"torch.view_as_real(torch.fft.NAME({_z}, dim={{dims}}, norm='ortho'))", "fftn ifftn"),
     *_each(f"torch.fft.NAME({_z}, {{size}}, {{d}})", "irfft hfft"),
     f"torch.fft.irfftn(torch.fft.rfftn({_signal}, dim={{dims}}) * (0.5 + 1j), dim={{dims}})",
+]
+# Three matrices that are well conditioned, with eigenvalues far apart. Flipped, they need pivots.
+_square = f"{_signal}.flatten().repeat(3 * {{rank}}**2)[:3 * {{rank}}**2].view(3, {{rank}}, {{rank}}).sin()"
+_dominant = f"({_square} / {{rank}} + torch.diag(3 * torch.arange(1, 1 + {{rank}})))"
+_definite = f"({_dominant} + {_square}.mT / {{rank}})"
+MATRICES = [
+    *_each(f"torch.linalg.NAME({_dominant}.flip(1))", "inv det svdvals"),
+    *_each(f"torch.linalg.NAME({_definite})", "cholesky eigvalsh"),
+    f"torch.linalg.slogdet({_dominant}.flip(1))[1]",
+    f"torch.linalg.solve({_dominant}.flip(1), {_square}, left={{flag}})",
+    f"torch.linalg.solve({_dominant}[0], {_square}[:, :, :2])",
+    f"torch.linalg.solve_triangular({_dominant}, {_square}, upper={{flag}})",
+    f"torch.cholesky_solve({_square}, {_dominant}.tril(), upper=False)",
+    f"torch.linalg.qr({_dominant}).R",
+    f"torch.linalg.matrix_exp({_square} / {{rank}})",
+    f"torch.linalg.cross({_square}, {_square}.flip(0).cos(), dim=0)",
+    "torch.searchsorted(torch.arange(-3, 4), {x}.long(), right={flag})",
 ]
 DRAWS = [
     "F.dropout({f}, 0.5)",

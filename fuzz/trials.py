@@ -25,7 +25,7 @@ _ALL = (*_PRECISE, torch.float16, torch.bfloat16, torch.int16, torch.int8, torch
 _ALWAYS = ("arithmetic", "arithmetic", "views", "reductions")
 _OTHERS = (
     *("functions", "selections", "views", "reductions", "writes", "indexing", "assembly") * 2,
-    *("conversions", "integers", "products", "regions", "spectra"),
+    *("conversions", "integers", "products", "regions", "spectra", "matrices"),
 )
 _CONTROL = ("scans", "conds")
 _REVERSE = (*_OTHERS, *_CONTROL, "draws", "branches")

@@ -15,6 +15,9 @@ def compile_graph(
     graph: torch.fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None
 ) -> Function:
     """`options` are those of `jit`."""
+    _ = (
+        graph.code
+    )  # or torch would generate `forward` during the trace, which would guard all that that reads
 
     @jit(**options or {})
     def traced(*args: Any) -> Any:

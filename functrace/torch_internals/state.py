@@ -52,8 +52,14 @@ def pytree_rules(cls: type) -> tuple[Callable[..., Any], Callable[..., Any]] | N
     return node and (node.flatten_fn, node.unflatten_fn)
 
 
-# The Python code that torch runs only to dispatch an operator, or to number a hook.
-MACHINERY_FILES = ("overrides.py", "_ops.py", "_library/simple_registry.py", "utils/hooks.py")
+# The Python code that torch runs only to dispatch an operator, or to number a hook or a module.
+MACHINERY_FILES = (
+    "overrides.py",
+    "_ops.py",
+    "_library/simple_registry.py",
+    "utils/hooks.py",
+    "_dynamo/mutation_guard.py",
+)
 # Where a module keeps what its `__getattr__` gives.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import functrace as ft
 from tests.models.architectures import ARCHITECTURES
 from tests.support.eager import assert_same, fresh, seeded
 from tests.support.modules import assert_trains_alike
@@ -121,3 +122,17 @@ def test_a_view_of_an_argument_stays_one_across_a_graph_break():
         expected = fresh(whole)
         assert_same(ours(whole[start : start + 2]), f(expected[start : start + 2]))
         assert_same(whole, expected)
+
+
+@pytest.mark.counts_traces
+def test_torch_compile_elsewhere_causes_no_trace():
+    """It counts its calls, and notes that count whenever a module is made."""
+    layers, x, traces = nn.Sequential(nn.Tanh(), nn.ReLU()), torch.randn(3), []
+    ours, theirs = (
+        ft.jit(lambda x: traces.append(None) or layers[:1](x)),
+        torch.compile(torch.sin, backend="eager"),
+    )
+    for _ in range(4):
+        theirs(x)
+        assert_same(ours(x), x.tanh())
+    assert len(traces) == 1
