@@ -272,7 +272,9 @@ class Body:
             return self._inlined_values[key]
         coordinates = self._through(windows, coordinates)
         if copies:
-            return copies[flattened(coordinates, source.shape).offset]
+            first = flattened(coordinates, source.shape).offset
+            # Symbolic positions can be equal as numbers and not as keys. Comparing them leaves a guard.
+            return copies[first if first in copies else next(x for x in copies if x == first)]
         if place is None:
             return self._position(coordinates[0].resolved(), source.dtype)
         element = combined(coordinates, place.strides, place.offset)

@@ -52,13 +52,14 @@ def pytree_rules(cls: type) -> tuple[Callable[..., Any], Callable[..., Any]] | N
     return node and (node.flatten_fn, node.unflatten_fn)
 
 
-# The Python code that torch runs only to dispatch an operator, or to number a hook or a module.
+# The Python code that torch runs only to dispatch an operator, to number a hook, or to tag a new module for torch.compile.
 MACHINERY_FILES = (
     "overrides.py",
     "_ops.py",
     "_library/simple_registry.py",
     "utils/hooks.py",
     "_dynamo/mutation_guard.py",
+    "_dynamo/utils.py",
 )
 # Where a module keeps what its `__getattr__` gives.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")

@@ -119,7 +119,7 @@ _CONTROL = (
     "scan(lambda c, row: (c * 0.5 + row.sum() / ({n} + 1), c), {y} * {x}[0].sum(), {x})[0]",
     "fori_loop(0, {c}, lambda i, c: c.flip(0) + c * {y}.mean(), {x})",
     "remat(lambda t: t.sin() * t.sum({d}, keepdim=True))({x})",
-    "sum({x}.split(8)[i].sum(0) for i in range(({x}.size(0) + 7) // 8)) + {x}",
+    "sum({x}[:64].split(8)[i].sum(0) for i in range((min({x}.size(0), 64) + 7) // 8)) + {x}",
 )
 EXPRESSIONS = (_ARITHMETIC, _ARITHMETIC, _VIEWS, _VIEWS, _ASSEMBLY, _REDUCTIONS, _INDEXING, _CONTROL)
 DRAWS = (

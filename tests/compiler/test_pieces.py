@@ -185,3 +185,14 @@ def test_a_large_kernel_is_not_unrolled_along_its_vectors():
         return y, y[:, 0] * 2
 
     assert steps_of(f, torch.empty(10_000, 4)) == 2
+
+
+def test_a_symbolic_start_chooses_among_unrolled_parts():
+    def f(x, start, stop):
+        pairs = x.unsqueeze(-1) * x.flatten()[:2]
+        pairs[..., start:stop] *= -1
+        return pairs
+
+    jitted, x = ft.jit(f, dynamic=True, backend="cpu"), torch.randn(8, 2, 11)
+    for bounds in (1, 2), (0, 1):
+        assert_same(jitted(x, *bounds), f(x, *bounds))

@@ -20,6 +20,7 @@ from functrace.compiler.budget.reschedule import Rescheduler, with_barriers_at_c
 from functrace.compiler.budget.revolve import without_stacks
 from functrace.compiler.budget.scope import Scope
 from functrace.compiler.budget.splitting import split_programs
+from functrace.compiler.budget.tiles import PIECE
 from functrace.compiler.plan import Call, Plan, plan_program, plan_simplified
 from functrace.compiler.simplify import simplify
 from functrace.ir import Program
@@ -32,7 +33,7 @@ _GOOD_ENOUGH = 1.1
 _LOOP_SHARES = (0.25, 0.6, 0.05)
 _CORRECTIONS = 5
 # A plan that costs this many times as much as one with no limit is tried again with at most so many pieces.
-_DEAR, _FEWER_PIECES = 20, (4, 16, 64)
+_DEAR, _FEWER_PIECES = 20, (4, 32)
 
 
 class Fit(NamedTuple):
@@ -74,6 +75,15 @@ class Search:
             )
         return total
 
+    def _most_pieces(self, plan: Plan) -> int:
+        counts = [
+            (value_of(body.runs) if body.program.name == PIECE else 1)
+            * self._most_pieces(self.planner.body_plan(plan, call, body.program))
+            for call in plan.nesting_calls
+            for body in call.equation.bodies
+        ]
+        return max(counts, default=1)
+
     def fit_or_least(self, program: Program, base: Plan, limit: int, most_pieces: int | None = None) -> Fit:
         fit = self.fit(program, base, max(limit, 0), most_pieces)
         # The search for the least memory ignores the limit, so the minimum that an error names is always accepted.
@@ -83,7 +93,7 @@ class Search:
         """The last few bytes can take thousands of tiny pieces, so a dear plan is compared with coarser ones."""
         if fit.peak > limit or (cost := self._cost(fit.plan)) <= _DEAR * self._cost(base):
             return fit
-        for most_pieces in _FEWER_PIECES:
+        for most_pieces in (count for count in _FEWER_PIECES if count < self._most_pieces(fit.plan)):
             if (other := self.fit_or_least(program, base, limit, most_pieces)).peak <= limit:
                 return other if self._cost(other.plan) < cost else fit
         return fit
