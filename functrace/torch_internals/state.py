@@ -52,7 +52,7 @@ def pytree_rules(cls: type) -> tuple[Callable[..., Any], Callable[..., Any]] | N
     return node and (node.flatten_fn, node.unflatten_fn)
 
 
-# The Python code that torch runs only to dispatch an operator, to number a hook, or to tag a new module for torch.compile.
+# The Python code that torch runs only to dispatch an operator, number a hook, or tag a module for torch.compile.
 MACHINERY_FILES = (
     "overrides.py",
     "_ops.py",

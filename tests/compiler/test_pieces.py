@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import functrace as ft
-from tests.support.eager import assert_matches_eager
+from tests.support.eager import assert_matches_eager, assert_same
 
 
 def rotary(x, cos, sin):
