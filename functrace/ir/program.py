@@ -198,6 +198,7 @@ class Program:
         self.equations = tuple(equations)
         self.outputs = tuple(outputs)
         self.name = name
+        self._was_compared = False
 
     @property
     def input_types(self) -> list[TensorType]:
@@ -280,7 +281,12 @@ class Program:
         if self._structure is other._structure:
             return True
         is_equal = self._structure == other._structure
-        if is_equal and self.symbols is None and other.symbols is None:
+        is_repeated, self._was_compared, other._was_compared = (
+            self._was_compared and other._was_compared,
+            True,
+            True,
+        )
+        if is_equal and is_repeated and self.symbols is None and other.symbols is None:
             # A cache compares the same two on every call, which for a whole model takes a millisecond.
             other._structure = self._structure
         return is_equal
