@@ -83,9 +83,9 @@ def broadcast_along(x: Atom, shape: Shape, axes: Sequence[int]) -> Atom:
 
 
 def _infer_reshape(x: TensorType, shape: Shape) -> TensorType:
-    require(
-        math.prod(shape) == x.numel and all(size >= 0 for size in shape), "cannot reshape {} to {}", x, shape
-    )
+    # Unlike `==` of two sizes, this also holds where a pass has dropped a symbolic size that it found to be 1.
+    has_same_count = math.prod(shape) - x.numel == 0
+    require(has_same_count and all(size >= 0 for size in shape), "cannot reshape {} to {}", x, shape)
     return x.with_shape(shape)
 
 

@@ -328,3 +328,9 @@ def test_a_repeated_call_follows_the_default_dtype():
         assert f(x).output_types[0].dtype == torch.float64
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_the_gradient_of_sinc_near_zero_does_not_cancel(backend):
+    x = torch.logspace(-6, 0, 50)
+    exact = torch.func.grad(lambda x: x.sinc().sum())(x.double())
+    assert_same(ft.grad(lambda x: x.sinc().sum())(x).double(), exact, rtol=1e-4, atol=1e-9)

@@ -7,6 +7,7 @@ from torch import distributions as D
 from torch import nn
 
 import functrace as ft
+from tests.support.eager import assert_same
 from tests.support.other_sizes import further_traces, randn
 
 pytestmark = pytest.mark.counts_traces
@@ -214,3 +215,14 @@ def test_the_gradient_of_an_opaque_operator_in_inference_mode():
         with torch.inference_mode():
             gradient = jitted(x.detach().clone())
         torch.testing.assert_close(gradient, torch.autograd.grad(f(x), x)[0])
+
+
+def test_a_product_over_a_size_that_happens_to_be_one(backend):
+    def f(x):
+        half = x[::2][: x.shape[0] // 2] * x[1::2]
+        return half.mT @ half
+
+    jitted = ft.jit(f, dynamic=True)
+    for shape in (7, 5), (3, 5), (3, 2), (6, 2):
+        x = torch.randn(shape)
+        assert_same(jitted(x), f(x))

@@ -78,3 +78,7 @@ def test_with_a_symbolic_length():
         ours = normal(size, 5), normal(count, 5, seed=1), torch.tensor(start)
         theirs = fresh(ours)
         assert_same((jitted(*ours), ours), (f(*theirs), theirs))
+
+
+def test_of_an_empty_tensor():
+    assert ft.vmap(lambda i: table[:0, i : i + 3])(torch.arange(2)).shape == (2, 0, 3)

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 from functrace.backends.c.arguments import Arguments, ceil_div, estimate, is_short, is_symbolic
 from functrace.backends.c.expression import Expressions
 from functrace.backends.c.library import CType
 from functrace.backends.cpu.blocking import blocked
 from functrace.backends.cpu.library import CpuLibrary
-from functrace.backends.cpu.vectorize import Access, access_of, choose_vectors, load_access
+from functrace.backends.cpu.vectorize import Access, access_of, choose_vectors, cost_of, load_access
 from functrace.compiler.kernel import Address, Kernel, Load, Reduce
 
 # A pointwise kernel's last loop is not divided among threads if it is this short, and runs this often.
 _SHORT_LOOP, _MANY_RUNS = 16, 256
 # The most values in an unrolled loop.
 _MAX_UNROLLED = 400
+# In a body that costs no more than this, counting the trips takes as long as the work, so it runs several at a time.
+_CHEAP, _TRIPS_AT_ONCE = 4, 4
 
 
 class Block:
@@ -60,6 +64,8 @@ class LoopNest:
             and any(isinstance(value, Load) and value.bounds for value in kernel.body)
         )
         self.arguments = Arguments(kernel, self._fixed_axes())
+        in_row = (not self.inner or not axes.isdisjoint(self.inner) for axes in kernel.dependencies)
+        self.is_cheap = sum(map(cost_of, itertools.compress(kernel.body, in_row))) <= _CHEAP
         self.blocks = [Block("")]
         # Declarations for the top of the function, and the bytes of the thread's work area that they use.
         self.preamble: list[str] = []
@@ -180,6 +186,22 @@ class LoopNest:
             self.line(self.position(axis))
             with self.over_row(depth + 1):
                 yield
+        if self.is_cheap and axis == self.vector_axis and axis not in self.arguments.fixed:
+            self._unroll_before_last(axis)
+
+    def _unroll_before_last(self, axis: int) -> None:
+        """The loop that has just ended keeps its last trips. A copy, in which no vector overlaps, takes the others."""
+        items, trip, count = self.blocks[-1].items, f"t{axis}", self.count([axis])
+        rest = cast(Block, items[-1])
+        most = f"({count} - 1) / {_TRIPS_AT_ONCE} * {_TRIPS_AT_ONCE}"
+        groups = Block(f"for (i64 group = 0; group < {most}; group += {_TRIPS_AT_ONCE})")
+        group = Block(
+            f'_Pragma("GCC unroll {_TRIPS_AT_ONCE}") for (int turn = 0; turn < {_TRIPS_AT_ONCE}; turn++)'
+        )
+        group.items = [f"const i64 {trip} = group + turn, i{axis} = {trip} * {self.lanes};", *rest.items[1:]]
+        groups.items.append(group)
+        rest.header = f"for (i64 {trip} = {most}; {trip} < {count}; {trip}++)"
+        items.insert(-1, groups)
 
     def stale_lanes(self) -> str | None:
         """How many lanes the previous vector has covered, if vectors can overlap."""

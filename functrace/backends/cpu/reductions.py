@@ -6,14 +6,12 @@ from functrace.backends.c.arguments import is_symbolic
 from functrace.backends.c.expression import memory_type, register_type
 from functrace.backends.c.library import CType
 from functrace.backends.cpu.loops import Loops
-from functrace.backends.cpu.vectorize import cost_of
 from functrace.compiler.kernel import Reduce, Store
 
 # How many terms each lane adds up before passing its sum on to the next level.
 BLOCK = 64
 # Enough for any row that fits in memory.
 _LEVELS = 7
-_MAX_COST_FOR_TURNS = 4
 
 
 class _Reduction:
@@ -46,6 +44,10 @@ class _Reduction:
             statement = f"if (__builtin_expect({stale} == 0, 1)) {statement} else {overlapping}"
         loops.line(statement)
 
+    def take_turns(self, partial: str, other: str) -> None:
+        """With little else to do, each step would wait for the last. Two partial results take turns instead."""
+        self.loops.line(f"{{ const {self.type} last = {partial}; {partial} = {other}, {other} = last; }}")
+
     def result(self, text: str, source: CType) -> str:
         converted = self.c.between_registers(text, source, register_type(self.value.dtype, source.lanes))
         return self.c.narrowed(converted, self.value.dtype, source.lanes)
@@ -64,9 +66,9 @@ class RowReduction(_Reduction):
         self.may_branch = bool(self._is_long) or (self.is_float_sum and loops.vector_axis in value.over)
         type = loops.library.type(self.type)
         loops.line(f"{type} {self._partial} = {self.identity};")
-        # With little else to do, each step would wait for the last. Two partial results take turns instead.
-        is_cheap = sum(map(cost_of, loops.kernel.body)) <= _MAX_COST_FOR_TURNS
-        self._other = is_cheap and not loops.arguments.fixed.issuperset(loops.inner) and f"other{number}"
+        self._other = (
+            loops.is_cheap and not loops.arguments.fixed.issuperset(loops.inner) and f"other{number}"
+        )
         if self._other:
             loops.line(f"{type} {self._other} = {self.identity};")
         if self._is_long:
@@ -80,7 +82,7 @@ class RowReduction(_Reduction):
         partial, other = self._partial, self._other
         self.add_term(partial)
         if other:
-            self.loops.line(f"{{ const {self.type} last = {partial}; {partial} = {other}, {other} = last; }}")
+            self.take_turns(partial, other)
         if self._is_long:
             carry = self.c.call(
                 "carry({0}, {1}, {2}, {3})", self.type, self._levels, self._both(), "m + 1", str(BLOCK)
@@ -119,6 +121,9 @@ class Accumulation(_Reduction):
         loops.array(self._name, self.type, count, axes)
         loops.library.type(self._total)
         identity = self.c.constant(value.identity)
+        self._other = loops.is_cheap and not value.per_column and f"other{number}"
+        if self._other:
+            loops.preamble.append(f"{loops.library.type(self.type)} {self._other} = {self.identity};")
         loops.preamble += (
             f"for (i64 m = 0; m < {self._count}; m++) {self._name}[m] = {self.identity};",
             f"for (i64 e = 0; e < {self._count} * {lanes}; e++) {self._totals()}[e] = {identity};",
@@ -129,9 +134,15 @@ class Accumulation(_Reduction):
 
     def step(self) -> None:
         self.add_term(f"{self._name}[{'m' if self.value.per_column else 0}]")
+        if self._other:
+            self.take_turns(f"{self._name}[0]", self._other)
 
     def flush(self) -> None:
         loops, lanes = self.loops, self.type.lanes
+        if other := self._other:
+            loops.line(
+                f"{self._name}[0] = {self.combined(f'{self._name}[0]', other)}, {other} = {self.identity};"
+            )
         with loops.block(f"for (i64 m = 0; m < {self._count}; m++)"):
             wide = CType(self._total.element, lanes)
             total = f"(({loops.library.type(wide)} *)(work + {self._offset}))[m]"

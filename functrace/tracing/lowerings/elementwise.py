@@ -50,7 +50,12 @@ def _sign(x: Atom) -> Atom:
 def _sinc(x: Atom) -> Atom:
     zero = p.eq(x, 0)
     angle = p.where(zero, 1, x) * math.pi
-    return p.where(zero, 1, p.sin(angle) / angle)
+    # Near zero, the two terms of the quotient's derivative would cancel.
+    is_small = p.abs(angle) < (0.25 if x.dtype in (torch.float32, torch.complex64) else 0.01)
+    near, far = p.where(is_small, angle, 0), p.where(is_small, 1, angle)
+    square = near * near
+    series = 1 - square * (1 / 6 - square * (1 / 120 - square * (1 / 5040)))
+    return p.where(zero, 1, p.where(is_small, series, p.sin(far) / far))
 
 
 _EXPONENTIALS = ("exp", "exp2", "expm1", "sigmoid")

@@ -133,13 +133,13 @@ def apply_scalar_indices(tensor: torch.Tensor, subscript: Any) -> tuple[torch.Te
     covered = [count for count in map(_axes_covered, items) if count is not None]
     ellipses = [position for position, item in enumerate(items) if item is ...]
     spare = tensor.ndim - sum(covered)
-    if len(covered) < len(items) or len(ellipses) > 1 or spare < 0 or not tensor.numel():
+    if len(covered) < len(items) or len(ellipses) > 1 or spare < 0:
         return tensor, subscript
     for position in ellipses:
         covered[position] = spare
     for position in reversed(range(len(items))):
         item, axis = items[position], sum(covered[:position])
-        if _is_scalar_index(item):
+        if _is_scalar_index(item) and tensor.numel():
             tensor = _look_up(tensor, axis, items.pop(position))
         elif _is_traced_slice(item) and (window := _slice(tensor, axis, item)) is not None:
             tensor, items[position] = window, slice(None, None, item.step)
