@@ -11,6 +11,7 @@ import functrace as ft
 from conformance.samples import UNINITIALISED, Sample, fresh, tensors_in
 
 Function = Callable[..., Any]
+_OF_HERMITIAN_MATRICES = ("linalg.cholesky", "linalg.cholesky_ex", "linalg.eigh")
 
 
 class Check(NamedTuple):
@@ -110,6 +111,8 @@ def derivative_checks(entry: Any, sample: Sample, higher: bool) -> Iterator[Chec
         """Reverse mode is the oracle, so its transpose is. Forward mode serves where torch has no other."""
         state = torch.get_rng_state()
         try:
+            if entry.name in _OF_HERMITIAN_MATRICES:
+                raise RuntimeError("eager makes their gradients Hermitian, and takes tangents as they are")
             gradients = eager_vjp(fresh(xs), leaves, _tracked(cts))
             if any(gradient.any() and not gradient.requires_grad for gradient in gradients):
                 raise RuntimeError("the backward pass hides from autograd")

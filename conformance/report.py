@@ -56,8 +56,9 @@ An entry counts in a row if eager can run that check, and matches only if every 
   in float64. A derivative may be finite where eager's is NaN.
 - **Random operators** must give eager's numbers under the same seed. Under `vmap` they are compared by type,
   as are operators that leave memory uninitialised.
-- **One exception.** Eager's gradient of `as_strided_scatter` is wrong for its first argument. functrace gives
-  the true one, and the oracle is a write through `as_strided`.
+- **Two exceptions.** Eager's gradient of `as_strided_scatter` is wrong for its first argument. functrace gives
+  the true one, and the oracle is a write through `as_strided`. For `cholesky` and `eigh`, torch's two modes
+  agree only on Hermitian tangents, and `jvp` follows its forward mode.
 - **Wrong** is a different result, a crash, or any error that is not a `functrace.errors.FunctraceError`.
 
 `make conformance ARGS="'linalg.*' --samples 20 --seed 1"` checks some entries more deeply.
