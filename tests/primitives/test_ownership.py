@@ -54,7 +54,7 @@ PEEPHOLES = {
     "reports/build.py": {"opaque"},
     "runtime/autograd/callbacks.py": {"reroute"},
     "runtime/residuals.py": {"copy"},
-    "tracing/modes/scalar_indices.py": {"add", "broadcast", "convert", "copy", "mul", "size", "sub"},
+    "tracing/modes/scalar_indices.py": {"add", "broadcast", "copy", "mul", "size", "sub"},
     "transforms/masked_prints.py": {"print"},
     "transforms/opaque.py": {"check"},
     "transforms/remat.py": {"copy", "name"},

@@ -60,7 +60,7 @@ def test_one_trace_serves_every_position_that_fits(backend):
         return cache[:, i : i + 2]
 
     jitted = ft.jit(f)
-    for start, count in (0, 1), (8, 1), (-5, 1), (9, 2), (3, 2):
+    for start, count in (0, 1), (8, 1), (-5, 2), (-9, 2), (9, 3), (3, 3):
         ours, theirs = fresh((table, table))
         result = jitted(ours, torch.tensor(start)).neg_()
         assert len(traces) == count

@@ -61,7 +61,7 @@ def _as_sum(trace: Trace, x: Atom) -> dict[Atom | None, int]:
     primitive = equation.primitive
     if primitive is p.size_p:
         return {None: equation.params["value"]}
-    if primitive in (p.copy, p.convert_p, p.broadcast_p):
+    if primitive in (p.copy, p.broadcast_p):
         return _as_sum(trace, equation.operands[0])
     if primitive in (p.add, p.sub, p.mul):
         a, b = (_as_sum(trace, y) for y in equation.operands)
@@ -77,27 +77,30 @@ def _plus(a: dict[Atom | None, int], b: dict[Atom | None, int], factor: int) -> 
     return a | {term: a.get(term, 0) + factor * count for term, count in b.items()}
 
 
+def _first_position(trace: Trace, start: Atom, size: int, length: int, last_negative: int) -> Atom | None:
+    """A call under `jit` checks what this reads, so the usual case takes few equations."""
+    start = p.convert(start, torch.int64)
+    from_start = (start >= 0) & (start <= size - length)
+    from_end = (start >= -size) & (start <= last_negative)
+    if not trace.has_single_values and trace.reader.varies(start):
+        message = "In a loop or under vmap a slice has one length, but the one from {} does not fit."
+        start = p.check(start, from_start | from_end, IndexError, message)
+        return p.where(start < 0, start + size, start)
+    return start if trace.item(from_start) else start + size if trace.item(from_end) else None
+
+
 def _window(
-    tensor: torch.Tensor, axis: int, start: Atom, length: int, stop: Atom | None = None
+    tensor: torch.Tensor, axis: int, start: Atom, length: int, last_negative: int
 ) -> torch.Tensor | None:
     """`length` positions from `start`, or None if eager has to take a shorter slice or raise."""
     trace = current_trace()
     shape, strides, offset = trace.alias(tensor).layout
-    if not 0 < length <= shape[axis]:
-        return None
-    start = p.convert(start, torch.int64)
-    first = p.where(start < 0, start + shape[axis], start)
-    fits = (first >= 0) & (first + length <= shape[axis])
-    if stop is not None:  # a slice from the end that stops at 0 is empty
-        stop = p.to_device(p.convert(stop, torch.int64), start.device)
-        fits &= p.eq(stop - start, length) & p.ne(stop, 0)
-    if not trace.has_single_values and trace.reader.varies(fits):
-        message = (
-            "In a loop or under vmap a slice has one length, but the one from {} does not fit its dimension."
-        )
-        start = p.check(start, fits, IndexError, message)
-        first = p.where(start < 0, start + shape[axis], start)
-    elif not trace.item(fits):
+    # In a narrow dtype, the slice's end could wrap.
+    is_possible = 0 < length <= shape[axis] and (
+        start.dtype == torch.int64 or shape[axis] <= torch.iinfo(start.dtype).max
+    )
+    first = _first_position(trace, start, shape[axis], length, last_negative) if is_possible else None
+    if first is None:
         return None
     layout = Layout((*shape[:axis], length, *shape[axis + 1 :]), strides, offset)
     return trace.view(tensor, layout, Lookup(axis, moved_to(first, (), trace.read(tensor).device), length))
@@ -110,7 +113,8 @@ def _slice(tensor: torch.Tensor, axis: int, item: slice) -> torch.Tensor | None:
     start, stop = trace.read(item.start), trace.read(item.stop)
     difference = _plus(_as_sum(trace, stop), _as_sum(trace, start), -1)
     length = difference.pop(None, 0)
-    return None if any(difference.values()) else _window(tensor, axis, start, length, stop)
+    # A slice from the end that stops at 0 is empty.
+    return None if any(difference.values()) else _window(tensor, axis, start, length, -length - 1)
 
 
 def narrowed(tensor: torch.Tensor, dim: Any, start: Any, length: Any) -> torch.Tensor | None:
@@ -119,7 +123,7 @@ def narrowed(tensor: torch.Tensor, dim: Any, start: Any, length: Any) -> torch.T
     trace = current_trace()
     trace.mark()
     return (
-        _window(tensor, dim % tensor.ndim, trace.read(start), length)
+        _window(tensor, dim % tensor.ndim, trace.read(start), length, -length)
         if -tensor.ndim <= dim < tensor.ndim
         else None
     )
