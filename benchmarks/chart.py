@@ -29,7 +29,7 @@ def main():
         }
         axes.bar(list(bars), list(bars.values()), 0.13, color=color, label=library)
     axes.axhline(1, color="black", linewidth=0.6)
-    axes.set_xticks(range(len(measured)), measured)
+    axes.set_xticks(range(len(measured)), measured, rotation=20)
     axes.set_ylabel("speed relative to the fastest peer")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(ncols=len(COLORS), frameon=False, loc="outside upper center")

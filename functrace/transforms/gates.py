@@ -155,7 +155,7 @@ class _Emitter:
             [*map(self.gate, select(inputs, _need_gates(given)))], sum(takes[0]), sum(takes[1])
         )
         # A stacked result is there if any of its rows is.
-        of_stacks = [Literal(False, _GATE)] * sum(gives[layout.carries :]) if layout.rows else []
+        of_stacks: list[Atom] = [Literal(False, _GATE)] * sum(gives[layout.carries :]) if layout.rows else []
         fixed, rest = parts([*map(self.masked, inputs)], layout.consts)
 
         def with_gates(body: Body) -> Program:
@@ -168,7 +168,7 @@ class _Emitter:
                 carried, others = parts(select(gates, gives), len(of_state))
                 return [*carried, *(map(operator.or_, so_far, others) if so_far else others), *outputs]
 
-            types = [*map(types_of, (of_fixed, of_rows, fixed, of_state, of_stacks))]
+            types = [types_of(x) for x in (of_fixed, of_rows, fixed, of_state, of_stacks)]
             return build_body([*types, body.program.input_types[layout.consts :]], emit, body.program.name)
 
         nesting = equation.primitive.nesting

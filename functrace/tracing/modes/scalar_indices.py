@@ -67,9 +67,9 @@ def _as_sum(trace: Trace, x: Atom) -> dict[Atom | None, int]:
         a, b = (_as_sum(trace, y) for y in equation.operands)
         if primitive is not p.mul:
             return _plus(a, b, 1 if primitive is p.add else -1)
-        for number, other in (a, b), (b, a):
-            if set(number) == {None}:
-                return _plus({}, other, number[None])
+        for factor, other in (a, b), (b, a):
+            if set(factor) == {None}:
+                return _plus({}, other, factor[None])
     return {x: 1}
 
 
