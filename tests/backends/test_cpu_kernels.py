@@ -250,3 +250,17 @@ def test_narrower_instruction_sets(capability):
         command, env={**os.environ, "ATEN_CPU_CAPABILITY": capability}, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("length", [17, 40, 163, 1100])
+def test_an_unrolled_pass_keeps_its_values_for_the_next(length):
+    def f(x, index):
+        rows = x.gather(1, index)
+        return rows - rows.sum(1, keepdim=True)
+
+    def strided(x):
+        return x[:, ::3] - x[:, ::3].amax(1, keepdim=True)
+
+    x, index = torch.randn(9, 3 * length), torch.randint(length, (9, length))
+    assert_same(compiled(strided)(x), strided(x))
+    assert_same(compiled(f)(x, index), f(x, index), rtol=1e-4, atol=1e-4)

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import cast
 
 from functrace.backends.c.arguments import Arguments, ceil_div, estimate, is_short, is_symbolic
 from functrace.backends.c.expression import Expressions
@@ -32,12 +31,15 @@ class Block:
         self.axes = frozenset(axes)
         self.items: list[str | Block] = []
         self.values: set[int] = set()
+        # For a loop that is written as several with one body: the header and the first line of each.
+        self.openings: Sequence[tuple[str, ...]] = ()
 
     def render(self, indent: str = "") -> Iterator[str]:
-        yield f"{indent}{self.header} {{"
-        for item in self.items:
-            yield from item.render(indent + "  ") if isinstance(item, Block) else [f"{indent}  {item}"]
-        yield f"{indent}}}"
+        for header, *first in self.openings or [(self.header,)]:
+            yield f"{indent}{header} {{"
+            for item in (*first, *self.items):
+                yield from item.render(indent + "  ") if isinstance(item, Block) else [f"{indent}  {item}"]
+            yield f"{indent}}}"
 
 
 class LoopNest:
@@ -183,25 +185,24 @@ class LoopNest:
             return
         axis = self.inner[depth]
         with self.block(self.loop_header(axis), [axis]):
-            self.line(self.position(axis))
+            position = self.position(axis)
+            if self.is_cheap and axis == self.vector_axis and axis not in self.arguments.fixed:
+                self._unroll_before_last(axis, position)
+            else:
+                self.line(position)
             with self.over_row(depth + 1):
                 yield
-        if self.is_cheap and axis == self.vector_axis and axis not in self.arguments.fixed:
-            self._unroll_before_last(axis)
 
-    def _unroll_before_last(self, axis: int) -> None:
-        """The loop that has just ended keeps its last trips. A copy, in which no vector overlaps, takes the others."""
-        items, trip, count = self.blocks[-1].items, f"t{axis}", self.count([axis])
-        rest = cast(Block, items[-1])
-        most = f"({count} - 1) / {_TRIPS_AT_ONCE} * {_TRIPS_AT_ONCE}"
-        groups = Block(f"for (i64 group = 0; group < {most}; group += {_TRIPS_AT_ONCE})")
-        group = Block(
-            f'_Pragma("GCC unroll {_TRIPS_AT_ONCE}") for (int turn = 0; turn < {_TRIPS_AT_ONCE}; turn++)'
-        )
-        group.items = [f"const i64 {trip} = group + turn, i{axis} = {trip} * {self.lanes};", *rest.items[1:]]
-        groups.items.append(group)
-        rest.header = f"for (i64 {trip} = {most}; {trip} < {count}; {trip}++)"
-        items.insert(-1, groups)
+    def _unroll_before_last(self, axis: int, position: str) -> None:
+        """The open loop keeps its last trips. An unrolled one, in which no vector overlaps, takes the others."""
+        loop, trip, count, many = self.blocks[-1], f"t{axis}", self.count([axis]), _TRIPS_AT_ONCE
+        most = f"({count} - 1) / {many} * {many}"
+        groups = f"for (i64 group = 0; group < {most}; group += {many})"
+        turns = f'_Pragma("GCC unroll {many}") for (int turn = 0; turn < {many}; turn++)'
+        loop.openings = [
+            (f"{groups} {turns}", f"const i64 {trip} = group + turn, i{axis} = {trip} * {self.lanes};"),
+            (f"for (i64 {trip} = {most}; {trip} < {count}; {trip}++)", position),
+        ]
 
     def stale_lanes(self) -> str | None:
         """How many lanes the previous vector has covered, if vectors can overlap."""
