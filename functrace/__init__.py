@@ -24,6 +24,7 @@ with _collector_paused():
     from functrace.api.jit import jit
     from functrace.api.remat import checkpoint_name, remat
     from functrace.api.vmap import vmap
+    from functrace.interop import higher_order as _higher_order  # noqa: F401
     from functrace.ir import Program, TensorType
 
 __version__ = "0.1.0"

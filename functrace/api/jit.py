@@ -9,7 +9,7 @@ import torch
 
 from functrace import backends
 from functrace.jitting.function import Jitted
-from functrace.jitting.module import jit_module
+from functrace.jitting.module import jit_module, without_jit
 from functrace.staging.wrappers import Function
 
 
@@ -24,11 +24,9 @@ class Options(NamedTuple):
     dynamic: bool | None = None
 
     def __call__(self, f: Function, /) -> Any:
-        return (
-            jit_module(f, self.__call__)
-            if isinstance(f, torch.nn.Module)
-            else Jitted(f, self.__call__, *self)
-        )
+        if not isinstance(f, torch.nn.Module):
+            return Jitted(f, self.__call__, *self)
+        return jit_module(without_jit(f), self.__call__)
 
 
 def _several(given: Any) -> tuple[Any, ...]:

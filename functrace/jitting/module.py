@@ -1,4 +1,4 @@
-"""`jit` of an `nn.Module`."""
+"""`jit` and `remat` of an `nn.Module`."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from torch import nn
 
 from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
+from functrace.jitting.function import Jitted
 from functrace.staging.wrappers import Function
 
-# `jit` with its options, for a plain function.
+# `jit` or `remat` with its options, for a plain function.
 Compile = Callable[[Function], Function]
 
 
@@ -24,7 +25,8 @@ class _Jit:
         def forward(*args: Any, **kwargs: Any) -> Any:
             return module.forward(*args, **kwargs)
 
-        self.module, self.compile, self.forward = module, compile, forward
+        self.module, self.compile, self.transformed = module, compile, forward
+        self.forward: Function = forward  # or what has been assigned, such as a wrapper for mixed precision
 
 
 class _Forward:
@@ -34,7 +36,13 @@ class _Forward:
         return owner.__bases__[1].forward if instance is None else instance._jitted.forward  # type: ignore[attr-defined]
 
     def __set__(self, instance: JittedModule, forward: Function) -> None:
-        raise AttributeError("The forward of a jitted module cannot be replaced. Replace it before jit.")
+        """The original's `__dict__` is left alone, since the transformed function calls its `forward`."""
+        replaced = copy.copy(instance._jitted)  # a new object, which the guards of an outer trace notice
+        replaced.forward = forward
+        object.__setattr__(instance, "_jitted", replaced)
+
+    def __delete__(self, instance: JittedModule) -> None:
+        self.__set__(instance, instance._jitted.transformed)
 
 
 class JittedModule:
@@ -59,12 +67,10 @@ class JittedModule:
 
 
 def jit_module(module: nn.Module, compile: Compile) -> nn.Module:
-    if isinstance(module, JittedModule):
-        module = module._jitted.module
     if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
-        message = "functrace cannot jit a module whose lazy parameters have no shape yet."
+        message = "functrace cannot transform a module whose lazy parameters have no shape yet."
         raise UnsupportedError(located(message, advice="Call it once first."))
-    base = type(module)
+    base = type(module).__bases__[1] if isinstance(module, JittedModule) else type(module)
     # Libraries look a model's class up by these names, and write them into checkpoints.
     namespace = {"__slots__": ("_jitted",), "__module__": base.__module__, "__qualname__": base.__qualname__}
     metaclass: Any = type(base)
@@ -77,3 +83,10 @@ def jit_module(module: nn.Module, compile: Compile) -> nn.Module:
 def jitted_function(f: Function) -> Function:
     """For a jitted module, the jitted function behind it. Anything else as it is."""
     return f._jitted.forward if isinstance(f, JittedModule) else f
+
+
+def without_jit(module: nn.Module) -> nn.Module:
+    """A second `jit` replaces the first, but no `remat` and no assigned `forward`."""
+    if isinstance(module, JittedModule) and isinstance(module._jitted.forward, Jitted):
+        return module._jitted.module if module._jitted.forward is module._jitted.transformed else module
+    return module

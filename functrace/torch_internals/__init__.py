@@ -73,6 +73,7 @@ from functrace.torch_internals.generators import (
     twister_addresses,
 )
 from functrace.torch_internals.operators import (
+    HigherOrderOperator,
     Op,
     Signature,
     batch_norm_uses_library,
@@ -81,6 +82,7 @@ from functrace.torch_internals.operators import (
     python_derivative_of,
     run_composite,
     signature_of,
+    tree_flatten,
 )
 from functrace.torch_internals.required import ensure_supported, missing_names
 from functrace.torch_internals.state import (
@@ -120,6 +122,7 @@ __all__ = [
     "PHILOX_BYTES",
     "SETTING_GETTERS",
     "VERSION_ATTRIBUTE",
+    "HigherOrderOperator",
     "Network",
     "Op",
     "Signature",
@@ -201,6 +204,7 @@ __all__ = [
     "swap_contents",
     "tensor_guard",
     "told_of_hooks",
+    "tree_flatten",
     "twister_addresses",
     "unchecked_alias",
     "untraced",

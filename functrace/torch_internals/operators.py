@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils._pytree
 
 _C: Any = torch._C
 # An ATen operator overload, such as torch.ops.aten.add.Tensor.
@@ -84,3 +85,8 @@ def batch_norm_uses_library(
 
 # How torch.distributions validates its arguments.
 is_all_true = getattr(torch, "_is_all_true", None)
+
+
+HigherOrderOperator = torch._ops.HigherOrderOperator
+# The order of leaves that those use.
+tree_flatten = torch.utils._pytree.tree_flatten

@@ -52,7 +52,7 @@ def pytree_rules(cls: type) -> tuple[Callable[..., Any], Callable[..., Any]] | N
     return node and (node.flatten_fn, node.unflatten_fn)
 
 
-# The Python code that torch runs only to dispatch an operator, number a hook, or tag a module for torch.compile.
+# The Python code that torch runs only to dispatch an operator, number a hook, or keep its own tables.
 MACHINERY_FILES = (
     "overrides.py",
     "_ops.py",
@@ -60,6 +60,7 @@ MACHINERY_FILES = (
     "utils/hooks.py",
     "_dynamo/mutation_guard.py",
     "_dynamo/utils.py",
+    "_functorch/predispatch.py",
 )
 # Where a module keeps what its `__getattr__` gives.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")

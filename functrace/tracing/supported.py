@@ -21,7 +21,14 @@ def _overrides_operators(cls: Any) -> bool:
 def require_plain(cls: type) -> None:
     if _overrides_operators(cls) or cls.__basicsize__ != torch.Tensor.__basicsize__:
         message = f"functrace cannot trace the tensor subclass {cls.__name__}."
-        raise UnsupportedError(located(message, advice="Pass tensor.as_subclass(torch.Tensor)."))
+        # The contents of one that dispatches, such as a DTensor, may lie in other tensors.
+        has_contents = cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+        advice = (
+            "Pass tensor.as_subclass(torch.Tensor)."
+            if has_contents
+            else "Pass the plain tensors that it holds."
+        )
+        raise UnsupportedError(located(message, advice=advice))
 
 
 def check_supported(tensor: torch.Tensor) -> None:

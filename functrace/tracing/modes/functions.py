@@ -32,6 +32,8 @@ from functrace.tracing.tracer import Tracer, set_class
 # (the torch function, *its arguments) -> its result
 Interceptor = Callable[..., Any]
 INTERCEPTORS: dict[Any, Interceptor] = {}
+# What stands for each of torch's operators that take functions, by name.
+HIGHER_ORDER_OPERATORS: dict[str, Callable[..., Any]] = {}
 _BINDINGS = (BuiltinFunctionType, MethodDescriptorType)
 
 
@@ -47,6 +49,15 @@ def _substituted(substitutes: dict[int, Any], value: Any) -> Any:
     if type(value) is tuple or type(value) is list:
         return type(value)([_substituted(substitutes, item) for item in value])
     return substitutes.get(id(value), value)
+
+
+def _higher_order_operator(name: str) -> Callable[..., Any]:
+    if name not in HIGHER_ORDER_OPERATORS:
+        advice = f"Of those it has {', '.join(HIGHER_ORDER_OPERATORS)}."
+        raise UnsupportedError(
+            located(f"functrace cannot trace torch's higher-order operator {name}.", advice=advice)
+        )
+    return HIGHER_ORDER_OPERATORS[name]
 
 
 class FunctionMode(TorchFunctionMode):
@@ -77,6 +88,9 @@ class FunctionMode(TorchFunctionMode):
             and (result := lower_directly(function, args)) is not NotImplemented
         ):
             return result
+        if isinstance(function, torch_internals.HigherOrderOperator):
+            with self:  # torch has taken this mode off, and the user's functions need it
+                return _higher_order_operator(function.name())(*args, **kwargs)
         if kwargs and kwargs.get("requires_grad") is True and isinstance(function, _BINDINGS):
             # A factory would set the flag afterwards, unseen.
             result = self._call(function, args, {**kwargs, "requires_grad": False})

@@ -61,6 +61,18 @@ def _patch_is_compiling() -> Callable[[], None]:
     return lambda: setattr(torch.compiler, "is_compiling", original)
 
 
+def _patch_compile() -> Callable[[], None]:
+    """`torch.cond` and its like compile a wrapper of their operator on every call. A trace wants only the operator."""
+    original = torch.compile
+
+    def compile(model: Any = None, **options: Any) -> Any:
+        is_wrapper = type(model) is types.FunctionType and model.__module__.startswith("torch.")
+        return model if is_wrapper and _is_traced() else original(model, **options)
+
+    torch.compile = compile
+    return lambda: setattr(torch, "compile", original)
+
+
 def _refuse_data_parallel() -> None:
     """Its forward arms the reduction of gradients, so the ranks would drift apart on each call that skips it."""
     if _is_traced():
@@ -115,6 +127,7 @@ class Patches:
         with self._lock:
             if not self._users:
                 self._undo.enter_context(_without_dynamo())
+                self._undo.callback(_patch_compile())
                 self._undo.callback(private.patch_function_apply(_is_traced, self._apply))
                 self._undo.callback(private.patch_checkpoint(_is_traced, _checkpoint))
                 self._undo.callback(private.patch_functional_call(_is_traced))
