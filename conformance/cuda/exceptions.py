@@ -16,12 +16,13 @@ CUDA_DIFFERS = {
     r"nn.functional.pad.(reflect|replicate).*|module.(Reflection|Replication)Pad.*": "The result is contiguous.",
     r"nn.functional.logsigmoid|module.LogSigmoid": "The result is `empty_like` the input.",
     "roll": "The result is contiguous.",
+    r"(linalg.)?svd|(svd|pca)_lowrank": "cuSOLVER gives V, and not its adjoint.",
 }
 
 # The two oracles disagree, and the result is the kernel's.
 META_DIFFERS = {
     r"(_?native_batch_norm|_batch_norm_with|native_(layer|group)_norm|native_dropout_b|nonzero_static).*"
-    r"|fft\..*|.*svd.*|pca_lowrank|linalg.eig|nn.functional.(channel_shuffle|max_unpool.*|soft_margin_loss)"
+    r"|fft\..*|linalg.eig|nn.functional.(channel_shuffle|max_unpool.*|soft_margin_loss)"
     r"|module.SoftMarginLoss": (
         "It is opaque, and gets its types from a run on the device, which here has the CPU's kernel."
     ),
@@ -41,6 +42,10 @@ KNOWN = {
     r"nn.functional.multi_head_attention_forward: vjp, (float32 sample 0 rearranged|float16 sample 0)": (
         "They differ by rounding, and a run in float64 gives other values altogether, so it cannot allow for that."
     ),
+    r"module.(RNN|GRU|LSTM).*: errors, .* rearranged": (
+        "Eager cannot view transposed weights as cuDNN's buffer wants them, and functrace copies them."
+    ),
+    r"module.RNN.*: vjp, bfloat16 .*": "A sum over steps is rounded in another order, and then cancels.",
     r"nn.functional.rrelu: types, float16 .*": "It must run while tracing, and the CPU has no such kernel.",
 }
 
