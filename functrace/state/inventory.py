@@ -31,9 +31,10 @@ class Inventory:
         self.references: collections.Counter[int] = collections.Counter()  # from places and tuples
 
     def ignore(self, place: Place) -> Place:
-        """Take what it holds for something that the trace has made. The result notes the place's uses."""
-        twin = self._ignored[place.address] = copy.copy(place)
-        twin.value, twin.uses = None, 0
+        """Take what it holds for something that the trace has made, unless that is known. The result notes its uses."""
+        twin, value = copy.copy(place), place.read()
+        twin.value, twin.uses = value if id(value) in self.known else None, 0
+        self._ignored[place.address] = twin
         return twin
 
     def close(self) -> None:

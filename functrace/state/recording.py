@@ -60,7 +60,6 @@ class Recording:
 
     def __init__(self, roots: Iterable[Any], ignored: Iterable[Place] = ()) -> None:
         self.reach = Reach()
-        self.ignored = list(map(self.reach.ignore, ignored))
         self.type_tests = TypeTests()
         self.identified: set[int] = set()  # the ids that code may have taken. That of MISSING stands for any.
         self.has_run_apart = False  # whether code of the user's has run in a trace on another thread
@@ -75,6 +74,7 @@ class Recording:
         self._imports: list[tuple[str, Steps, int]] = []
         for root in roots:
             self.reach.add(root, "an object that it was given")
+        self.ignored = list(map(self.reach.ignore, ignored))
         open_escaped(self.reach)
 
     @contextmanager

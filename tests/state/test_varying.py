@@ -377,3 +377,18 @@ def test_a_custom_operators_backward_reads_the_state_of_its_call(kind):
     gradient = ft.jit(ft.grad(lambda x: op(x).sum()))
     for box.scale in map(kind, (2, 3, 4, 5)):
         assert_same(gradient(X), torch.ones(3) * box.scale)
+
+
+def test_the_attributes_of_a_tensor_in_a_place_that_varies_are_guarded():
+    def tagged(scale):
+        tensor = torch.ones(1)
+        tensor.scale = scale
+        return tensor
+
+    state = {"tensor": tagged("2")}
+    jitted, x = ft.jit(lambda x: x * int(state["tensor"].scale)), torch.ones(2)
+    assert jitted(x)[0] == 2
+    state["tensor"] = tagged("3")
+    assert jitted(x)[0] == 3
+    state["tensor"].scale = "4"
+    assert jitted(x)[0] == 4
