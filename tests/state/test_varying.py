@@ -382,13 +382,13 @@ def test_a_custom_operators_backward_reads_the_state_of_its_call(kind):
 def test_the_attributes_of_a_tensor_in_a_place_that_varies_are_guarded():
     def tagged(scale):
         tensor = torch.ones(1)
-        tensor.scale = scale
+        tensor.scale = np.full(2, scale, "f")
         return tensor
 
-    state = {"tensor": tagged("2")}
-    jitted, x = ft.jit(lambda x: x * int(state["tensor"].scale)), torch.ones(2)
-    assert jitted(x)[0] == 2
-    state["tensor"] = tagged("3")
+    holder = tagged(2)
+    jitted, x = ft.jit(lambda x: x * torch.tensor(holder.scale)), torch.ones(2)
+    assert jitted(x)[0] == jitted(x)[0] == 2
+    holder = tagged(3)
     assert jitted(x)[0] == 3
-    state["tensor"].scale = "4"
+    holder.scale = np.full(2, 4, "f")
     assert jitted(x)[0] == 4
