@@ -89,12 +89,17 @@ def changed_on_import(tree):
             yield getattr(target, "id", None)
 
 
+# A trace that meets `torch.cond` must call a transform, which in turn traces. No order of layers allows that.
+FILLS_IN = {"functrace.interop.higher_order": {"HIGHER_ORDER_OPERATORS"}}
+
+
 def test_no_module_fills_in_another_folder_on_import():
     for name, tree in MODULES.items():
         folder = name.rpartition(".")[0]
         foreign = {
             x for x, source in imported_names(tree) if folder not in (source, source.rpartition(".")[0])
         }
+        foreign -= FILLS_IN.get(name, set())
         assert (foreign - {"cached", "sizes"}).isdisjoint(changed_on_import(tree)), (
             name
         )  # `cached` registers nothing

@@ -2,6 +2,7 @@
 
 import platform
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -47,9 +48,16 @@ def collect_kernels(monkeypatch, kernels):
 
 def assert_all_compile(kernels):
     """All for sm_90, and a sample for sm_80. Many to a file, since starting NVRTC takes longer than most kernels."""
-    if HAS_WHEELS:
-        for architecture, chosen in ((90, kernels), (80, kernels[::_SAMPLE])):
-            for first in range(0, len(chosen), _BATCH):
-                batch = chosen[first : first + _BATCH]
-                log = nvrtc.compile_source(joined_source(batch), architecture).log
-                assert all(kernel.name in log for kernel in batch)
+
+    def compile_batch(architecture, batch):
+        log = nvrtc.compile_source(joined_source(batch), architecture).log
+        assert all(kernel.name in log for kernel in batch)
+
+    with ThreadPoolExecutor(2) as pool:
+        jobs = [
+            pool.submit(compile_batch, architecture, chosen[first : first + _BATCH])
+            for architecture, chosen in ((90, kernels), (80, kernels[::_SAMPLE]))
+            for first in range(0, len(chosen) * HAS_WHEELS, _BATCH)
+        ]
+    for job in jobs:
+        job.result()
