@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import os
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,6 +21,8 @@ from functrace.errors import BackendError
 # Contraction is off, so that an expression has the same bits wherever it is computed.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true", "-w")
 _MAX_COMPILERS = 8
+# If two threads load NVRTC at once, it does not find its builtins.
+_loading = threading.Lock()
 
 
 class Compiled(NamedTuple):
@@ -47,7 +50,8 @@ def _imported() -> Any:
 
 
 def cupy() -> Any:
-    module = _imported()
+    with _loading:
+        module = _imported()
     if isinstance(module, str):
         raise BackendError(f"The cuda backend needs CuPy and NVRTC ({module}). Run: {_install_command()}.")
     return module
