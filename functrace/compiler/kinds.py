@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 
 from functrace.compiler.pieces import pieces_of
-from functrace.ir import Atom, Equation, Fusion, Primitive
+from functrace.ir import Atom, Equation, Fusion, Literal, Primitive
 from functrace.ir.index_maps import is_reshape_or_permutation
 from functrace.ir.types import ORDERED
 
@@ -84,6 +84,10 @@ def is_expected_to_fuse(equation: Equation) -> bool:
         pieces = pieces_of(equation)
         return pieces is not None and pieces.parts > 0
     return primitive.fusion is not Fusion.NONE
+
+
+def is_zero(atom: Atom) -> bool:
+    return isinstance(atom, Literal) and atom.value == 0
 
 
 def is_partial_update(equation: Equation) -> bool:

@@ -10,12 +10,11 @@ stacks more, which is held to a multiple of what it stacks anyway.
 
 from __future__ import annotations
 
-import collections
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from functrace import primitives as p
-from functrace.compiler.kinds import through_views
+from functrace.compiler.kinds import is_zero, through_views
 from functrace.compiler.simplify import simplify
 from functrace.ir import Atom, Equation, Literal, Program, Var, current_builder, replay
 from functrace.ir.builder import rewrite
@@ -54,7 +53,7 @@ class _Loop:
         self._consts, self._carries, self._rows = parts(body.inputs, equation.params["consts"], carries)
         self._next, self._ys = parts(body.outputs, carries)
         self._producers = body.producers()
-        self._uses = collections.Counter([*body.outputs, *(x for e in body.equations for x in e.operands)])
+        self._uses = body.uses()
         self._stacked: dict[Atom, None] = dict.fromkeys([*self._rows, *self._ys])
         # What remat computes again must not be stacked after all.
         is_remat = any(e.origin.regions or e.origin.recomputed for e in body.equations)
@@ -167,8 +166,7 @@ class _Loop:
             if carry in self.summed:
                 sums = [self._summed_over_steps(term, whole) for term in self.summed[carry]]
                 rest = first[position] if self._kept[following] == [carry] else last[position]
-                is_zero = isinstance(rest, Literal) and rest.value == 0
-                last[position] = total([None if is_zero else rest, *sums]) or rest
+                last[position] = total([None if is_zero(rest) else rest, *sums]) or rest
         ys = (self._for_all_steps(y, whole) for y in self._ys)
         batching = Batching(self._params["length"])
         return last + [batching.lift(y, y.ndim > row.ndim) for y, row in zip(ys, self._ys, strict=True)]

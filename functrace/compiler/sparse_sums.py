@@ -6,13 +6,12 @@ an update of the sum so far. That may change the order of a gradient's terms, an
 
 from __future__ import annotations
 
-import collections
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from functrace import primitives as p
-from functrace.compiler.kinds import through_views, whole_source
+from functrace.compiler.kinds import is_zero, through_views, whole_source
 from functrace.compiler.pieces import SMALL
 from functrace.compiler.simplify import simplify
 from functrace.compiler.updates import MIN_ELEMENTS, is_small_part
@@ -31,10 +30,6 @@ _FUSED, _FUSED_IF_SMALL = 2, 8
 _MAX_COST = 32
 
 
-def _is_zero(atom: Atom) -> bool:
-    return isinstance(atom, Literal) and not atom.value
-
-
 def _is_large(atom: Atom) -> bool:
     return atom.dtype.is_floating_point and value_of(atom.type.numel) >= MIN_ELEMENTS
 
@@ -49,9 +44,7 @@ class _Sum(NamedTuple):
 class _Sums:
     def __init__(self, program: Program) -> None:
         self._producers = program.producers()
-        self.uses = collections.Counter(
-            [*program.outputs, *(x for e in program.equations for x in e.operands)]
-        )
+        self.uses = program.uses()
         self.costs: dict[Atom, int] = {}  # of the values that are zero but for a few parts
         self.sums: dict[Atom, _Sum] = {}
         for equation in program.equations:
@@ -85,11 +78,11 @@ class _Sums:
             return costs[0]
         if primitive is p.where:  # as a loop masks a cotangent that some steps lack
             return costs[1] * (
-                _is_zero(operands[2]) and not through_views(operands[0], self._producers)[0].shape
+                is_zero(operands[2]) and not through_views(operands[0], self._producers)[0].shape
             )
-        if primitive in (p.scatter_add, p.add_along_p) and _is_zero(operands[0]):
+        if primitive in (p.scatter_add, p.add_along_p) and is_zero(operands[0]):
             return _LOOKUP * is_small_part(operands[1], operands[0])
-        if primitive is p.update_slice_p and _is_zero(operands[0]):
+        if primitive is p.update_slice_p and is_zero(operands[0]):
             return costs[1] or _SLICE * is_small_part(operands[1], operands[0])
         return 0
 
@@ -102,7 +95,7 @@ class _Sums:
 
     def dense_terms(self, value: Atom) -> list[Atom]:
         terms = self.sums[value].terms if value in self.sums else [value]
-        return [x for x in terms if not (_is_zero(x) or x in self.costs or self.gathers_parts(x))]
+        return [x for x in terms if not (is_zero(x) or x in self.costs or self.gathers_parts(x))]
 
     def gathers_parts(self, value: Atom) -> bool:
         """Whether a loop or a branch makes it from zeros and a few parts, only for one reader."""
@@ -114,7 +107,7 @@ class _Sums:
         if layout.own:
             return not any(_sums_of(x).dense_terms(x.outputs[result]) for x in equation.subprograms)
         body, carry = equation.bodies[0].program, layout.consts + result
-        if not (layout.rows and result < layout.carries and _is_zero(equation.operands[carry])):
+        if not (layout.rows and result < layout.carries and is_zero(equation.operands[carry])):
             return False
         inside, total = _sums_of(body), body.outputs[result]
         is_private = inside.uses[body.inputs[carry]] == inside.uses[total] == 1
@@ -159,7 +152,7 @@ def _branch_adding(branch: Program, result: int) -> Program:
     """`branch`, which takes one more operand and adds its `result` to that."""
     total, outputs = Var(branch.outputs[result].type), list(branch.outputs)
     with building(Builder(Origin(backward=True))) as builder:
-        outputs[result] = total if _is_zero(outputs[result]) else total + outputs[result]
+        outputs[result] = total if is_zero(outputs[result]) else total + outputs[result]
     branch = branch.replace([*branch.inputs, total], [*branch.equations, *builder.equations], outputs)
     return with_sparse_sums(simplify(branch))
 

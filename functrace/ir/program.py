@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -233,6 +234,10 @@ class Program:
             elif isinstance(part, HoldsSizes):
                 pending += part.parts()
         return None
+
+    def uses(self) -> collections.Counter[Atom]:
+        """How often each value is an operand or an output."""
+        return collections.Counter([*self.outputs, *(x for e in self.equations for x in e.operands)])
 
     def producers(self) -> dict[Atom, Equation]:
         return {output: equation for equation in self.equations for output in equation.outputs}

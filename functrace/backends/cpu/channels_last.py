@@ -6,7 +6,6 @@ operands, and so do the poolings and concatenations here. Residuals stay as they
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,8 +63,7 @@ class _Rewriter:
         self._program, self._strides = program, strides
         self._layouts = ExpectedLayouts()
         self._producers: dict[Atom, Equation] = {}
-        self._uses = collections.Counter(x for e in program.equations for x in e.operands)
-        self._uses.update(program.outputs)
+        self._uses = program.uses()
         # So little arithmetic does not repay reordering the images, and reordering them back.
         self._is_only_depthwise = all(
             e.primitive is p.convolution and is_depthwise(e.operands[1].shape, e.params["sliding"].groups)

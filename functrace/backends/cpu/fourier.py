@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from functrace.backends.c.arguments import is_small, is_symbolic
+from functrace.backends.c.arguments import ceil_div, is_small, is_symbolic
 from functrace.backends.cpu.routines import Header, Routine, from_template, lanes_of
 from functrace.ir import Equation, Shape
 from functrace.ir.promotion import REAL_PART
@@ -66,7 +66,7 @@ class _Axis(NamedTuple):
         total = 20
         for radix, stride in self.stages():
             count = self.length * self.width // radix
-            vectors = -(-count // lanes) if stride < lanes else count // stride * -(-stride // lanes)
+            vectors = ceil_div(count, lanes) if stride < lanes else count // stride * ceil_div(stride, lanes)
             total += 20 + radix * (vectors * (3 if radix <= 5 else radix) + count * (stride < lanes))
         return total
 
@@ -151,7 +151,7 @@ def routines(equation: Equation, strides: Sequence[Strides]) -> list[Routine]:
     kernel = from_template("fourier.c", dtype, (_HEADER,), ODD=int(largest > 0))._replace(
         trips=trips,
         max_threads=maximum(1, minimum(trips, cost // _COST_PER_THREAD)),
-        work_bytes=-(-(4 * spare + lanes) * dtype.itemsize // 64) * 64,
+        work_bytes=ceil_div((4 * spare + lanes) * dtype.itemsize, 64) * 64,
     )
     dimensions = [pair for pair in zip(x.shape[:-1], strides[0], strict=False) if pair[0] != 1]
     sizes = (kind, rank, rows, signal[-1], bins, strides[0][-1], spare, len(dimensions))

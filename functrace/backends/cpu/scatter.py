@@ -6,7 +6,6 @@ result has the same bits on any number of threads.
 
 from __future__ import annotations
 
-import collections
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -150,7 +149,7 @@ def with_strided_scatters(program: Program, _: Sequence[Strides]) -> Program:
     # A scatter along another axis than the first stands between two permutations, which then cancel.
     orders = {e.operands[0]: e.params["order"] for e in program.equations if e.primitive is p.permute_p}
     # A scatter checks an index that only it reads. That spares a pass over the index, and a copy.
-    uses = collections.Counter([*program.outputs, *(x for e in program.equations for x in e.operands)])
+    uses = program.uses()
     absorbed = {
         index: check
         for scatter in scatters

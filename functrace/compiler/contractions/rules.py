@@ -11,7 +11,7 @@ from functrace.compiler.contractions import modes as m
 from functrace.compiler.contractions.factored import Factored
 from functrace.compiler.contractions.modes import Role
 from functrace.compiler.contractions.terms import OneHot, Terms
-from functrace.compiler.kinds import through_views
+from functrace.compiler.kinds import is_zero, through_views
 from functrace.ir import Atom, Equation, Literal, Primitive, Shape, zeros
 from functrace.ir.sizes import are_same, value_of
 from functrace.ir.types import FLOAT
@@ -36,10 +36,6 @@ def _patches(x: Atom, windows: Shape, taps: Shape, sliding: p.Sliding) -> Atom:
     return p.reshape(
         p.permute(read, (3, 2, 0, 1, 4)), (groups, examples * math.prod(windows), math.prod(taps) * inputs)
     )
-
-
-def _is_zero(x: Atom) -> bool:
-    return isinstance(x, Literal) and x.value == 0
 
 
 def _source(terms: Terms, modes: m.Modes, result: Atom) -> Factored | None:
@@ -159,7 +155,7 @@ class Rules:
         return vector if dims == (0,) else None
 
     def _scattered_rows(self, result: Atom, table: Atom, rows: Atom, *indices: Atom) -> Factored | None:
-        if not _is_zero(table) or len(indices) != 2:
+        if not is_zero(table) or len(indices) != 2:
             return None
         example = self._along_batch(indices[0])
         if (
@@ -208,7 +204,7 @@ class Rules:
         if x in self.factored and y in self.factored:
             return self.factored[x].plus(self.factored[y])
         kept, other = (x, y) if x in self.factored else (y, x)
-        return self.factored[kept] if _is_zero(other) else None
+        return self.factored[kept] if is_zero(other) else None
 
     def _sub(self, x: Atom, y: Atom) -> Factored | None:
         negated = self._scaled(p.mul, y, Literal(-1, y.type)) if x in self.factored else None
