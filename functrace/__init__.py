@@ -4,9 +4,11 @@ from functrace.ir.builder import collector_paused as _collector_paused
 
 # A full collection, over all that torch has made, would take nearly as long as these imports do.
 with _collector_paused():
-    from functrace import cuda, debug, distributed, errors, policies, testing
-    from functrace.api import moved as _moved  # noqa: F401
+    from functrace import cuda, debug, distributed, errors, extend, policies, random, testing, tree
+    from functrace.api import moved as _moved
     from functrace.api.caches import clear_caches
+    from functrace.api.callbacks import *  # noqa: F403
+    from functrace.api.control_flow import *  # noqa: F403
     from functrace.api.control_flow import cond, fori_loop, scan, while_loop
     from functrace.api.custom_rules import custom_jvp, custom_vjp
     from functrace.api.derivatives import (
@@ -19,14 +21,18 @@ with _collector_paused():
         vjp,
     )
     from functrace.api.explain import explain
+    from functrace.api.implicit import *  # noqa: F403
     from functrace.api.inspection import eval_shape, make_ir, result_type
     from functrace.api.jacobians import hessian, jacfwd, jacrev
     from functrace.api.jit import jit
+    from functrace.api.laplacian import *  # noqa: F403
     from functrace.api.remat import checkpoint_name, remat
+    from functrace.api.saving import *  # noqa: F403
     from functrace.api.vmap import vmap
-    from functrace.interop import higher_order as _higher_order  # noqa: F401
+    from functrace.interop import higher_order as _higher_order
     from functrace.ir import Program, TensorType
 
+# ruff: noqa: F401
 __version__ = "0.1.0"
 
 __all__ = [

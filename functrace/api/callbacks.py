@@ -1,0 +1,3 @@
+"""Python code inside a program."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Derivatives of what a solver finds."""
+
+__all__: list[str] = []

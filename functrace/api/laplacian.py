@@ -1,0 +1,3 @@
+"""The forward Laplacian."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Defining primitives, and interpreting programs."""
+
+__all__: list[str] = []

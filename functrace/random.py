@@ -1,0 +1,3 @@
+"""Random numbers from explicit keys."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The containers that the transforms accept."""
+
+__all__: list[str] = []
