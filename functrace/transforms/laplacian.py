@@ -17,8 +17,10 @@ from collections.abc import Sequence
 
 from functrace import primitives as p
 from functrace.ir import Atom, Equation, Program, TensorType, build_program, inline, replay, zeros
+from functrace.ir.builder import rewrite
 from functrace.ir.checker import checked
 from functrace.ir.program import Body, OperandLayout
+from functrace.ir.sizes import are_same, is_same
 from functrace.ir.types import INEXACT
 from functrace.primitives.rules import Batching, Tangent, dense
 from functrace.transforms.bodies import Flagged, build_body, memoized, types_of
@@ -233,10 +235,29 @@ def _identity_blocks(xs: Sequence[Atom], size: int) -> list[Tangent]:
     return blocks
 
 
+def _without_identity_products(program: Program, identity: Tangent, size: int) -> Program:
+    """Most networks begin with a product. Its Jacobian is its matrix, and needs no multiplying by the `identity`."""
+    copies = {identity}  # with the same elements in the same order
+
+    def emit(equation: Equation, operands: list[Atom]) -> Sequence[Atom]:
+        primitive, found = equation.primitive, [x in copies for x in equation.operands]
+        if any(found) and primitive is p.matmul_p and are_same(operands[found[1]].shape, (size, size)):
+            return [operands[not found[1]]]
+        if any(found) and primitive is p.permute_p:
+            moved = [dim for dim in equation.params["order"] if not is_same(operands[0].shape[dim], 1)]
+            copies.update(equation.outputs * (moved == sorted(moved)))
+        elif any(found) and primitive in (p.reshape_p, p.copy):
+            copies.update(equation.outputs)
+        return replay(equation, operands)
+
+    return rewrite(program, emit)
+
+
 def laplacian_program(program: Program, active: Flags, wanted: Flags) -> Program:
     """inputs -> (for each `wanted` output a block for each `active` input and its Laplacian; all outputs)."""
     sizes = [x.type.numel for x in select(program.inputs, active)]
     rows = Batching(sum(sizes), "same")
+    identities: list[Tangent] = []
 
     def body(inputs: list[Atom]) -> list[Atom]:
         def emit(seeds: Sequence[Tangent]) -> list[Tangent]:
@@ -244,7 +265,8 @@ def laplacian_program(program: Program, active: Flags, wanted: Flags) -> Program
             return [*outputs, *derivatives]
 
         xs = select(inputs, active)
-        seeds = _interleaved(place(_identity_blocks(xs, rows.size), active), [None] * len(inputs))
+        identities.extend(_identity_blocks(xs, rows.size))
+        seeds = _interleaved(place(identities, active), [None] * len(inputs))
         found, derivatives = parts(emit_gated(emit, seeds, joint=True), len(program.outputs))
         outputs, results = list(filter(None, found)), []
         for y, jacobian, laplacian in select(
@@ -256,4 +278,7 @@ def laplacian_program(program: Program, active: Flags, wanted: Flags) -> Program
             results.append(dense(laplacian, y))
         return results + outputs
 
-    return checked(build_body([program.input_types], body, f"laplacian_{program.name}"))
+    result = build_body([program.input_types], body, f"laplacian_{program.name}")
+    return checked(
+        _without_identity_products(result, identities[0], rows.size) if len(sizes) == 1 else result
+    )

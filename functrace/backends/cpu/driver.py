@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from functrace import primitives as p
 from functrace.backends import progress
 from functrace.backends.cpu import arena, recycling, toolchain
 from functrace.backends.cpu.native import Pointer, Steps, load_kernels
 from functrace.backends.cpu.steps import NativePlan
 from functrace.backends.driver import Driver, Executable, NestedCompiler
-from functrace.compiler.plan import Plan, Step
+from functrace.compiler.kinds import through_views
+from functrace.compiler.plan import Call, Plan, Step
 from functrace.ir import CPU, Atom, TensorType, Var
 from functrace.ir.sizes import for_each_binding, value_of
-from functrace.ir.strides import Strides
+from functrace.ir.strides import Strides, contiguous_strides
 from functrace.ir.substitution import evaluator
 
 _TINY_BYTES = 1 << 14
@@ -43,6 +46,8 @@ class CpuDriver(Driver):
         self._toolchain = toolchain.current()
         self._arena_views: dict[Var, int] = {}
         self._passes_whole_arena = False
+        self._returned_as: dict[Atom, Atom] = {}
+        self._skipped: set[Atom] = set()
 
     def runs_natively(self, step: Step) -> bool:
         return self._native.is_native(step)
@@ -70,7 +75,34 @@ class CpuDriver(Driver):
 
     def _allocation(self, var: Var) -> str:
         """An expression for a new tensor in the plan's layout."""
-        return f"{self.made(_allocator, var.type, self.plan.places[var].strides, self.plan.recycles)}()"
+        result = self._returned_as.get(var)
+        type = (result or var).type
+        strides = contiguous_strides(type.shape) if result else self.plan.places[var].strides
+        return f"{self.made(_allocator, type, strides, self.plan.recycles)}()"
+
+    def _skip_last_reshapes(self) -> None:
+        """A value that Python would only reshape and return is allocated in that shape, which spares two calls."""
+        plan, producers = self.plan, self.plan.program.producers()
+        reads = collections.Counter(
+            x for step in plan.steps if not self.runs_natively(step) for x in step.reads
+        )
+        fresh = {var for step in plan.steps if self.runs_natively(step) for var in step.writes}
+        fresh -= {*plan.overwrites, *plan.reused, *plan.written_in_place, *self._arena.offsets}
+        for output in plan.program.outputs:
+            source, views = through_views(output, producers)
+            if (
+                views
+                and source in fresh
+                and all(view.primitive is p.reshape_p and reads[view.operands[0]] == 1 for view in views)
+                and plan.places[source].strides == contiguous_strides(source.shape)
+            ):
+                self._returned_as[source] = output
+                self._skipped.update(view.outputs[0] for view in views)
+                self._names[output] = self.name(source)
+
+    def write_call(self, call: Call) -> None:
+        if self._skipped.isdisjoint(call.writes):
+            super().write_call(call)
 
     def write_native(self, steps: Sequence[Step]) -> None:
         steps = [step for step in steps if id(step) not in self._native.views]
@@ -98,6 +130,7 @@ class CpuDriver(Driver):
         with progress.doing("building", len({kernel.name for kernel in self._native.kernels}), "kernel"):
             self._libraries = load_kernels(self._toolchain, self._native.kernels)
         self.plan, self._arena = self._native.plan, self._native.arena
+        self._skip_last_reshapes()
         run = super().build()
         size, offsets = self._native.arena_bytes, self._arena.offsets
         if not offsets and not value_of(size):
