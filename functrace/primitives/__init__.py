@@ -30,8 +30,10 @@ from functrace.primitives.pooling import *
 from functrace.primitives.printing import *
 from functrace.primitives.random import *
 from functrace.primitives.reduction import *
+from functrace.primitives.reproducible import *
 from functrace.primitives.slicing import *
 from functrace.primitives.solves import *
 from functrace.primitives.sorting import *
+from functrace.primitives.threefry import *
 from functrace.primitives.transcendental import *
 from functrace.primitives.views import *

@@ -90,3 +90,8 @@ is_all_true = getattr(torch, "_is_all_true", None)
 HigherOrderOperator = torch._ops.HigherOrderOperator
 # The order of leaves that those use.
 tree_flatten = torch.utils._pytree.tree_flatten
+
+
+def standard_gamma_slope(concentration: torch.Tensor, draw: torch.Tensor) -> torch.Tensor:
+    """The derivative that `Gamma.rsample` has."""
+    return torch._standard_gamma_grad(*torch.broadcast_tensors(concentration, draw))

@@ -6,6 +6,8 @@ types that its functions are for, and tags that the target must have. In a funct
     T         the type it is instantiated for, a scalar or a vector
     S, W      T's element type, and its number of lanes
     I, U      the signed and the unsigned integer as wide as S, with T's lanes
+    F         the float as wide as S, with T's lanes
+    U32       uint32, with T's lanes
     B, H      bool and uint16, with T's lanes
     BITS      the width of S
     $f, $p    "f" and "ps" for f32, "" and "pd" for f64
@@ -39,8 +41,8 @@ _ELEMENTS = {
 _FAMILIES = {"float": ("f32", "f64"), "int": ("i32", "i64"), "number": ("f32", "f64", "i32", "i64")}
 # The functions of C's math library that take more than one argument.
 ARITY = {"pow": 2, "atan2": 2, "hypot": 2, "fmod": 2, "nextafter": 2, "fma": 3}
-_CALL = re.compile(r"(?<![\w$])([a-z]\w*)(?:<([SBI])>)?\(")
-_TOKEN = re.compile(r"\b(?:[TSWBIUH]|BITS|CAST)\b|\$[fp]")
+_CALL = re.compile(r"(?<![\w$])([a-z]\w*)(?:<([SBIF])>)?\(")
+_TOKEN = re.compile(r"\b(?:[TSWBIUHF]|U32|BITS|CAST)\b|\$[fp]")
 _FUNCTION = re.compile(r"^(?=\w+ \w+\()", re.MULTILINE)
 
 
@@ -140,6 +142,8 @@ class Library:
             "B": type.of("flag"),
             "I": type.of(f"i{type.bits}"),
             "U": type.of(f"u{type.bits}"),
+            "F": type.of(f"f{type.bits}"),
+            "U32": type.of("u32"),
             "H": type.of("u16"),
         }
         single = type.element == "f32"

@@ -80,3 +80,26 @@ T round_bf16(T x) {
 // For values that are already rounded.
 H to_bf16(T x) { return CAST(bits(x) >> 16, H); }
 T round_f16(T x) { return from_f16(to_f16(x)); }
+
+//: int
+// Threefry-2x32, as in primitives/threefry.py.
+void mix(U32 *x, int distance) { x[0] += x[1], x[1] = (x[1] << distance | x[1] >> (32 - distance)) ^ x[0]; }
+void encrypt(U32 *x, U32 a, U32 b) {
+  const U32 c = a ^ b ^ 0x1BD11BDA;
+  x[0] += a, x[1] += b;
+  mix(x, 13), mix(x, 15), mix(x, 26), mix(x, 6), x[0] += b, x[1] += c + 1;
+  mix(x, 17), mix(x, 29), mix(x, 16), mix(x, 24), x[0] += c, x[1] += a + 2;
+  mix(x, 13), mix(x, 15), mix(x, 26), mix(x, 6), x[0] += a, x[1] += b + 3;
+  mix(x, 17), mix(x, 29), mix(x, 16), mix(x, 24), x[0] += b, x[1] += c + 4;
+  mix(x, 13), mix(x, 15), mix(x, 26), mix(x, 6), x[0] += c, x[1] += a + 5;
+}
+T threefry(T key, T counter) {
+  U32 x[2] = {CAST((U)counter >> 32, U32), CAST(counter, U32)};
+  encrypt(x, CAST((U)key >> 32, U32), CAST(key, U32));
+  return (T)(CAST(x[0], U) << 32 | CAST(x[1], U));
+}
+T threefry_xor(T key_high, T key_low, T high, T low) {
+  U32 x[2] = {(U32)high, (U32)low};
+  encrypt(x, (U32)key_high, (U32)key_low);
+  return (T)(x[0] ^ x[1]);
+}
