@@ -107,6 +107,7 @@ class _Sum(NamedTuple):
 _UNKNOWN, _NULL = Path(), _Constant(None)
 _IDENTIFIERS = [Path(Variable(name, Scope.GLOBAL)) for name in ("id", "hash")]
 _NEXT = Step("next")
+_ENDS_OF_EXPRESSIONS = ("JUMP", "STORE", "POP_TOP", "RETURN", "YIELD", "RAISE", "FOR_ITER")
 _LOGGING_METHODS = frozenset({"add", "append", "appendleft", "extend", "update"})
 _BY_NAME = {"getattr": Use.READ, "hasattr": Use.READ, "setattr": Use.STORE, "delattr": Use.STORE}
 _UNBOUND: dict[Any, tuple[int, int]] = {"__getattribute__": (2, Use.READ), "__setattr__": (3, Use.STORE)}
@@ -160,9 +161,11 @@ class _Interpreter:
         self.identified: list[Path] = []
         self.type_tests: list[TypeTest] = []
         self._types: list[Path] = []  # the result of each of those calls, which only its identity tells apart
+        self._in_expression: list[Path] = []  # those since the last jump, store or statement
         for instruction in dis.get_instructions(code):
             if instruction.is_jump_target:
                 self._flush()
+                self._in_expression.clear()
             if instruction.opname not in _NO_EFFECT:
                 self._run(instruction)
         self._flush()
@@ -278,6 +281,12 @@ class _Interpreter:
             self._run_unknown(instruction)
 
     def _note_use_of_type(self, instruction: str) -> None:
+        if instruction == "RAISE_VARARGS":  # as in `raise TypeError(f"Got {type(x)}")`
+            for number in reversed(range(len(self._types))):
+                if any(self._types[number] is result for result in self._in_expression):
+                    del self.type_tests[number], self._types[number]
+        if any(word in instruction for word in _ENDS_OF_EXPRESSIONS):
+            self._in_expression.clear()
         for number, result in enumerate(self._types):
             others = [x for x in self._stack[-2:] if x is not result]
             if instruction in ("LOAD_ATTR", "LOAD_METHOD") and self._stack and self._stack[-1] is result:
@@ -362,6 +371,7 @@ class _Interpreter:
             subject = positional[0] if type(positional[0]) is Path else _UNKNOWN
             self.type_tests.append(TypeTest(subject, _UNKNOWN))
             self._types.append(Path())
+            self._in_expression.append(self._types[-1])
             return self._types[-1]
         return _UNKNOWN
 

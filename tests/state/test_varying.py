@@ -298,6 +298,23 @@ def test_a_stand_in_passes_for_its_number(use, dynamic, kind):
         assert_same([given(X, box.n), kept(X)], [X * use(box.n)] * 2)
 
 
+@pytest.mark.counts_traces
+def test_a_type_in_the_message_of_an_error_is_no_test():
+    traces = []
+
+    def f(x):
+        traces.append(None)
+        size = x.shape[0]
+        if not isinstance(size, int):
+            raise TypeError(f"Expected an int, not {type(size)}.")
+        return x * size
+
+    jitted = ft.jit(f, backend="torch")
+    for size in range(2, 6):
+        assert_same(jitted(torch.ones(size)), torch.full((size,), float(size)))
+    assert len(traces) == 2
+
+
 def test_a_second_attempt_repeats_no_effect():
     state, log = {"calls": 0}, []
 
