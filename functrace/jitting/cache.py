@@ -73,7 +73,11 @@ class CacheEntry:
         self._pinned = [var for var in staged.program.inputs if var in pinned]
         captured = staged.captured[: len(staged.captured) - len(self._pinned)]
         staged.captured = []  # the guards supply them, and some are replaced on each call
-        self.guards = StateGuards(reach, changes, captured)
+        operands = [*arguments, *captured]
+        # A gradient is another tensor in each call, so until that is supplied its owner holds its place.
+        owners = staged.gradients.operands if staged.gradients else {}
+        lasting = [operands[owners.get(i, i)] for i in range(len(arguments), len(operands))]
+        self.guards = StateGuards(reach, changes, lasting)
         self.pattern: Pattern | None = None
         self.backend: str | None = None  # in place of the call's
         self.has_edits = False  # to what the call has unpacked
@@ -87,9 +91,9 @@ class CacheEntry:
         self._failure: Cause | None = None
         self._generators = generators_of(equation for guard in staged.guards for equation in guard.equations)
         self._before_reads = RandomState(())
-        self._sharing = _sharing(staged, [*arguments, *captured]) if staged.writes else {}
-        self._contacts = self._contacts_of([*arguments, *captured]) if self._sharing else set()
-        self._separation = Separation(staged, [*arguments, *captured]) if staged.writes else None
+        self._sharing = _sharing(staged, operands) if staged.writes else {}
+        self._contacts = self._contacts_of(operands) if self._sharing else set()
+        self._separation = Separation(staged, operands) if staged.writes else None
 
     def operands_for(
         self, arguments: list[torch.Tensor], lookup: Lookup, watch: Watch
@@ -118,6 +122,9 @@ class CacheEntry:
             self.report_changes(watch)
             return None
         staged, operands = self.staged, arguments + self.guards.captured()
+        if staged.gradients and not staged.gradients.supply(operands):
+            self._failure = Cause("the .grad of a tensor, or its hooks", "Clear the gradients in every step.")
+            return None
         if self._separation and not self._shares_as_before(self._separation, operands):
             self._failure = Cause("the memory that its arguments share", "Clone those that it writes to.")
             return None
@@ -163,11 +170,15 @@ class CacheEntry:
 
     def run(self, operands: list[torch.Tensor], backend: str, unpacked: Unpacked | None) -> Any:
         staged, returned, nodes = self.staged, [], unpacked.nodes if unpacked else ()
-        if not (self.stores or self.has_edits):
+        is_wrapped = self.stores or self.has_edits
+        if staged.gradients:
+            staged.gradients.release(operands)
+        elif not is_wrapped:
             return staged.results(operands, self._apply(operands, backend), nodes)
 
         def store_all(outputs: list[torch.Tensor]) -> None:
-            result, values, edits = staged.results(operands, outputs, nodes)
+            outcome = staged.results(operands, outputs, nodes)
+            result, values, edits = outcome if is_wrapped else (outcome, (), {})
             returned.append(result)
             for store, value in zip(self.stores, values, strict=True):
                 store.apply(value)

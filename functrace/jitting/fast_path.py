@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import torch
@@ -69,13 +69,15 @@ class FastPath:
             self._run = executable_for(staged.program, operands, backend, staged.strides)
         self._returns_tensors = all(
             type(leaf) is Computed and leaf.is_tensor for leaf in staged.result_leaves
-        ) and not (staged.appearances or targets or has_edits)
+        ) and not (staged.appearances or staged.gradients or targets or has_edits)
         self._returns_one = self._returns_tensors and staged.result_tree.is_leaf()
 
     @staticmethod
     def suits(staged: Staged, operands: list[torch.Tensor], targets: Targets, has_edits: bool) -> bool:
+        tree = staged.result_tree.child(0) if staged.gradients else staged.result_tree
         busy = (
-            (staged.result_tree.child(0) if has_edits else staged.result_tree).type is Edited
+            (tree.child(0) if has_edits else tree).type is Edited
+            or (staged.gradients and not targets)
             or (has_edits and staged.writes)
             or staged.guards
             or (staged.writes and (not targets or None in targets))
@@ -109,11 +111,8 @@ class FastPath:
             return NotImplemented
         operands = leaves + self._captured
         if self._in_place:
-            separation, call = self._in_place
-            if not separation.holds(operands):
-                return NotImplemented
-            outputs = call(operands)
-        elif self._with_grad_fn is None:
+            return self._write_in_place(*self._in_place, operands, unpacked.nodes if unpacked else ())
+        if self._with_grad_fn is None:
             outputs = self._run(*operands)
         elif self._with_grad_fn.suits(operands):
             outputs = self._with_grad_fn.run(operands, operands.copy())
@@ -129,6 +128,18 @@ class FastPath:
             with Uninterrupted():
                 unpacked.apply(edits)
         return result
+
+    def _write_in_place(
+        self, separation: Separation, call: InPlaceCall, operands: list[torch.Tensor], nodes: Sequence[Any]
+    ) -> Any:
+        staged, gradients, results = self._staged, self._staged.gradients, []
+        if (gradients and not gradients.supply(operands)) or not separation.holds(operands):
+            return NotImplemented
+        if not gradients:
+            return staged.results(operands, call(operands), nodes)
+        gradients.release(operands)
+        call(operands, lambda outputs: results.append(staged.results(operands, outputs, nodes)))
+        return results.pop()
 
     def _is_marked(self, arguments: list[torch.Tensor]) -> bool:
         """Whether what is in their `__dict__` matters."""

@@ -170,8 +170,9 @@ class Jitted(Wrapper):
         """From a call that no trace fits. Returns whether more state is now taken as arguments."""
         if self._dynamic is False:
             return False
-        return self._variables.note_miss(call) or self._variables.note_changes(
-            self._cache.changes(call), call
+        variables = self._variables
+        return variables.note_miss(call) or variables.note_changes(
+            self._cache.changes(call) + variables.varying_options(), call
         )
 
     def _symbols_for(self, leaves: list[Any], tree: pytrees.Tree) -> Varying | None:
@@ -186,7 +187,7 @@ class Jitted(Wrapper):
         pattern.name_symbols(lambda leaf: path_of(self.__wrapped__, tree.accessors()[leaf]))
         return Varying(pattern.symbols, *pattern.stand_ins(leaves))
 
-    def _trace_and_run(self, call: Call) -> Any:
+    def _trace_and_run(self, call: Call, allows_stand_ins: bool = True) -> Any:
         may_fall_back, history = self._may_fall_back(call), call.history
         is_counting = not (self._fallback.floor.is_reached if may_fall_back else self._retracing.has_warned)
         causes = self._cache.causes(call.key, call.outline) if is_counting else []
@@ -194,6 +195,8 @@ class Jitted(Wrapper):
         self._variables.note_numbers(call, *split_key(call.key, call.leaves, call.static)[1:])
         pattern = history.pattern(call.numbers, call.leaves if self._dynamic else None) if history else None
         with Attempt(self.__wrapped__, call, pattern) as attempt:
+            attempt.recorded.allows_stand_ins = allows_stand_ins and self._variables.has_stand_ins
+            attempt.recorded.training.is_on = self._variables.trains
             if (error := self._error_to_retry(attempt)) is None:
                 self._keep(attempt, [attempt.doubt] if attempt.doubt else causes)
                 return self._run(call, attempt.entry, attempt.operands, attempt.binding)
@@ -209,7 +212,7 @@ class Jitted(Wrapper):
         """
         call, recorded = attempt.call, attempt.recorded
         tests = recorded.recording.type_tests
-        draws = RandomState({CPU, *(x.device for x in call.arguments)} if recorded.has_stand_ins else ())
+        draws = RandomState({CPU, *(x.device for x in call.arguments)})
         try:
             attempt.trace(self._donated.leaves_in(call.key[0]), self._checks_guards)
             return None
@@ -233,7 +236,8 @@ class Jitted(Wrapper):
         leaves = leaves[: tree.num_leaves]
         floats = {i for i, leaf in enumerate(leaves) if is_float(leaf) and not self._variables.has_stand_ins}
         outcome = self._trace_and_run(
-            Call(tree, leaves, floats.union(self._static.leaves_in(tree)), call.key[1])
+            Call(tree, leaves, floats.union(self._static.leaves_in(tree)), call.key[1]),
+            allows_stand_ins=False,
         )
         self._do_without_stand_ins(call)
         return outcome
@@ -246,6 +250,8 @@ class Jitted(Wrapper):
 
     def _keep(self, attempt: Attempt, causes: list[Cause]) -> None:
         call, entry, doubt, variables = attempt.call, attempt.entry, attempt.doubt, self._variables
+        if attempt.recorded.training.is_on:
+            variables.note_training(attempt.recorded.recording.reach.known)
         if call.history and attempt.pattern and attempt.pattern.sources:
             call.history.note_trace(has_symbols=entry.pattern is not None)
         if self._may_fall_back(call):
@@ -270,6 +276,7 @@ class Jitted(Wrapper):
         cached.undo_reads()
         suspects = cached.snapshot.changed()
         with Attempt(self.__wrapped__, call, None) as attempt:
+            attempt.recorded.training.is_on = self._variables.trains
             attempt.trace(self._donated.leaves_in(call.key[0]), takes_snapshot=True)
             fresh = attempt.entry
             # To assign the value that a place already holds is no store, so only one of them may have that.

@@ -27,6 +27,7 @@ from functrace.tracing.subclasses import have_attributes
 from functrace.tracing.symbolic import use_symbols
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import untracked
+from functrace.tracing.training import Training
 
 _ESCAPES = Cause("a tensor that it stores", "Return the new value, or update a tensor in place.")
 
@@ -57,7 +58,10 @@ class Attempt(contextlib.AbstractContextManager["Attempt"]):
             contextlib.closing(self.recorded.recording),
             bound(self.binding),
         ):
+            if error is not None:
+                self.recorded.take_back_step()
             self.recorded.remove_stand_ins(error)
+            self.recorded.training = Training()  # it has the operands, and refers back
 
     def trace(self, donated: Collection[int], takes_snapshot: bool) -> None:
         """`donated` are positions among the leaves."""
@@ -89,6 +93,7 @@ class Attempt(contextlib.AbstractContextManager["Attempt"]):
 
     def _body(self, trace: Trace) -> Any:
         call, tree, unpacked = self.call, self.call.key[0], self.call.unpacked
+        trace.training, trace.has_floats = self.recorded.training, self.recorded.training.is_on
         if self.pattern:
             use_symbols(trace, self.pattern.symbols, self._layouts)
         tensors, first = dict(zip(self._given, call.arguments, strict=True)), tree.num_leaves

@@ -9,6 +9,7 @@ import torch
 
 from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
+from functrace.jitting.training import run_unless
 from functrace.staging import pytrees
 from functrace.staging.mutation import call_noting_edits
 from functrace.staging.objects import reachable
@@ -19,6 +20,7 @@ from functrace.state.places import MISSING, Contents, Place
 from functrace.state.recording import Recording
 from functrace.state.stand_ins import remove_stand_ins
 from functrace.state.unpacking import Edits, Unpacked
+from functrace.tracing.training import Training
 
 SHARED = Cause("an object that it reaches in two ways", "Reach it through the argument alone.")
 _NEW_OBJECT = Cause("an object that it stores", "Make that before the call.")
@@ -39,6 +41,21 @@ class RecordedCall:
         self.has_edits = False  # to what is unpacked
         self.refused: list[Any] = []  # the classes and places that should not have been unpacked
         self._changed: list[Place] = []
+        self.training = Training(self, reaches_operands=True)
+        self.allows_stand_ins = True
+
+    run_unless = staticmethod(run_unless)
+
+    def may_defer_read(self) -> bool:
+        if self.allows_stand_ins:
+            self.has_stand_ins = self.may_start_again = True
+        return self.allows_stand_ins
+
+    def take_back_step(self) -> None:
+        """A training step that raises has updated no parameter, so its optimizer must stay as it was too."""
+        for place in reversed(self._changed) if self.training.is_on else ():
+            if place.uses & (Use.READ | Use.STORE):
+                place.restore()
 
     def run(self, args: Any, kwargs: Any) -> Any:
         """The result. If there are `changes.stores` or edits, it comes with the values of those."""
@@ -57,7 +74,8 @@ class RecordedCall:
             changes, edits = Changes(self.recording), unpacked.edits()
             if not self._undo(changes, edits):  # a call that raises stores no tensor
                 changes.take_back()
-                unpacked.take_back({key: edit for key, edit in edits.items() if _has_tensors(edit)})
+                unpacked.take_back({k: x for k, x in edits.items() if self.training.is_on or _has_tensors(x)})
+                self.take_back_step()
             raise
         changes = self.changes = Changes(self.recording)
         self._changed, edits = changes.changed, unpacked.edits()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from functrace.jitting.calls import Call
 from functrace.jitting.keys import Identity, is_float, static_key
 from functrace.jitting.patterns import Numbers, Slot
 from functrace.staging import pytrees
-from functrace.state.places import Contents, Place
+from functrace.state.places import Contents, Entry, Place, is_same
 from functrace.state.unpacking import TooLarge, Unpacked, can_unpack, is_plain_tensor
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.tracer import Tracer
@@ -33,7 +33,14 @@ def _kind(value: Any) -> type:
 
 def _float_name(unpacked: Unpacked, position: int) -> Hashable:
     home, key = unpacked.homes[position]
-    return home.address if isinstance(home, Place) else (position, key)
+    if not isinstance(home, Place):
+        return position, key
+    return home.address if key is None else (home.address, key)
+
+
+def _has_floats(value: Any) -> bool:
+    """Whether it is one, or a tuple of them such as Adam's `betas`."""
+    return {float} == set(map(_kind, value if type(value) is tuple else [value]))
 
 
 class Variables:
@@ -45,6 +52,8 @@ class Variables:
 
     def clear(self) -> None:
         self.has_stand_ins = True  # for numbers
+        self.trains = False  # whether a trace has used gradients or an optimizer
+        self._options: list[tuple[Place, bool]] = []  # of its optimizers, with whether a scheduler sets them
         self._is_plain = True  # whether calls are just as their arguments have them
         self._places: dict[Hashable, Place] = {}
         self._refused: set[Hashable] = set()  # addresses of places
@@ -116,6 +125,20 @@ class Variables:
         self._open(self._candidates(call))
         return self.note_changes([(x, None) for x in overwritten], call) or len(self._opened) > before
 
+    def note_training(self, known: Mapping[int, tuple[Any, str]]) -> None:
+        """Its first trace fills the optimizers' state, and leaves no guard to tell which options vary."""
+        optimizers = (x for x, _ in known.values() if issubclass(type(x), torch.optim.Optimizer))
+        self.trains, self._options = True, []
+        for group in (group for x in optimizers for group in vars(x).get("param_groups", ())):
+            for key in group:
+                place = Entry(group, key, f"the option {key!r} of an optimizer")
+                place.address = id(group), str, key
+                if _has_floats(place.value):
+                    self._options.append((place, key == "lr" and "initial_lr" in group))
+
+    def varying_options(self) -> list[tuple[Place, None]]:
+        return [(place, None) for place, is_scheduled in self._options if is_scheduled or place.has_changed()]
+
     def _open(self, objects: Iterable[Any]) -> None:
         if classes := set(map(type, objects)):
             self._opened, self._is_plain = self._opened | classes, False
@@ -143,6 +166,9 @@ class Variables:
             found[name].value = None
             if _kind(now) is float:
                 self._floats[name] = None
+            elif _has_floats(now):
+                pairs = enumerate(zip(now, place.value, strict=False))
+                self._floats |= {(name, i): None for i, pair in pairs if not is_same(*pair)}
             numbers = numbers or self._numbers_in(place.value)
             self._earlier |= {(name, count): each for count, each in enumerate(numbers)}
         found = {name: x for name, x in found.items() if x.address[0] not in owners}
@@ -162,7 +188,7 @@ class Variables:
         return unpacked
 
     def _is_worth_unpacking(self, before: Any, now: Any) -> bool:
-        if _kind(now) in (int, float):
+        if _kind(now) is int or _has_floats(now):
             return self.has_stand_ins
         return torch.Tensor in map(_kind, self._inside([before, now]).leaves)
 
@@ -180,7 +206,7 @@ class Variables:
 
     def forget_places(self) -> None:
         """They may be in an object that has died. Others are soon found again."""
-        self._places = {}
+        self._places, self._options = {}, []
 
     def refuse_stand_ins(self) -> None:
         self.has_stand_ins = self._is_plain = False

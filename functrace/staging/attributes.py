@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from functrace.runtime.autograd.freed import with_freed_graph
 from functrace.staging import pytrees
 from functrace.tracing.subclasses import Attributes, have_attributes, reaches_results, real_dict
 from functrace.tracing.tracer import Tracer, set_class
@@ -86,6 +87,7 @@ class Appearance(NamedTuple):
     cls: type
     attributes: dict[str, Any]
     is_new_leaf: bool
+    is_freed: bool = False  # it has a graph that the function has used up
 
     @staticmethod
     def of_each(leaves: list[Any], with_attributes: bool) -> dict[int, Appearance]:
@@ -110,6 +112,8 @@ class Appearance(NamedTuple):
             return output
         if self.is_new_leaf:
             output = output.detach().requires_grad_()
+        if self.is_freed:
+            output = with_freed_graph(output)
         Attributes(output).update(self.attributes)
         return set_class(output, self.cls)
 

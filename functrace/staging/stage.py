@@ -13,6 +13,7 @@ from functrace.ir import TensorType
 from functrace.ir.sizes import bound
 from functrace.staging import pytrees
 from functrace.staging.attributes import with_attributes
+from functrace.staging.autograd import accumulation
 from functrace.staging.autograd.function import apply_function
 from functrace.staging.autograd.grad import autograd_grad
 from functrace.staging.autograd.hooks import register_hook
@@ -27,7 +28,12 @@ from functrace.tracing.trace import Trace, state
 # (the leaves of the arguments, their tree) -> the sizes that are to be symbols, if any
 Vary = Callable[[list[Any], pytrees.Tree], Varying | None]
 FRONTEND = Frontend(
-    apply_function, {torch.autograd.grad: autograd_grad, torch.Tensor.register_hook: register_hook}
+    apply_function,
+    {
+        torch.autograd.grad: autograd_grad,
+        torch.Tensor.register_hook: register_hook,
+        **accumulation.INTERCEPTORS,
+    },
 )
 
 

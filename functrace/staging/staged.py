@@ -28,6 +28,7 @@ from functrace.staging.autograd.hooks import (
     take_result_hooks,
 )
 from functrace.staging.escapes import Escaped, Escapes
+from functrace.staging.gradients import Gradients, detach_freed, take_gradients
 from functrace.staging.new_leaves import give_leaves_a_source
 from functrace.staging.objects import flatten_result
 from functrace.staging.pytrees import Tree, with_sizes_fixed
@@ -81,6 +82,7 @@ class Staged:
     repeats: Sequence[tuple[int, int]] = ()  # a leaf that is the same tensor as an earlier one, and that one
     enables_grad: bool = False  # the caller is under no_grad, and the function records history all the same
     hooks: Sequence[ResultHooks] = ()
+    gradients: Gradients | None = None  # with these, the result is a `WithGradients`
     symbols: Symbols | None = None  # for a report, which also lists those that have been fixed
 
     @property
@@ -109,7 +111,7 @@ class Staged:
         """Those of the operands that can be donated: no result shares their memory, and the call writes to none."""
         kept = {leaf.operand for leaf in self.result_leaves if type(leaf) is Passed}
         kept.update(self.views.operands if self.views is not None else ())
-        return [] if self.writes else [index for index in offered if index not in kept]
+        return [] if self.writes or self.gradients else [index for index in offered if index not in kept]
 
     def transformed(
         self, program: Program, strides: tuple[Strides, ...] | None = None, is_derivative: bool = False
@@ -243,7 +245,8 @@ class Staged:
             leaves[position] = appearance.given_to(leaves[position])
         for position, first in self.repeats:
             leaves[position] = leaves[first]
-        return self.result_tree.unflatten(leaves)
+        result = self.result_tree.unflatten(leaves)
+        return self.gradients.assign(operands, result) if self.gradients else result
 
 
 def _as_float(value: Any) -> Any:
@@ -266,12 +269,18 @@ def stage_in(
 ) -> Staged:
     escaped, views = Escapes(runs), Views()
     with escaped.around(scope) as trace:
-        leaves, tree = flatten_result(noting_copies(trace, body(trace)))
+        trace.training.reaches_operands = pass_operands and trace.parent is None
+        result, gradients = take_gradients(trace, noting_copies(trace, body(trace)))
+        leaves, tree = flatten_result(result)
+        del result  # or its tracers would count as having escaped
         trace.mark()
         if pass_operands:
             leaves, tree = result_with_attributes(leaves, tree)
         tree = with_sizes_fixed(tree) if trace.symbols else tree
         appearances = Appearance.of_each(leaves, with_attributes=not pass_operands)
+        for position in detach_freed(trace, leaves) if pass_operands else ():
+            plain = Appearance(torch.Tensor, {}, is_new_leaf=False)
+            appearances[position] = appearances.get(position, plain)._replace(is_freed=True)
         hooks = bind_hooks(trace)
         tracked = {trace.alias(x) for x in leaves if isinstance(x, Tracer) and x.requires_grad}
         enables_grad = _enables_grad(trace, tracked)
@@ -301,10 +310,12 @@ def stage_in(
         if trace.made_leaves and pass_operands:
             give_leaves_a_source(trace, [alias.value for alias in tracked if not alias.leaf])
         tidy(trace)
-        program = close_with_hooks(trace, hooks, outputs + last, name, [*returned.values(), *views.inputs])
-    index: dict[Atom, int] = (
-        {var: position for position, var in enumerate(program.inputs)} if written or returned or views else {}
-    )
+        also = [*returned.values(), *views.inputs, *(gradients.inputs if gradients else ())]
+        program = close_with_hooks(trace, hooks, outputs + last, name, also)
+    inputs = program.inputs if written or also or views else ()
+    index: dict[Atom, int] = {var: position for position, var in enumerate(inputs)}
+    if gradients:
+        gradients.place(index)
     for position, var in returned.items():
         leaves[position] = Passed(index[var])
     views.place_inputs(index)
@@ -331,6 +342,7 @@ def stage_in(
         repeats,
         enables_grad,
         on_results,
+        gradients,
     )
     trace.discard()
     return staged

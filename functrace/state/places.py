@@ -192,7 +192,10 @@ class Contents(Place):
         base: Any = next(
             (x for x in (*DICTS[::-1], *CONTAINERS) if issubclass(type(self.container), x)), None
         )
-        if base is None or (base in DICTS and len(self.views) == 1):
+        if base is None:
+            return not self.has_changed()
+        if base in DICTS and len(self.views) == 1:
+            self.remove_additions()
             return not self.has_changed()
         half = len(self.value) // 2
         base.clear(self.container)

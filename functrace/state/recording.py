@@ -102,6 +102,10 @@ class Recording:
     def on_setting(self, label: str, getter: Callable[[], Any]) -> None:
         self.settings[label] = getter
 
+    def on_object(self, value: object, label: str) -> None:
+        self.reach.add(value, label)
+        open_escaped(self.reach)
+
     def on_start(self, frame: types.FrameType) -> bool:
         key = id(frame.f_code), id(frame.f_globals)
         ran = self._codes.get(key)

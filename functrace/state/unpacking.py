@@ -22,7 +22,7 @@ from functrace.tracing.floats import FloatTracer
 
 _MAX_ITEMS, _MAX_DEPTH = 4096, 16
 _PLAIN = frozenset({bool, str, type(None), torch.dtype, torch.device})
-_OPAQUE = (torch.Tensor, torch.nn.Module, enum.Enum, type)
+_OPAQUE = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, enum.Enum, type)
 # For each container by its position, and for each place by the complement of its own.
 Edits = dict[int, Any]
 
@@ -86,7 +86,7 @@ class Unpacked:
         elif kind is torch.Tensor:
             seen[id(value)] = -_MAX_ITEMS * _MAX_ITEMS - len(self.leaves)  # unlike an argument's
         elif kind is tuple or kind is list or (kind is dict and _has_plain_keys(value)):
-            return self._add_items(value, owner, depth)
+            return self._add_items(value, owner, depth, home[0] if home[1] is None else None)
         elif kind is not int and kind is not float and kind not in self._closed and can_unpack(kind):
             structure.append(kind)
             self._add_node(value, kind)
@@ -102,14 +102,15 @@ class Unpacked:
         self.nodes.append(node)
         self.owners.append(owner)
 
-    def _add_items(self, container: Any, owner: Any, depth: int) -> None:
+    def _add_items(self, container: Any, owner: Any, depth: int, place: Place | None = None) -> None:
+        """`place` is the one that holds the container itself. There a tuple can be replaced by another."""
         kind, structure = type(container), self.structure
         if len(structure) + len(container) > _MAX_ITEMS or depth > _MAX_DEPTH:
             raise TooLarge(owner)
         structure += kind, tuple(container) if kind is dict else len(container)
         if kind is not tuple:
             self._add_node(container, owner)
-        holder = None if kind is tuple else container
+        holder = place if kind is tuple else container
         for key, value in list(container.items() if kind is dict else enumerate(container)):
             if type(value) in _PLAIN:
                 structure.append((value,))
@@ -125,8 +126,11 @@ class Unpacked:
         """Put `new` where a leaf is, unless something has replaced `old` there."""
         home, key = self.homes[position]
         if isinstance(home, Place):
-            if home.read() is old and (write := home.writer()):
+            now, write = home.read(), home.writer()
+            if write and key is None and now is old:
                 write(new)
+            elif write and key is not None and type(now) is tuple and key < len(now) and now[key] is old:
+                write((*now[:key], new, *now[key + 1 :]))
         elif (key in home if type(home) is dict else key < len(home)) and home[key] is old:
             home[key] = new
 

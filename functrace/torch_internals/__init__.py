@@ -27,6 +27,7 @@ from functrace.torch_internals.batching import has_batching_rule, run_batched
 from functrace.torch_internals.callers import (
     is_checking_constraint,
     is_converting_module,
+    is_in_optimizer,
     lists_module_tensors,
     parameter_being_made,
 )
@@ -84,6 +85,7 @@ from functrace.torch_internals.operators import (
     signature_of,
     tree_flatten,
 )
+from functrace.torch_internals.optimizers import COMPARING_MODULES, OPTIMIZER_KERNELS, leaf_hooks
 from functrace.torch_internals.required import ensure_supported, missing_names
 from functrace.torch_internals.state import (
     MACHINERY_FILES,
@@ -116,8 +118,10 @@ from functrace.torch_internals.tensors import (
 )
 
 __all__ = [
+    "COMPARING_MODULES",
     "MACHINERY_FILES",
     "MODULE_TABLES",
+    "OPTIMIZER_KERNELS",
     "PARAMETER_FLAG",
     "PHILOX_BYTES",
     "SETTING_GETTERS",
@@ -171,6 +175,7 @@ __all__ = [
     "is_dead_end",
     "is_frozen_view",
     "is_functorch_wrapper",
+    "is_in_optimizer",
     "is_lazy",
     "is_newly_seeded",
     "is_operator",
@@ -179,6 +184,7 @@ __all__ = [
     "is_shallow_copy",
     "keep_for_backward_pass",
     "kernel_settings",
+    "leaf_hooks",
     "linalg_check_errors",
     "lists_module_tensors",
     "make_wrapper",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
@@ -38,3 +39,11 @@ _MODULE_LISTERS = (torch.nn.modules.module.__file__, torch.nn.utils.stateless.__
 def is_checking_constraint() -> bool:
     """Whether this call comes from a constraint of torch.distributions."""
     return _has_caller(lambda code: code.co_filename == torch.distributions.constraints.__file__)
+
+
+def is_in_optimizer() -> bool:
+    """Whether this call comes from torch.optim, as one from any optimizer's `step` does."""
+    return _has_caller(lambda code: code.co_filename.startswith(_OPTIM))
+
+
+_OPTIM = os.path.dirname(torch.optim.__file__) + os.sep

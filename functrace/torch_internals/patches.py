@@ -6,6 +6,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -196,3 +197,35 @@ def patch_symbolic_ints(made: Callable[[Any, Any], None]) -> Callable[[], None]:
 
     torch.SymInt.__init__ = init  # type: ignore[method-assign]
     return lambda: setattr(torch.SymInt, "__init__", original)
+
+
+def patch_grad_scaler(
+    applies: Callable[[], bool], step_unless: Callable[[list[torch.Tensor], Callable[[], Any]], Any]
+) -> Callable[[], None]:
+    """Where `applies()`, a scaler steps by `step_unless(flags, step)`. Returns the undo.
+
+    It also empties its table of optimizers where it would replace it, so that a whole step changes no Python state.
+    """
+    owner: Any = torch.amp.GradScaler
+    originals = {name: vars(owner)[name] for name in ("_maybe_opt_step", "update")}
+
+    def maybe_step(self: Any, optimizer: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
+        if not applies():
+            return originals["_maybe_opt_step"](self, optimizer, state, *args, **kwargs)
+        return step_unless(
+            list(state["found_inf_per_device"].values()), partial(optimizer.step, *args, **kwargs)
+        )
+
+    def update(self: Any, *args: Any, **kwargs: Any) -> None:
+        table = vars(self).get("_per_optimizer_states")
+        originals["update"](self, *args, **kwargs)
+        if table is not None and applies():
+            table.clear()
+            self._per_optimizer_states = table
+
+    def undo() -> None:
+        for name, original in originals.items():
+            setattr(owner, name, original)
+
+    owner._maybe_opt_step, owner.update = maybe_step, update
+    return undo

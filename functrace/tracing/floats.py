@@ -1,7 +1,8 @@
-"""The stand-in for a Python float argument of a jitted function."""
+"""The stand-in for a Python float that a jitted function is given, or that a training step takes from a tensor."""
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,10 @@ import torch
 
 from functrace import primitives as p
 from functrace import torch_internals
-from functrace.ir import Atom
+from functrace.ir import CPU, Atom
 from functrace.ir.sizes import Size
-from functrace.tracing.trace import current_trace, state
+from functrace.ir.types import FLOAT
+from functrace.tracing.trace import Trace, current_trace, state
 from functrace.tracing.tracer import Tracer, leak_error
 
 
@@ -64,12 +66,17 @@ def _holds(condition: Atom) -> bool:
 
 
 def _divide(x: Atom, y: Atom) -> Atom | None:
+    if current_trace().training.is_on:
+        return x / p.check(y, p.ne(y, 0), ZeroDivisionError, "float division by zero")
     return x / y if _holds(p.ne(y, 0)) else None
 
 
 def _power(x: Atom, y: Atom) -> Atom | None:
     result = p.pow(x, y)
-    return result if _holds((x > 0) & (result < float("inf"))) else None
+    if current_trace().training.is_on:
+        is_real = p.isfinite(result) | ~(p.isfinite(x) & p.isfinite(y))
+        return p.check(result, is_real, ArithmeticError, "A power of two floats is not a finite real number.")
+    return result if _holds((x > 0) & (result < math.inf)) else None
 
 
 class FloatTracer:
@@ -181,3 +188,33 @@ def concrete(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(concrete, value))
     return float(value) if type(value) is FloatTracer else value
+
+
+def begin_training(trace: Trace) -> None:
+    """From here on, arithmetic on stand-ins is checked by the run and not by guards."""
+    if trace.training.caller is not None:
+        trace.training.is_on = trace.has_floats = True
+
+
+def deferred(x: Atom) -> FloatTracer | None:
+    """A stand-in for the one element of `x`, if this is a training step and that is a float."""
+    trace = current_trace()
+    caller = trace.training.caller
+    if caller is None or x.dtype not in FLOAT or x.type.numel != 1:
+        return None
+    if not (trace.training.is_on or torch_internals.is_in_optimizer()) or not caller.may_defer_read():
+        return None
+    begin_training(trace)
+    number = p.convert(p.reshape(p.stop_gradient(x), ()), torch.float64)
+    return FloatTracer(trace.wrap(p.to_device(number, CPU)))
+
+
+def extreme(builtin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Python's `max` or `min`, with no guard for two numbers of which one is a stand-in."""
+    kinds = set(map(type, args))
+    if kwargs or len(args) != 2 or FloatTracer not in kinds or not kinds <= {FloatTracer, float, int}:
+        return builtin(*args, **kwargs)
+    current_trace().mark()
+    first, second = map(_atom, args)
+    wins = second > first if builtin is max else second < first
+    return FloatTracer(current_trace().wrap(p.where(wins, second, first)))

@@ -6,6 +6,7 @@ A tracer's `requires_grad` misses what came through a loop's carry, or through a
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 
 import torch
 
@@ -21,6 +22,9 @@ class _Flow:
     def __init__(self) -> None:
         self._known: dict[Atom, bool] = {}
         self._seen = 0
+
+    def assume(self, values: Iterable[Atom]) -> None:
+        self._known.update({value: value.dtype in INEXACT for value in values})
 
     def reaches(self, trace: Trace, value: Atom) -> bool:
         equations = trace.builder.equations
@@ -54,6 +58,15 @@ def _is_differentiated_input(trace: Trace, value: Atom) -> bool:
     return value in trace.unreadable  # a carry or a cotangent, of which nothing is known yet
 
 
+def is_differentiated(trace: Trace, value: Atom) -> bool:
+    return _FLOWS.setdefault(trace, _Flow()).reaches(trace, value)
+
+
+def assume_differentiated(trace: Trace) -> None:
+    """For a program that outlives its call, and may later be differentiated in any argument."""
+    _FLOWS.setdefault(trace, _Flow()).assume(trace.arguments)
+
+
 def needs_gradient(tensor: torch.Tensor, trace: Trace | None) -> bool:
     """What `tensor.requires_grad` would be in eager, for a tensor that `trace` can use."""
     if tensor.requires_grad or trace is None or tensor.dtype not in INEXACT:
@@ -63,4 +76,4 @@ def needs_gradient(tensor: torch.Tensor, trace: Trace | None) -> bool:
         if isinstance(step, Detach) and not (step.reverse_only and trace.has_tangents):
             return False
     value = alias.value if alias.version == alias.storage.version else alias.storage.value
-    return _FLOWS.setdefault(trace, _Flow()).reaches(trace, value)
+    return is_differentiated(trace, value)

@@ -30,6 +30,9 @@ class Listener(Protocol):
     def on_setting(self, label: str, getter: Callable[[], Any]) -> None:
         """A lowering depends on a global setting of torch's."""
 
+    def on_object(self, value: object, label: str) -> None:
+        """functrace's own code uses an object from before the trace, on the function's behalf."""
+
 
 class _State(threading.local):
     listeners: tuple[Listener, ...] = ()
@@ -50,6 +53,11 @@ def _call(frame: FrameType, offset: int) -> None:
 def note_setting(label: str, getter: Callable[[], Any]) -> None:
     for listener in _state.listeners:
         listener.on_setting(label, getter)
+
+
+def note_object(value: object, label: str) -> None:
+    for listener in _state.listeners:
+        listener.on_object(value, label)
 
 
 def _gap() -> None:

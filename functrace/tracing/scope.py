@@ -71,7 +71,7 @@ class Frontend:
         patch_as_subclass()
         with Interrupts() as interrupts:
             trace = Trace(None, interrupts, self._formulas)
-            seeding = trace.reader.seeding
+            seeding, trace.interceptors = trace.reader.seeding, self._interceptors
             try:
                 with (
                     torch_internals.without_autograd(),

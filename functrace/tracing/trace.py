@@ -50,6 +50,7 @@ from functrace.tracing.reads import Reader
 from functrace.tracing.subclasses import Attributes, reaches_results, real_dict
 from functrace.tracing.supported import check_supported
 from functrace.tracing.tracer import Alias, Layout, Storage, Tracer, leak_error, set_class, type_of
+from functrace.tracing.training import Training
 
 
 class _State(threading.local):
@@ -131,6 +132,8 @@ class Trace:
         # Whether this transform, or one around it, is in forward mode.
         self.has_tangents: bool = parent is not None and parent.has_tangents
         self.hooks: Hooks = Hooks({}, [], parent.hooks.closures if parent else [])
+        self.training = Training()
+        self.interceptors: dict[Any, Any] = parent.interceptors if parent else {}  # of the function mode
         self.tracers: list[weakref.ref[Tracer]] = []
         # Whether a nested trace has stored real tensors that were computed from this one's values.
         self.has_left_tensors = False
@@ -216,6 +219,10 @@ class Trace:
         tracer = self.argument(source)
         self._shared[id(source)] = weakref.ref(tracer)
         return tracer
+
+    def separate_input(self, source: torch.Tensor) -> Tracer:
+        """A new input for `source` that no other use of it shares, since a later call has another tensor there."""
+        return Tracer.over(self._lift(source)[1], source.requires_grad)
 
     def captured_argument(self, source: torch.Tensor) -> torch.Tensor:
         """A new input for `source`, which stands for itself: every use of it reads that input."""
@@ -462,7 +469,8 @@ class Trace:
         pinned = set(self.reader.pinned)
         equations = live_equations([e for e in self.builder.equations if e not in pinned], outputs)
         used = {*outputs, *also, *(operand for equation in equations for operand in equation.operands)}
-        used.update(var for var, storage in self.externals.items() if storage.written)
+        # Also those that a write to another has reached, so that a guard sees whether they still overlap.
+        used.update(var for var, storage in self.externals.items() if storage.version)
         used.update(var for var in self.reader.values if var in self.sources)
         used.difference_update(self.arguments)
         captured = [var for var in self.sources if var in used and isinstance(var, Var)]

@@ -192,8 +192,6 @@ REFUSED = {
     r"assignment to \.data": lambda x: setattr(x, "data", x * 2),
     "retain_grad": lambda x: x.sin().retain_grad(),
     "grad_fn": lambda x: x.sin().grad_fn,
-    r"\.grad attribute": lambda x: x.grad,
-    r"backward\(\)": lambda x: x.sum().backward(),
     "seeding": seeds_late,
     "reshape an argument": lambda x: x.unsqueeze_(0),
     "memory": lambda x: x.data_ptr(),

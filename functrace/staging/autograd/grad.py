@@ -54,7 +54,8 @@ def _between(
                 )
                 raise UnsupportedError(located(message, advice=_USE_OURS))
             found.append(equation)
-            needed.update(equation.operands)
+            # A region computes even its detached values again. Elsewhere they may hold all the earlier steps.
+            needed.update(equation.operands if equation.origin.regions else equation.differentiable_operands)
     return found[::-1]
 
 
@@ -85,7 +86,7 @@ def _has_outside_hooks(trace: Trace, value: Atom) -> bool:
     return bool(registered and registered.functions) or _has_outside_hooks(parent, outer)
 
 
-def _emit_gradients(
+def emit_gradients(
     trace: Trace, inputs: Sequence[Atom], outputs: Sequence[Atom], cotangents: Sequence[Tangent]
 ) -> list[Tangent]:
     """The forward equations are emitted again, for the residuals that they have not already given.
@@ -164,7 +165,7 @@ def _reach_others(
 def _has_outside_path(trace: Trace, inputs: Sequence[Atom], outputs: Sequence[Atom]) -> bool:
     """Whether `inputs` also reach `outputs` through another tensor that was handed to this trace."""
     sources: dict[Atom, Any] = {var: storage.source for var, storage in trace.externals.items()}
-    read = _feeding(trace, outputs, ())
+    read = feeding(trace, outputs, ())
     used = {var: x for var, x in sources.items() if var in read and x.requires_grad}
     roots = [var for var in dict.fromkeys(inputs) if var in sources]
     parent = trace.parent
@@ -190,7 +191,7 @@ def _has_outside_path(trace: Trace, inputs: Sequence[Atom], outputs: Sequence[At
     return bool(roots) and _has_outside_path(parent, [outer[x] for x in roots], [outer[x] for x in used])
 
 
-def _feeding(trace: Trace, outputs: Sequence[Atom], stops: Sequence[Atom]) -> set[Atom]:
+def feeding(trace: Trace, outputs: Sequence[Atom], stops: Sequence[Atom]) -> set[Atom]:
     """The values whose gradients `outputs` have without going back through one of `stops`."""
     needed, stopping = set(outputs), set(stops)
     for equation in reversed(trace.builder.equations):
@@ -207,15 +208,15 @@ def _hidden_path(trace: Trace, inputs: Sequence[torch.Tensor], outputs: Sequence
         return "starts outside this transform or body"
     earlier = [value for alias in aliases if not alias.storage.tracked for value in alias.earlier or ()]
     carries = trace.carries if any(root in trace.externals for root in roots) else set()
-    feeding = _feeding(trace, outputs, roots) if earlier or carries else set()
-    if not feeding.isdisjoint(earlier):
+    reached = feeding(trace, outputs, roots) if earlier or carries else set()
+    if not reached.isdisjoint(earlier):
         return "starts before an in-place update of its input"
-    if any(carry.dtype in INEXACT for carry in feeding & carries):
+    if any(carry.dtype in INEXACT for carry in reached & carries):
         return "may lead through the loop's earlier steps"
     return None
 
 
-def _cotangent(trace: Trace, position: int, output: Atom, given: torch.Tensor | None) -> Atom:
+def cotangent_for(trace: Trace, position: int, output: Atom, given: torch.Tensor | None) -> Atom:
     if given is None:
         if output.type.numel != 1 or output.dtype not in FLOAT:
             message = "grad can be implicitly created only for real scalar outputs."
@@ -265,9 +266,9 @@ def autograd_grad(
     if len(given) != len(ys):
         raise StructureError(located(f"There are {len(given)} grad_outputs for {len(ys)} outputs."))
     cotangents = [
-        _cotangent(trace, position, *pair) for position, pair in enumerate(zip(ys, given, strict=True))
+        cotangent_for(trace, position, *pair) for position, pair in enumerate(zip(ys, given, strict=True))
     ]
-    gradients = _emit_gradients(owner, xs, ys, cotangents)
+    gradients = emit_gradients(owner, xs, ys, cotangents)
     if not allow_unused and not all(gradients):
         message = "One of the differentiated Tensors appears to not have been used in the graph."
         raise DifferentiationError(located(message, advice="Set allow_unused=True if that is intended."))

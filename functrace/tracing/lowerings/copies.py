@@ -21,6 +21,7 @@ from functrace.ir.strides import (
 )
 from functrace.ir.types import require
 from functrace.tracing.devices import full_device
+from functrace.tracing.floats import deferred
 from functrace.tracing.lowerings.operands import cast
 from functrace.tracing.lowerings.registry import lowers
 from functrace.tracing.trace import Trace, current_trace
@@ -104,7 +105,11 @@ def _copy(x: Atom, source: Atom, non_blocking: bool = False) -> Atom:
 
 @lowers("item", "_local_scalar_dense")
 def _item(x: Atom) -> Any:
-    return current_trace().item(p.reshape(x, ()))
+    trace = current_trace()
+    # torch's parser reads a tensor that is given for a number, as in `alpha=rate`.
+    if trace.pending_floats is not None and (number := deferred(x)) is not None:
+        return trace.pending_floats.hide(number)
+    return trace.item(p.reshape(x, ()))
 
 
 @lowers("is_nonzero")

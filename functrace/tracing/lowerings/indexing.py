@@ -10,6 +10,7 @@ from functrace import primitives as p
 from functrace.ir import Atom, Literal, TensorType, zeros
 from functrace.ir.strides import contiguous_strides
 from functrace.ir.types import FLOAT, HALF, INEXACT, require
+from functrace.tracing.gradient_flow import is_differentiated
 from functrace.tracing.lowerings.copies import like_first
 from functrace.tracing.lowerings.creation import filled, filled_like
 from functrace.tracing.lowerings.operands import Value, axis_of, cast_like, checked_cast, widened
@@ -36,11 +37,19 @@ def _counts(index: Atom, size: int) -> Atom:
     return p.add_along(zeros(index.type.with_shape((size,))), Literal(1, index.type), index, 0)
 
 
+def _note_sparse(is_sparse: bool, x: Atom, use: str) -> None:
+    trace = current_trace()
+    if is_sparse and torch.is_grad_enabled() and is_differentiated(trace, x):
+        for each in trace.lineage():
+            each.training.sparse_use = use
+
+
 @lowers("embedding")
 def _embedding(
     weight: Atom, index: Atom, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
 ) -> Atom:
     require(weight.ndim == 2, "'weight' must be 2-D")
+    _note_sparse(sparse, weight, "an embedding with sparse=True")
     index = _checked(index, weight, 0, IndexError)
     # When it scales, eager's kernel sums in float32 however few the rows are. So does the gradient of a gather.
     has_kernel = weight.device.type == "cuda" and weight.dtype in (
@@ -173,6 +182,7 @@ def _gather_tensors(
     trace: Trace, x: torch.Tensor, dim: int, index: torch.Tensor, sparse_grad: bool = False
 ) -> torch.Tensor:
     value = trace.read(x)
+    _note_sparse(sparse_grad, value, "gather with sparse_grad=True")
     if vector := _repeated_vector(trace, x, dim, index):
         result = p.select_along(value, vector, axis_of(dim, value.ndim))
     else:

@@ -63,6 +63,8 @@ class Lowering(NamedTuple):
 
 
 _TABLE: dict[str, Lowering] = {}
+# Such an operator calls the one with the rest of its name for each tensor of its lists.
+FOR_EACH = "_foreach_"
 
 
 def lowers(*names: str, **options: Any) -> Callable[[Rule], Rule]:
@@ -98,7 +100,7 @@ def accepts_float_tracers(function: Any) -> bool:
     """Whether a float argument of the torch function reaches a lowering that can take a stand-in for it."""
     name = getattr(function, "__name__", "")
     if isinstance(function, types.BuiltinFunctionType | types.MethodDescriptorType):
-        lowering = _TABLE.get(name.strip("_"))
+        lowering = _TABLE.get(name.removeprefix(FOR_EACH).strip("_"))
     else:
         lowering = _TABLE.get(_FORWARDERS.get(name, ""))
     return lowering is not None and lowering.takes_floats

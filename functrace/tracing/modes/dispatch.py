@@ -24,7 +24,7 @@ from functrace.tracing.aliasing.overlapping_writes import refuse_overlap
 from functrace.tracing.devices import usable
 from functrace.tracing.floats import concrete
 from functrace.tracing.lowerings import Lowering, Strided, find_lowering
-from functrace.tracing.lowerings.registry import like_operands
+from functrace.tracing.lowerings.registry import FOR_EACH, like_operands
 from functrace.tracing.modes.autocast import autocast_inside, casts_inside, limit_autocast
 from functrace.tracing.modes.definitions import DEFINITIONS
 from functrace.tracing.monitoring import unobserved
@@ -45,7 +45,7 @@ class DispatchMode:
         kwargs = kwargs or {}
         if trace.stand_ins:
             kwargs = trace.stand_ins.placed(kwargs)
-        if trace.pending_floats:
+        if trace.pending_floats and FOR_EACH not in op.name():
             args, kwargs = trace.pending_floats.restore(args, kwargs)
         try:
             handler = _handler(op)

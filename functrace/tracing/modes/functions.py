@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import struct
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
@@ -20,11 +19,12 @@ from functrace.ir.promotion import join, scalar_dtype
 from functrace.ir.sizes import Size
 from functrace.ir.substitution import evaluated, is_symbolic
 from functrace.tracing.aliasing.steps import Detach
-from functrace.tracing.floats import FloatTracer, concrete
-from functrace.tracing.lowerings import accepts_float_tracers
+from functrace.tracing.floats import FloatTracer, concrete, deferred
 from functrace.tracing.modes.direct import DIRECT, lower_directly
 from functrace.tracing.modes.identity import is_leaf, is_lookup
+from functrace.tracing.modes.optimizers import FUSED
 from functrace.tracing.modes.scalar_indices import apply_scalar_indices, narrowed
+from functrace.tracing.modes.smuggling import call_with_floats
 from functrace.tracing.symbolic import with_sizes_fixed_on_error
 from functrace.tracing.trace import current_trace
 from functrace.tracing.tracer import Tracer, set_class
@@ -91,52 +91,21 @@ class FunctionMode(TorchFunctionMode):
         if isinstance(function, torch_internals.HigherOrderOperator):
             with self:  # torch has taken this mode off, and the user's functions need it
                 return _higher_order_operator(function.name())(*args, **kwargs)
+        if function in FUSED:
+            with self:
+                return FUSED[function](*args, **kwargs)
         if kwargs and kwargs.get("requires_grad") is True and isinstance(function, _BINDINGS):
             # A factory would set the flag afterwards, unseen.
             result = self._call(function, args, {**kwargs, "requires_grad": False})
             return _set_requires_grad(torch.Tensor.requires_grad_, result)
         if current_trace().has_floats:
-            return _call_with_floats(function, args, kwargs)
+            return call_with_floats(function, args, kwargs)
         return function(*args, **kwargs)
 
 
-class SmuggledFloats:
-    """Carries float stand-ins through torch's C++ bindings as NaNs with a numbered payload."""
-
-    _FIRST = 0x7FF8_F00D_0000_0000
-
-    def __init__(self) -> None:
-        self._floats: dict[bytes, FloatTracer] = {}
-
-    def hide(self, value: Any) -> Any:
-        if type(value) is not FloatTracer:
-            return concrete(value)
-        bits = struct.pack("Q", self._FIRST + len(self._floats))
-        self._floats[bits] = value
-        return struct.unpack("d", bits)[0]
-
-    def restore(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        def find(value: Any) -> Any:
-            return self._floats.get(struct.pack("d", value), value) if type(value) is float else value
-
-        return [find(arg) for arg in args], {key: find(value) for key, value in kwargs.items()}
-
-    def __bool__(self) -> bool:
-        return bool(self._floats)
-
-
-def _call_with_floats(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    trace = current_trace()
-    smuggled = SmuggledFloats()
-    # The rules of torch.func may compute with a number before any operator gets it.
-    hides = accepts_float_tracers(function) and not torch_internals.inside_torch_func()
-    convert = smuggled.hide if hides else concrete
-    args, kwargs = [convert(arg) for arg in args], {key: convert(value) for key, value in kwargs.items()}
-    trace.pending_floats = smuggled
-    try:
-        return function(*args, **kwargs)
-    finally:
-        trace.pending_floats = None
+def users_code() -> FunctionMode:
+    """The context in which an interceptor calls back. torch takes the mode off while it serves a call."""
+    return FunctionMode(current_trace().interceptors)
 
 
 @intercepts(torch.Tensor.__getitem__)
@@ -222,6 +191,14 @@ def _read_contents(function: Any, tensor: torch.Tensor, *args: Any, **kwargs: An
     if function is not torch.Tensor.tolist:
         contents.flags.writeable = False  # a write to this copy would never reach the tensor
     return contents
+
+
+@intercepts(torch.Tensor.item)
+def _item(function: Any, tensor: torch.Tensor) -> Any:
+    trace = current_trace()
+    trace.mark()
+    number = deferred(trace.read(tensor)) if trace.training.caller else None
+    return function(tensor) if number is None else number
 
 
 @intercepts(torch.Tensor.__repr__)
@@ -313,7 +290,7 @@ intercepts(torch.Tensor.is_leaf.__get__)(is_leaf)  # type: ignore[attr-defined]
 def _equal(function: Any, a: Any, b: Any) -> Any:
     if is_lookup(a, b):
         return True
-    return _call_with_floats(function, (a, b), {}) if current_trace().has_floats else function(a, b)
+    return call_with_floats(function, (a, b), {}) if current_trace().has_floats else function(a, b)
 
 
 @intercepts(torch.Tensor.__bool__)
@@ -335,22 +312,10 @@ def _refuse(what: str, advice: str) -> Interceptor:
     return refuse
 
 
-intercepts(torch.Tensor.backward, torch.autograd.backward)(
-    _refuse("backward() inside a function", "Use functrace.grad or torch.autograd.grad there.")
-)
 intercepts(torch.Tensor.retain_grad)(_refuse("retain_grad", _HOOK_ADVICE))
-_refuse_grad = _refuse("the .grad attribute", "Pass gradients in as arguments, and return them as results.")
-intercepts(torch.Tensor.grad.__set__)(_refuse_grad)  # type: ignore[union-attr]
 intercepts(torch.Tensor.data_ptr, torch.Tensor.untyped_storage, torch.Tensor.__dlpack__)(
     _refuse("access to a tensor's memory", "Do this outside the transformed function.")
 )
-
-
-@intercepts(torch.Tensor.grad.__get__)  # type: ignore[union-attr]
-def _get_grad(function: Any, tensor: torch.Tensor) -> None:
-    """`module.to(...)` looks for gradients to convert, and `_set_data` allows none that has one to change."""
-    if not torch_internals.is_converting_module():
-        _refuse_grad()
 
 
 @intercepts(torch.Tensor.grad_fn.__get__)  # type: ignore[union-attr]

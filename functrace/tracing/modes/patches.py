@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
 from functrace.ir.sizes import Size
 from functrace.torch_internals import patches as private
+from functrace.tracing.floats import extreme
 from functrace.tracing.modes.functions import Interceptor
 from functrace.tracing.trace import current_trace, state
 
@@ -107,6 +109,26 @@ def _note_seeding(device_type: str) -> None:
         state.trace.reader.seeding.note_seeding(device_type)
 
 
+def _patch_extreme(module: types.ModuleType, builtin: Callable[..., Any]) -> Callable[[], None]:
+    """An optimizer that clamps its step by `max` would otherwise leave a guard on all the gradients."""
+
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return extreme(builtin, *args, **kwargs) if _is_traced() else builtin(*args, **kwargs)
+
+    setattr(module, builtin.__name__, patched)
+    return lambda: delattr(module, builtin.__name__)
+
+
+def _is_jitted() -> bool:
+    return _is_traced() and current_trace().training.caller is not None
+
+
+def _step_unless(found_inf: list[torch.Tensor], step: Callable[[], Any]) -> Any:
+    caller = current_trace().training.caller
+    assert caller is not None
+    return caller.run_unless(torch.stack([x.to(found_inf[0].device) for x in found_inf]).any(), step)
+
+
 def _without_dynamo() -> Any:
     """A function that `torch.compile` has wrapped is traced as it is written."""
     return (
@@ -140,6 +162,9 @@ class Patches:
                 self._undo.callback(_patch_to_call(torch.cuda.Event, "wait", _refuse_event))
                 self._undo.callback(_patch_to_call(torch.cuda, "synchronize", _note_synchronization))
                 self._undo.callback(private.patch_symbolic_ints(Size.take_over))
+                self._undo.callback(private.patch_grad_scaler(_is_jitted, _step_unless))
+                for module, builtin in itertools.product(torch_internals.COMPARING_MODULES, (max, min)):
+                    self._undo.callback(_patch_extreme(module, builtin))
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
