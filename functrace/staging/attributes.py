@@ -62,7 +62,7 @@ def with_attributes(leaves: list[Any], tree: pytrees.Tree) -> tuple[list[Any], p
 def _may_be_more(leaf: Any) -> bool:
     """A quick test for a tensor that has more than its elements. Most tracers have only their alias."""
     if type(leaf) is Tracer:
-        return len(real_dict(leaf)) > 1 or leaf._alias.leaf is not None
+        return len(real_dict(leaf)) > 1 or leaf._alias.leaf is not None or leaf._alias.retains_grad
     return isinstance(leaf, torch.Tensor)
 
 
@@ -87,6 +87,7 @@ class Appearance(NamedTuple):
     cls: type
     attributes: dict[str, Any]
     is_new_leaf: bool
+    retains_grad: bool = False
     is_freed: bool = False  # it has a graph that the function has used up
 
     @staticmethod
@@ -104,8 +105,9 @@ class Appearance(NamedTuple):
         if is_given and not reaches_results(cls):
             cls = torch.Tensor  # a copy of a Parameter is none
         attributes = dict(Attributes(tensor)) if with_attributes else {}
-        is_plain = cls is torch.Tensor and not attributes and not is_new_leaf
-        return None if is_plain else Appearance(cls, attributes, is_new_leaf)
+        retains_grad = isinstance(tensor, Tracer) and tensor._alias.retains_grad
+        is_plain = cls is torch.Tensor and not (attributes or is_new_leaf or retains_grad)
+        return None if is_plain else Appearance(cls, attributes, is_new_leaf, retains_grad)
 
     def given_to(self, output: Any) -> Any:
         if not isinstance(output, torch.Tensor):
@@ -114,6 +116,8 @@ class Appearance(NamedTuple):
             output = output.detach().requires_grad_()
         if self.is_freed:
             output = with_freed_graph(output)
+        if self.retains_grad and output.requires_grad:
+            output.retain_grad()
         Attributes(output).update(self.attributes)
         return set_class(output, self.cls)
 

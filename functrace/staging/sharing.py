@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 import gc
 import types
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import torch
 
@@ -14,7 +14,7 @@ from functrace import torch_internals
 from functrace.ir import Atom
 from functrace.runtime.autograd.nodes import follow
 from functrace.tracing.aliasing.steps import Detach, Permute, Reshape, Select, Slice
-from functrace.tracing.trace import current_trace
+from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Alias, Layout, Tracer
 
 
@@ -26,6 +26,7 @@ class Memory:
         self.tracers: collections.deque[Tracer] = collections.deque()  # `put_back` edits lists
         # Those that the function made leaves of autograd, by the variable that stands for each.
         self.leaves: dict[Atom, torch.Tensor] = {}
+        self.tensor = source  # the real one, once there is one
 
     def fill(self, base: torch.Tensor, is_new: bool) -> None:
         """Make each tracer its window on `base`. If that `is_new`, one of them may take its place."""
@@ -43,6 +44,30 @@ class Memory:
                     tracer.become(_window(base, self.layout, alias, is_whole))
                 if alias.leaf:
                     tracer.requires_grad_()
+                _retain_grad(tracer, alias)
+            self.tensor = base
+
+
+class _UsedView(Memory):
+    """A view that the function has gone on to use. As an output of its own it gets the gradient of those uses."""
+
+    def __init__(self, alias: Alias, parent: Memory) -> None:
+        super().__init__(alias.value, alias.layout, None)
+        self._parent = parent
+
+    def fill(self, base: torch.Tensor, is_new: bool) -> None:
+        tracer, parent = self.tracers.pop(), self._parent
+        alias = tracer._alias
+        with torch_internals.without_subclass_functions(), torch.enable_grad():
+            _take_place(tracer, base)
+            if parent.tensor is not None:
+                tracer.data = _window(parent.tensor.detach(), parent.layout, alias, is_whole=False)
+            _retain_grad(tracer, alias)
+
+
+def _retain_grad(tensor: torch.Tensor, alias: Alias) -> None:
+    if alias.retains_grad and tensor.requires_grad:
+        tensor.retain_grad()
 
 
 def _is_apart(alias: Alias) -> bool:
@@ -50,8 +75,19 @@ def _is_apart(alias: Alias) -> bool:
     return not all(isinstance(step, Reshape | Permute | Slice | Select | Detach) for step in alias.steps)
 
 
-def memories_of(tracers: Iterable[Tracer]) -> list[Memory]:
+def _used_views(tracers: Sequence[Tracer]) -> set[Alias]:
+    """Only in an outermost trace, which gives real tensors that hooks can be put on."""
+    views = [x._alias for x in tracers if x.requires_grad and x._alias.steps and not x._alias.leaf]
+    if not views or (trace := cast(Trace, views[0].storage.trace)).parent is not None:
+        return set()
+    used = {x for equation in trace.builder.equations for x in equation.differentiable_operands}
+    return {x for x in views if x.version == x.storage.version and x.value in used and not _is_apart(x)}
+
+
+def memories_of(tracers: Sequence[Tracer]) -> list[Memory]:
+    """They are to be filled in this order."""
     found: dict[object, Memory] = {}
+    used, views = _used_views(tracers), []
     for tracer in tracers:
         alias, storage = tracer._alias, tracer._alias.storage
         if _is_apart(alias):
@@ -60,10 +96,12 @@ def memories_of(tracers: Iterable[Tracer]) -> list[Memory]:
             source = storage.source
             is_resized = source is not None and source.shape != storage.layout.shape
             memory = found[storage] = Memory(storage.value, storage.layout, None if is_resized else source)
+        if alias in used:
+            views.append(memory := _UsedView(alias, memory))
         memory.tracers.append(tracer)
         if alias.leaf and not tracer.is_argument():
             memory.leaves[alias.leaf] = tracer
-    return list(found.values())
+    return [*found.values(), *views]
 
 
 def _with_strides(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:

@@ -16,7 +16,8 @@ from functrace.staging.attributes import with_attributes
 from functrace.staging.autograd import accumulation
 from functrace.staging.autograd.function import apply_function
 from functrace.staging.autograd.grad import autograd_grad
-from functrace.staging.autograd.hooks import register_hook
+from functrace.staging.autograd.hooks import register_hook, retain_grad
+from functrace.staging.autograd.module_hooks import TracedBackwardHook
 from functrace.staging.staged import Staged, stage_in
 from functrace.staging.wrappers import Function, name_of
 from functrace.tracing.devices import StandIns
@@ -29,9 +30,11 @@ from functrace.tracing.trace import Trace, state
 Vary = Callable[[list[Any], pytrees.Tree], Varying | None]
 FRONTEND = Frontend(
     apply_function,
+    TracedBackwardHook,
     {
         torch.autograd.grad: autograd_grad,
         torch.Tensor.register_hook: register_hook,
+        torch.Tensor.retain_grad: retain_grad,
         **accumulation.INTERCEPTORS,
     },
 )

@@ -146,6 +146,13 @@ class Reader:
         self._catch_up()
         return self._producers.get(atom)
 
+    def replace(self, old: Equation, new: Equation) -> None:
+        """Put `new` in the trace in the place of `old`. It has no effects, and gives the same results and more."""
+        self._catch_up()
+        position = self._positions[new] = self._positions[old]
+        self._trace.builder.equations[position] = new
+        self._producers.update(dict.fromkeys(new.outputs, new))
+
     def varies(self, atom: Atom) -> bool:
         """Whether it is known to differ among the examples of a batch or the steps of a loop. This reads nothing."""
         trace, pending, seen = self._trace, [atom], {atom}

@@ -54,11 +54,13 @@ def nested_trace() -> AbstractContextManager[Trace]:
 
 
 class Frontend:
-    """Opens traces. It is given what stands for `Function.apply` and for the other calls that need staging."""
+    """Opens traces. It is given what stands for `Function.apply`, `BackwardHook` and the calls that need staging."""
 
-    def __init__(self, apply_function: Interceptor, interceptors: dict[Any, Interceptor]) -> None:
+    def __init__(
+        self, apply_function: Interceptor, backward_hook: type, interceptors: dict[Any, Interceptor]
+    ) -> None:
         self._interceptors = {**INTERCEPTORS, **interceptors}
-        self._patches = Patches(apply_function)
+        self._patches = Patches(apply_function, backward_hook)
         self._formulas = TracedFormulas(self.tracing)
 
     def tracing(self) -> AbstractContextManager[Trace]:

@@ -66,7 +66,17 @@ class Storage:
 class Alias:
     """One tensor's window on a storage. `value` is current while `version` is the storage's."""
 
-    __slots__ = ("earlier", "first_version", "layout", "leaf", "steps", "storage", "value", "version")
+    __slots__ = (
+        "earlier",
+        "first_version",
+        "layout",
+        "leaf",
+        "retains_grad",
+        "steps",
+        "storage",
+        "value",
+        "version",
+    )
 
     def __init__(self, storage: Storage, steps: tuple[Step, ...], layout: Layout, value: Atom) -> None:
         self.storage = storage
@@ -76,6 +86,7 @@ class Alias:
         self.version = self.first_version = storage.version
         self.earlier: list[Atom] | None = None
         self.leaf: Atom | None = None  # its value when the function made it a leaf of autograd
+        self.retains_grad = False
 
     def advance(self, value: Atom) -> None:
         self.earlier = self.earlier or []

@@ -147,11 +147,10 @@ def test_a_module_made_inside_the_function_may_be_converted():
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("register", ["backward_hook", "full_backward_hook", "full_backward_pre_hook"])
-def test_a_backward_hook_is_refused_even_if_it_comes_late(register):
+def test_a_deprecated_backward_hook_is_refused_even_if_it_comes_late():
     model, x = nn.Sequential(nn.Linear(3, 2)), torch.randn(3)
     jitted = ft.jit(model, backend="torch")
     jitted(x)
-    getattr(model[0], f"register_{register}")(lambda *_: None)
-    with pytest.raises(ft.errors.UnsupportedError, match="backward hooks"):
+    model[0].register_backward_hook(lambda *_: None)
+    with pytest.raises(ft.errors.UnsupportedError, match="register_full_backward_hook"):
         jitted(x)

@@ -473,10 +473,3 @@ def test_autograd_grad_heeds_no_grad_in_a_call_that_is_itself_under_no_grad(wrap
     a = x.clone().requires_grad_()
     with torch.no_grad():
         assert_same(wrap(f)(a), f(a))
-
-
-def test_backward_hooks_of_a_module_are_refused():
-    module = torch.nn.Tanh()
-    module.register_full_backward_hook(lambda *_: None)
-    with pytest.raises(UnsupportedError, match="backward hooks"):
-        ft.grad(lambda x: module(x).sum())(x)

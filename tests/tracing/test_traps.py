@@ -190,7 +190,6 @@ def seeds_late(x):
 
 REFUSED = {
     r"assignment to \.data": lambda x: setattr(x, "data", x * 2),
-    "retain_grad": lambda x: x.sin().retain_grad(),
     "grad_fn": lambda x: x.sin().grad_fn,
     "seeding": seeds_late,
     "reshape an argument": lambda x: x.unsqueeze_(0),

@@ -205,6 +205,10 @@ class Closure:
         tensors, self._tensors = self._tensors, []
         return tensors
 
+    def has_all_places(self) -> bool:
+        """Whether each item that held a traced tensor is still there, for `bound` to fill."""
+        return all(_item(holder, key) is not _ABSENT for holder, key, _ in self._slots)
+
     def freeze(self, containers: Iterable[Any]) -> None:
         """The caller sees only copies of `containers`, so a change to one of them would be lost."""
         for container in containers:

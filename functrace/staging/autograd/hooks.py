@@ -1,4 +1,4 @@
-"""`Tensor.register_hook` inside a traced function.
+"""`Tensor.register_hook` and `retain_grad` inside a traced function.
 
 A hook is never traced: the backward pass calls it with real tensors. It sees the gradient from every use of its
 tensor, also from those before it was registered, so it enters the program only when that is complete.
@@ -23,12 +23,14 @@ from functrace.ir.strides import contiguous_strides
 from functrace.ir.symbols import Binding, state
 from functrace.ir.types import INEXACT, TensorType
 from functrace.staging import pytrees
+from functrace.staging.autograd import module_hooks
 from functrace.staging.autograd.callbacks import call_hook
 from functrace.staging.autograd.closures import Closure
 from functrace.tracing.gradient_flow import needs_gradient
+from functrace.tracing.modes.identity import is_leaf
 from functrace.tracing.symbolic import fix_all_sizes
 from functrace.tracing.trace import Trace, current_trace
-from functrace.tracing.tracer import Layout
+from functrace.tracing.tracer import Layout, Tracer
 from functrace.transforms.bodies import build_body
 from functrace.transforms.custom_rules import Backward, CustomRule, HookDerivative, Variant, custom
 from functrace.transforms.flags import place, present
@@ -72,6 +74,26 @@ def register_hook(register: Any, tensor: torch.Tensor, hook: Callable[..., Any])
     handle = RemovableHandle(functions)
     functions[handle.id] = hook
     return handle
+
+
+def retain_grad(retain: Any, tensor: torch.Tensor) -> None:
+    """Only a tensor that leaves the function can show its `.grad` later, and the real one is then asked to keep it."""
+    trace = current_trace()
+    if not needs_gradient(tensor, trace):
+        return retain(tensor)  # which raises
+    if not trace.has_single_values or any(not x.leaves.isdisjoint(x.arguments) for x in trace.lineage()):
+        message = "functrace cannot trace retain_grad under a derivative, a batch, a loop or a branch."
+        raise UnsupportedError(located(message, advice="Use Tensor.register_hook to observe a gradient."))
+    if is_leaf(torch.Tensor.is_leaf.__get__, tensor):  # type: ignore[attr-defined]
+        return None
+    tensor = tensor.origin() if isinstance(tensor, Tracer) else tensor
+    if isinstance(tensor, Tracer):
+        tensor._alias.retains_grad = True
+        return None
+    fix_all_sizes(trace)
+    trace.reader.require("its call of retain_grad on an input", lambda: False)
+    with torch_internals.untraced():
+        return retain(tensor)
 
 
 def _checked(old: torch.Tensor, new: Any) -> torch.Tensor:
@@ -136,7 +158,12 @@ class BoundHooks:
 
 
 def bound_hooks(trace: Trace, values: Iterable[Atom]) -> dict[Atom, BoundHooks]:
-    """For those of `values` that have hooks."""
+    """For a backward pass inside `trace`, and those of `values` that have hooks."""
+    module_hooks.before_derivative(trace)
+    return _bound(trace, values)
+
+
+def _bound(trace: Trace, values: Iterable[Atom]) -> dict[Atom, BoundHooks]:
     registered = trace.hooks.registered
     return {
         x: BoundHooks(trace, registered[x]) for x in values if x in registered and registered[x].functions
@@ -193,7 +220,10 @@ def noting_copies(trace: Trace, result: Any) -> Any:
 
 def bind_hooks(trace: Trace) -> dict[Atom, BoundHooks]:
     """Once the function has returned: take its hooks out of the trace, and let go of their tracers."""
-    hooks = bound_hooks(trace, trace.hooks.registered)
+    module_hooks.require_unwritten(trace)
+    if trace.leaves:
+        module_hooks.before_derivative(trace)
+    hooks = _bound(trace, trace.hooks.registered)
     for closure in trace.hooks.closures:
         closure.freeze(trace.hooks.copies)
     kept = [registered.functions for registered in trace.hooks.registered.values()]

@@ -302,7 +302,7 @@ def _truth(function: Any, tensor: torch.Tensor) -> bool:
     return function(_validate(torch_internals.is_all_true, tensor))
 
 
-_HOOK_ADVICE = "Use Tensor.register_hook to change or observe a gradient."
+_HOOK_ADVICE = "Use register_full_backward_hook or Tensor.register_hook to change or observe a gradient."
 
 
 def _refuse(what: str, advice: str) -> Interceptor:
@@ -312,7 +312,6 @@ def _refuse(what: str, advice: str) -> Interceptor:
     return refuse
 
 
-intercepts(torch.Tensor.retain_grad)(_refuse("retain_grad", _HOOK_ADVICE))
 intercepts(torch.Tensor.data_ptr, torch.Tensor.untyped_storage, torch.Tensor.__dlpack__)(
     _refuse("access to a tensor's memory", "Do this outside the transformed function.")
 )
@@ -328,7 +327,7 @@ def _get_grad_fn(function: Any, tensor: torch.Tensor) -> Any:
         and tensor.requires_grad
         and not isinstance(tensor, torch.nn.Parameter)
     ):
-        _refuse("grad_fn, which a module's backward hooks need too", _HOOK_ADVICE)()
+        _refuse("grad_fn, which register_backward_hook needs too", _HOOK_ADVICE)()
     return node
 
 

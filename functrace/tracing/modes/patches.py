@@ -35,9 +35,6 @@ def _apply(otherwise: Interceptor, function: type, /, *args: Any, **kwargs: Any)
         checkpointed, _, *arguments = args
         with current_trace().region():
             return checkpointed(*arguments)
-    if function.__name__ == "BackwardHookFunction":
-        advice = "Call Tensor.register_hook from a forward hook, or hook the jitted module itself."
-        raise UnsupportedError(located("functrace cannot trace a module's backward hooks.", advice=advice))
     return otherwise(function, *args, **kwargs)
 
 
@@ -73,6 +70,14 @@ def _patch_compile() -> Callable[[], None]:
 
     torch.compile = compile
     return lambda: setattr(torch, "compile", original)
+
+
+def _patch_backward_hook(traced: type) -> Callable[[], None]:
+    """A module makes one in each call if it has backward hooks. torch's own needs a `grad_fn`."""
+    owner: Any = torch.nn.modules.module
+    original = owner.BackwardHook
+    owner.BackwardHook = lambda *args: (traced if _is_traced() else original)(*args)
+    return lambda: setattr(owner, "BackwardHook", original)
 
 
 def _refuse_data_parallel() -> None:
@@ -139,7 +144,8 @@ def _without_dynamo() -> Any:
 class Patches:
     """A context that any number of threads may be in. `apply_function` stands for `Function.apply`."""
 
-    def __init__(self, apply_function: Interceptor) -> None:
+    def __init__(self, apply_function: Interceptor, backward_hook: type) -> None:
+        self._backward_hook = backward_hook
         self._apply = functools.partial(_apply, apply_function)
         self._lock = threading.Lock()
         self._users = 0
@@ -155,6 +161,7 @@ class Patches:
                 self._undo.callback(private.patch_functional_call(_is_traced))
                 self._undo.callback(private.patch_flatten_parameters(_is_traced))
                 self._undo.callback(_patch_is_compiling())
+                self._undo.callback(_patch_backward_hook(self._backward_hook))
                 self._undo.callback(private.patch_data_parallel(_refuse_data_parallel))
                 self._undo.callback(private.patch_device_seeding(_note_seeding))
                 self._undo.callback(private.patch_operator_lookup())
