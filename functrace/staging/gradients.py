@@ -13,6 +13,7 @@ from functrace import torch_internals
 from functrace.ir import Atom
 from functrace.ir.types import INEXACT
 from functrace.tracing.subclasses import have_attributes
+from functrace.tracing.survivors import alive
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Tracer
 
@@ -22,7 +23,7 @@ _is_leaf = operator.attrgetter("is_leaf")
 class WithGradients(NamedTuple):
     result: Any
     assigned: list[torch.Tensor | None]  # to operands
-    of_new_leaves: list[tuple[torch.Tensor, torch.Tensor]]
+    of_own: list[tuple[torch.Tensor, torch.Tensor]]  # of the tensors that the function has made
 
 
 class _Owner(NamedTuple):
@@ -109,7 +110,7 @@ class Gradients:
         """Returns the function's own result."""
         for index, gradient in zip(self._assigned, outcome.assigned, strict=True):
             operands[index].grad = gradient
-        for leaf, gradient in outcome.of_new_leaves:
+        for leaf, gradient in outcome.of_own:
             leaf.grad = gradient
         return outcome.result
 
@@ -121,8 +122,7 @@ def take_gradients(trace: Trace, result: Any) -> tuple[Any, Gradients | None]:
         slots.clear()
         return result, None
     assigned = [slot.value for slot in slots.values() if slot.operand is not None and slot.is_assigned]
-    alive = (x for reference in trace.tracers if isinstance(x := reference(), Tracer))
-    found = ((x, slots.get(x._alias.leaf)) for x in alive if x._alias.leaf)
+    found = ((x, slots.get(x._alias)) for x in alive(trace))
     new: list[Any] = [(x, slot.value) for x, slot in found if slot and slot.value is not None]
     gradients = Gradients(trace)
     slots.clear()

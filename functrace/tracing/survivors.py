@@ -12,7 +12,7 @@ from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Tracer
 
 
-def _alive(trace: Trace) -> list[Tracer]:
+def alive(trace: Trace) -> list[Tracer]:
     found = (reference() for reference in trace.tracers)
     return [x for x in found if isinstance(x, Tracer) and x._alias.storage.trace is trace]
 
@@ -23,10 +23,10 @@ def survivors(trace: Trace) -> list[Tracer]:
     The collector is paused while a program is built, so the trace's own garbage is all in the youngest
     generation, or in the next one if a nested trace has come here.
     """
-    if not _alive(trace):
+    if not alive(trace):
         return []
     gc.collect(0 if trace.parent else 1)
-    return _alive(trace)
+    return alive(trace)
 
 
 def survivors_of_error(trace: Trace, error: BaseException) -> list[Tracer]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -40,8 +40,7 @@ class Training:
     reaches_operands: bool = False  # whether the call can read and assign the `.grad` of its operands
     # From the first sign of a training step on. Its numbers change with every call, so a guard would be futile.
     is_on: bool = False
-    slots: dict[int | Atom, GradSlot] = field(
-        default_factory=dict
-    )  # by an operand's id, or a new leaf's value
+    # By an operand's id, or by the alias of a tensor that the function has made.
+    slots: dict[Hashable, GradSlot] = field(default_factory=dict)
     freed: set[Atom] = field(default_factory=set)  # the values whose graph a backward pass has used up
     sparse_use: str | None = None  # a call for which eager would give a sparse gradient

@@ -114,6 +114,24 @@ def test_new_leaves_under_other_transforms():
     torch.testing.assert_close(ft.scan(lambda c, row: (c, slope(row)), x, x)[1], x.cos())
 
 
+def test_retained_gradients_and_a_modules_backward_hook():
+    def script(wrap):
+        model, seen = network(), []
+        model[2].register_full_backward_hook(lambda module, inputs, outputs: seen.append(outputs[0].clone()))
+
+        @wrap
+        def saliency(x):
+            features = model[:2](x)
+            features.retain_grad()
+            model[2](features).square().sum().backward()
+            return features, features.grad * features.detach()
+
+        results = [saliency(torch.randn(2, 4)) for _ in range(3)]
+        return results, [x.grad for x, _ in results], seen, model[0].weight.grad
+
+    assert_trains_like_eager(script)
+
+
 def test_options_of_backward():
     def script(wrap):
         a, b = leaf(3), leaf(3)

@@ -18,6 +18,7 @@ from functrace.tracing import monitoring
 from functrace.tracing.floats import begin_training
 from functrace.tracing.gradient_flow import is_differentiated, needs_gradient
 from functrace.tracing.modes.functions import users_code
+from functrace.tracing.survivors import alive
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Layout, Tracer, type_of
 from functrace.tracing.training import GradSlot
@@ -37,12 +38,13 @@ def _operand_slot(trace: Trace, operand: torch.Tensor) -> GradSlot:
 
 
 def _slot(trace: Trace, tensor: torch.Tensor) -> GradSlot | None:
-    """None for a tensor that is neither an operand nor a leaf."""
+    """None for a tensor that is neither an operand nor a leaf, and retains no gradient."""
     alias = trace.alias(tensor)
     is_whole = not isinstance(tensor, Tracer) or tensor._is_argument or not alias.steps
     if alias.storage.source is not None and is_whole:
         return _operand_slot(trace, alias.storage.source)
-    return alias.leaf and trace.training.slots.setdefault(alias.leaf, GradSlot(None))
+    is_kept = alias.leaf or alias.retains_grad
+    return trace.training.slots.setdefault(alias, GradSlot(None)) if is_kept else None
 
 
 def _value(trace: Trace, slot: GradSlot) -> torch.Tensor | None:
@@ -87,7 +89,7 @@ def _set_grad(_: Any, tensor: torch.Tensor, value: torch.Tensor | None = None) -
 
 
 def _leaves(trace: Trace, reached: set[Atom]) -> Iterator[tuple[Atom, torch.Tensor]]:
-    """The tensors in which a backward pass through the values `reached` ends, each with its first value."""
+    """The tensors that keep a gradient from a backward pass through `reached`, each with its first value."""
     for var in (*trace.unreadable, *trace.externals):
         if var in reached and is_differentiated(trace, var):
             if not trace.training.reaches_operands or var not in trace.externals:
@@ -95,10 +97,13 @@ def _leaves(trace: Trace, reached: set[Atom]) -> Iterator[tuple[Atom, torch.Tens
             storage = trace.externals[var]
             if storage.source is not None and trace.new_flags.get(storage, True):
                 yield var, storage.source
-    for reference in trace.tracers if trace.leaves else ():
-        tracer = reference()
-        if isinstance(tracer, Tracer) and tracer._alias.leaf in reached and tracer.requires_grad:
-            yield tracer._alias.leaf, tracer  # type: ignore[misc]
+    for tracer in alive(trace):
+        alias = tracer._alias
+        value = alias.leaf or (alias.current() if alias.retains_grad else None)
+        if value is not None and value in reached and tracer.requires_grad:
+            if not alias.leaf and value in trace.hooks.registered:
+                raise _refusal("both retain_grad and a hook on one tensor", "Store the gradient in the hook.")
+            yield value, tracer
 
 
 def _first_value(trace: Trace, tensor: torch.Tensor) -> Iterator[tuple[Atom, torch.Tensor]]:

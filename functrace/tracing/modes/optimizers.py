@@ -17,8 +17,8 @@ from functrace import primitives as p
 from functrace import torch_internals
 from functrace.ir.promotion import compute_dtype
 from functrace.tracing.floats import begin_training
+from functrace.tracing.survivors import alive
 from functrace.tracing.trace import current_trace
-from functrace.tracing.tracer import Tracer
 
 Tensors = Sequence[Tensor]
 
@@ -28,12 +28,12 @@ def writes_skipped_if(skips: Tensor) -> Iterator[None]:
     """Each tensor that is written inside keeps its old value if the 0-dim `skips` is true."""
     trace = current_trace()
     flag = trace.read(skips)
-    alive = (x._alias.storage for reference in trace.tracers if isinstance(x := reference(), Tracer))
-    before = {storage: storage.value for storage in (*trace.externals.values(), *alive)}
+    storages = (*trace.externals.values(), *(x._alias.storage for x in alive(trace)))
+    before = {storage: storage.value for storage in storages}
     yield
     trace.mark()
     for storage, old in ({storage: var for var, storage in trace.externals.items()} | before).items():
-        if storage.value is not old and storage.trace is trace:
+        if storage.value is not old:
             mask = p.broadcast_to(p.to_device(flag, old.device), old.shape)
             storage.value, storage.version = p.where(mask, old, storage.value), storage.version + 1
 
