@@ -47,12 +47,10 @@ def attempt(name: str, trace_rule: Callable[[], T]) -> T | FailedDerivative:
         with torch.enable_grad():
             return trace_rule()
     except Exception as error:
-        description = f"{type(error).__name__}: {error}"
         error.add_note(
             f"Raised while the rule of {name} was traced:\n{traceback.format_tb(error.__traceback__)[-1]}"
         )
-        error.__cause__ = error.__context__ = None  # frames would keep the call's tensors in the caches
-        return FailedDerivative(error.with_traceback(None), description)
+        return FailedDerivative.of(error)
     finally:
         _state.order -= 1
 

@@ -8,7 +8,7 @@ differentiated.
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 from functrace import primitives as p
 from functrace.errors import DifferentiationError, UnsupportedError
 from functrace.ir import Atom, Effect, Primitive, Program, TensorType, current_builder, full_like, zeros
-from functrace.ir.builder import build_program
+from functrace.ir.builder import build_program, inline
 from functrace.ir.origin import located
 from functrace.ir.primitive import Nesting
 from functrace.ir.program import Body, dependents
@@ -24,8 +24,11 @@ from functrace.ir.sizes import HoldsSizes
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent, dense, total
 from functrace.transforms import nested
 from functrace.transforms.bodies import build_body, inline_here, types_of
-from functrace.transforms.flags import Flags, parts, place, present, select
+from functrace.transforms.dependence import depends_on
+from functrace.transforms.flags import Flags, merged, parts, place, present, reject, select
 from functrace.transforms.jvp import push_forward
+from functrace.transforms.linearize import linearize
+from functrace.transforms.reverse import emit_primal, emit_pullback
 from functrace.transforms.transpose import pull_back
 from functrace.transforms.vmap import emit_batched, is_batched
 
@@ -180,6 +183,11 @@ class FailedDerivative:
     error: Exception = field(compare=False)
     description: str
 
+    @staticmethod
+    def of(error: Exception) -> FailedDerivative:
+        error.__cause__ = error.__context__ = None  # frames would keep the call's tensors in the caches
+        return FailedDerivative(error.with_traceback(None), f"{type(error).__name__}: {error}")
+
     def emit(self, call: Call) -> Pushed:
         raise copy.copy(self.error)
 
@@ -218,6 +226,17 @@ class _BatchedDerivative(HoldsSizes):
         return self.batching.lift(result, result.ndim == model.ndim)
 
 
+def tangents_of(
+    program: Program, operands: Sequence[Atom], tangents: Sequence[Tangent], reverse: bool, split: bool = True
+) -> list[Tangent]:
+    """Emit the derivative of a program that a rule holds, whose own results are not wanted."""
+    program = p.without_prints(program)
+    if dependents(program.equations, select(program.inputs, present(tangents))).isdisjoint(program.outputs):
+        return [None] * len(program.outputs)
+    here = build_program(program.input_types, lambda *inputs: inline_here(program, inputs))
+    return push_forward(here, operands, tangents, reverse, split)[1]
+
+
 def _closure_tangents(call: Call, tangents: Sequence[Tangent]) -> Sequence[Tangent]:
     """The ordinary derivative in the values that the function closes over."""
     primal, rule = p.without_prints(call.primal), call.rule
@@ -232,8 +251,7 @@ def _closure_tangents(call: Call, tangents: Sequence[Tangent]) -> Sequence[Tange
         )
         advice = "Pass that value as an argument, so that the custom rule covers it."
         raise UnsupportedError(located(message, current_builder().origin.location, advice))
-    here = build_program(primal.input_types, lambda *inputs: inline_here(primal, inputs))
-    return push_forward(here, call.operands, loose, call.reverse, call.split)[1]
+    return tangents_of(primal, call.operands, loose, call.reverse, call.split)
 
 
 def _jvp(
@@ -264,6 +282,61 @@ def _batch(
     return custom(lifted, replace(rule, derivative=_BatchedDerivative(primal, rule, batching)), operands)
 
 
+def _loops_or_calls_back(program: Program) -> bool:
+    return any(
+        (e.primitive.needs_host and e.primitive.needs_host(**e.params))
+        or any(body.is_step or _loops_or_calls_back(body.program) for body in e.bodies)
+        for e in program.equations
+    )
+
+
+def _transpose(
+    cotangents: Sequence[Tangent], operands: Sequence[Atom], primal: Program, rule: CustomRule
+) -> Sequence[Tangent]:
+    """A solver does not look linear even where its solution is. A pullback that ignores the point shows that."""
+    linear, given = tuple(isinstance(x, Linear) for x in operands), present(cotangents)
+    types, nonzero = primal.input_types, list[bool]()
+
+    def transposed(shares_of: Callable[[list[Atom], list[Tangent]], Sequence[Tangent]]) -> Program:
+        def body(*inputs: Atom) -> Iterable[Atom]:
+            point, seeds = parts(inputs, len(types))
+            shares = shares_of(point, place(seeds, given))
+            nonzero[:] = present(shares)
+            return filter(None, shares)
+
+        return build_program(types + select(primal.output_types, given), body)
+
+    def by_code(point: list[Atom], seeds: list[Tangent]) -> Sequence[Tangent]:
+        here = build_program(types, lambda *inputs: inline_here(primal, inputs))
+        return pull_back(here, merged(select(operands, linear), reject(point, linear), linear), seeds)
+
+    def by_rule(point: list[Atom], seeds: list[Tangent]) -> Sequence[Tangent]:
+        whole = build_program(types, lambda *inputs: custom(primal, rule, inputs))
+        return place(emit_transposed_derivative(whole, linear, point, seeds), linear)
+
+    try:
+        program = transposed(by_code)
+    except DifferentiationError:
+        has_rule = not isinstance(rule.derivative, FailedDerivative)
+        if not (has_rule and primal.effects <= {Effect.CHECK} and _loops_or_calls_back(primal)):
+            raise
+        program = transposed(by_rule)
+        if depends_on(program, linear):
+            raise
+    point = [zeros(x.type) if flag else x for x, flag in zip(operands, linear, strict=True)]
+    return place(inline(program, [*point, *filter(None, cotangents)]), nonzero)
+
+
+def emit_transposed_derivative(
+    program: Program, active: Sequence[bool], point: Sequence[Atom], cotangents: Sequence[Tangent]
+) -> list[Tangent]:
+    """The pullback at `point`, without the conjugations of torch's convention."""
+    linearized = linearize(program, active)
+    _, residuals = emit_primal(linearized, point)
+    shares = emit_pullback(linearized, residuals, [x and p.conj(x) for x in cotangents])
+    return [x and p.conj(x) for x in shares]
+
+
 def _infer(*operands: TensorType, primal: Program, rule: CustomRule) -> list[TensorType]:
     nested.require_inputs(primal, operands)
     return primal.output_types
@@ -274,6 +347,7 @@ custom_p = Primitive(
     _infer,
     joint_jvp=_jvp,
     split_jvp=partial(_jvp, split=True),
+    transpose=_transpose,
     batch=_batch,
     expand=lambda *operands, primal, rule: inline_here(primal, operands),
     nesting=Nesting(bodies=lambda primal, rule: [Body("primal", primal)]),
@@ -311,10 +385,15 @@ def _expand_linear(*operands: Atom, backward: Backward) -> list[Atom]:
     try:
         shares = pull_back(here, [*residuals, *linear], _conjugated(tangents))[len(residuals) :]
     except DifferentiationError as error:
-        message = (
-            f"Forward mode needs the backward function of {backward.name} to be linear in its cotangents."
-        )
-        raise DifferentiationError(f"{message} {error}\nUse reverse mode, or a custom_jvp.") from None
+        cause, *details = str(error).splitlines()  # its advice is for reverse mode, and is left out
+        lines = [
+            f"Forward mode needs the backward function of {backward.name} to be linear in its cotangents, "
+            f"in a way that shows in its code. {cause}",
+            *(line for line in details if line.startswith("  ")),
+            "Stay in reverse mode, with jacrev(jacrev(f)) for a Hessian. Or give the function a custom_jvp, "
+            "or if it solves an equation use functrace.custom_root or functrace.custom_linear_solve.",
+        ]
+        raise DifferentiationError("\n".join(lines)) from None
     return _conjugated(list(map(dense, shares, linear)))
 
 
