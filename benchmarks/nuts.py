@@ -65,7 +65,9 @@ def logistic(xp):
 
 def random_walk(xp):
     """500 states, each with a count."""
-    counts = xp.asarray(np.floor(np.exp(1 + np.sin(np.arange(500, dtype=np.float32) / 20) + _normal(500) / 3)))
+    counts = xp.asarray(
+        np.floor(np.exp(1 + np.sin(np.arange(500, dtype=np.float32) / 20) + _normal(500) / 3))
+    )
 
     def log_density(position):
         return (counts * position - xp.exp(position)).sum() - 2 * ((position[1:] - position[:-1]) ** 2).sum()

@@ -29,6 +29,7 @@ from functrace.compiler.small_branches import with_small_branches_selected
 from functrace.compiler.sparse_sums import with_sparse_sums
 from functrace.compiler.targets import Rewrite, Target
 from functrace.compiler.updates import MIN_ELEMENTS
+from functrace.compiler.vector_products import with_vector_products_as_sums
 from functrace.ir import Equation
 from functrace.ir.sizes import value_of
 from functrace.ir.strides import Strides
@@ -42,6 +43,7 @@ _REWRITES: tuple[Rewrite, ...] = (
     scatter.with_strided_scatters,
     with_channels_last,
     with_packed_weights,
+    with_vector_products_as_sums,
 )
 
 

@@ -111,20 +111,35 @@ def in_tiles(
 
 def _with_few_rows(shape: _Shape, dtype: torch.dtype) -> CpuKernel | None:
     count, m, k, n, *_ = shape
-    if value_of(m) > min(_FEW_ROWS, value_of(n)) or value_of(k * n) < _MANY_ELEMENTS or 1 not in shape.b:
+    if value_of(m) > min(_FEW_ROWS, value_of(n)) or 1 not in shape.b:
         return None
     few, dots = 4 if is_symbolic(m) or m > 1 else 1, shape.b[0] == 1
+    if value_of(k * n) < (_MANY_ELEMENTS if few > 1 else _TINY_OPERAND + 1):
+        return None
     lanes = lanes_of(dtype)
-    span = 12 if dots else 4 * lanes
     work = count * ceil_div(m, few) * 4 * k * n  # a single row waits for memory
-    if value_of(k if dots else n) < 4 * lanes or not _is_quicker(work, work):
+    dense = k if dots else n
+    # A single row would fill so little of a tile that this is quicker even along one vector, until threads pay.
+    shortest = lanes if few == 1 and value_of(work) <= _SMALL else 4 * lanes
+    if value_of(dense) < shortest or not _is_quicker(work, work):
         return None
-    if (k if dots else n) < 4 * lanes or not is_small(m, _FEW_ROWS, 4):
+    if dense < shortest or not is_small(m, _FEW_ROWS, 4):
         return None
+    is_narrow = dense < 4 * lanes
+    if is_narrow and not is_small(work, _SMALL, _LEEWAY):
+        return None
+    span = 12 if dots and not is_narrow else 4 * lanes
     trips = count * ceil_div(n, span)
     row = (minimum(k, 8192) if dots else 1024) + lanes
     kernel = from_template(
-        "matvec.c", dtype, (_PRODUCT,), ("across_add",), FEW=few, DOTS=int(dots), SPAN=span
+        "matvec.c",
+        dtype,
+        (_PRODUCT,),
+        ("across_add",),
+        FEW=few,
+        DOTS=int(dots),
+        SPAN=span,
+        NARROW=int(is_narrow),
     )
     return kernel._replace(
         trips=trips,
