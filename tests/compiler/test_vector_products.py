@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import functrace as ft
-from tests.support.any_size import further_traces
+from tests.support.other_sizes import further_traces
 from tests.support.eager import assert_same
 from tests.support.programs import normal
 
