@@ -12,7 +12,7 @@ from functrace.backends import progress
 from functrace.backends.driver import Driver, NestedCompiler
 from functrace.compiler.budget import plan_within_budgets, planner_for
 from functrace.compiler.budget.planner import Planner
-from functrace.compiler.donation import with_donation
+from functrace.compiler.donation import with_donation, with_results_made_in_place
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.multi_tensor import with_multi_tensor_launches
 from functrace.compiler.plan import Given, Plan
@@ -81,6 +81,8 @@ class Backend(abc.ABC):
             if self.target is None:
                 return plan
             plan = with_donation(plan, overwritten.donated) if overwritten.donated else plan
+            if overwritten.targets and self.target.has_arena and not plan.is_budgeted:
+                plan = with_results_made_in_place(plan)
             max_buffers = self.target.max_buffers
             return with_multi_tensor_launches(plan, max_buffers) if max_buffers else plan
 

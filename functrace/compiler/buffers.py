@@ -28,14 +28,14 @@ def in_cpu_arena(step: Step, var: Var) -> bool:
     return var.device == CPU and (not isinstance(step, Call) or step.equation.primitive.run_into is not None)
 
 
-def _padded(nbytes: int) -> int:
+def padded(nbytes: int) -> int:
     size = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
     return size + _STAGGER * (size >= _STAGGER_FROM)
 
 
 def lay_out_arena(plan: Plan, eligible: Callable[[Step, Var], bool]) -> Arena:
     """With symbolic sizes the offsets are symbolic too: the layout is made anew for each set of values."""
-    temporaries = {var for released in plan.freed for var in released}
+    temporaries = {var for released in plan.freed for var in released}.difference(plan.reused.values())
     numbers: dict[Var, int] = {}
     events: list[int] = []
     for step, released in zip(plan.steps, plan.freed, strict=True):
@@ -60,7 +60,7 @@ def _offsets(events: list[int], nbytes: list[int]) -> list[int]:
 
     An event is the number of a temporary that is written, or the complement of one that has had its last use.
     """
-    needs, offsets = list(map(_padded, nbytes)), [0] * len(nbytes)
+    needs, offsets = list(map(padded, nbytes)), [0] * len(nbytes)
     gaps: list[tuple[int, int]] = []  # (start, end), in order
     size = 0
     for number in events:

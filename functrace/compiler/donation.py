@@ -1,10 +1,12 @@
-"""Giving the memory of donated arguments to results."""
+"""Giving the memory of donated arguments, and of temporaries, to results."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 
+from functrace.compiler.buffers import in_cpu_arena
 from functrace.compiler.kernel import Load
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.plan import Plan, Step
@@ -34,8 +36,7 @@ def reused_arguments(plan: Plan, donated: Iterable[int]) -> dict[Var, Var]:
     dead: dict[object, list[Var]] = {}
     reused: dict[Var, Var] = {}
 
-    def layout(var: Var) -> object:
-        return var.type, plan.places[var].strides
+    layout = functools.partial(_layout, plan)
 
     for position, step in enumerate(plan.steps):
         for source in dying.pop(position - 1, ()):
@@ -55,8 +56,33 @@ def reused_arguments(plan: Plan, donated: Iterable[int]) -> dict[Var, Var]:
 
 def with_donation(plan: Plan, donated: Iterable[int]) -> Plan:
     """`plan`, with results in the memory of the inputs at the positions `donated`."""
-    reused = reused_arguments(plan, donated)
+    return _reusing(plan, reused_arguments(plan, donated))
 
+
+def with_results_made_in_place(plan: Plan) -> Plan:
+    """`plan`, where a temporary that is only mapped to a result lies in that result, and takes none of the arena.
+
+    A gradient that is then clipped is one.
+    """
+    results = set(map(plan.owner, plan.program.outputs)) - plan.written_in_place
+    pooled = {var for step in plan.steps for var in step.writes if in_cpu_arena(step, var)}
+    pooled -= {*plan.overwrites, *plan.overwrites.values()}
+    reused: dict[Var, Var] = {}
+    for step, dying in zip(plan.steps, plan.last_uses, strict=True):
+        if isinstance(step, Launch) and not step.reuses:
+            free = [x for x in dying if x in pooled and x in step.reads]
+            for result in filter(results.__contains__, step.writes):
+                fitting = (x for x in free if _layout(plan, x) == _layout(plan, result))
+                if source := next((x for x in fitting if can_overwrite(step, x, result)), None):
+                    reused[result] = free.pop(free.index(source))
+    return _reusing(plan, reused)
+
+
+def _layout(plan: Plan, var: Var) -> object:
+    return var.type, plan.places[var].strides
+
+
+def _reusing(plan: Plan, reused: dict[Var, Var]) -> Plan:
     def reusing(step: Step) -> Step:
         pairs = tuple((var, reused[var]) for var in step.writes if var in reused)
         return step._replace(reuses=pairs) if pairs and isinstance(step, Launch) else step

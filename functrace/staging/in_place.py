@@ -29,7 +29,7 @@ def targets_of(staged: Staged, operands: Sequence[torch.Tensor]) -> Targets:
     There are none for a call that has to resize an operand, or that autograd takes part in.
     """
     program, writes = staged.program, staged.writes
-    if not writes or staged.escaped or staged.flags or staged.hooks or staged.enables_grad:
+    if not writes or staged.flags or staged.hooks or staged.enables_grad:
         return ()
     values = program.outputs[-len(writes) :]
     if any(x.type != program.inputs[write.operand].type for write, x in zip(writes, values, strict=True)):

@@ -148,6 +148,8 @@ def _open_container(reach: Reach, container: Any, label: str) -> None:
 
 
 def _open_hidden(reach: Reach, value: Any, label: str) -> None:
+    if type(value) is hidden.MEMOIZED and _is_machinery(value.__wrapped__):  # as `typing` has for subscripts
+        return
     if getter := hidden.state_getter(value):
         reach.follow(reach.field(value, "state", getter, f"the contents of {label}"), (), Use.READ)
     held = hidden.held_by(value)
@@ -165,7 +167,11 @@ def _open_hidden(reach: Reach, value: Any, label: str) -> None:
         reach.add(item, label)
 
 
+def _is_machinery(function: Any) -> bool:
+    return type(function) is types.FunctionType and kind_of(function.__code__.co_filename) is Kind.UNRECORDED
+
+
 def _names_each_parameter(function: Any) -> bool:
-    if type(function) is not types.FunctionType or kind_of(function.__code__.co_filename) is Kind.UNRECORDED:
+    if type(function) is not types.FunctionType or _is_machinery(function):
         return False
     return not function.__code__.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)

@@ -12,9 +12,11 @@ import torch
 from functrace import primitives as p
 from functrace.backends import progress
 from functrace.backends.cpu import arena, recycling, toolchain
+from functrace.backends.cpu.lodgers import Lodging, lodgings
 from functrace.backends.cpu.native import Pointer, Steps, load_kernels
 from functrace.backends.cpu.steps import NativePlan
 from functrace.backends.driver import Driver, Executable, NestedCompiler
+from functrace.compiler.buffers import lay_out_arena
 from functrace.compiler.kinds import through_views
 from functrace.compiler.plan import Call, Plan, Step
 from functrace.ir import CPU, Atom, TensorType, Var
@@ -48,6 +50,7 @@ class CpuDriver(Driver):
         self._passes_whole_arena = False
         self._returned_as: dict[Atom, Atom] = {}
         self._skipped: set[Atom] = set()
+        self._lodgings: dict[Var, Lodging] = {}
 
     def runs_natively(self, step: Step) -> bool:
         return self._native.is_native(step)
@@ -56,7 +59,7 @@ class CpuDriver(Driver):
         return [self._native.places[atom].base for atom in step.reads if isinstance(atom, Var)]
 
     def is_pooled(self, var: Var) -> bool:
-        return var in self._arena.offsets
+        return var in self._arena.offsets or var in self._lodgings
 
     def parameters(self) -> list[str]:
         return ["arena", "views", *super().parameters()]
@@ -80,6 +83,15 @@ class CpuDriver(Driver):
         strides = contiguous_strides(type.shape) if result else self.plan.places[var].strides
         return f"{self.made(_allocator, type, strides, self.plan.recycles)}()"
 
+    def _lodge_in_results(self) -> None:
+        pooled = self._arena.offsets
+        found = lodgings(self.plan, pooled, self.runs_natively) if self.joins_native_steps else {}
+        if found:
+            smaller = lay_out_arena(self.plan, lambda _, var: var in pooled and var not in found)
+            if smaller.size < self._arena.size:
+                self._arena = self._native.arena = smaller
+                self._lodgings = found
+
     def _skip_last_reshapes(self) -> None:
         """A value that Python would only reshape and return is allocated in that shape, which spares two calls."""
         plan, producers = self.plan, self.plan.program.producers()
@@ -87,7 +99,13 @@ class CpuDriver(Driver):
             x for step in plan.steps if not self.runs_natively(step) for x in step.reads
         )
         fresh = {var for step in plan.steps if self.runs_natively(step) for var in step.writes}
-        fresh -= {*plan.overwrites, *plan.reused, *plan.written_in_place, *self._arena.offsets}
+        fresh -= {
+            *plan.overwrites,
+            *plan.reused,
+            *plan.written_in_place,
+            *self._arena.offsets,
+            *self._lodgings,
+        }
         for output in plan.program.outputs:
             source, views = through_views(output, producers)
             if (
@@ -108,13 +126,19 @@ class CpuDriver(Driver):
         steps = [step for step in steps if id(step) not in self._native.views]
         if not steps:
             return
-        for var in (var for step in steps for var in step.writes if var not in self._arena.offsets):
+        for var in (var for step in steps for var in step.writes if not self.is_pooled(var)):
             self.destination(var)
         native = Steps(self._toolchain, self._libraries)
         slots: dict[Var, int] = {}
+        inputs = set(self.plan.program.inputs)
 
         def locate(var: Var) -> Pointer:
-            return Pointer(slots.setdefault(self.plan.reused.get(var, var), _ARENA_SLOT + 1 + len(slots)))
+            if var in self._lodgings:
+                return locate(self._lodgings[var].host).plus(self._lodgings[var].offset)
+            source = self.plan.reused.get(var, var)  # a temporary's own name may be gone by now
+            return Pointer(
+                slots.setdefault(source if source in inputs else var, _ARENA_SLOT + 1 + len(slots))
+            )
 
         self._native.encode(steps, native, Pointer(_ARENA_SLOT), locate)
         if native.callbacks:
@@ -130,6 +154,7 @@ class CpuDriver(Driver):
         with progress.doing("building", len({kernel.name for kernel in self._native.kernels}), "kernel"):
             self._libraries = load_kernels(self._toolchain, self._native.kernels)
         self.plan, self._arena = self._native.plan, self._native.arena
+        self._lodge_in_results()
         self._skip_last_reshapes()
         run = super().build()
         size, offsets = self._native.arena_bytes, self._arena.offsets

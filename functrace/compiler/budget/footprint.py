@@ -61,7 +61,7 @@ def measure(
     """For the sizes of the call at hand. `inside` gives the footprints of a call's nested programs."""
     counted = scope.counted(plan.program)
     arena = lay_out_arena(plan, lambda step, var: has_arena and in_cpu_arena(step, var) and counted(var))
-    temporaries = {var for released in plan.freed for var in released}
+    temporaries = {var for released in plan.freed for var in released}.difference(plan.reused.values())
     sizes: dict[Atom, int] = {}
     on_heap: dict[Atom, int] = {}
     nested_pools: tuple[int, ...] = ()
