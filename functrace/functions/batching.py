@@ -19,6 +19,7 @@ from functrace.staging.objects import require_no_hidden_tracers
 from functrace.staging.stage import lift, stage
 from functrace.staging.staged import Computed, Staged
 from functrace.staging.wrappers import Function, name_of
+from functrace.tracing.sparse.matrices import is_dense
 from functrace.tracing.supported import check_supported
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Layout, Tracer, type_of
@@ -150,7 +151,7 @@ def call_batched(
         )
 
     staged = stage(name_of(f), body, runs=True)
-    tensors = [(x, dim) for x, dim in zip(leaves, dims, strict=True) if isinstance(x, torch.Tensor)]
+    tensors = [(x, dim) for x, dim in zip(leaves, dims, strict=True) if is_dense(x)]
     operands = [x for x, _ in tensors] + staged.captured
     ins = (*(dim for _, dim in tensors), *[None] * len(staged.captured))
     outs = [dim for dim, leaf in zip(outs, staged.result_leaves, strict=True) if type(leaf) is Computed]

@@ -10,6 +10,7 @@ import torch
 
 from functrace import torch_internals
 from functrace.jitting.keys import metadata
+from functrace.jitting.sparse import CapturedMatrices
 from functrace.jitting.value_checks import Absent, value_checks
 from functrace.jitting.watch import Summary
 from functrace.state import hidden
@@ -61,6 +62,8 @@ class StateGuards:
         order = {id(tensor): position for position, tensor in enumerate(replaced)}
         # For each of `captured` that the function replaces, its position among the tensors in `_rebound`.
         self._operands = [(index, order[id(x)]) for index, x in enumerate(captured) if id(x) in order]
+        self._sparse = CapturedMatrices(captured, reach.tensors) or None
+        order |= {id(captured[index]): -1 for index in (self._sparse.places if self._sparse else ())}
         self._captured: list[Any] = [None if id(x) in order else x for x in captured]
         self._places = [x for x in changes.unchanged if not (type(x) is Field and id(x.owner()) in order)]
         loose, special = frozenset(reach.loose), _SPECIAL_METHODS.union(reach.loose)
@@ -87,6 +90,8 @@ class StateGuards:
                 return False
         if self._tensors and not (self._tensors_match(*self._tensors) or self._has_same_metadata()):
             return False
+        if self._sparse is not None and not self._sparse.hold():
+            return False
         return not (self._typed or self._rebound or self._memoized) or next(self._others(), None) is None
 
     def _has_same_metadata(self) -> bool:
@@ -102,12 +107,10 @@ class StateGuards:
 
     def captured(self) -> list[torch.Tensor]:
         """The operands that are not arguments, for a call for which the guards hold."""
+        captured = self._captured if self._sparse is None else self._sparse.supplied(self._captured)
         if not self._operands:
-            return self._captured
-        current, captured = (
-            [x for place, _ in self._rebound for x in tensors_in(place.read())],
-            self._captured[:],
-        )
+            return captured
+        current, captured = [x for place, _ in self._rebound for x in tensors_in(place.read())], captured[:]
         for index, position in self._operands:
             captured[index] = current[position]
         return captured

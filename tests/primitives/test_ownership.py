@@ -28,6 +28,7 @@ PEEPHOLES = {
         "scatter_add",
         "scatter_extremum",
     },
+    "backends/cpu/sparse.py": {"sampled_matmul", "sparse_matmul"},
     "backends/cpu/channels_last.py": {
         "add",
         "broadcast",
@@ -55,6 +56,7 @@ PEEPHOLES = {
     "reports/build.py": {"opaque"},
     "runtime/autograd/callbacks.py": {"reroute"},
     "runtime/residuals.py": {"copy"},
+    "staging/autograd/accumulation.py": {"reroute"},
     "tracing/modes/scalar_indices.py": {"add", "broadcast", "copy", "mul", "size", "sub"},
     "transforms/laplacian.py": {"copy", "matmul", "permute", "reshape"},
     "transforms/masked_prints.py": {"print"},

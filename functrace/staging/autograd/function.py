@@ -15,6 +15,7 @@ from functrace.staging import pytrees
 from functrace.staging.autograd.backward import Context, Signature, stage_function_backward
 from functrace.staging.staged import stage_nested
 from functrace.tracing.gradient_flow import needs_gradient
+from functrace.tracing.sparse.matrices import is_dense, is_sparse, refusal
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import type_of
 from functrace.transforms.bodies import build_body
@@ -29,7 +30,7 @@ from functrace.transforms.custom_rules import (
 
 
 def _is_inexact(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.dtype in INEXACT
+    return is_dense(value) and value.dtype in INEXACT
 
 
 def _among(value: Any, values: Sequence[Any]) -> bool:
@@ -37,12 +38,12 @@ def _among(value: Any, values: Sequence[Any]) -> bool:
 
 
 def _types(values: Sequence[Any]) -> list[TensorType | None]:
-    return [type_of(x) if isinstance(x, torch.Tensor) else None for x in values]
+    return [type_of(x) if is_dense(x) else None for x in values]
 
 
 def _argument(trace: Trace, value: Any) -> Any:
     """One that requires grad stays itself: `backward` may also reach it through a module, and differentiate that."""
-    if not isinstance(value, torch.Tensor):
+    if not is_dense(value):
         return value
     return trace.captured_argument(value) if value.requires_grad else trace.argument(value)
 
@@ -86,9 +87,7 @@ class _Application:
 
     def rule(self, program: Program, result_count: int) -> CustomRule:
         count = len(self._differentiable)
-        covered = [
-            flag for x, flag in zip(self._args, self._needs, strict=True) if isinstance(x, torch.Tensor)
-        ]
+        covered = [flag for x, flag in zip(self._args, self._needs, strict=True) if is_dense(x)]
         covered += [False] * (len(program.inputs) - len(covered))
         differentiable = (*self._differentiable, *[False] * (len(program.outputs) - count))
         derivative = self._derivative(program, program.outputs[count:result_count])
@@ -123,6 +122,8 @@ def _computed_beforehand(forward: Program, inputs: Sequence[Atom]) -> tuple[Prog
 
 
 def apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(is_sparse(x) and x.requires_grad for x in args):
+        raise refusal(f"as the arguments of {function.__name__} that need a gradient", "Pass its values.")
     application = _Application(function, args, kwargs)
     with torch.no_grad():
         staged = stage_nested(function.__name__, application.body, runs=True)
@@ -134,7 +135,7 @@ def apply_function(function: Any, *args: Any, **kwargs: Any) -> Any:
         return custom(primal, application.rule(primal, staged.result_count), inputs)
 
     program = build_body([staged.program.input_types], emit, function.__name__, user_location())
-    operands = [x for x in args if isinstance(x, torch.Tensor)] + staged.captured
+    operands = [*filter(is_dense, args)] + staged.captured
     result = staged.results(operands, staged.transformed(program).apply(operands))[0]
     items = list(result) if isinstance(result, tuple) else [result]
     for position, arg in application.dirty.items():

@@ -1,0 +1,1 @@
+"""Sparse matrices, which a trace sees as the dense tensors that they hold."""
