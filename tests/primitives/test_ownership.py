@@ -51,6 +51,7 @@ PEEPHOLES = {
     "compiler/budget/tiles.py": {"matmul"},
     "compiler/loop_products.py": {"add", "matmul", "scan", "sum"},
     "compiler/padding.py": {"concat"},
+    "compiler/vector_products.py": {"matmul"},
     "compiler/grouped_heads.py": {"attention", "attention_backward", "broadcast", "reshape", "sum"},
     "functions/inspection.py": {"broadcast"},
     "reports/build.py": {"opaque"},
