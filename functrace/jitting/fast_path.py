@@ -49,7 +49,7 @@ class FastPath:
     ) -> None:
         (tree, backend, *_), leaves, static = call.key, call.leaves, call.static
         self._has_edits = has_edits
-        self._staged, self._guards, self._captured = staged, guards, guards.captured()
+        self._staged, self._guards = staged, guards
         self._kind = tree, backend, ambient_state()
         others = {
             i: leaf for i, leaf in enumerate(leaves) if i in static or not isinstance(leaf, torch.Tensor)
@@ -109,7 +109,7 @@ class FastPath:
             or torch_internals.inside_dual_level()
         ):
             return NotImplemented
-        operands = leaves + self._captured
+        operands = leaves + self._guards.captured()
         if self._in_place:
             return self._write_in_place(*self._in_place, operands, unpacked.nodes if unpacked else ())
         if self._with_grad_fn is None:

@@ -38,6 +38,7 @@ from functrace.runtime.executables import is_watching_nans
 from functrace.staging import pytrees
 from functrace.staging.attributes import with_attributes
 from functrace.staging.mutation import apply_edits
+from functrace.staging.sparse import with_sparse_parts
 from functrace.staging.tracebacks import hide_library_frames
 from functrace.staging.wrappers import Function, Wrapper
 from functrace.state.changes import Cause
@@ -90,6 +91,11 @@ class Jitted(Wrapper):
                 if self._fallback.debt:
                     self._fallback.repay()
                 return result
+            if parts := with_sparse_parts(leaves, tree):
+                leaves, tree = parts
+                if fast_path and (result := fast_path.attempt(tree, leaves, backend)) is not NotImplemented:
+                    self._fallback.repay()
+                    return result
             leaves, tree = with_attributes(leaves, tree)
             result = _AGAIN
             while result is _AGAIN:

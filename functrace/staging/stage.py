@@ -23,6 +23,7 @@ from functrace.staging.wrappers import Function, name_of
 from functrace.tracing.devices import StandIns
 from functrace.tracing.modes.moving import MovingMode
 from functrace.tracing.scope import Frontend
+from functrace.tracing.sparse.matrices import is_dense
 from functrace.tracing.symbolic import Varying, use_symbols
 from functrace.tracing.trace import Trace, state
 
@@ -51,7 +52,7 @@ def stage(name: str, body: Callable[[Trace], Any], pass_operands: bool = False, 
 
 def lift(trace: Trace, leaf: Any, differentiated: bool = False) -> Any:
     """What the function sees for a leaf of its arguments."""
-    if isinstance(leaf, torch.Tensor):
+    if is_dense(leaf):
         return trace.argument(leaf, True) if differentiated else trace.shared_argument(leaf)
     return leaf.item() if isinstance(leaf, np.generic) else leaf
 
@@ -85,7 +86,7 @@ def stage_call(
         staged = stage(name_of(function), body, pass_operands, runs)
     if varying:
         varying.symbols.is_open, staged.symbols = False, varying.symbols
-    return staged, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)] + staged.captured
+    return staged, [*filter(is_dense, leaves)] + staged.captured
 
 
 def stage_types(

@@ -29,6 +29,7 @@ from functrace.tracing.modes.autocast import autocast_inside, casts_inside, limi
 from functrace.tracing.modes.definitions import DEFINITIONS
 from functrace.tracing.monitoring import unobserved
 from functrace.tracing.opaque.emit import emit_opaque
+from functrace.tracing.sparse.operators import involves_sparse, lower_sparse
 from functrace.tracing.symbolic import with_sizes_fixed_on_error
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Layout, type_of
@@ -47,6 +48,8 @@ class DispatchMode:
             kwargs = trace.stand_ins.placed(kwargs)
         if trace.pending_floats and FOR_EACH not in op.name():
             args, kwargs = trace.pending_floats.restore(args, kwargs)
+        if involves_sparse(op, args):
+            return lower_sparse(trace, op, args, kwargs)
         try:
             handler = _handler(op)
             if trace.symbols is None:
