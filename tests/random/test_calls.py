@@ -150,3 +150,8 @@ def test_a_kernel_refuses_a_bad_parameter(backend):
 def test_gamma_has_no_second_derivative():
     with pytest.raises(ft.errors.DifferentiationError, match="only a first derivative"):
         ft.grad(ft.grad(lambda a: random.gamma(KEY, a)))(torch.tensor(2.0))
+
+
+def test_torch_func_is_refused():
+    with pytest.raises(ft.errors.UnsupportedError, match=r"inside a torch\.func transform"):
+        torch.func.vmap(random.normal)(random.split(KEY))

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from functrace import backends
+from functrace import backends, torch_internals
 from functrace import primitives as p
+from functrace.errors import UnsupportedError
 from functrace.ir import CPU, Atom, Shape, TensorType
 from functrace.ir.evaluate import evaluate, scalar_tensor
 from functrace.ir.origin import located
@@ -92,6 +93,9 @@ def _plain_draw(sampler: Sampler, types: tuple[Any, ...], *options: Any) -> _Pla
 
 
 def _run(sampler: Sampler, tensors: list[torch.Tensor], *options: Any) -> torch.Tensor:
+    if torch_internals.inside_torch_func():
+        message = "functrace.random cannot draw inside a torch.func transform."
+        raise UnsupportedError(located(message, advice="Use functrace's own transforms."))
     return _plain_draw(sampler, tuple([(x.shape, x.dtype, x.device) for x in tensors]), *options)(tensors)
 
 

@@ -16,6 +16,8 @@ from functrace.transforms.while_loop import while_loop
 
 # From this rate up, a Poisson draw is by rejection. Beyond the largest, that test would lose its digits.
 _LARGE_RATE, _MAX_RATE = 10, 1e12
+# Each step of a loop is a pass over memory.
+_TERMS_PER_STEP = 8
 
 
 def _first_accepted(
@@ -145,20 +147,24 @@ def _poisson_attempt(number: Atom, key: Atom, rate: Atom, log_rate: Atom, b: Ato
 def _poisson_by_inversion(key: Atom, rate: Atom) -> Atom:
     """The number of the distribution's partial sums that a uniform draw reaches."""
 
-    def is_beyond(state: list[Atom]) -> Atom:
-        rest, mass, _ = state
-        return (rest >= mass) & (mass > 2.0**-60)  # the sums may round to less than 1
+    def is_beyond(rest: Atom, mass: Atom) -> Atom:
+        return (rest >= 0) & (mass > 2.0**-60)  # the sums may round to less than 1
 
     def step(fixed: list[Atom], state: list[Atom]) -> list[Atom]:
-        rest, mass, count = state
-        stepped = rest - mass, mass * fixed[0] / (count + 1), count + 1
-        goes_on = is_beyond(state)
-        return [p.where(goes_on, new, old) for new, old in zip(stepped, state, strict=True)]
+        rest, mass, count, term = state
+        for _ in range(_TERMS_PER_STEP):
+            rest, term = rest - mass, term + 1
+            count = p.where(is_beyond(rest, mass), count + 1, count)
+            mass = mass * (fixed[0] * p.broadcast_to(p.reciprocal(term), rate.shape))
+        return [rest, mass, count, term]
 
-    state = [fractions(key, rate.shape, rate.dtype), p.reproducible_exp(-rate), zeros(rate.type)]
+    first = fractions(key, rate.shape, rate.dtype), p.reproducible_exp(-rate)
+    state = [*first, zeros(rate.type), zeros(rate.type.with_shape(()))]
     types = [[rate.type], types_of(state)]
-    any_beyond = build_body(types, lambda _, state: [p.max(is_beyond(state), range(rate.ndim))])
-    return while_loop(any_beyond, build_body(types, step), [rate, *state], ["rest", "mass", "count"])[2]
+    any_beyond = build_body(types, lambda _, state: [p.max(is_beyond(*state[:2]), range(rate.ndim))])
+    return while_loop(any_beyond, build_body(types, step), [rate, *state], ["rest", "mass", "count", "term"])[
+        2
+    ]
 
 
 def poisson(key: Atom, rate: Atom, shape: Shape, dtype: torch.dtype) -> Atom:
