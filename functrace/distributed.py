@@ -1,8 +1,8 @@
 """Differentiable collectives over `torch.distributed` process groups.
 
 Every rank of the group must make the same calls in the same order, on trees of one structure, shapes and
-dtypes. A gradient through a collective is that of the sum of all ranks' losses, with respect to this rank's
-own values.
+dtypes, or all raise a `StructureError`. A gradient through a collective is that of the sum of all ranks'
+losses, with respect to this rank's own values.
 """
 
 from __future__ import annotations
@@ -16,10 +16,12 @@ import torch.distributed as dist
 
 from functrace.errors import BackendError, StructureError
 from functrace.ir.origin import located, user_location
-from functrace.primitives.collectives import Exchange, Ranks, communicate
+from functrace.primitives.collectives import Ranks, communicate
+from functrace.primitives.messages import Exchange
 from functrace.runtime.apply import apply
 from functrace.staging import pytrees
 from functrace.tracing.tracer import type_of
+from functrace.tracing.wrappers.kinds import kind_of
 from functrace.transforms.bodies import build_body
 
 __all__ = ["all_gather", "pmean", "psum", "reduce_scatter"]
@@ -38,10 +40,13 @@ def _ranks(name: str, group: dist.ProcessGroup | None) -> Ranks:
         raise ValueError(located(f"Rank {dist.get_rank()} called {name} on a group that it is not in."))
     if not isinstance(group, dist.ProcessGroup | None):
         raise TypeError(located(f"The group of {name} must be a ProcessGroup or None, not {group!r}."))
-    return Ranks(None if group is dist.group.WORLD else group, dist.get_world_size(group))
+    return Ranks.of(group)
 
 
 def _tensors(name: str, tree: Any) -> tuple[list[torch.Tensor], pytrees.Tree]:
+    if any(map(kind_of, pytrees.flatten(tree)[0])):
+        message = f"{name} takes plain tensors, not those that hold others, as a DTensor does."
+        raise StructureError(located(message, advice="Use its redistribute(), or pass its to_local()."))
     leaves, structure = pytrees.flatten_arguments(tree)
     tensors = [pytrees.as_tensor(leaf) for leaf in leaves]
     for position, leaf in enumerate(tensors):

@@ -17,8 +17,10 @@ from functrace.staging import pytrees
 from functrace.staging.stage import lift, stage
 from functrace.staging.staged import Computed, Staged
 from functrace.staging.wrappers import Function, name_of
+from functrace.tracing.sparse.matrices import is_dense, is_sparse, refusal
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import type_of
+from functrace.tracing.wrappers.kinds import kind_of
 
 Argnums = int | tuple[int, ...]
 
@@ -91,6 +93,14 @@ def _has_derivative(leaf: Any) -> bool:
     return type(leaf) is Computed and leaf.is_tensor and leaf.type.dtype in INEXACT
 
 
+def _with_plain_cotangents(output: Any) -> Any:
+    """Such that the cotangent of each wrapper in it is one just like it."""
+    leaves, tree = pytrees.flatten(output)
+    if not any(map(kind_of, leaves)):
+        return output
+    return tree.unflatten([kind.as_result(x, True) if (kind := kind_of(x)) else x for x in leaves])
+
+
 def differentiate(
     function: Function,
     args: Sequence[Any],
@@ -102,7 +112,14 @@ def differentiate(
     runs: bool = True,
 ) -> Differentiated:
     """Trace a call, to be differentiated in the positional arguments at `positions`."""
-    leaves, tree = pytrees.flatten_arguments(tuple(args[position] for position in positions))
+    primals = tuple(args[position] for position in positions)
+    leaves, tree = pytrees.flatten_arguments(primals)
+    for leaf in pytrees.flatten(primals)[0]:
+        if kind := kind_of(leaf):
+            kind.check_differentiable(leaf)
+    if any(map(is_sparse, leaves)):
+        advice = "Pass its values, and build it inside the function with torch.sparse_coo_tensor or its like."
+        raise refusal("as the arguments to differentiate", advice)
     chosen = [pytrees.is_differentiable(leaf) for leaf in leaves]
     if not any(chosen):
         advice = "Only floating-point and complex tensors, arrays and numbers have derivatives."
@@ -124,14 +141,12 @@ def differentiate(
             raise DifferentiationError(located(message))
         output, aux = result if has_aux else (result, None)
         check_output(output)
-        return output, aux
+        return _with_plain_cotangents(output), aux
 
     with torch.enable_grad():
         staged = stage(name_of(function), body, runs=runs)
     tensors = [(leaf, flag) for leaf, flag in marked if isinstance(leaf, torch.Tensor)]
-    operands = (
-        [leaf for leaf, _ in tensors] + [x for x in rest if isinstance(x, torch.Tensor)] + staged.captured
-    )
+    operands = [leaf for leaf, _ in tensors] + [*filter(is_dense, rest)] + staged.captured
     active = (*(flag for _, flag in tensors), *[False] * (len(operands) - len(tensors)))
     return Differentiated(
         staged, operands, active, TangentTree(tree, [type_of(x) if flag else None for x, flag in marked])

@@ -5,12 +5,12 @@ hands its results on and gives them their derivative, which is another collectiv
 results a second time, with their derivative, can repeat `collected` alone.
 
 Ranks are differentiated as one linear map: a sum is its own transpose, and gathering and scattering are
-each other's.
+each other's. So where all ranks hold one value, each has a part of its cotangent. DTensor instead gives each the
+whole. The results of a `replicated` collective have such a cotangent, and `varying` marks where it must be summed.
 """
 
 from __future__ import annotations
 
-import enum
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,17 +19,12 @@ import torch
 import torch.distributed as dist
 
 from functrace import primitives as p
-from functrace.ir import Atom, Effect, Primitive, TensorType
+from functrace.ir import Atom, Effect, Fusion, Primitive, TensorType
 from functrace.ir.types import INEXACT, NUMERIC, require
-from functrace.primitives.rules import Batching, Linear, Tangent
+from functrace.primitives.messages import Exchange, send
+from functrace.primitives.rules import Batching, Linear, Tangent, leading_batch
 
-__all__ = ["collected_p", "collective_p", "communicate"]
-
-
-class Exchange(enum.StrEnum):
-    SUM = "sum"
-    GATHER = "gather"  # gives a row for each rank
-    SCATTER = "scatter"  # takes a row for each rank, and gives the sum of this rank's
+__all__ = ["collected_p", "collective_p", "communicate", "varying_p"]
 
 
 _TRANSPOSE = {
@@ -44,6 +39,13 @@ class Ranks(NamedTuple):
 
     group: dist.ProcessGroup | None
     size: int
+    own: int  # this process's place in it
+
+    @staticmethod
+    def of(group: dist.ProcessGroup | None) -> Ranks:
+        return Ranks(
+            None if group is dist.group.WORLD else group, dist.get_world_size(group), dist.get_rank(group)
+        )
 
     def __str__(self) -> str:
         return str(self.size)
@@ -63,22 +65,6 @@ def _infer(*operands: TensorType, exchange: Exchange, ranks: Ranks) -> list[Tens
     return [x.with_shape(_result_shape(x.shape, exchange, ranks)) for x in operands]
 
 
-def _exchanged(message: torch.Tensor, exchange: Exchange, ranks: Ranks) -> torch.Tensor:
-    """Rows in and rows out: one for each rank, or just one. `message` may be overwritten."""
-    if exchange is Exchange.GATHER:
-        rows = message.new_empty(ranks.size, message.shape[1])
-        # As bytes, since a backend takes only the dtypes that it can add.
-        dist.all_gather(list(rows.view(torch.uint8)), message[0].view(torch.uint8), ranks.group)
-        return rows
-    terms = torch.view_as_real(message) if message.is_complex() else message
-    if exchange is Exchange.SUM:
-        dist.all_reduce(terms, group=ranks.group)
-        return message
-    total = torch.empty_like(terms[:1])
-    dist.reduce_scatter(total[0], list(terms), group=ranks.group)
-    return torch.view_as_complex(total) if message.is_complex() else total
-
-
 def _run(*operands: torch.Tensor, exchange: Exchange, ranks: Ranks) -> list[torch.Tensor]:
     """One message for all the operands of a dtype and device, since most of a small one's cost is latency."""
     if (size := dist.get_world_size(ranks.group)) != ranks.size:
@@ -89,11 +75,13 @@ def _run(*operands: torch.Tensor, exchange: Exchange, ranks: Ranks) -> list[torc
     results = [x.new_empty(_result_shape(x.shape, exchange, ranks)) for x in operands]
     messages = defaultdict(list)
     for operand, result in zip(operands, results, strict=True):
-        if operand.numel():
-            messages[operand.dtype, operand.device].append((operand.reshape(rows, -1), result))
+        part = operand.reshape(rows, operand.numel() // rows)
+        messages[operand.dtype, operand.device].append((part, result))
+    group: Any = ranks.group or dist.group.WORLD
+    types = tuple(map(TensorType.of, operands))
     for pairs in messages.values():
         parts = [part for part, _ in pairs]
-        received = _exchanged(torch.cat(parts, 1), exchange, ranks)
+        received = send(parts, exchange, group, types)
         for (_, result), piece in zip(pairs, received.split([x.shape[1] for x in parts], 1), strict=True):
             result.view(piece.shape).copy_(piece)
     return results
@@ -129,8 +117,8 @@ def _received(*operands: Any, **_: Any) -> Sequence[Any]:
     return operands[: len(operands) // 2]
 
 
-def _communicate_present(values: Sequence[Tangent], exchange: Exchange, ranks: Ranks) -> list[Tangent]:
-    results = iter(communicate([x for x in values if x is not None], exchange, ranks))
+def _communicate_present(values: Sequence[Tangent], **params: Any) -> list[Tangent]:
+    results = iter(communicate([x for x in values if x is not None], **params))
     return [None if x is None else next(results) for x in values]
 
 
@@ -139,11 +127,27 @@ def _jvp_collected(tangents: Sequence[Tangent], _: Any, results: Sequence[Atom],
 
 
 def _transpose_collected(
-    cotangents: Sequence[Tangent], operands: Sequence[Atom], exchange: Exchange, ranks: Ranks
+    cotangents: Sequence[Tangent],
+    operands: Sequence[Atom],
+    exchange: Exchange,
+    ranks: Ranks,
+    replicated: bool,
 ) -> list[Tangent]:
     sources = operands[len(cotangents) :]
     wanted = [ct if isinstance(x, Linear) else None for ct, x in zip(cotangents, sources, strict=True)]
-    return [*[None] * len(sources), *_communicate_present(wanted, _TRANSPOSE[exchange], ranks)]
+    if replicated:
+        shares = [None if ct is None else _own_share(ct, exchange, ranks) for ct in wanted]
+    else:
+        shares = _communicate_present(wanted, exchange=_TRANSPOSE[exchange], ranks=ranks)
+    return [*[None] * len(sources), *shares]
+
+
+def _own_share(cotangent: Atom, exchange: Exchange, ranks: Ranks) -> Atom:
+    """Every rank has the whole cotangent, so this sends nothing."""
+    whole = varying_p(cotangent, over=(ranks,), weight=1.0)
+    return (
+        p.reshape(p.slice(whole, 0, ranks.own, 1), whole.shape[1:]) if exchange is Exchange.GATHER else whole
+    )
 
 
 def _batch_collected(
@@ -161,7 +165,7 @@ def _batch_collected(
     return _rows_first(results, pairs[:count], exchange is Exchange.GATHER)
 
 
-def _infer_collected(*operands: TensorType, **params: Any) -> Sequence[TensorType]:
+def _infer_collected(*operands: TensorType, replicated: bool, **params: Any) -> Sequence[TensorType]:
     results = _infer(*operands[len(operands) // 2 :], **params)
     require(list(_received(*operands)) == results, "{} are not the results of a collective", operands)
     return results
@@ -180,12 +184,34 @@ collected_p: Primitive = Primitive(
 )
 
 
-def communicate(operands: Sequence[Atom], exchange: Exchange, ranks: Ranks) -> list[Atom]:
+def _transpose_varying(cotangent: Atom, _: Any, over: tuple[Ranks, ...], weight: float) -> list[Atom]:
+    for ranks in over:
+        (cotangent,) = communicate([cotangent], Exchange.SUM, ranks, replicated=True)
+    return [cotangent if weight == 1 else cotangent * weight]
+
+
+# The identity, from a value that the ranks of each group share to one that they use each in their own way.
+varying_p: Primitive = Primitive(
+    "varying",
+    lambda x, **_: x,
+    jvp=lambda tangents, *_, **params: varying_p(tangents[0], **params),
+    transpose=_transpose_varying,
+    batch=leading_batch("varying"),
+    expand=lambda x, **_: x,
+    fusion=Fusion.BECOMES_VIEWS,
+    aliases=True,
+)
+
+
+def communicate(
+    operands: Sequence[Atom], exchange: Exchange, ranks: Ranks, replicated: bool = False
+) -> list[Atom]:
     if not operands:
         return []
     results: list[Atom] = list(collective_p.many(*operands, exchange=exchange, ranks=ranks))
     if floats := [i for i, x in enumerate(operands) if x.dtype in INEXACT]:
         given = [values[i] for values in (results, operands) for i in floats]
-        for i, result in zip(floats, collected_p.many(*given, exchange=exchange, ranks=ranks), strict=True):
+        collected = collected_p.many(*given, exchange=exchange, ranks=ranks, replicated=replicated)
+        for i, result in zip(floats, collected, strict=True):
             results[i] = result
     return results

@@ -15,6 +15,8 @@ from functrace.ir.origin import located
 from functrace.tracing.subclasses import reaches_results
 from functrace.tracing.supported import check_supported
 from functrace.tracing.tracer import Tracer, leak_error
+from functrace.tracing.wrappers.kinds import PENDING, kind_of
+from functrace.tracing.wrappers.links import taken_apart
 
 _PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 _requires_grad = operator.attrgetter("requires_grad")
@@ -23,6 +25,8 @@ _requires_grad = operator.attrgetter("requires_grad")
 def resolved(operands: Sequence[torch.Tensor], start: int = 0) -> list[torch.Tensor]:
     """`operands` as plain memory: lazy negations, conjugates and zeros are carried out, from `start` on."""
     if not _PLAIN_TENSORS.issuperset(map(type, operands)):
+        # A cotangent may be the result of a collective that is still in flight.
+        operands = [taken_apart(PENDING, x)[0][0] if kind_of(x) is PENDING else x for x in operands]
         for operand in operands:
             if isinstance(operand, Tracer):
                 raise leak_error(operand)

@@ -17,6 +17,7 @@ from functrace.staging import pytrees
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.trace import state
 from functrace.tracing.tracer import Tracer
+from functrace.tracing.wrappers.kinds import kind_of
 
 _NOT_ENTERED = (torch.Tensor, Size, type, types.ModuleType, types.FrameType, types.CodeType)
 _ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device})
@@ -34,6 +35,8 @@ def reachable(roots: Iterable[Any], old: Container[int] = ()) -> Iterator[Any]:
         yield value
         if kind is types.FunctionType:
             stack += (value.__closure__, value.__defaults__)
+        elif wrapping := kind_of(value):
+            stack += wrapping.parts(value)[0]
         elif not issubclass(kind, _NOT_ENTERED):
             stack += gc.get_referents(value)
 
@@ -86,7 +89,7 @@ pytrees.register(
 
 def flatten_result(result: Any, enclosing: tuple[int, ...] = ()) -> tuple[list[Any], pytrees.Tree]:
     """`pytrees.flatten`, which also enters each object that holds tracers or sizes. Unflattening copies those."""
-    leaves, tree = pytrees.flatten(result)
+    leaves, tree = pytrees.with_parts(*pytrees.flatten(result), is_result=True)
     if not any(map(_varies, leaves)):
         return leaves, tree
     parts = [_flatten_object(x, enclosing) if _varies(x) else pytrees.flatten(x) for x in leaves]

@@ -19,8 +19,10 @@ from functrace.ir import TensorType
 from functrace.ir.origin import located
 from functrace.ir.substitution import is_symbolic, substituted
 from functrace.runtime.arrays import from_numpy
+from functrace.staging.wrapped import Wrapped, as_node, rebuild
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.tracer import type_of
+from functrace.tracing.wrappers.kinds import kind_of
 
 # An optree.PyTreeSpec, whose own annotations make every rebuilt tree unusable to a type checker.
 Tree = Any
@@ -37,6 +39,9 @@ _dict_order.__enter__()
 def register(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any], **options: Any) -> None:
     with contextlib.suppress(ValueError):  # another thread was first
         optree.register_pytree_node(cls, flatten, unflatten, namespace=_NAMESPACE, **options)
+
+
+register(Wrapped, lambda node: (node.parts, node.outline), rebuild)
 
 
 def _register_dataclass(cls: type) -> None:
@@ -121,12 +126,25 @@ def with_sizes_fixed(structure: Tree) -> Tree:
     return result
 
 
+def with_parts(leaves: list[Any], structure: Tree, is_result: bool = False) -> tuple[list[Any], Tree]:
+    """A flattened tree, with the plain tensors that a wrapper holds in its place."""
+    if not any(map(kind_of, leaves)):
+        return leaves, structure
+    nodes: dict[int, Any] = {}  # so that a wrapper has the same parts wherever it occurs
+    for leaf in leaves:
+        if id(leaf) not in nodes:
+            nodes[id(leaf)] = as_node(leaf, is_result)
+    parts = [optree.tree_flatten(nodes[id(leaf)], namespace=_NAMESPACE) for leaf in leaves]
+    subtrees = (subtree for _, subtree in parts)
+    return [leaf for inner, _ in parts for leaf in inner], structure.transform(None, lambda _: next(subtrees))
+
+
 def flatten_arguments(tree: Any) -> tuple[list[Any], Tree]:
-    """Like `flatten`, with NumPy arrays as tensors."""
+    """Like `flatten`, with NumPy arrays as tensors, and wrappers taken apart."""
     leaves, structure = flatten(tree)
     if _PLAIN_LEAVES.issuperset(map(type, leaves)):
         return leaves, structure
-    return [from_numpy(leaf) if is_numeric_array(leaf) else leaf for leaf in leaves], structure
+    return with_parts([from_numpy(leaf) if is_numeric_array(leaf) else leaf for leaf in leaves], structure)
 
 
 @functools.cache
@@ -176,7 +194,9 @@ def match_leaves(
     structure: Tree, types: Sequence[TensorType | None], given: Any, name: str, of: str, advice: str = ""
 ) -> list[Any]:
     """The leaves of `given`, which must mirror `structure` and have `types` where those are not None."""
-    flatten(given)  # registers its dataclasses
+    found, outline = flatten(given)  # which also registers its dataclasses
+    if types and any(map(kind_of, found)):
+        given = outline.unflatten(map(as_node, found))
     try:
         leaves: list[Any] = structure.flatten_up_to(given)
     except ValueError as error:
@@ -192,10 +212,10 @@ def match_leaves(
             leaf = from_numpy(leaf)
         elif is_number(leaf):
             leaf = as_tensor(leaf, wanted.dtype).to(wanted.device)
-        found = type_of(leaf) if isinstance(leaf, torch.Tensor) else type(leaf).__name__
-        if found != wanted:
+        actual = type_of(leaf) if isinstance(leaf, torch.Tensor) else type(leaf).__name__
+        if actual != wanted:
             path = leaf_paths(structure, name)[position]
-            message = f"{path} is {found}, but it must be {wanted} to match {of}."
+            message = f"{path} is {actual}, but it must be {wanted} to match {of}."
             raise StructureError(located(message, advice=advice))
         leaves[position] = leaf
     return leaves

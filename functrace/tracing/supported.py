@@ -9,6 +9,7 @@ import torch
 from functrace import torch_internals
 from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
+from functrace.torch_internals.wrappers import is_wrapper_class
 
 
 def _overrides_operators(cls: Any) -> bool:
@@ -19,14 +20,19 @@ def _overrides_operators(cls: Any) -> bool:
 
 
 def require_plain(cls: type) -> None:
+    if is_wrapper_class(cls):  # operators, arguments and results take these apart
+        message = f"functrace cannot take the subclass {cls.__name__} here."
+        raise UnsupportedError(
+            located(message, advice="Do this outside the function, or with a plain tensor.")
+        )
     if _overrides_operators(cls) or cls.__basicsize__ != torch.Tensor.__basicsize__:
         message = f"functrace cannot trace the tensor subclass {cls.__name__}."
-        # The contents of one that dispatches, such as a DTensor, may lie in other tensors.
+        # The contents of one that dispatches may lie in other tensors.
         has_contents = cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
         advice = (
             "Pass tensor.as_subclass(torch.Tensor)."
             if has_contents
-            else "Pass the plain tensors that it holds."
+            else "Pass the plain tensors that it holds, or give it __tensor_flatten__ and __tensor_unflatten__."
         )
         raise UnsupportedError(located(message, advice=advice))
 

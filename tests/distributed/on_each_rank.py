@@ -1,15 +1,15 @@
-"""What each of the two processes of test_collectives.py runs.
+"""What each of the two processes of test_collectives.py runs of `functrace.distributed`.
 
 A model here takes values with a leading dimension of ranks. That has one row when it runs on the collectives,
 and two when eager torch runs both ranks in one process, as `Together`.
 """
 
+import collections
 import contextlib
 import copy
 import datetime
 import functools
 import itertools
-import os
 
 import pytest
 import torch
@@ -20,38 +20,9 @@ from torch.nn.parallel import DistributedDataParallel
 import functrace as ft
 from functrace import distributed as apart
 from functrace.distributed import all_gather, pmean, psum, reduce_scatter
+from tests.distributed.ranks import RANK
 from tests.support.budgets import loops_in, minimum_budget
 from tests.support.eager import assert_same
-
-RANK = int(os.environ["RANK"])
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _group():
-    patience = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", os.environ["RENDEZVOUS"], patience, world_size=2, rank=RANK)
-    yield
-    dist.destroy_process_group()
-
-
-@pytest.fixture
-def sent(monkeypatch):
-    """The name and the size of each message."""
-    log = []
-
-    def logged(name, size):
-        real = getattr(dist, name)
-
-        def call(*args, **kwargs):
-            log.append((name, size(*args)))
-            return real(*args, **kwargs)
-
-        monkeypatch.setattr(dist, name, call)
-
-    logged("all_reduce", torch.numel)
-    logged("all_gather", lambda rows, message, group: message.numel() // 8)
-    logged("reduce_scatter", lambda total, rows: total.numel())
-    return log
 
 
 class Together:
@@ -427,6 +398,73 @@ def test_subgroups():
     assert_same(f(x, pair), (torch.tensor(5.0), 4 * x))
     with pytest.raises(ValueError, match="that it is not in"):
         psum(x, group=alone[1 - RANK])
+
+
+@plain_or_jitted
+@pytest.mark.parametrize("calls", [0, 4], ids=["first", "settled"])
+def test_ranks_that_disagree_all_raise_and_can_go_on(wrap, calls):
+    @wrap
+    def f(x, how="sum"):
+        total = psum(x.sum(0))
+        return {"sum": psum, "gather": all_gather, "twice": lambda x: psum(psum(x[0]))}[how](x) + total.sum()
+
+    x = torch.ones(2, 3)
+    others = {
+        r"f32\[3\]\n  rank 1: a sum of f32\[4\]": (torch.ones(2, 4),),
+        r"f32\[2,3\]\n  rank 1: a sum of f32\[0,3\]": (torch.ones(0, 3),),
+        r"rank 1: a sum of f64\[3\]": (x.double(),),
+        r"rank 0: a sum of f32\[2,3\]\n  rank 1: a gather of f32\[2,3\]": (x, "gather"),
+        r"rank 1: a sum of f32\[3\]": (x, "twice"),
+    }
+    for message, args in others.items():
+        for _ in range(calls):
+            f(x)
+        with pytest.raises(ft.errors.StructureError, match=f"(?s)The ranks disagree.*{message}"):
+            f(*args) if RANK else f(x)
+    assert_same(f(x), x * 14)
+    with pytest.raises(ft.errors.StructureError, match="The ranks disagree"):
+        wrap(psum)(x.view(3, 2) if RANK else x)  # the sizes of the messages are the same
+
+
+def test_a_rank_that_skips_a_collective_is_found_at_its_next_one():
+    @ft.jit
+    def step(x):
+        x = x * psum(x.sum()) if x[0] > 0 else x
+        return pmean(x)
+
+    for _ in range(3):
+        step(torch.ones(3))
+    with pytest.raises(
+        ft.errors.StructureError, match=r"rank 0: a sum of f32\[\]\n  rank 1: a sum of f32\[3\]"
+    ):
+        step(torch.ones(3) - 2 * RANK)
+
+
+def test_a_rank_that_never_comes_is_an_error_after_the_groups_timeout():
+    group = dist.new_group()
+    dist.barrier(group)
+    group.set_timeout(datetime.timedelta(milliseconds=100))
+    if RANK == 0:
+        with pytest.raises(RuntimeError, match=r"waiting for a sum of f32\[2\].*such as a barrier"):
+            ft.jit(psum)(torch.ones(2), group=group)
+    dist.barrier()
+
+
+def test_ranks_that_have_settled_send_nothing_to_compare(monkeypatch):
+    def step():
+        for size in [5] * 6 + [7, 9] * 3 + [5]:
+            psum(torch.ones(size))
+
+    for _ in range(3):
+        step()
+    counts = collections.Counter()
+    for name in ("all_reduce", "all_gather"):
+        counted = functools.partial(
+            lambda real, *a, **k: counts.update([real.__name__]) or real(*a, **k), getattr(dist, name)
+        )
+        monkeypatch.setattr(dist, name, counted)
+    step()
+    assert counts == {"all_reduce": 13}
 
 
 def test_bad_input(sent):

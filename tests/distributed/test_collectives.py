@@ -1,4 +1,4 @@
-"""The collectives, on two gloo processes that talk over the loopback interface."""
+"""The collectives, DTensor and FSDP2, on gloo processes that talk over the loopback interface."""
 
 import os
 import re
@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import functrace as ft
+from tests.distributed.ranks import run_on_ranks
 from tests.support.processes import ON_LOOPBACK
 
 ROOT = Path(__file__).parents[2]
@@ -18,27 +19,7 @@ needs_gloo = pytest.mark.skipif(not torch.distributed.is_available(), reason="to
 
 @needs_gloo
 def test_on_two_ranks(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qx",
-        "-pno:cacheprovider",
-        Path(__file__).with_name("on_each_rank.py"),
-    ]
-    shared = os.environ | ON_LOOPBACK | {"RENDEZVOUS": (tmp_path / "store").as_uri(), "OMP_NUM_THREADS": "1"}
-    logs = [tmp_path / f"{rank}.log" for rank in range(2)]
-    ranks = []
-    try:
-        for rank, log in enumerate(logs):
-            with log.open("w") as output:
-                env = shared | {"RANK": str(rank)}
-                ranks.append(subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=output))
-        codes = [process.wait(timeout=900) for process in ranks]
-    finally:
-        for process in ranks:
-            process.kill()
-    assert codes == [0, 0], "\n".join(log.read_text() for log in logs)
+    run_on_ranks(2, ["on_each_rank.py"], tmp_path)
 
 
 @needs_gloo

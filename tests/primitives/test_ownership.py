@@ -59,6 +59,7 @@ PEEPHOLES = {
     "runtime/residuals.py": {"copy"},
     "staging/autograd/accumulation.py": {"reroute"},
     "tracing/modes/scalar_indices.py": {"add", "broadcast", "copy", "mul", "size", "sub"},
+    "tracing/wrappers/dtensors.py": {"collected", "varying"},
     "transforms/laplacian.py": {"copy", "matmul", "permute", "reshape"},
     "transforms/masked_prints.py": {"print"},
     "transforms/opaque.py": {"check"},
