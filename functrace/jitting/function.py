@@ -33,6 +33,7 @@ from functrace.jitting.parameters import Parameters
 from functrace.jitting.patterns import History, split_key
 from functrace.jitting.plain_call import call_plainly
 from functrace.jitting.retracing import Retracing, path_of
+from functrace.jitting.training import optimizers_in
 from functrace.jitting.variables import Variables
 from functrace.runtime.executables import is_watching_nans
 from functrace.staging import pytrees
@@ -257,7 +258,7 @@ class Jitted(Wrapper):
     def _keep(self, attempt: Attempt, causes: list[Cause]) -> None:
         call, entry, doubt, variables = attempt.call, attempt.entry, attempt.doubt, self._variables
         if attempt.recorded.training.is_on:
-            variables.note_training(attempt.recorded.recording.reach.known)
+            variables.note_training(optimizers_in(attempt.recorded.recording.reach))
         if call.history and attempt.pattern and attempt.pattern.sources:
             call.history.note_trace(has_symbols=entry.pattern is not None)
         if self._may_fall_back(call):

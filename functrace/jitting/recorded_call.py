@@ -9,7 +9,7 @@ import torch
 
 from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
-from functrace.jitting.training import run_unless
+from functrace.jitting.training import keep_counts, run_unless, saved_tables
 from functrace.staging import pytrees
 from functrace.staging.mutation import call_noting_edits
 from functrace.staging.objects import reachable
@@ -77,6 +77,7 @@ class RecordedCall:
                 unpacked.take_back({k: x for k, x in edits.items() if self.training.is_on or _has_tensors(x)})
                 self.take_back_step()
             raise
+        keep_counts(self.recording.reach)
         changes = self.changes = Changes(self.recording)
         self._changed, edits = changes.changed, unpacked.edits()
         if self.has_stand_ins and tests.place:
@@ -116,8 +117,11 @@ class RecordedCall:
             recording.has_run_apart
         ):  # as a custom operator's backward does, which takes what it reads for constant
             self.refused += (*unpacked.owners, *unpacked.places)
+        # A step gets to these through variables, so no path shows that it stores there.
+        of_optimizers = saved_tables(recording.reach)
         for number, (place, twin) in enumerate(zip(unpacked.places, recording.ignored, strict=True)):
-            is_another_threads = ~number in edits and not twin.uses & (Use.STORE | Use.COUNT)
+            may_store = twin.uses & (Use.STORE | Use.COUNT) or place.address[0] in of_optimizers
+            is_another_threads = ~number in edits and not may_store
             # A guard on all of its container would hold the stand-in.
             if is_another_threads or (place.address[0], Contents, False) in recording.reach.places:
                 self.refused.append(place)

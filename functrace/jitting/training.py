@@ -1,4 +1,4 @@
-"""Steps that a `GradScaler` may skip. To read whether it does would take all the gradients, in a guard."""
+"""The optimizers among a jitted function's state, and the steps that a `GradScaler` may skip."""
 
 from __future__ import annotations
 
@@ -7,18 +7,45 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from functrace.errors import UnsupportedError
 from functrace.ir import Effect
 from functrace.ir.origin import located
+from functrace.state.bytecode import Use
 from functrace.state.changes import Changes
+from functrace.state.places import Entry
+from functrace.state.reach import Reach
 from functrace.state.recording import Recording
 from functrace.tracing.modes.optimizers import writes_skipped_if
 from functrace.tracing.trace import current_trace
 
 
+def optimizers_in(reach: Reach) -> list[torch.optim.Optimizer]:
+    return [x for x, _ in reach.known.values() if issubclass(type(x), torch.optim.Optimizer)]
+
+
+def saved_tables(reach: Reach) -> set[int]:
+    """The ids of the dicts that go into the `state_dict` of an optimizer or a scheduler."""
+    tables = [vars(x) for x, _ in reach.known.values() if issubclass(type(x), LRScheduler)]
+    for own in map(vars, optimizers_in(reach)):
+        tables += (*own.get("param_groups", ()), *own.get("state", {}).values())
+    return set(map(id, tables))
+
+
+def keep_counts(reach: Reach) -> None:
+    """A checkpoint reads them, so every call must raise them, even if the function itself reads none."""
+    tables = saved_tables(reach)
+    for address, place in reach.places.items() if tables else ():
+        if address[0] in tables and type(place) is Entry and place.uses & Use.COUNT:
+            place.uses |= Use.READ
+
+
 def run_unless(skips: torch.Tensor, step: Callable[[], Any]) -> Any:
-    """`step` is traced either way, with its writes masked. Only if it does more than write is `skips` read."""
+    """`step` is traced either way, with its writes masked. Only if it does more than write is `skips` read.
+
+    A guard on that would have to compute all the gradients.
+    """
     trace = current_trace()
     slots, start = trace.training.slots.values(), len(trace.builder.equations)
     gradients = [slot.value for slot in slots]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -125,9 +125,8 @@ class Variables:
         self._open(self._candidates(call))
         return self.note_changes([(x, None) for x in overwritten], call) or len(self._opened) > before
 
-    def note_training(self, known: Mapping[int, tuple[Any, str]]) -> None:
+    def note_training(self, optimizers: list[torch.optim.Optimizer]) -> None:
         """Its first trace fills the optimizers' state, and leaves no guard to tell which options vary."""
-        optimizers = (x for x, _ in known.values() if issubclass(type(x), torch.optim.Optimizer))
         self.trains, self._options = True, []
         for group in (group for x in optimizers for group in vars(x).get("param_groups", ())):
             for key in group:

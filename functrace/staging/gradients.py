@@ -79,7 +79,7 @@ class Gradients:
             if x.is_assigned and x.is_replaced and x.initial not in index
         ]
         # The position of each gradient that is an operand, with that of its tensor.
-        self.operands = {index[x.initial]: index[x.inputs[0]] for x in owners if x.initial in index}  # type: ignore[index]
+        self.operands = {index[x.initial]: index[x.inputs[0]] for x in owners if x.initial in index}
 
     def supply(self, operands: list[torch.Tensor]) -> bool:
         """Put this call's gradients among `operands`, unless they or their tensors are unlike those of the trace."""

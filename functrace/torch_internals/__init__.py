@@ -85,7 +85,7 @@ from functrace.torch_internals.operators import (
     signature_of,
     tree_flatten,
 )
-from functrace.torch_internals.optimizers import COMPARING_MODULES, OPTIMIZER_KERNELS, leaf_hooks
+from functrace.torch_internals.optimizers import OPTIMIZER_KERNELS, leaf_hooks
 from functrace.torch_internals.required import ensure_supported, missing_names
 from functrace.torch_internals.state import (
     MACHINERY_FILES,
@@ -118,7 +118,6 @@ from functrace.torch_internals.tensors import (
 )
 
 __all__ = [
-    "COMPARING_MODULES",
     "MACHINERY_FILES",
     "MODULE_TABLES",
     "OPTIMIZER_KERNELS",

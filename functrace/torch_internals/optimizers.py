@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -21,5 +20,3 @@ OPTIMIZER_KERNELS = types.SimpleNamespace(
 leaf_hooks: Callable[[torch.Tensor], tuple[Any, Any]] = operator.attrgetter(
     "_backward_hooks", "_post_accumulate_grad_hooks"
 )
-# Those that call `max` or `min` on what they read from tensors.
-COMPARING_MODULES = [sys.modules[f"torch.optim.{name}"] for name in ("asgd", "_adafactor")]

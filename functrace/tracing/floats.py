@@ -19,7 +19,7 @@ from functrace.tracing.trace import Trace, current_trace, state
 from functrace.tracing.tracer import Tracer, leak_error
 
 
-def _atom(value: FloatTracer | float) -> Atom:
+def as_atom(value: FloatTracer | float) -> Atom:
     if type(value) is FloatTracer:
         return value.atom()
     return current_trace().scalar(value if type(value) is Size else float(value), torch.float64)
@@ -50,7 +50,7 @@ def _arithmetic(name: str, emit: Callable[[Atom, Atom], Atom | None]) -> tuple[A
         if FloatTracer in kinds and kinds <= {FloatTracer, Size, float, int, bool}:
             (left if type(left) is FloatTracer else right).atom()
             current_trace().mark()
-            result = emit(_atom(left), _atom(right))
+            result = emit(as_atom(left), as_atom(right))
             if result is not None:
                 is_number = result.dtype == torch.float64
                 return FloatTracer(current_trace().wrap(result)) if is_number else _holds(result)
@@ -71,11 +71,16 @@ def _divide(x: Atom, y: Atom) -> Atom | None:
     return x / y if _holds(p.ne(y, 0)) else None
 
 
-def _power(x: Atom, y: Atom) -> Atom | None:
+def checked_power(x: Atom, y: Atom) -> Atom:
     result = p.pow(x, y)
+    is_real = p.isfinite(result) | ~(p.isfinite(x) & p.isfinite(y))
+    return p.check(result, is_real, ArithmeticError, "A power of two floats is not a finite real number.")
+
+
+def _power(x: Atom, y: Atom) -> Atom | None:
     if current_trace().training.is_on:
-        is_real = p.isfinite(result) | ~(p.isfinite(x) & p.isfinite(y))
-        return p.check(result, is_real, ArithmeticError, "A power of two floats is not a finite real number.")
+        return checked_power(x, y)
+    result = p.pow(x, y)
     return result if _holds((x > 0) & (result < math.inf)) else None
 
 
@@ -207,14 +212,3 @@ def deferred(x: Atom) -> FloatTracer | None:
     begin_training(trace)
     number = p.convert(p.reshape(p.stop_gradient(x), ()), torch.float64)
     return FloatTracer(trace.wrap(p.to_device(number, CPU)))
-
-
-def extreme(builtin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Python's `max` or `min`, with no guard for two numbers of which one is a stand-in."""
-    kinds = set(map(type, args))
-    if kwargs or len(args) != 2 or FloatTracer not in kinds or not kinds <= {FloatTracer, float, int}:
-        return builtin(*args, **kwargs)
-    current_trace().mark()
-    first, second = map(_atom, args)
-    wins = second > first if builtin is max else second < first
-    return FloatTracer(current_trace().wrap(p.where(wins, second, first)))

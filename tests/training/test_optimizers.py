@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import math
 
 import pytest
 import torch
@@ -224,15 +225,80 @@ def test_averaged_models(average):
     assert_trains_like_eager(script)
 
 
+class InPythonNumbers(optim.Optimizer):
+    """As optimizers outside torch are written."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.01})
+
+    def step(self):
+        (group,) = self.param_groups
+        for p in group["params"]:
+            state = self.state[p]
+            if len(state) == 0:
+                state.update(step=0, square=torch.zeros_like(p.data))
+            state["step"] += 1
+            state["square"].lerp_(p.grad.data**2, math.pow(state["step"], -0.8))
+            rate = group["lr"] * math.sqrt(1 - 0.9 ** state["step"])
+            p.data.addcdiv_(p.grad, state["square"].sqrt() + 1e-8, value=-rate)
+
+
+def test_an_optimizer_that_counts_in_python():
+    assert_trains_like_eager(training(lambda model: InPythonNumbers(model.parameters()), staircase))
+    assert type(math.sqrt) is type(len) and "max" not in vars(inspect.getmodule(optim.ASGD))
+
+
+def test_a_scheduler_inside_the_step():
+    def script(wrap):
+        model = network()
+        optimizer = optim.AdamW(model.parameters(), lr=0.01)
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 0.9)
+        step = wrap(lambda *data: (whole_step(model, optimizer)(*data), scheduler.step()))
+        return [step(*batch()) for _ in range(8)], state_of(model, optimizer), scheduler.last_epoch
+
+    assert_trains_like_eager(script)
+
+
+def test_a_language_model_with_dropout_on_batches_of_any_length():
+    import transformers
+
+    def script(wrap):
+        config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, n_positions=32)
+        model = transformers.GPT2LMHeadModel(config).train()
+        optimizer = optim.AdamW(model.parameters(), eps=1e-4)
+        scheduler, losses = transformers.get_cosine_schedule_with_warmup(optimizer, 2, 20), []
+
+        @wrap
+        def step(ids):
+            output = model(ids, labels=ids)
+            output.loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return output
+
+        for length in (5, 9, 7, 12, 6):
+            losses.append(step(torch.randint(50, (2, length))).loss)
+            scheduler.step()
+        return losses, state_of(model, optimizer)
+
+    assert_trains_like_eager(script)
+
+
+@pytest.mark.parametrize("form", [{}, {"fused": True}], ids=str)
+def test_on_the_emulated_gpu(form, emulated_gpu):
+    make = lambda params: optim.AdamW(params, 0.01, **form)
+    assert_trains_like_eager(scaled_training(make, {2}, device="cuda", steps=4), backend="cuda")
+
+
 class Counting(optim.SGD):
     def step(self):
         self.param_groups[0]["steps"] = self.param_groups[0].get("steps", 0) + 1
         super().step()
 
 
-def scaled_training(make, overflows, unscales=True):
+def scaled_training(make, overflows, unscales=True, device="cpu", steps=9):
     def script(wrap):
-        model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=3)
+        model, scaler = network(), torch.amp.GradScaler(device, init_scale=4.0, growth_interval=3)
         optimizer = make(model.parameters())
 
         @wrap
@@ -246,7 +312,7 @@ def scaled_training(make, overflows, unscales=True):
             scaler.update()
 
         states = []
-        for count in range(9):
+        for count in range(steps):
             x, y = batch()
             step(x, y * (torch.inf if count in overflows else 1))
             states.append(copy.deepcopy((state_of(model, optimizer)[:3], scaler.state_dict())))

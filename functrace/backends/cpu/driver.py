@@ -16,7 +16,7 @@ from functrace.backends.cpu.lodgers import Lodging, lodgings
 from functrace.backends.cpu.native import Pointer, Steps, load_kernels
 from functrace.backends.cpu.steps import NativePlan
 from functrace.backends.driver import Driver, Executable, NestedCompiler
-from functrace.compiler.buffers import lay_out_arena
+from functrace.compiler.buffers import Arena, lay_out_arena
 from functrace.compiler.kinds import through_views
 from functrace.compiler.plan import Call, Plan, Step
 from functrace.ir import CPU, Atom, TensorType, Var
@@ -50,6 +50,7 @@ class CpuDriver(Driver):
         self._passes_whole_arena = False
         self._returned_as: dict[Atom, Atom] = {}
         self._skipped: set[Atom] = set()
+        self._arena = Arena({}, 0)
         self._lodgings: dict[Var, Lodging] = {}
 
     def runs_natively(self, step: Step) -> bool:

@@ -17,7 +17,7 @@ from functrace.staging.autograd.grad import cotangent_for, emit_gradients, feedi
 from functrace.tracing import monitoring
 from functrace.tracing.floats import begin_training
 from functrace.tracing.gradient_flow import is_differentiated, needs_gradient
-from functrace.tracing.modes.functions import users_code
+from functrace.tracing.modes.functions import Interceptor, users_code
 from functrace.tracing.survivors import alive
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Layout, Tracer, type_of
@@ -67,7 +67,7 @@ def _get_grad(_: Any, tensor: torch.Tensor) -> torch.Tensor | None:
     while trace.parent is not None and trace is not owner:
         trace = trace.parent
     slot = _slot(trace, tensor)
-    return slot and _value(trace, slot)
+    return None if slot is None else _value(trace, slot)
 
 
 def _set_grad(_: Any, tensor: torch.Tensor, value: torch.Tensor | None = None) -> None:
@@ -213,7 +213,7 @@ def _tensor_backward(function: Any, tensor: torch.Tensor, gradient: Any = None, 
 
 
 _GRAD: Any = torch.Tensor.grad
-INTERCEPTORS = {
+INTERCEPTORS: dict[Any, Interceptor] = {
     torch.Tensor.backward: _tensor_backward,
     torch.autograd.backward: _backward,
     _GRAD.__get__: _get_grad,

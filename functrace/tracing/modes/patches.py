@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -21,8 +20,8 @@ from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
 from functrace.ir.sizes import Size
 from functrace.torch_internals import patches as private
-from functrace.tracing.floats import extreme
 from functrace.tracing.modes.functions import Interceptor
+from functrace.tracing.modes.optimizer_math import REPLACEMENTS, patch_optimizer_math
 from functrace.tracing.trace import current_trace, state
 
 
@@ -114,16 +113,6 @@ def _note_seeding(device_type: str) -> None:
         state.trace.reader.seeding.note_seeding(device_type)
 
 
-def _patch_extreme(module: types.ModuleType, builtin: Callable[..., Any]) -> Callable[[], None]:
-    """An optimizer that clamps its step by `max` would otherwise leave a guard on all the gradients."""
-
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return extreme(builtin, *args, **kwargs) if _is_traced() else builtin(*args, **kwargs)
-
-    setattr(module, builtin.__name__, patched)
-    return lambda: delattr(module, builtin.__name__)
-
-
 def _is_jitted() -> bool:
     return _is_traced() and current_trace().training.caller is not None
 
@@ -170,8 +159,7 @@ class Patches:
                 self._undo.callback(_patch_to_call(torch.cuda, "synchronize", _note_synchronization))
                 self._undo.callback(private.patch_symbolic_ints(Size.take_over))
                 self._undo.callback(private.patch_grad_scaler(_is_jitted, _step_unless))
-                for module, builtin in itertools.product(torch_internals.COMPARING_MODULES, (max, min)):
-                    self._undo.callback(_patch_extreme(module, builtin))
+                self._undo.callback(patch_optimizer_math())
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
@@ -183,6 +171,8 @@ class Patches:
 
 def is_patch(value: Any) -> bool:
     """Whether `value` stands in for something of torch's, and only while some thread is tracing."""
+    if any(value is replacement for _, replacement in REPLACEMENTS.values()):
+        return True
     function = value.__func__ if type(value) is classmethod else value
     is_closure = type(function) is types.FunctionType and function.__closure__ is not None
     return is_closure and function.__code__.co_filename in (__file__, private.__file__)
