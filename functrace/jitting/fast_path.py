@@ -84,7 +84,10 @@ class FastPath:
             or staged.flags
             or staged.hooks
             or staged.enables_grad
-            or (needs_grad_fn(operands) and (staged.views or any(map(has_no_version, operands))))
+            or (
+                needs_grad_fn(operands)
+                and (staged.views or staged.wrappers or any(map(has_no_version, operands)))
+            )
         )
         return not busy and all(
             a is b for a, b in zip(without_subclasses(resolved(operands)), operands, strict=True)

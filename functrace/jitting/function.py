@@ -46,6 +46,7 @@ from functrace.state.changes import Cause
 from functrace.state.comparison import same_traces
 from functrace.tracing.symbolic import Varying
 from functrace.tracing.trace import state
+from functrace.tracing.wrappers import dtensors
 
 _AGAIN = object()  # more has been learned of how calls vary, so this one must be taken apart again
 
@@ -74,6 +75,8 @@ class Jitted(Wrapper):
         self._cache = Cache(f, self._variables)
         self._retracing = Retracing(f)
         self._fallback = Fallback(self._cache, self._retracing)
+        # In eager those send other messages, which the other ranks would not expect.
+        self._has_dtensors = False
         self._state_lock = threading.RLock()  # held while a trace has stand-ins in Python state
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -160,7 +163,7 @@ class Jitted(Wrapper):
 
     def _may_fall_back(self, call: Call) -> bool:
         """Not where the user has asked for what only a program can give."""
-        return call.key[1] == backends.KERNELS and not is_watching_nans()
+        return call.key[1] == backends.KERNELS and not (is_watching_nans() or self._has_dtensors)
 
     def _leave_out_numbers(self, call: Call) -> None:
         """If the call's sizes are to be symbols."""
@@ -220,6 +223,7 @@ class Jitted(Wrapper):
         call, recorded = attempt.call, attempt.recorded
         tests = recorded.recording.type_tests
         draws = RandomState({CPU, *(x.device for x in call.arguments)})
+        operators = dtensors.state.count
         try:
             attempt.trace(self._donated.leaves_in(call.key[0]), self._checks_guards)
             return None
@@ -234,6 +238,7 @@ class Jitted(Wrapper):
                 )
             raise
         finally:
+            self._has_dtensors |= dtensors.state.count != operators
             if tests.place:
                 self._variables.refuse_stand_ins()
 

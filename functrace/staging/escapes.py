@@ -27,6 +27,7 @@ from functrace.tracing.survivors import survivors, survivors_of_error
 from functrace.tracing.symbolic import fix_all_sizes, tidy
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Layout, Tracer, untracked
+from functrace.tracing.wrappers.links import give_history, outliving
 
 
 class Escaped(NamedTuple):
@@ -48,6 +49,7 @@ class Escapes:
         self._of_inputs: list[tuple[Memory, torch.Tensor]] = []
         self._early: list[Memory] = []
         self._carried: list[Memory] = []
+        self._wrappers: list[torch.Tensor] = []  # around tracers that have escaped
         self.outputs: list[Atom] = []  # they come after the results, and before the written values
         self.layouts: list[Layout] = []
 
@@ -68,6 +70,9 @@ class Escapes:
         finally:
             if self._found:
                 self._settle_early(trace)
+                self._wrappers = outliving(trace)
+                if not self._carried:
+                    self.settle(())
 
     def release(self, trace: Trace, leaves: list[Any], keep_identity: bool) -> None:
         """Find what has escaped, given the result's `leaves`, which must be the caller's only tracers.
@@ -89,6 +94,8 @@ class Escapes:
         carried, self._carried = self._carried, []
         for memory, value in zip(carried, values, strict=False):
             memory.fill(value, is_new=True)
+        wrappers, self._wrappers = self._wrappers, []
+        give_history(wrappers)
 
     def _sort(self, trace: Trace, tracers: list[Tracer], may_draw: bool) -> None:
         self._found = trace.has_left_tensors

@@ -16,6 +16,7 @@ from functrace.tracing.subclasses import have_attributes
 from functrace.tracing.survivors import alive
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Tracer
+from functrace.tracing.wrappers.gradients import grad_of, leaf_of, set_grad
 
 _is_leaf = operator.attrgetter("is_leaf")
 
@@ -83,33 +84,33 @@ class Gradients:
 
     def supply(self, operands: list[torch.Tensor]) -> bool:
         """Put this call's gradients among `operands`, unless they or their tensors are unlike those of the trace."""
-        leaves = [operands[index] for index in self._leaves]
+        leaves = [leaf_of(operands[index]) for index in self._leaves]
         hooks = itertools.chain.from_iterable(map(torch_internals.leaf_hooks, leaves))
         if (
             not (all(map(_is_leaf, leaves)) and all(map(operator.is_, hooks, self._hooks)))
-            or len({id(operands[index]) for index in self._all}) < len(self._all)
+            or len({id(leaf_of(operands[index])) for index in self._all}) < len(self._all)
             or any(operands[a] is not operands[b] for a, b in self._twins)
         ):
             return False
-        gradients = [operands[index].grad for index in self._read]
+        gradients = [grad_of(operands[index]) for index in self._read]
         given = [x for x in gradients if x is not None]
         if [x is not None for x in gradients] != self._are_set or have_attributes(given):
             return False
         if given and not (self._match(*given) or list(map(_metadata, given)) == self._metadata):
             return False
         for index, owner in self.operands.items():
-            operands[index] = operands[owner].grad  # type: ignore[assignment]
+            operands[index] = grad_of(operands[owner])  # type: ignore[assignment]
         return True
 
     def release(self, operands: Sequence[torch.Tensor]) -> None:
         """Before the run, drop the gradients that it replaces unseen. Eager's `zero_grad` frees that memory too."""
         for index in self._doomed:
-            operands[index].grad = None
+            set_grad(operands[index], None)
 
     def assign(self, operands: Sequence[torch.Tensor], outcome: WithGradients) -> Any:
         """Returns the function's own result."""
         for index, gradient in zip(self._assigned, outcome.assigned, strict=True):
-            operands[index].grad = gradient
+            set_grad(operands[index], gradient)
         for leaf, gradient in outcome.of_own:
             leaf.grad = gradient
         return outcome.result

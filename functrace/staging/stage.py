@@ -18,6 +18,7 @@ from functrace.staging.autograd.function import apply_function
 from functrace.staging.autograd.grad import autograd_grad
 from functrace.staging.autograd.hooks import register_hook, retain_grad
 from functrace.staging.autograd.module_hooks import TracedBackwardHook
+from functrace.staging.autograd.wrappers import taking_wrappers
 from functrace.staging.staged import Staged, stage_in
 from functrace.staging.wrappers import Function, name_of
 from functrace.tracing.devices import StandIns
@@ -32,12 +33,14 @@ Vary = Callable[[list[Any], pytrees.Tree], Varying | None]
 FRONTEND = Frontend(
     apply_function,
     TracedBackwardHook,
-    {
-        torch.autograd.grad: autograd_grad,
-        torch.Tensor.register_hook: register_hook,
-        torch.Tensor.retain_grad: retain_grad,
-        **accumulation.INTERCEPTORS,
-    },
+    taking_wrappers(
+        {
+            torch.autograd.grad: autograd_grad,
+            torch.Tensor.register_hook: register_hook,
+            torch.Tensor.retain_grad: retain_grad,
+            **accumulation.INTERCEPTORS,
+        }
+    ),
 )
 
 

@@ -33,6 +33,7 @@ from functrace.staging.new_leaves import give_leaves_a_source
 from functrace.staging.objects import flatten_result
 from functrace.staging.pytrees import Tree, with_sizes_fixed
 from functrace.staging.views import Shared, Views, can_share
+from functrace.staging.wrapped import Outline, read_results, through_wrapper
 from functrace.staging.write_back import Write, check_writes, write_back
 from functrace.tracing.aliasing.overlap import storage_start
 from functrace.tracing.floats import FloatTracer
@@ -83,6 +84,7 @@ class Staged:
     enables_grad: bool = False  # the caller is under no_grad, and the function records history all the same
     hooks: Sequence[ResultHooks] = ()
     gradients: Gradients | None = None  # with these, the result is a `WithGradients`
+    wrappers: dict[int, Outline] = field(default_factory=dict)  # of the outputs that others are computed from
     symbols: Symbols | None = None  # for a report, which also lists those that have been fixed
 
     @property
@@ -169,6 +171,7 @@ class Staged:
         stand_ins: dict[int, Any] = {}
         if inputs is not operands:
             stand_ins.update({i: partial(self._write_early, i, operands) for i in self._read_back})
+        stand_ins.update({i: partial(through_wrapper, x, i) for i, x in self.wrappers.items()})
         if views is not None:
             stand_ins.update({i: partial(views.stand_in, n, operands) for i, n in views.stand_ins.items()})
         history = history._replace(stand_ins=stand_ins) if stand_ins else history
@@ -344,6 +347,9 @@ def stage_in(
         on_results,
         gradients,
     )
+    if pass_operands:
+        computed = [position for position, leaf in enumerate(leaves) if type(leaf) is Computed]
+        staged.wrappers = read_results(program, tree, computed)
     trace.discard()
     return staged
 

@@ -183,6 +183,15 @@ def listeners() -> Sequence[Listener]:
 
 
 @contextmanager
+def unrecorded() -> Iterator[None]:
+    outer, _state.listeners = _state.listeners, ()
+    try:
+        yield
+    finally:
+        _state.listeners = outer
+
+
+@contextmanager
 def listening(*added: Listener) -> Iterator[None]:
     outer = _state.listeners
     _state.listeners += added

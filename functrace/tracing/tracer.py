@@ -15,6 +15,7 @@ from functrace.ir import Atom, Location, Shape, TensorType
 from functrace.ir.origin import located
 from functrace.ir.strides import Strides
 from functrace.ir.substitution import simplified
+from functrace.torch_internals.wrappers import is_wrapper_class
 from functrace.tracing.aliasing.steps import Step
 from functrace.tracing.subclasses import OWN_ATTRIBUTES, Attributes, real_dict, set_type, tracer_type
 
@@ -213,6 +214,8 @@ class Tracer(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(map(is_wrapper_class, types)):  # it is their turn
+            return NotImplemented
         # A live trace takes every operator on its thread first, so this one is outside any.
         candidates = [
             x for arg in (*args, *(kwargs or {}).values()) for x in (arg if isinstance(arg, list) else [arg])

@@ -22,6 +22,7 @@ from functrace.tracing.survivors import alive
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Layout, Tracer, type_of
 from functrace.tracing.training import GradSlot
+from functrace.tracing.wrappers.gradients import grad_of, leaf_of
 
 _USE_JIT = "Only jit and remat reach that. Here, use functrace.grad, or backward(inputs=...) with new leaves."
 
@@ -34,7 +35,10 @@ def _operand_slot(trace: Trace, operand: torch.Tensor) -> GradSlot:
     if not trace.training.reaches_operands:
         raise _refusal("the .grad of a tensor from outside this transform or body")
     begin_training(trace)
-    return trace.training.slots.setdefault(id(operand), GradSlot(operand))
+    slot = trace.training.slots.setdefault(id(leaf_of(operand)), GradSlot(operand))
+    if slot.operand is not operand:
+        raise _refusal("the .grad of a subclass that is both passed and captured", "Reach it in one way.")
+    return slot
 
 
 def _slot(trace: Trace, tensor: torch.Tensor) -> GradSlot | None:
@@ -49,7 +53,7 @@ def _slot(trace: Trace, tensor: torch.Tensor) -> GradSlot | None:
 
 def _value(trace: Trace, slot: GradSlot) -> torch.Tensor | None:
     if slot.operand is not None and not (slot.is_read or slot.is_assigned):
-        gradient, slot.is_read = slot.operand.grad, True
+        gradient, slot.is_read = grad_of(slot.operand), True
         if gradient is not None:
             with building(trace.builder):
                 slot.value = trace.separate_input(gradient)
@@ -123,10 +127,15 @@ def _outside_hooks(slot: GradSlot) -> list[list[Any]]:
     """Those for the gradient, and those for when it has been accumulated. They are traced, as forward hooks are."""
     if slot.operand is None:
         return [[], []]
-    if not slot.operand.is_leaf:
+    leaf = leaf_of(slot.operand)
+    if not leaf.is_leaf:
         advice = "Compute that tensor inside the function, or detach it."
         raise _refusal("a backward() into the history of a tensor from outside the function", advice)
-    slot.hooks = torch_internals.leaf_hooks(slot.operand)
+    slot.hooks = torch_internals.leaf_hooks(leaf)
+    if leaf is not slot.operand and any(slot.hooks):
+        raise _refusal(
+            f"a backward() into a {type(leaf).__name__} that has hooks", "Call backward() outside."
+        )
     for table in filter(lambda x: x is not None, slot.hooks):
         monitoring.note_object(table, "the hooks of a parameter")
     return [list(table.values()) if table else [] for table in slot.hooks]

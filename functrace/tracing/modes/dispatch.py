@@ -33,6 +33,7 @@ from functrace.tracing.sparse.operators import involves_sparse, lower_sparse
 from functrace.tracing.symbolic import with_sizes_fixed_on_error
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Layout, type_of
+from functrace.tracing.wrappers import operators as wrappers
 
 Handler = Callable[[Trace, Sequence[Any], dict[str, Any]], Any]
 
@@ -44,6 +45,8 @@ class DispatchMode:
         trace = current_trace()
         trace.mark()
         kwargs = kwargs or {}
+        if wrappers.is_for_class(types, args, kwargs):
+            return wrappers.dispatch(self, op, args, kwargs)
         if trace.stand_ins:
             kwargs = trace.stand_ins.placed(kwargs)
         if trace.pending_floats and FOR_EACH not in op.name():

@@ -19,10 +19,12 @@ from functrace import torch_internals
 from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
 from functrace.ir.sizes import Size
+from functrace.torch_internals import distributed
 from functrace.torch_internals import patches as private
 from functrace.tracing.modes.functions import Interceptor
 from functrace.tracing.modes.optimizer_math import REPLACEMENTS, patch_optimizer_math
 from functrace.tracing.trace import current_trace, state
+from functrace.tracing.wrappers.operators import method_of
 
 
 def _is_traced() -> bool:
@@ -30,6 +32,8 @@ def _is_traced() -> bool:
 
 
 def _apply(otherwise: Interceptor, function: type, /, *args: Any, **kwargs: Any) -> Any:
+    if method := method_of(function):
+        return method(*args, **kwargs)
     if function is CheckpointFunction:
         checkpointed, _, *arguments = args
         with current_trace().region():
@@ -84,6 +88,15 @@ def _refuse_data_parallel() -> None:
     if _is_traced():
         advice = "Put it outermost, as in DistributedDataParallel(functrace.jit(module))."
         raise UnsupportedError(located("functrace cannot trace DistributedDataParallel.", advice=advice))
+
+
+def _fsdp_error() -> UnsupportedError:
+    message = "functrace cannot trace the hooks by which fully_shard gathers and frees parameters."
+    advice = (
+        "Transform modules and not a function that calls them: functrace.jit(model), or "
+        "fully_shard(functrace.remat(block, budget=...)) for each block. Call backward() outside."
+    )
+    return UnsupportedError(located(message, advice=advice))
 
 
 def _patch_to_call(owner: Any, name: str, before: Callable[[], None]) -> Callable[[], None]:
@@ -152,6 +165,7 @@ class Patches:
                 self._undo.callback(_patch_is_compiling())
                 self._undo.callback(_patch_backward_hook(self._backward_hook))
                 self._undo.callback(private.patch_data_parallel(_refuse_data_parallel))
+                self._undo.callback(distributed.patch_fsdp(_is_traced, _fsdp_error))
                 self._undo.callback(private.patch_device_seeding(_note_seeding))
                 self._undo.callback(private.patch_operator_lookup())
                 self._undo.callback(_patch_to_call(torch.cuda.Event, "record", _refuse_event))
@@ -175,4 +189,4 @@ def is_patch(value: Any) -> bool:
         return True
     function = value.__func__ if type(value) is classmethod else value
     is_closure = type(function) is types.FunctionType and function.__closure__ is not None
-    return is_closure and function.__code__.co_filename in (__file__, private.__file__)
+    return is_closure and function.__code__.co_filename in (__file__, private.__file__, distributed.__file__)
