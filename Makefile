@@ -5,13 +5,17 @@ PYTHON_VENV ?= .venv-python-$(VERSION)
 PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-guards test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more bench-calls bench-gpu-plan bench-operators bench-varying bench-symbolic conformance conformance-cuda conformance-sizes docs
+.PHONY: demo test test-sweeps test-guards test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more bench-calls bench-gpu-plan bench-operators bench-varying bench-symbolic conformance conformance-cuda conformance-sizes docs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+# The tests with the longer sweeps, and with NVRTC compiling each operator test's kernels.
+test-sweeps:
+	$(MAKE) test ARGS="--sweeps $(ARGS)"
 
 # The tests, with each trace that jit would reuse compared with a new one.
 test-guards:
@@ -64,6 +68,7 @@ lint: $(VENV)/.has-lint
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.whole_models --costs
+	$(BIN)/python -m benchmarks.training --costs
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.loops --first
 	$(BIN)/python -m benchmarks.whole_models mamba --peers eager --costs

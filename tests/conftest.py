@@ -20,6 +20,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
+    parser.addoption("--sweeps", action="store_true", help="add the longer sweeps")
     parser.addoption(
         "--emulate-all", action="store_true", help="run just the tests that take a backend, on the emulator"
     )
@@ -47,9 +48,13 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("emulate_all"):
-        config.hook.pytest_deselected(items=[item for item in items if "emulated_cuda" not in item.name])
-        items[:] = [item for item in items if "emulated_cuda" in item.name]
+    def is_wanted(item):
+        if config.getoption("emulate_all"):
+            return "emulated_cuda" in item.name
+        return config.getoption("sweeps") or not item.get_closest_marker("sweep")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture
@@ -61,7 +66,7 @@ def backend(request, monkeypatch):
                 pytest.skip(*mark.args)
         request.getfixturevalue("emulated_gpu")
         return "cuda"
-    if request.param == "cpu" and request.path.parent.name == "tracing":
+    if request.param == "cpu" and request.path.parent.name == "tracing" and request.config.getoption("sweeps"):
         from tests.cuda.compiling import collect_kernels
 
         collect_kernels(monkeypatch, request.getfixturevalue("cuda_kernels"))

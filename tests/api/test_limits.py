@@ -34,7 +34,10 @@ def test_a_runaway_loop_is_told_about_scan(f, monkeypatch):
         ft.jit(f)(X)
 
 
-def test_recursion_through_cond_is_refused():
+@pytest.mark.parametrize("depth", [8, pytest.param(limits.MAX_DEPTH, marks=pytest.mark.sweep)])
+def test_recursion_through_cond_is_refused(depth, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_DEPTH", depth)
+
     def count_down(x):
         return ft.cond(x.sum() > 0, lambda x: count_down(x - 1), lambda x: x, x)
 

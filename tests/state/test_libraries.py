@@ -23,6 +23,7 @@ def with_adapters(layers):
     )
 
 
+@pytest.mark.sweep
 @torch.no_grad()
 def test_the_scale_of_each_adapter_of_a_deep_model():
     from peft.helpers import rescale_adapter_scale
