@@ -79,10 +79,36 @@ def coupled_net(**sizes):
     return loss, *workloads.deep_net(**sizes)[1:]
 
 
+def tied_head(vocabulary=50257, width=768, rows=512):
+    """One matrix is both the embedding and the output layer."""
+
+    def loss(w, ids):
+        return F.cross_entropy(F.embedding(ids, w).tanh() @ w.T, ids)
+
+    torch.manual_seed(0)
+    return loss, 0.02 * torch.randn(vocabulary, width), (torch.randint(vocabulary, (rows,)),)
+
+
+def tied_gpt2(batch=4, length=128):
+    """transformers' GPT-2 at the size of DistilGPT2, whose embedding is tied too."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(n_layer=6)).eval()
+
+    def loss(params, ids):
+        return torch.func.functional_call(model, params, ids, {"labels": ids, "use_cache": False}).loss
+
+    params = {name: x.detach() for name, x in model.named_parameters()}
+    return loss, params, (torch.randint(model.config.vocab_size, (batch, length)),)
+
+
 WORKLOADS = {
     "deep_net": workloads.deep_net,
     "coupled_net": coupled_net,
     "lm_head": workloads.lm_head,
+    "tied_head": tied_head,
+    "tied_gpt2": tied_gpt2,
     "unet": unet,
     "gpt": functools.partial(workloads.gpt, layers=12),
     "long_scan": long_scan,
@@ -98,6 +124,8 @@ CONFIGURATIONS = {
     ],
     "coupled_net": [("eager", None), *(("functrace", budget) for budget in (96, 128, 256, None))],
     "lm_head": [("eager", None), ("functrace", 128)],
+    "tied_head": [("eager", None), *(("functrace", budget) for budget in (32, 128))],
+    "tied_gpt2": [("eager", None), ("functrace", 128)],
     "unet": [("eager", None), ("functrace", 0.25)],
     "gpt": [("eager", None), ("functrace", 0.25)],
     "long_scan": [("functrace", 64)],

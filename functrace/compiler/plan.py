@@ -248,6 +248,8 @@ def _fills_new_memory(step: Step) -> bool:
     if isinstance(step, Launch):
         return not step.reuses
     primitive = step.equation.primitive
+    if primitive.nesting and primitive.nesting.in_place:
+        return True
     return not primitive.aliases and bool(primitive.run_into or primitive.elementwise or step.equation.layout)
 
 

@@ -73,6 +73,21 @@ def updates_between(first: Atom, last: Atom, producers: Mapping[Atom, Equation])
     return updates
 
 
+def in_memory_of_results(program: Program) -> set[Atom]:
+    """The values that are returned, and those that updates turn into one while nothing else reads them."""
+    producers, uses = program.producers(), program.uses()
+    found: set[Atom] = set()
+    for output in program.outputs:
+        found.add(value := through_views(output, producers)[0])
+        while (update := producers.get(value)) and is_partial_update(update):
+            value, views = through_views(update.operands[0], producers)
+            is_whole = value is whole_source(update.operands[0], producers)
+            if not is_whole or any(uses[x] > 1 for x in (value, *(view.outputs[0] for view in views))):
+                break
+            found.add(value)
+    return found
+
+
 def _smallest_view(atom: Atom, producers: Mapping[Atom, Equation]) -> Atom:
     views = [view.outputs[0] for view in through_views(atom, producers)[1]]
     return min(views, key=lambda view: value_of(view.type.numel), default=atom)

@@ -324,3 +324,30 @@ def test_a_little_more_than_the_minimum_takes_few_pieces():
         ft.explain(ft.grad(ft.remat(loss, budget=1)), *args)
     report = ft.explain(ft.grad(ft.remat(loss, budget=int(1.3 * refusal.value.minimum))), *args)
     assert 1 < max(map(int, re.findall(r"in (\d+) pieces", str(report)))) <= 16
+
+
+def two_outputs(w, ids):
+    h = F.embedding(ids, w).tanh()
+    return F.cross_entropy(h @ w.T, ids) + F.cross_entropy(F.linear(h.sin(), w), ids.roll(1))
+
+
+def two_lookups(w, ids):
+    return F.cross_entropy(F.linear(F.embedding(ids, w) * F.embedding(ids.flip(0), w, padding_idx=0), w), ids)
+
+
+@pytest.mark.parametrize("loss", [models.tied_head(1, 1, 1)[0], two_outputs, two_lookups])
+def test_a_tied_weight_takes_less_than_one_more_gradient(loss, backend):
+    _, w, (ids,) = models.tied_head(2003, 96, 64)
+    w = w.double()
+    report = assert_fits(ft.value_and_grad, loss, w.nbytes // 2, w, ids)
+    assert report.extra_operations < 0.01 * report.operations
+    fitted = ft.jit(ft.remat(loss, budget=w.nbytes // 2))
+    w.requires_grad_()
+    assert_same(*(torch.autograd.grad(f(w, ids), w) for f in (fitted, loss)))
+
+
+@pytest.mark.parametrize("rows", [512, 8192])
+def test_a_tied_embedding_of_gpt2s_size_fits(rows):
+    loss = models.tied_head(1, 1, 1)[0]
+    args = ft.TensorType((50257, 768), torch.float32), ft.TensorType((rows,), torch.int64)
+    assert ft.explain(ft.value_and_grad(ft.remat(loss, budget="128MiB")), *args).peak_bytes <= 128 * MIB

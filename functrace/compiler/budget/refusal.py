@@ -20,7 +20,7 @@ def _alive_at_peak(plan: Plan, scope: Scope, planner: Planner) -> list[tuple[Var
     if not in_use:
         return []
     at = in_use.index(max(in_use))
-    later = {var for released in plan.last_uses[at:] for var in released}
+    later = {var for released in plan.freed[at:] for var in released}
     counted, producers = scope.counted(plan.program), plan.program.producers()
     made = (var for step in plan.steps[: at + 1] for var in step.writes if var in later and counted(var))
     alive = [(var, producers[var]) for var in made if not producers[var].primitive.view]

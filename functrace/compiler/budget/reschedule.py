@@ -32,6 +32,9 @@ class Rescheduler:
             s for s in plan.steps if not (isinstance(s, Call) and is_computed_by_readers(s.equation))
         ]
         self._results = {self._source(output) for output in plan.program.outputs}
+        # A value that is updated into a result takes no memory of its own.
+        free = self._results | {plan.homes[x] for x in self._results if x in plan.homes}
+        free |= {x for x, home in plan.homes.items() if home in free}
         counted = scope.counted(plan.program)
         numbers: dict[Atom, int] = {}
         sizes: list[int] = []
@@ -40,7 +43,7 @@ class Rescheduler:
             for var in step.writes:
                 # A result that shares its operand's memory keeps all of that alive.
                 size = max(value_of(var.type.nbytes), value_of(plan.owner(var).type.nbytes))
-                if size and var not in self._results and counted(var):
+                if size and var not in free and counted(var):
                     numbers[var] = len(sizes)
                     sizes.append(size)
             equations = equations_of(step)

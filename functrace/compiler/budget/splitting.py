@@ -10,13 +10,18 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 from functrace import primitives as p
 from functrace.compiler.budget.costs import operations
 from functrace.compiler.budget.factors import factors_of, units_of
 from functrace.compiler.budget.scope import Scope
+from functrace.compiler.budget.shared_sums import private_additions, product_terms, totals_of
 from functrace.compiler.budget.tiles import Cut, Work, tiled_p
 from functrace.compiler.kinds import is_library_call, through_views
+from functrace.compiler.simplify import simplify
+from functrace.compiler.sparse_sums import with_sparse_sums
+from functrace.compiler.updates import in_memory_of_results
 from functrace.ir import Atom, Effect, Equation, Origin, Program, Var
 from functrace.ir.checker import checked
 from functrace.ir.program import dependents
@@ -38,10 +43,16 @@ class _Graph:
         for equation in program.equations:
             for operand in equation.variables:
                 self.readers[operand].append(equation)
-        self.results = {through_views(output, self.producers)[0] for output in program.outputs}
+        self.results = in_memory_of_results(program)
 
     def temporaries(self, equations: Iterable[Equation]) -> list[Var]:
         return [x for e in equations if not e.primitive.view for x in e.outputs if x not in self.results]
+
+    def largest_temporaries(self) -> list[Var]:
+        """Of those that can be split, the largest and then those with at least half of its elements."""
+        values = self.temporaries(equation for equation, factors in self.factors.items() if factors)
+        values.sort(key=lambda x: -value_of(x.type.numel))
+        return [x for x in values if value_of(x.type.numel) >= value_of(values[0].type.numel) / 2]
 
     def propagated(self, seeds: Iterable[Var], dim: int) -> Axis:
         axis: Axis = {}
@@ -165,10 +176,13 @@ class _Stages:
         return sum(value_of(x.type.nbytes) for x in values)
 
 
-def _loop(stages: _Stages, number: int, members: list[Equation], scope: Scope) -> Iterator[Equation]:
+def _loop(
+    stages: _Stages, number: int, members: list[Equation], scope: Scope, all_totals: dict[Atom, Atom]
+) -> Iterator[Equation]:
+    total_of = {x: all_totals[x] for e in members for x in e.outputs if x in all_totals}
     made: set[Cut] = set()
     operands: dict[Cut, None] = {}
-    results: list[tuple[Var, int | None]] = []
+    results = [(cast(Var, x), cast(int | None, None)) for x in dict.fromkeys(total_of.values())]
     equations = []
     for e in members:
         factor = stages.axis[e]
@@ -176,11 +190,11 @@ def _loop(stages: _Stages, number: int, members: list[Equation], scope: Scope) -
         operands.update({cut: None for cut in cuts if isinstance(cut[0], Var) and cut not in made})
         outputs = list(zip(e.outputs, factor.results, strict=True))
         made.update(outputs)
-        results += [cut for cut in outputs if cut[0] in stages.stored]
+        results += [cut for cut in outputs if cut[0] in stages.stored and cut[0] not in total_of]
         recomputed = e.origin.recomputed or number < max(stages.loops[e])
         origin = e.origin._replace(regions=scope.split_regions(e)[1], recomputed=recomputed)
         equations.append((e.replace(origin=origin), factor))
-    work = Work(equations, list(operands), results)
+    work = Work(equations, list(operands), results, total_of)
     largest = max(members, key=operations)
     backward = any(equation.origin.backward for equation in members)
     origin = Origin(largest.origin.location, scope.split_regions(largest)[0], backward)
@@ -194,15 +208,22 @@ def _loop(stages: _Stages, number: int, members: list[Equation], scope: Scope) -
 
 def _rewritten(program: Program, stages: _Stages, scope: Scope) -> Program:
     outside, inside = collections.defaultdict(list), collections.defaultdict(list)
+    additions = [e for e in private_additions(program) if e not in stages.axis]
+    summed: dict[Atom, int] = {
+        e.outputs[0]: max(loops)
+        for e, loops in stages.loops.items()
+        if loops and stages.axis[e].results == (None,)
+    }
+    totals = totals_of(additions, summed)
     for equation in program.equations:
-        if equation in stages.levels:
+        if equation in stages.levels and totals.keys().isdisjoint(equation.operands):
             outside[stages.levels[equation]].append(equation)
         for number in stages.loops.get(equation, ()):
             inside[number].append(equation)
     equations: list[Equation] = []
     for number in sorted({*outside, *inside}, reverse=True):
         equations += outside[number]
-        equations += _loop(stages, number, inside[number], scope) if inside[number] else ()
+        equations += _loop(stages, number, inside[number], scope, totals) if inside[number] else ()
     return checked(program.replace(equations=equations))
 
 
@@ -211,11 +232,22 @@ def split_programs(program: Program, scope: Scope) -> Iterator[Program]:
 
     It must be simplified, with composite primitives not yet expanded. The loops' sizes are left to be chosen.
     """
+    # As in its plan. The gradient of a lookup would otherwise pass for a large value that is worth splitting.
+    if (updated := with_sparse_sums(program)) is not program:
+        program = simplify(updated)
     graph = _Graph(program, scope)
-    values = graph.temporaries(equation for equation, factors in graph.factors.items() if factors)
-    values.sort(key=lambda x: -value_of(x.type.numel))
-    largest = value_of(values[0].type.numel) if values else 0
-    seeds = [x for x in values if value_of(x.type.numel) >= largest / 2]
+    seeds, results = graph.largest_temporaries(), graph.results
+    terms = product_terms(program, results)
+    if not terms.isdisjoint(seeds):  # a split along what the products sum over would leave none of them
+        graph.results = results | terms
+        yield from _splits(graph, scope)
+        graph.results = results
+    yield from _splits(graph, scope)
+
+
+def _splits(graph: _Graph, scope: Scope) -> Iterator[Program]:
+    program, seeds = graph.program, graph.largest_temporaries()
+    largest = value_of(seeds[0].type.numel) if seeds else 0
     axes = [
         graph.propagated([x for x in seeds if dim < x.ndim], dim)
         for dim in range(seeds[0].ndim if seeds else 0)

@@ -7,7 +7,7 @@ only here, after the last transform, and write only to memory that the loop has 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, cast
@@ -80,6 +80,7 @@ class Work:
     equations: Sequence[tuple[Equation, Factor]]
     operands: Sequence[Cut]
     results: Sequence[Cut]
+    totals: Mapping[Atom, Atom]  # the result for each sum that is only one of its terms
 
     @cached_property
     def units(self) -> int:
@@ -109,6 +110,7 @@ class Work:
         def emit(inputs: list[Atom], targets: list[Atom]) -> list[Atom]:
             values = dict(zip(self.operands, inputs, strict=True))
             target_of = dict(zip(self.results, targets, strict=True))
+            target_of.update({(term, None): target_of[total, None] for term, total in self.totals.items()})
             for equation, factor in self.equations:
                 current_builder().origin = equation.origin
                 operands = [
