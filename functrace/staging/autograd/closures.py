@@ -27,7 +27,7 @@ _SEQUENCES = (list, collections.deque)
 
 
 @dataclass(frozen=True)
-class _Hole:
+class Hole:
     """The place of one of a closure's tensors, or of a traced float or a symbolic size."""
 
     position: int
@@ -87,7 +87,7 @@ def substituted(value: Any, convert: Callable[[Any], Any], copies: bool, within:
         return value
     if kind is torch.Size or kind is _Shape:
         items = each(value)
-        kind = _Shape if _Hole in map(type, items) else torch.Size
+        kind = _Shape if Hole in map(type, items) else torch.Size
         return value if _same(items, value) else kind(items)
     if kind is tuple or (copies and kind is list) or (issubclass(kind, tuple) and hasattr(kind, "_make")):
         items = each(value, copies)
@@ -124,7 +124,7 @@ def _with_variables(function: Any, each: Callable[[Iterable[Any]], list[Any]]) -
     return copy
 
 
-def _referents(value: Any) -> Iterable[Any]:
+def referents(value: Any) -> Iterable[Any]:
     """What code that is given `value` can reach through it, short of classes and global variables."""
     kind = type(value)
     if issubclass(kind, type | types.ModuleType | torch.Tensor):
@@ -138,6 +138,35 @@ def _referents(value: Any) -> Iterable[Any]:
     if kind in (types.MethodType, types.BuiltinMethodType):
         return value.__self__, getattr(value, "__func__", None)
     return [object.__getattribute__(value, "__dict__")] if kind.__dictoffset__ else ()
+
+
+class Holes:
+    """Turns each value that only the running program will know into a `Hole`. `tensors` has one for each.
+
+    Those are the traced values, the tensors that the trace has written to, and the ones in `also`.
+    """
+
+    def __init__(self, trace: Trace, also: Iterable[Any] = ()) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self._trace, self._traces = trace, trace.lineage()
+        self._changing = set(map(id, also))
+        self._changing.update(id(s.source) for t in self._traces for s in t.externals.values() if s.written)
+        self._positions: dict[int, int] = {}
+
+    def __call__(self, leaf: Any) -> Any:
+        tensor = leaf.tensor if type(leaf) is FloatTracer else leaf
+        if type(leaf) is Size and leaf.symbols is self._trace.symbols:
+            with building(self._trace.builder):
+                tensor = self._trace.wrap(p.size_value(+leaf, torch.int64))
+        if not issubclass(type(tensor), torch.Tensor):
+            return leaf
+        is_live = isinstance(tensor, Tracer) and tensor._alias.storage.trace in self._traces
+        if not is_live and id(tensor) not in self._changing:
+            return leaf
+        if id(tensor) not in self._positions:
+            self._positions[id(tensor)] = len(self.tensors)
+            self.tensors.append(tensor)
+        return Hole(self._positions[id(tensor)], tensor is not leaf)
 
 
 class _Slot(NamedTuple):
@@ -159,29 +188,10 @@ class Closure:
         self._holders: dict[int, Any] = {}
         self._frozen: list[Any] = []
         self.untraced: list[torch.Tensor] = []
-        self._tensors: list[torch.Tensor] = []
-        traces = trace.lineage()
-        changing = set(map(id, also))
-        changing.update(id(s.source) for t in traces for s in t.externals.values() if s.written)
-        positions: dict[int, int] = {}
-
-        def punch(leaf: Any) -> Any:
-            tensor = leaf.tensor if type(leaf) is FloatTracer else leaf
-            if type(leaf) is Size and leaf.symbols is trace.symbols:
-                with building(trace.builder):
-                    tensor = trace.wrap(p.size_value(+leaf, torch.int64))
-            if not issubclass(type(tensor), torch.Tensor):
-                return leaf
-            is_live = isinstance(tensor, Tracer) and tensor._alias.storage.trace in traces
-            if not is_live and id(tensor) not in changing:
-                return leaf
-            if id(tensor) not in positions:
-                positions[id(tensor)] = len(self._tensors)
-                self._tensors.append(tensor)
-            return _Hole(positions[id(tensor)], tensor is not leaf)
-
+        punch = Holes(trace, also)
         self._root = substituted(root, punch, copies)
         self._find_slots(punch)
+        self._tensors = punch.tensors
 
     def _find_slots(self, punch: Callable[[Any], Any]) -> None:
         pending, seen = [self._root], {}
@@ -190,7 +200,7 @@ class Closure:
             if id(value) in seen:
                 continue
             seen[id(value)] = value
-            pending += _referents(value)
+            pending += referents(value)
             if issubclass(type(value), torch.Tensor):
                 self.untraced += [value] * (not isinstance(value, Tracer))
             elif issubclass(type(value), (dict, *_SEQUENCES, types.CellType)):
@@ -220,7 +230,7 @@ class Closure:
         """Gives the root. A value is None if the tensor does not exist yet where the code is called."""
 
         def fill(leaf: Any) -> Any:
-            if type(leaf) is not _Hole:
+            if type(leaf) is not Hole:
                 return leaf
             if (value := values[leaf.position]) is None:
                 raise LookupError
