@@ -12,7 +12,9 @@ from torch import nn
 from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
 from functrace.jitting.function import Jitted
+from functrace.jitting.sharded import jit_blocks, share_sharding
 from functrace.staging.wrappers import Function
+from functrace.torch_internals.distributed import fsdp_state, sharded_count
 
 # `jit` or `remat` with its options, for a plain function.
 Compile = Callable[[Function], Function]
@@ -27,13 +29,23 @@ class _Jit:
 
         self.module, self.compile, self.transformed = module, compile, forward
         self.forward: Function = forward  # or what has been assigned, such as a wrapper for mixed precision
+        self._sharded = 0
+
+    def current(self) -> Function:
+        """`fully_shard` may come before `jit` or after it."""
+        if self._sharded != (count := sharded_count()):
+            self._sharded = count
+            is_jitted = self.forward is self.transformed and isinstance(self.forward, Jitted)
+            if is_jitted and jit_blocks(self.module, self.compile):
+                self.forward = self.transformed = self.module.forward
+        return self.forward
 
 
 class _Forward:
     """Stands for `forward`. It has `__set__`, so that it also hides a `forward` set on the instance."""
 
     def __get__(self, instance: JittedModule | None, owner: type) -> Any:
-        return owner.__bases__[1].forward if instance is None else instance._jitted.forward  # type: ignore[attr-defined]
+        return owner._original.forward if instance is None else instance._jitted.current()  # type: ignore[attr-defined]
 
     def __set__(self, instance: JittedModule, forward: Function) -> None:
         """The original's `__dict__` is left alone, since the transformed function calls its `forward`."""
@@ -53,11 +65,12 @@ class JittedModule:
 
     __slots__ = ()
     _jitted: _Jit
+    _original: Any  # the class
     forward = _Forward()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """For code that makes another module of its own class, as slicing a Sequential does."""
-        return cls.__bases__[1](*args, **kwargs)
+        return cls._original(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._jitted.compile, (self._jitted.module,)
@@ -70,13 +83,17 @@ def jit_module(module: nn.Module, compile: Compile) -> nn.Module:
     if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
         message = "functrace cannot transform a module whose lazy parameters have no shape yet."
         raise UnsupportedError(located(message, advice="Call it once first."))
-    base = type(module).__bases__[1] if isinstance(module, JittedModule) else type(module)
+    base = module._original if isinstance(module, JittedModule) else type(module)
     # Libraries look a model's class up by these names, and write them into checkpoints.
-    namespace = {"__slots__": ("_jitted",), "__module__": base.__module__, "__qualname__": base.__qualname__}
+    namespace = {"__module__": base.__module__, "__qualname__": base.__qualname__, "_original": base}
+    # A jitted module's class may have been extended since, as by `fully_shard`.
+    bases = (type(module),) if isinstance(module, JittedModule) else (JittedModule, base)
+    namespace["__slots__"] = () if isinstance(module, JittedModule) else ("_jitted",)
     metaclass: Any = type(base)
-    jitted: nn.Module = object.__new__(metaclass(base.__name__, (JittedModule, base), namespace))
+    jitted: nn.Module = object.__new__(metaclass(base.__name__, bases, namespace))
     object.__setattr__(jitted, "__dict__", vars(module))
     object.__setattr__(jitted, "_jitted", _Jit(module, compile))
+    share_sharding(module, jitted)
     return jitted
 
 
@@ -88,5 +105,7 @@ def jitted_function(f: Function) -> Function:
 def without_jit(module: nn.Module) -> nn.Module:
     """A second `jit` replaces the first, but no `remat` and no assigned `forward`."""
     if isinstance(module, JittedModule) and isinstance(module._jitted.forward, Jitted):
+        if fsdp_state(module) is not fsdp_state(module._jitted.module):  # it has been sharded since
+            return module
         return module._jitted.module if module._jitted.forward is module._jitted.transformed else module
     return module
