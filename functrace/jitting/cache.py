@@ -84,6 +84,7 @@ class CacheEntry:
         self.known: frozenset[int] = frozenset()  # the ids of the objects in its state, if it unpacks any
         self.fast_path: FastPath | VaryingPath | None = None
         self.may_skip_lookup = False
+        self.has_stored = False  # whether a run has got as far as its writes
         self.reads = Reads(staged.guards)
         self.debt = Debt(())
         self.is_futile = False  # its guards take about as long as the function
@@ -177,6 +178,7 @@ class CacheEntry:
             return staged.results(operands, self._apply(operands, backend), nodes)
 
         def store_all(outputs: list[torch.Tensor]) -> None:
+            self.has_stored = True
             outcome = staged.results(operands, outputs, nodes)
             result, values, edits = outcome if is_wrapped else (outcome, (), {})
             returned.append(result)

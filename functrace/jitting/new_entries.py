@@ -58,7 +58,7 @@ class Attempt(contextlib.AbstractContextManager["Attempt"]):
             contextlib.closing(self.recorded.recording),
             bound(self.binding),
         ):
-            if error is not None:
+            if error is not None and not (hasattr(self, "entry") and self.entry.has_stored):
                 self.recorded.take_back_step()
             self.recorded.remove_stand_ins(error)
             self.recorded.training = Training()  # it has the operands, and refers back

@@ -55,9 +55,7 @@ class Gradients:
             _Owner(inputs[id(x.operand)], x.initial, x.is_read, x.is_assigned, x.value is not None, x.hooks)
             for x in slots
         ]
-        initial = [trace.sources[x.initial] for x in slots if x.initial is not None]
-        self._metadata = list(map(_metadata, initial))
-        self._match = torch_internals.tensor_guard(initial)
+        self._initial = [trace.sources[x.initial] for x in slots if x.initial is not None]
 
     @property
     def inputs(self) -> list[Atom]:
@@ -65,7 +63,8 @@ class Gradients:
         return [var for owner in self._owners for var in owner.inputs]
 
     def place(self, index: dict[Atom, int]) -> None:
-        owners, self._owners = self._owners, []
+        owners, initial, self._owners, self._initial = self._owners, self._initial, [], []
+        self._metadata, self._match = list(map(_metadata, initial)), torch_internals.tensor_guard(initial)
         first = [index[owner.inputs[0]] for owner in owners]
         self._all = first
         self._twins = [(index[x.inputs[0]], index[var]) for x in owners for var in x.inputs[1:]]

@@ -280,6 +280,9 @@ def test_what_cannot_be_followed_is_refused():
         ft.jit(lambda: ft.fori_loop(0, 2, lambda i, c: (w.sum().backward(), c)[1], 0.0))()
     with pytest.raises(Unsupported, match=r"\.grad of a tensor from outside"):
         ft.grad(lambda x: (x * w.grad).sum())(torch.ones(3))
+    w.grad_dtype = torch.float64
+    with pytest.raises(Unsupported, match="grad_dtype"):
+        ft.jit(lambda: w.sum().backward())()
     assert w.grad is None
 
 
@@ -299,6 +302,15 @@ def test_mistakes_raise_as_in_eager(f):
         f(leaf(3))
     with pytest.raises(eager.type):
         ft.jit(f)(leaf(3))
+
+
+def test_a_write_through_a_detached_argument_leaves_the_gradient():
+    def script(wrap):
+        w = leaf(3)
+        wrap(lambda w, alias: (alias.mul_(2), w.sin().sum())[1])(w, w.detach()).backward()
+        return w, w.grad
+
+    assert_trains_like_eager(script)
 
 
 def test_a_captured_tensor_that_an_earlier_call_also_passed():

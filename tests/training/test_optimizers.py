@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import math
+import signal
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler, swa_utils
 
 import functrace as ft
+from functrace.staging.gradients import Gradients
 from tests.support.training import assert_trains_like_eager, batch, network, state_of
 
 pytestmark = pytest.mark.counts_traces
@@ -361,6 +363,9 @@ def test_sparse_gradients_are_refused_by_name():
     optimizer = optim.SparseAdam(table.parameters())
     with pytest.raises(ft.errors.UnsupportedError, match="sparse gradient of an embedding"):
         ft.jit(lambda ids: table(ids).sum().backward())(torch.tensor([1]))
+    bag = nn.EmbeddingBag(5, 3, sparse=True)
+    with pytest.raises(ft.errors.DifferentiationError, match=r"embedding_bag.*sparse"):
+        ft.jit(lambda ids: bag(ids).sum().backward())(torch.tensor([[1]]))
     table(torch.tensor([1])).sum().backward()
     with pytest.raises(ft.errors.UnsupportedError, match=r"(?i)sparse"):
         ft.jit(lambda: optimizer.step())()
@@ -393,6 +398,18 @@ def test_a_step_that_raises_changes_nothing(earlier_steps, error, backend):
         return state_of(model, optimizer)
 
     assert_trains_like_eager(script, traces=5, backend=backend)
+
+
+def test_an_interrupt_after_the_first_update_keeps_its_state(monkeypatch):
+    model = network()
+    optimizer = optim.Adam(model.parameters())
+    assign = Gradients.assign
+    monkeypatch.setattr(
+        Gradients, "assign", lambda *args: (signal.raise_signal(signal.SIGINT), assign(*args))[1]
+    )
+    with pytest.raises(KeyboardInterrupt):
+        ft.jit(whole_step(model, optimizer))(*batch())
+    assert [optimizer.state[p]["step"] for p in model.parameters() if p.grad is not None] == [1] * 4
 
 
 def test_torchs_functional_form_is_traced_once():

@@ -57,7 +57,7 @@ def _value(trace: Trace, slot: GradSlot) -> torch.Tensor | None:
         if gradient is not None:
             with building(trace.builder):
                 slot.value = trace.separate_input(gradient)
-                slot.initial = trace.read(slot.value)
+                slot.initial = trace.input_of(trace.alias(slot.value).storage)
     return slot.value
 
 
@@ -131,6 +131,8 @@ def _outside_hooks(slot: GradSlot) -> list[list[Any]]:
     if not leaf.is_leaf:
         advice = "Compute that tensor inside the function, or detach it."
         raise _refusal("a backward() into the history of a tensor from outside the function", advice)
+    if getattr(leaf, "grad_dtype", leaf.dtype) != leaf.dtype:
+        raise _refusal("a backward() into a tensor with a grad_dtype of its own", "Call backward() outside.")
     slot.hooks = torch_internals.leaf_hooks(leaf)
     if leaf is not slot.operand and any(slot.hooks):
         raise _refusal(

@@ -192,9 +192,10 @@ class Overlaps:
                     advice="Clone one of the two before the call.",
                 )
             )
-        target.value = (
-            source.value if written == seen else self._merged(source.value, written, target.value, seen)
-        )
+        value = source.value if written == seen else self._merged(source.value, written, target.value, seen)
+        # Autograd does not see a write through a detached alias, so the target keeps its derivative.
+        is_unseen = _requires_grad(target) and not _requires_grad(source)
+        target.value = p.reroute(value, target.value, reverse_only=True) if is_unseen else value
         target.version += 1
 
     def _merged(self, new: Atom, written: Footprint, old: Atom, seen: Footprint) -> Atom:
@@ -211,3 +212,8 @@ def _footprint_of(storage: Storage) -> Footprint:
     assert storage.source is not None
     with torch_internals.without_torch_function():
         return footprint(storage.source)
+
+
+def _requires_grad(storage: Storage) -> bool:
+    with torch_internals.without_torch_function():
+        return storage.source is not None and storage.source.requires_grad
