@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from functrace.functions.control_flow import call_cond, call_fori_loop, call_scan, call_while_loop
+from functrace.functions.associative_scan import call_associative_scan
+from functrace.functions.control_flow import (
+    call_cond,
+    call_fori_loop,
+    call_scan,
+    call_switch,
+    call_while_loop,
+)
 from functrace.staging.tracebacks import user_facing
 from functrace.staging.wrappers import Function
+
+__all__ = ["associative_scan", "cond", "fori_loop", "scan", "switch", "while_loop"]
 
 
 @user_facing
@@ -25,8 +35,8 @@ def scan(
 def while_loop(cond_fn: Function, body_fn: Function, init: Any) -> Any:
     """The last carry of `while cond_fn(carry): carry = body_fn(carry)`.
 
-    It has forward-mode derivatives only, since its length is not known. Under `vmap`, each example stops at
-    its own step.
+    It has derivatives in both modes, to any order, with no bound on the number of steps. Under `vmap`, each
+    example stops at its own step.
     """
     return call_while_loop(cond_fn, body_fn, init)
 
@@ -48,3 +58,23 @@ def cond(pred: Any, if_true: Function, if_false: Function, *operands: Any) -> An
     its own branch.
     """
     return call_cond(pred, if_true, if_false, *operands)
+
+
+@user_facing
+def switch(index: Any, branches: Sequence[Function], *operands: Any) -> Any:
+    """`branches[index](*operands)`, without reading `index` while tracing. It is clamped to the branches there are.
+
+    All are traced, and must return the same structure, shapes and dtypes. Under `vmap`, each example takes its
+    own branch.
+    """
+    return call_switch(index, branches, *operands)
+
+
+@user_facing
+def associative_scan(fn: Function, elems: Any, reverse: bool = False, dim: int = 0) -> Any:
+    """`[a, fn(a, b), fn(fn(a, b), c), ...]` for the elements `a, b, c, ...` along `dim` of the pytree `elems`.
+
+    `fn` must be associative. It gets many elements at a time, still along `dim`, and is called about twice for
+    each doubling of the length. With `reverse` the results are `[..., fn(fn(z, y), x), fn(z, y), z]`.
+    """
+    return call_associative_scan(fn, elems, reverse, dim)

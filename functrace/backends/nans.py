@@ -122,7 +122,9 @@ class _Watcher:
                     blames[x] = self._given(x, equation, loops)
                     unexplained.discard(x)
             incoming = [blames.get(x) for x in equation.operands]
-            if equation.primitive.nests:
+            if (nesting := equation.primitive.nesting) and not nesting.with_carry:
+                found = self._run_unfollowed(equation, values, incoming, loops)
+            elif nesting:
                 found = self._run_nested(equation, values, incoming, loops)
             else:
                 _run_plain(equation, values)
@@ -161,6 +163,25 @@ class _Watcher:
         advice = "An operand was infinite." if any(x.isinf().any() for x in operands) else ""
         message = _message(_spelled(equation, operands, made, output), equation, loops, advice)
         return _Blame(False, next(self._clock), message)
+
+    def _run_unfollowed(
+        self, equation: Equation, values: dict[Atom, torch.Tensor], incoming: Blames, loops: Loops
+    ) -> Blames:
+        """Where values pass between bodies out of sight, each NaN has the least blame that has left a body."""
+        least = _least(incoming)
+
+        def watched(body: Body) -> CompiledProgram:
+            def run(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+                nonlocal least
+                results, found = self.run(body.program, operands, [least] * len(operands), loops)
+                least = _least([least, *found])
+                return results
+
+            return CompiledProgram(body.program, run)
+
+        bodies = {body.name: watched(body) for body in equation.bodies}
+        run_equations([equation.replace(params=equation.params | bodies)], values)
+        return [least if _has_nan(values[x]) else None for x in equation.outputs]
 
     def _run_nested(
         self, equation: Equation, values: dict[Atom, torch.Tensor], incoming: Blames, loops: Loops

@@ -9,14 +9,14 @@ from functrace.ir import CPU, Atom, Equation, Program, inline, replay
 from functrace.ir.builder import rewrite
 from functrace.ir.strides import Strides
 from functrace.ir.substitution import is_symbolic
+from functrace.transforms.nested import is_branch
 
 # Over all equations and results of both branches.
 _MAX_ELEMENTS = 256
 
 
 def _is_small(equation: Equation) -> bool:
-    layout = equation.layout
-    if not (layout and layout.own) or equation.effects:
+    if not is_branch(equation) or equation.effects:
         return False
     inside = [e for branch in equation.subprograms for e in branch.equations]
     if not all(e.primitive.c or e.primitive.view for e in inside) or any(e.origin.regions for e in inside):

@@ -21,6 +21,7 @@ from functrace.ir.program import OperandLayout
 from functrace.ir.sizes import value_of
 from functrace.ir.strides import Strides
 from functrace.transforms.bodies import memoized
+from functrace.transforms.nested import is_branch
 
 # A term's cost is what it adds to a kernel over the whole sum. A lookup's gradient joins no kernel.
 _SLICE, _LOOKUP = 1, 9
@@ -104,7 +105,7 @@ class _Sums:
         if not (equation and layout and self.uses[value] == 1):
             return False
         result = equation.outputs.index(cast(Var, value))
-        if layout.own:
+        if is_branch(equation):
             return not any(_sums_of(x).dense_terms(x.outputs[result]) for x in equation.subprograms)
         body, carry = equation.bodies[0].program, layout.consts + result
         if not (layout.rows and result < layout.carries and is_zero(equation.operands[carry])):

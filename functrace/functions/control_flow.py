@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -99,53 +101,74 @@ def _predicate(value: Any, what: str) -> torch.Tensor:
     return tensors.tensors[0].reshape(()).to(torch.bool)
 
 
-def _bound(value: Any, name: str) -> torch.Tensor:
+def _integer(value: Any, what: str) -> torch.Tensor:
     is_symbolic = isinstance(value, torch.SymInt)
     tensor = torch.full((), value, device="cpu") if is_symbolic else pytrees.as_tensor(value)
     found = type_of(tensor) if isinstance(tensor, torch.Tensor) else None
     if found is None or found.shape or found.dtype not in INTEGER:
-        message = (
-            f"The {name} bound of fori_loop must be an int or a 0-dim integer tensor, not {found or value!r}."
-        )
+        message = f"{what} must be an int or a 0-dim integer tensor, not {found or repr(value)}."
         raise StructureError(located(message))
     return tensor.to(torch.int64, copy=True)
 
 
+class _Branch(NamedTuple):
+    name: str
+    function: Callable[[], Any]
+    runs: Callable[[], bool]
+
+
 def _stage_branches(
-    predicate: torch.Tensor, if_true: Function, if_false: Function, model: Any = None
+    caller: str, branches: Sequence[_Branch], model: Any = None, refits: int = 0
 ) -> tuple[Leaves, list[Body], _Attributes]:
-    """A number from `if_true` takes the type of its place in `model`, once `if_false` has returned that."""
-    reason = "inside a branch of cond it may never be computed"
-    advice = "Make both branches return the same structure, shapes and dtypes."
+    """A number from the first branch takes the type of its place in `model`, once another has returned that."""
+    reason = f"inside a branch of {caller} it may never be computed"
+    advice = f"Make {'both' if len(branches) == 2 else 'all'} branches return the same structure, shapes and dtypes."
     returned, outputs = None, Leaves.of(None)
     attributes: _Attributes = []
 
     def first() -> list[torch.Tensor]:
         nonlocal returned, outputs, attributes
-        leaves, tree = pytrees.flatten(if_true())
-        returned = tree.unflatten(map(untracked, leaves))
-        outputs = Leaves.of(fitted(returned, model)).untracked()
+        leaves, tree = pytrees.flatten(branches[0].function())
+        returned = fitted(tree.unflatten(map(untracked, leaves)), model)
+        outputs = Leaves.of(returned).untracked()
         own = (static_attributes(x) if isinstance(x, torch.Tensor) else {} for x in leaves)
         attributes = select(own, [isinstance(x, torch.Tensor) for x in outputs.leaves])
         return outputs.tensors
 
-    def second() -> list[torch.Tensor]:
+    def later(branch: _Branch) -> list[torch.Tensor]:
         nonlocal attributes
-        result = if_false()
-        if model is None and Leaves.of(fitted(returned, result)).types != outputs.types:
-            raise _Refit(result)
-        tensors = outputs.match(result, "if_false(...)", "the result of if_true", advice)
+        result = branch.function()
+        if refits < len(branches) - 1 and Leaves.of(fitted(returned, result)).types != outputs.types:
+            raise _Refit(fitted(result, returned))
+        tensors = outputs.match(result, f"{branch.name}(...)", f"the result of {branches[0].name}", advice)
         attributes = list(map(agreed, attributes, map(static_attributes, tensors)))
         return tensors
 
     try:
-        branches = [
-            stage_body("branch", [], reason, first, lambda: bool(predicate)),
-            stage_body("branch", [], reason, second, lambda: not predicate),
-        ]
+        functions = [first, *(functools.partial(later, branch) for branch in branches[1:])]
+        pairs = zip(functions, branches, strict=True)
+        bodies = [stage_body("branch", [], reason, function, branch.runs) for function, branch in pairs]
     except _Refit as refit:
-        return _stage_branches(predicate, if_true, if_false, refit.args[0])
-    return outputs, branches, attributes
+        return _stage_branches(caller, branches, refit.args[0], refits + 1)
+    return outputs, bodies, attributes
+
+
+def _call_branches(
+    caller: str, branches: Sequence[_Branch], chooser: torch.Tensor, choose: Callable[..., list[Atom]]
+) -> Any:
+    """`choose(chooser, branch, operands)` emits the choice among each `branch(number, operands)`."""
+    outputs, bodies, attributes = _stage_branches(caller, branches)
+    closure = Closure(*bodies)
+    closure.require_separate([])
+
+    def branch(which: int, closed: list[Atom]) -> list[Atom]:
+        results, written = closure.emit(bodies[which], [], closed)
+        return results + written
+
+    def emit(fixed: list[Atom], written: list[Atom], choosers: list[Atom]) -> list[Atom]:
+        return choose(choosers[0], branch, fixed + written)
+
+    return outputs.build(given_attributes(closure.call(caller, [[chooser]], emit), attributes))
 
 
 def call_scan(f: Function, init: Any, xs: Any, length: int | None, reverse: bool) -> tuple[Any, Any]:
@@ -220,7 +243,8 @@ def call_while_loop(cond_fn: Function, body_fn: Function, init: Any) -> Any:
 
 
 def call_fori_loop(lower: Any, upper: Any, body_fn: Function, init: Any) -> Any:
-    counter, end = _bound(lower, "lower"), _bound(upper, "upper")
+    counter = _integer(lower, "The lower bound of fori_loop")
+    end = _integer(upper, "The upper bound of fori_loop")
 
     def step(carry: Any) -> Any:
         index = counter.clone()
@@ -235,17 +259,26 @@ def call_fori_loop(lower: Any, upper: Any, body_fn: Function, init: Any) -> Any:
 def call_cond(pred: Any, if_true: Function, if_false: Function, *operands: Any) -> Any:
     predicate = _predicate(pred, "The predicate of cond")
     leaves, tree = pytrees.flatten_arguments(operands)
-    outputs, branches, attributes = _stage_branches(
-        predicate, lambda: if_true(*tree.unflatten(leaves)), lambda: if_false(*tree.unflatten(leaves))
+    branches = [
+        _Branch("if_true", lambda: if_true(*tree.unflatten(leaves)), lambda: bool(predicate)),
+        _Branch("if_false", lambda: if_false(*tree.unflatten(leaves)), lambda: not predicate),
+    ]
+    return _call_branches("cond", branches, predicate, conds.emit_cond)
+
+
+def call_switch(index: Any, functions: Iterable[Function], *operands: Any) -> Any:
+    functions = list(functions) if isinstance(functions, Iterable) else []
+    if not functions or not all(map(callable, functions)):
+        raise StructureError(located("switch needs a sequence of one or more functions for its branches."))
+    chosen = _integer(index, "The index of switch").clamp(0, len(functions) - 1)
+    leaves, tree = pytrees.flatten_arguments(operands)
+
+    def branch(number: int, function: Function) -> _Branch:
+        return _Branch(
+            f"branches[{number}]", lambda: function(*tree.unflatten(leaves)), lambda: bool(chosen == number)
+        )
+
+    branches = list(itertools.starmap(branch, enumerate(functions)))
+    return _call_branches(
+        "switch", branches, chosen, functools.partial(conds.emit_switch, range(len(branches)))
     )
-    closure = Closure(*branches)
-    closure.require_separate([])
-
-    def branch(which: int, closed: list[Atom]) -> list[Atom]:
-        results, written = closure.emit(branches[which], [], closed)
-        return results + written
-
-    def emit(fixed: list[Atom], written: list[Atom], predicates: list[Atom]) -> list[Atom]:
-        return conds.emit_cond(predicates[0], branch, fixed + written)
-
-    return outputs.build(given_attributes(closure.call("cond", [[predicate]], emit), attributes))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,11 +15,12 @@ from functrace.ir.program import Body, OperandLayout
 from functrace.ir.types import require
 from functrace.primitives.rules import Batching, Linear, NotLinear, Tangent
 from functrace.transforms import nested
-from functrace.transforms.bodies import build_body, types_of
+from functrace.transforms.bodies import build_body, inline_here, types_of
 from functrace.transforms.flags import Flags, either, parts, place, present, reject, select
 from functrace.transforms.gates import filler, or_absent
 from functrace.transforms.masked_prints import apply_masked
 from functrace.transforms.prune import Pruned, pruned_body, with_inputs
+from functrace.transforms.safe_rows import where_rows, with_safe_rows
 
 
 def cond(predicate: Atom, if_true: Program, if_false: Program, operands: Sequence[Atom]) -> list[Atom]:
@@ -31,6 +33,20 @@ def emit_cond(predicate: Atom, branch: Callable[..., Sequence[Atom]], *groups: S
     if_true = build_body(types, lambda *inputs: branch(0, *inputs))
     if_false = build_body(types, lambda *inputs: branch(1, *inputs))
     return cond(predicate, if_true, if_false, [operand for group in groups for operand in group])
+
+
+def emit_switch(
+    numbers: range, index: Atom, branch: Callable[[int, list[Atom]], Sequence[Atom]], operands: list[Atom]
+) -> list[Atom]:
+    """`branch(index, operands)` for an index among `numbers`, as a balanced tree of `cond`s."""
+    if len(numbers) == 1:
+        return inline_here(build_body([types_of(operands)], functools.partial(branch, numbers[0])), operands)
+    halves = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
+
+    def half(which: int, indices: list[Atom], inputs: list[Atom]) -> list[Atom]:
+        return emit_switch(halves[which], indices[0], branch, inputs)
+
+    return emit_cond(index < halves[1][0], half, [index], operands)
 
 
 def _infer(
@@ -49,26 +65,6 @@ def _run(
     return nested.contiguous_copies(
         evaluate(if_true if predicate.is_meta or predicate else if_false, operands)
     )
-
-
-def where_rows(mask: Atom, x: Atom, y: Atom) -> Atom:
-    """For each example, its row of `x` if `mask` holds there and otherwise its row of `y`."""
-    return p.where(p.broadcast_in_dim(p.to_device(mask, x.device), x.shape, (0,)), x, y)
-
-
-def with_safe_rows(mask: Atom, operands: Sequence[Atom], batched: Sequence[bool]) -> list[Atom]:
-    """`operands`, in which each example outside `mask` is a constant copy of the first one inside it.
-
-    A body that runs on these meets only values that it would meet in a Python loop. So the examples that
-    should skip it cannot fail a check, loop forever, or multiply their zero cotangents by an infinity.
-    """
-    first = p.argmax(mask, axis=0)
-
-    def replaced(x: Atom) -> Atom:
-        stand_in = p.gather(p.stop_gradient(x), p.to_device(first, x.device))
-        return where_rows(mask, x, p.broadcast_along(stand_in, x.shape, (0,)))
-
-    return [replaced(x) if flag else x for x, flag in zip(operands, batched, strict=True)]
 
 
 def _run_where(

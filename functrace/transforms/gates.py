@@ -174,10 +174,12 @@ class _Emitter:
         nesting = equation.primitive.nesting
         params = equation.params | {body.name: with_gates(body) for body in equation.bodies}
         assert nesting and nesting.with_constant and nesting.with_carry
-        for grow in [nesting.with_constant] * len(of_fixed + of_rows) + [nesting.with_carry] * len(
-            of_state + of_stacks
-        ):
-            params |= grow(**params)
+        for _ in of_fixed + of_rows:
+            params |= nesting.with_constant(**params)
+        # Each goes in front, which moves the carry that the next one belongs to.
+        carried = select(range(len(gives)), gives)[: len(of_state + of_stacks)]
+        for added, position in enumerate(reversed(carried)):
+            params |= nesting.with_carry(like=position + added, **params)
         operands = [*own, *of_fixed, *of_rows, *fixed, *of_state, *of_stacks, *rest]
         gates, results = parts(equation.primitive.bind(operands, params), sum(gives))
         if not (layout.rows and layout.rows.length):  # the first carries may be the last

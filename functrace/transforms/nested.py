@@ -69,6 +69,10 @@ def control_flow(
     )
 
 
+def is_branch(equation: Equation) -> bool:
+    return equation.layout is not None and not any(body.is_step for body in equation.bodies)
+
+
 def require_inputs(program: Program, types: Sequence[TensorType]) -> None:
     require(program.input_types == list(types), "{} cannot take operands {}", program.name, types)
 
@@ -139,7 +143,7 @@ def linearized_body(body: Program, active: Flags, reverse: bool) -> Linearized:
     return linearize(saving_nothing_under_budgets(body), active, reverse, is_body=True)
 
 
-def _is_view(equation: Equation) -> bool:
+def is_view(equation: Equation) -> bool:
     return equation.primitive.aliases and not equation.effects and len(equation.variables) <= 1
 
 
@@ -148,11 +152,11 @@ def saving_no_views(linearized: Linearized, free: Iterable[Atom]) -> Linearized:
     primal, tangent, nonzero = linearized
     free, needed = set(free), set(primal.outputs[len(nonzero) :])
     for equation in primal.equations:
-        if _is_view(equation) and free.issuperset(equation.variables):
+        if is_view(equation) and free.issuperset(equation.variables):
             free.update(equation.outputs)
     views = []
     for equation in reversed(primal.equations):
-        if _is_view(equation) and (view := equation.outputs[0]) in needed:  # noqa: SIM102
+        if is_view(equation) and (view := equation.outputs[0]) in needed:  # noqa: SIM102
             if view in free or equation.operands[0].type.nbytes <= view.type.nbytes:
                 views.append(equation)
                 needed.update(equation.variables)

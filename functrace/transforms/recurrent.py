@@ -17,8 +17,8 @@ from functrace.ir.promotion import compute_dtype
 from functrace.ir.types import HALF, INEXACT, require
 from functrace.torch_internals import Network
 from functrace.transforms.bodies import build_body, types_of
-from functrace.transforms.cond import where_rows
 from functrace.transforms.flags import parts, place, present
+from functrace.transforms.safe_rows import where_rows
 from functrace.transforms.scan import rows_of, scan
 
 # A step with up to this many rows takes about as long as reading its weights does.

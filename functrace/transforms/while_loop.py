@@ -12,21 +12,26 @@ from typing import Any
 import torch
 
 from functrace import primitives as p
-from functrace.errors import DifferentiationError, UnsupportedError
-from functrace.ir import Atom, Effect, Program, TensorType, current_builder, inline
+from functrace.ir import Atom, Effect, Program, TensorType, inline, zeros
 from functrace.ir.evaluate import evaluate
-from functrace.ir.origin import located
 from functrace.ir.primitive import Nesting
 from functrace.ir.program import Body, OperandLayout
+from functrace.ir.random_state import generators_of
 from functrace.ir.types import require
-from functrace.primitives.rules import Batching, Tangent
+from functrace.primitives.rules import Batching, NotLinear, Tangent
 from functrace.transforms import nested
 from functrace.transforms.bodies import build_body, inline_here, types_of
-from functrace.transforms.cond import where_rows, with_safe_rows
-from functrace.transforms.flags import Flags, either, fixed_point, parts, place, present, select
-from functrace.transforms.gates import or_absent
+from functrace.transforms.flags import Flags, either, fixed_point, parts, place, reject, select
 from functrace.transforms.masked_prints import apply_masked
 from functrace.transforms.prune import Pruned, pruned_body, with_inputs
+from functrace.transforms.safe_rows import (
+    can_fail,
+    where_rows,
+    with_rows_made_safe,
+    with_safe_rows,
+    with_skipped_rows,
+)
+from functrace.transforms.sweep import Sweep, joint_step, linear_halves, transposed
 
 Names = tuple[str, ...]
 
@@ -80,11 +85,11 @@ def _batch(
     nested.require_no_collectives("stop a while_loop at their own step", test, body)
     if not batching.size:
         return state
-    # Finished examples run on, to no effect. That is harmless unless they can fail or hang.
-    risky = any(equation.effects or equation.primitive.nests for equation in test.equations + body.equations)
+    # Finished examples run on, to no effect. Unless they can fail or hang, only a derivative could tell.
+    made_safe = with_safe_rows if can_fail(test, body) else with_skipped_rows
 
     def emit(fixed: list[Atom], masks: list[Atom], state: list[Atom]) -> list[Atom]:
-        inputs = with_safe_rows(masks[0], fixed + state, flags) if risky else fixed + state
+        inputs = made_safe(masks[0], fixed + state, flags)
         results = apply_masked(body, masks[0], inputs, flags, batching, flags[consts:])
         (more,) = apply_masked(test, masks[0], inputs[:consts] + results, flags, batching, [True])
         return [masks[0] & more, *(where_rows(masks[0], *pair) for pair in zip(results, state, strict=True))]
@@ -103,49 +108,77 @@ def _joint_jvp(
     body: Program,
     names: Names,
 ) -> tuple[list[Atom], list[Tangent]]:
-    consts = len(operands) - len(names)
-    active = fixed_point(present(tangents), consts, lambda x: nested.jvp_body(body, x, reverse).flags)
-    step, carried = nested.jvp_body(body, active, reverse), active[consts:]
-    fixed, state = parts(operands, consts)
-    d_fixed, d_state = parts(select(map(or_absent, tangents, operands), active), sum(active[:consts]))
-
-    def emit(fixed: list[Atom], d_fixed: list[Atom], state: list[Atom], d_state: list[Atom]) -> list[Atom]:
-        outputs, d_outputs = nested.apply_jvp(step, fixed + state, d_fixed + d_state)
-        return outputs + select(map(or_absent, d_outputs, outputs), carried)
-
-    types = [types_of(group) for group in (fixed, d_fixed, state, d_state)]
-    test = build_body(types, lambda fixed, _, state, __: inline(test, fixed + state))
-    operands = fixed + d_fixed + state + d_state
-    results = while_loop(test, build_body(types, emit), operands, [*names, *select(names, carried)])
+    body, groups, carried = joint_step(body, operands, tangents, reverse)
+    test = build_body(list(map(types_of, groups)), lambda fixed, _, state, __: inline(test, fixed + state))
+    results = while_loop(
+        test, body, [x for group in groups for x in group], [*names, *select(names, carried)]
+    )
     return results[: len(names)], place(results[len(names) :], carried)
 
 
-def _split_jvp(
-    tangents: Sequence[Tangent], operands: Sequence[Atom], reverse: bool, **params: Any
-) -> tuple[list[Atom], list[Tangent]]:
-    """A loop of unknown length cannot stack residuals, so the tangents come from running it again.
-
-    Reverse mode fails only once a cotangent reaches that second loop, which an auxiliary result's never does.
-    """
-    results = while_loop(operands=operands, **params)
-    params |= {name: p.without_prints(params[name]) for name in ("test", "body")}
-    d_results = _joint_jvp(tangents, operands, reverse, **params)[1]
-    if not reverse and (params["test"].effects | params["body"].effects) - {Effect.CHECK}:
-        message = (
-            "linearize and jacfwd would have to repeat the random draws or other effects of a while_loop."
-        )
-        raise UnsupportedError(located(message, current_builder().origin.location, "Use jvp, or a scan."))
-    return results, d_results
-
-
-def _transpose(cotangents: Sequence[Tangent], _: Sequence[Atom], names: Names, **__: Any) -> Any:
-    name, cotangent = next((name, ct) for name, ct in zip(names, cotangents, strict=True) if ct)
-    message = (
-        f"Reverse mode cannot go through a while_loop, whose number of steps is not known, "
-        f"but the gradient needs its result {name}, of type {cotangent.type}."
+def _counted(test: Program, body: Program, operands: Sequence[Atom], names: Names) -> tuple[Atom, list[Atom]]:
+    """The number of steps, and the results."""
+    fixed, state = parts(operands, len(operands) - len(names))
+    zero = zeros(test.outputs[0].type.with_dtype(torch.int64))
+    types = [types_of(fixed), [zero.type], types_of(state)]
+    trips, *results = while_loop(
+        build_body(types, lambda fixed, _, state: inline(test, fixed + state)),
+        build_body(types, lambda fixed, counters, state: [counters[0] + 1, *inline(body, fixed + state)]),
+        [*fixed, zero, *state],
+        ["steps", *names],
     )
-    advice = "Use scan, or fori_loop with Python ints for bounds; or jvp or jacfwd; or give it a custom_vjp."
-    raise DifferentiationError(located(message, current_builder().origin.location, advice))
+    return trips, results
+
+
+def _with_test_in_body(
+    operands: Sequence[Atom], test: Program, body: Program, names: Names
+) -> tuple[list[Atom], dict[str, Any]]:
+    """The same loop with one more carry at the end, which is the test's result."""
+    consts, first = len(operands) - len(names), inline_here(test, operands)
+    types = [types_of(operands), types_of(first)]
+
+    def step(inputs: list[Atom], _: list[Atom]) -> list[Atom]:
+        results = inline(body, inputs)
+        return results + inline(test, inputs[:consts] + results)
+
+    bodies = {"test": build_body(types, lambda _, more: more), "body": build_body(types, step)}
+    return [*operands, *first], {**bodies, "names": (*names, "running")}
+
+
+def _split_jvp(
+    tangents: Sequence[Tangent],
+    operands: Sequence[Atom],
+    transposing: bool,
+    test: Program,
+    body: Program,
+    names: Names,
+) -> tuple[list[Atom], list[Tangent]]:
+    """A loop of unknown length cannot stack residuals. So it counts its steps, and a sweep takes them again."""
+    if Effect.RANDOM in test.effects:  # a sweep runs only the body, and must make the same draws
+        operands, params = _with_test_in_body(operands, test, body, names)
+        results, d_results = _split_jvp([*tangents, None], operands, transposing, **params)
+        return results[:-1], d_results[:-1]
+    loop = Sweep(with_rows_made_safe(body), (False,) * len(names), ())
+    primal = loop.linearized(tangents, transposing)[1].primal
+    loop = loop._replace(generators=tuple(generators_of(primal.equations)))
+    states = [p.generator_state(generator=generator) for generator in loop.generators]
+    trips, results = _counted(test, primal.pruned(primal.outputs[: len(names)]), operands, names)
+    return results, loop.tangents([trips, *states], operands, tangents, transposing)
+
+
+def _transpose(
+    cotangents: Sequence[Tangent], operands: Sequence[Atom], test: Program, body: Program, names: Names
+) -> list[Tangent]:
+    """It is linear if the other carries decide its number of steps."""
+    test, body = p.without_prints(test), with_rows_made_safe(p.without_prints(body))
+    linear, (primal, *_) = linear_halves(body, operands)
+    check = pruned_body(test, (True,))
+    if any(select(check.flags, linear)) or (test.effects | body.effects) - {Effect.CHECK}:
+        raise NotLinear
+    known = tuple(reject(names, linear[len(operands) - len(names) :]))
+    advance = primal.pruned(primal.outputs[: len(known)])
+    trips, _ = _counted(with_inputs(check, [not x for x in linear]), advance, reject(operands, linear), known)
+    return transposed(cotangents, [trips, *operands], Sweep(body, (False,) * len(names), ()))[1:]
 
 
 def _prune(used: Flags, test: Program, body: Program, names: Names) -> Pruned:

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import functrace as ft
-from functrace.errors import ConcretizationError, DifferentiationError, StructureError, UnsupportedError
+from functrace.errors import ConcretizationError, StructureError, UnsupportedError
 from functrace.runtime import executables
 from functrace.testing import check_grads, check_vmap
 from tests.support import loops
@@ -208,8 +208,8 @@ def test_a_while_loop_draws_once_per_test_and_step():
     expected = seeded(walk, loops, h)
     (value, after), (tangent, _) = seeded(ft.jvp, functools.partial(walk, ft), (h,), (h,))
     assert_same([(value, after), tangent], [expected, expected[0]])
-    with pytest.raises(UnsupportedError, match="Use jvp"):
-        ft.linearize(functools.partial(walk, ft), h)
+    (value, after), pushforward = seeded(ft.linearize, functools.partial(walk, ft), h)
+    assert_same([(value, after), pushforward(h)[0]], [expected, expected[0]])
 
 
 def grow(x):
@@ -218,8 +218,8 @@ def grow(x):
     ]
 
 
-def test_a_while_loop_has_forward_derivatives():
-    check_grads(grow, (h,), modes=["fwd"])
+def test_a_while_loop_has_derivatives_in_both_modes():
+    check_grads(grow, (h,))
     assert_same(ft.jacfwd(grow)(h) @ h, ft.jvp(grow, (h,), (h,))[1])
     assert_same(
         ft.vmap(lambda x: ft.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] * x), (0, 1.0))[1])(h),
@@ -227,11 +227,10 @@ def test_a_while_loop_has_forward_derivatives():
     )
 
 
-def test_reverse_mode_refuses_a_while_loop_only_if_the_gradient_needs_it():
-    with pytest.raises(DifferentiationError, match=r"(?s)carry\['x'\], of type f64\[3\].*in grow.*Use scan"):
-        ft.grad(lambda x: grow(x).sum())(h)
+def test_a_while_loop_that_the_gradient_does_not_need_runs_once():
     gradient, aux = ft.grad(lambda x: ((x * grow(x).detach()).sum(), grow(x)), has_aux=True)(h)
     assert_same([gradient, aux], [grow(h), grow(h)])
+    assert "sweep" not in str(ft.make_ir(ft.grad(lambda x: (x.sum(), grow(x)), has_aux=True))(h))
 
 
 @pytest.mark.parametrize("values", [[4.0, 0.0, -1.0], [0.0, -2.0, -1.0], [1.0, 4.0, 9.0], []])

@@ -135,7 +135,7 @@ def primitives_in(program):
 
 
 # Their derivatives are by design not those of their values, or are not defined in both modes.
-TESTED_ELSEWHERE = {"generator_state", "redraw", "while", "custom", "custom_linear", "reroute", "draw"}
+TESTED_ELSEWHERE = {"generator_state", "redraw", "custom", "custom_linear", "reroute", "draw"}
 # It takes only half types, which are too coarse for finite differences.
 TESTED_ELSEWHERE |= {"wide_matmul"}
 # These need a GPU.
@@ -147,8 +147,10 @@ TESTED_ELSEWHERE |= {"size"}
 # It has no results.
 TESTED_ELSEWHERE |= {"print"}
 # A budget brings these in after the last transform, so they have no rules.
-TESTED_ELSEWHERE |= {"tiled", "revolve", "copy_into", "add_into", "add_product_into"}
-# So does the cpu backend.
+TESTED_ELSEWHERE |= {"tiled", "revolve", "segments", "copy_into", "add_into", "add_product_into"}
+# A sweep expands into these. Only vmap emits the last, which is the identity.
+TESTED_ELSEWHERE |= {"passes", "replay", "skipped_rows"}
+# The cpu backend brings these in after the last transform.
 TESTED_ELSEWHERE |= {"direct_convolution", "direct_convolution_input", "direct_convolution_weight"}
 # These are draws on a GPU, with what gives them a first derivative.
 TESTED_ELSEWHERE |= {"dropout", "dropout_again", "attention_draw", "attention_draw_again"}

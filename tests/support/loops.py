@@ -34,3 +34,16 @@ def fori_loop(lower, upper, body_fn, init):
 
 def vmap(f):
     return lambda *args: stacked([f(*example) for example in zip(*args, strict=True)])
+
+
+def switch(index, branches, *operands):
+    return branches[min(max(int(index), 0), len(branches) - 1)](*operands)
+
+
+def associative_scan(fn, elems, reverse=False, dim=0):
+    steps = range(optree.tree_leaves(elems)[0].shape[dim])
+    total, totals = None, {}
+    for step in reversed(steps) if reverse else steps:
+        x = optree.tree_map(lambda x, step=step: x.narrow(dim, step, 1), elems)
+        total = totals[step] = x if total is None else fn(total, x)
+    return optree.tree_map(lambda *leaves: torch.cat(leaves, dim), *(totals[step] for step in steps))

@@ -53,8 +53,11 @@ def with_contiguous_results(body: Plan) -> Plan:
 
 
 class ControlFlow:
-    def __init__(self, call: Call, layout: OperandLayout, bodies: Sequence[NativeBody]) -> None:
-        self._call, self._layout, self._bodies = call, layout, bodies
+    def __init__(
+        self, call: Call, layout: OperandLayout, bodies: Sequence[NativeBody], trips: Atom | None = None
+    ) -> None:
+        """With `trips`, that is a scan's length."""
+        self._call, self._layout, self._bodies, self._trips = call, layout, bodies, trips
         self._flag = 0
         for body in bodies:
             self._flag = maximum(self._flag, body.arena_bytes)
@@ -110,12 +113,12 @@ class ControlFlow:
             functools.partial(body.encode, steps, frame, inputs, [flag] if body.is_test else results)
             for body in self._bodies
         ]
-        function, decider = (
-            ("ft_scan", rows.length)
-            if rows
-            else ("ft_cond", pointer(own[0], 0))
-            if own
-            else ("ft_while", flag)
-        )
+        decider: Pointer | int
+        if self._trips:
+            function, decider = "ft_counted_scan", pointer(self._trips, 0)
+        elif rows:
+            function, decider = "ft_scan", rows.length
+        else:
+            function, decider = ("ft_cond", pointer(own[0], 0)) if own else ("ft_while", flag)
         work = min(1 + sum(body.work for body in self._bodies), 1 << 40)
         steps.add_control(function, [decider, work, len(swapped), *itertools.chain(*swapped)], bodies, moves)

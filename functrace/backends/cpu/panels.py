@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,8 +17,10 @@ from functrace.compiler.kinds import through_views
 from functrace.compiler.loop_products import has_products_to_move, with_loops_replaced
 from functrace.compiler.simplify import simplify
 from functrace.ir import CPU, Atom, Equation, Primitive, Program, TensorType, Var, replay
+from functrace.ir.program import OperandLayout
 from functrace.ir.sizes import maximum, minimum, value_of
 from functrace.ir.strides import Strides, contiguous_strides
+from functrace.transforms.flags import parts
 
 _MIN_ELEMENTS, _MAX_ROWS = 512, 512
 # In multiplications, for the rows of a tile at least.
@@ -80,10 +83,16 @@ def _is_worth_packing(product: Equation) -> bool:
     return is_large and value_of(a.shape[0]) <= _MAX_ROWS
 
 
-def _emit(
-    loop: Equation, name: str, body: Program, products: list[Equation], operands: list[Atom]
+def _with_panels(
+    loop: Equation,
+    params: dict[str, Any],
+    name: str,
+    body: Program,
+    products: list[Equation],
+    consts: list[Atom],
 ) -> list[Atom]:
-    known, producers = dict[Atom, Atom](zip(body.inputs, operands, strict=True)), body.producers()
+    """Changes `params` for one of the loop's bodies. Returns the constants that must come before `consts`."""
+    known, producers = dict[Atom, Atom](zip(body.inputs, consts, strict=False)), body.producers()
     packed: dict[Atom, Atom] = {}
     for b in dict.fromkeys(product.operands[1] for product in products):
         base, views = through_views(b, producers)
@@ -96,31 +105,44 @@ def _emit(
         return Equation(panel_matmul, (a, inside[b]), e.outputs, {"columns": b.shape[1]}, e.origin)
 
     body = body.replace(equations=[with_panels(e) if e in products else e for e in body.equations]).pruned()
-    params, nesting = loop.params | {name: body}, loop.primitive.nesting
+    params[name], nesting = body, loop.primitive.nesting
     assert nesting and nesting.with_constant
     for var in reversed(inside.values()):
         params |= {
-            x.name: x.program.replace(inputs=[var if x.is_step else Var(var.type), *x.program.inputs])
+            x.name: x.program.replace(inputs=[var if x.name == name else Var(var.type), *x.program.inputs])
             for x in nesting.bodies(**params)
         }
         params |= nesting.with_constant(**params)
-    return list(loop.primitive.bind([*packed.values(), *operands], params))
+    return list(packed.values())
+
+
+def _products(body: Program, consts: int) -> list[Equation]:
+    fixed, producers = set(body.inputs[:consts]), body.producers()
+    return [
+        e
+        for e in body.equations
+        if e.primitive is p.matmul_p
+        and through_views(e.operands[1], producers)[0] in fixed
+        and _is_worth_packing(e)
+    ]
+
+
+def _emit(
+    loop: Equation, layout: OperandLayout, bodies: dict[str, Program], operands: list[Atom]
+) -> list[Atom]:
+    own, consts, rest = parts(operands, layout.own, layout.consts)
+    params = loop.params | bodies
+    for name in bodies:
+        body = params[name]
+        consts[:0] = _with_panels(loop, params, name, body, _products(body, len(consts)), consts)
+    return list(loop.primitive.bind([*own, *consts, *rest], params))
 
 
 def with_packed_weights(program: Program, _: object) -> Program:
     emitters = {}
     for loop in program.equations:
         if (layout := loop.layout) and has_products_to_move(loop):
-            (step,) = (body for body in loop.bodies if body.is_step)
-            body = simplify(step.program)
-            consts, producers = set(body.inputs[: layout.consts]), body.producers()
-            products = [
-                e
-                for e in body.equations
-                if e.primitive is p.matmul_p
-                and through_views(e.operands[1], producers)[0] in consts
-                and _is_worth_packing(e)
-            ]
-            if products:
-                emitters[loop] = functools.partial(_emit, loop, step.name, body, products)
+            steps = {body.name: simplify(body.program) for body in loop.bodies if body.is_step}
+            if bodies := {name: body for name, body in steps.items() if _products(body, layout.consts)}:
+                emitters[loop] = functools.partial(_emit, loop, layout, bodies)
     return with_loops_replaced(program, emitters)  # type: ignore[arg-type]

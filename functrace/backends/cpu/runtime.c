@@ -243,8 +243,9 @@ void ft_copy_blocks(void *const *buffers, i64 begin, i64 end, char *work, Failur
 typedef struct {
   Step step;
   i64 first_body, last_body, moves;
-  union { const char *predicate; i64 length, frame_bytes; };
-  i64 work_per_trip, carry_count;
+  union { const char *predicate; const i64 *trips; i64 length, frame_bytes; };
+  union { i64 work_per_trip, row_bytes; };
+  i64 carry_count;
   struct { char *result, *spare; i64 bytes; } carries[];
 } Control;
 
@@ -265,13 +266,23 @@ static void finish_carries(const Control *loop, i64 trips) {
     memcpy(loop->carries[i].result, loop->carries[i].spare, loop->carries[i].bytes);
 }
 
-void ft_scan(const Step *step, Context *context) {
-  const Control *loop = (const Control *)step;
-  for (i64 trip = 0; trip < loop->length; trip++) {
+static inline void run_trips(const Control *loop, i64 length, Context *context) {
+  for (i64 trip = 0; trip < length; trip++) {
     move_to(loop, trip);
     if (!run_steps(step_at(loop, loop->first_body), context) || is_interrupted(context, loop->work_per_trip)) return;
   }
-  finish_carries(loop, loop->length);
+  finish_carries(loop, length);
+}
+
+void ft_scan(const Step *step, Context *context) {
+  const Control *loop = (const Control *)step;
+  run_trips(loop, loop->length, context);
+}
+
+// A scan whose length an earlier step has computed.
+void ft_counted_scan(const Step *step, Context *context) {
+  const Control *loop = (const Control *)step;
+  run_trips(loop, *loop->trips, context);
 }
 
 // The first body is the test, which writes the predicate.
@@ -301,6 +312,22 @@ void ft_with_frame(const Step *step, Context *context) {
   move_to(scope, (i64)frame);
   run_steps(step_at(scope, scope->first_body), context);
   free(frame);
+}
+
+// The same, with a row for each trip of the loops in its body. A move's step is in bytes for each of those trips.
+void ft_with_tape(const Step *step, Context *context) {
+  const Control *scope = (const Control *)step;
+  const i64 trips = *scope->trips;
+  char *tape = aligned_alloc(64, (trips * scope->row_bytes / 64 + 1) * 64);
+  if (!tape) {
+    context->failure.check = OUT_OF_MEMORY;
+    return;
+  }
+  i64 *list = (i64 *)scope;
+  const Move *move = (const Move *)(list + scope->moves), *end = (const Move *)(list + step->length);
+  for (; move < end; move++) list[move->position] = (i64)tape + move->starts[0] + trips * move->step;
+  run_steps(step_at(scope, scope->first_body), context);
+  free(tape);
 }
 
 // Runs the blocks of compiler/blocks/loop.py, each on one thread, whose work area is its slot 1. There are `blocks` for

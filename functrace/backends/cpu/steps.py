@@ -33,6 +33,7 @@ from functrace.backends.cpu.control_flow import ControlFlow, NativeBody, body_st
 from functrace.backends.cpu.copies import Copy, as_long_runs, copy_launch
 from functrace.backends.cpu.native import Pointer, Steps
 from functrace.backends.cpu.routines import Routine, RoutineRule
+from functrace.backends.cpu.tape import Tape, with_rows_copied
 from functrace.compiler.blocks.loop import blocked_p
 from functrace.compiler.budget import has_budget
 from functrace.compiler.buffers import Arena, in_cpu_arena, lay_out_arena
@@ -47,6 +48,7 @@ from functrace.ir.primitive import Block
 from functrace.ir.program import OperandLayout
 from functrace.ir.sizes import is_same, maximum, value_of
 from functrace.ir.strides import Strides, contiguous_strides, is_dense
+from functrace.transforms.passes import passes_p
 
 # The address of a stored value's first element. None stands for the frame of a loop or a branch.
 Locator = Callable[[Var | None], Pointer]
@@ -220,6 +222,8 @@ class NativePlan:
             )
         if primitive is blocked_p:
             return self._blocks(step)
+        if primitive is passes_p:
+            return self._passes(step)
         if layout := step.equation.layout:
             return self._control_flow(step, layout)
         return self._routines(step) if primitive in self._rules else None
@@ -308,21 +312,40 @@ class NativePlan:
             callback, [self._pointer(x, steps, locate) for x in atoms]
         )
 
-    def _control_flow(self, call: Call, layout: OperandLayout) -> Encoder | None:
+    def _passes(self, call: Call) -> Encoder | None:
+        tape = Tape(call)
+        if self._is_profiled or not tape.is_native:
+            return None
+        self.places.update({x: Place(x, contiguous_strides(x.shape)) for x in tape.stacks})
+        encoders = []
+        for scan, layout in tape.scans:
+            encoder = self._control_flow(scan, layout, tape.trips, Callbacks.NOWHERE)
+            if encoder is None and self._callbacks is not Callbacks.NOWHERE:
+                encoder = self._control_flow(with_rows_copied(scan), layout, tape.trips)
+            if encoder is None:
+                return None
+            encoders.append(encoder)
+        return lambda steps, locate: tape.encode(
+            steps, self._pointer(tape.trips, steps, locate), encoders, locate
+        )
+
+    def _control_flow(
+        self, call: Call, layout: OperandLayout, trips: Atom | None = None, callbacks: Callbacks | None = None
+    ) -> Encoder | None:
         # A profile shows the steps of a branch or a while loop.
         if not layout.rows.length if layout.rows else self._is_profiled:
             return None
         strides = body_strides(call, layout, self._strides)
         given = tuple((index - layout.own, result) for index, result in updated_operands(call.equation))
-        bodies = self._bodies(call, strides, given)
+        bodies = self._bodies(call, strides, given, callbacks=callbacks)
         # Branches share their operands' places, so each must change in place what the other does.
         while bodies and not layout.carries and any(body.updated != given for body in bodies):
             given = tuple(pair for pair in given if all(pair in body.updated for body in bodies))
-            bodies = self._bodies(call, strides, given)
+            bodies = self._bodies(call, strides, given, callbacks=callbacks)
         if bodies is None:
             return None
         self.work += value_of(layout.rows.length if layout.rows else 1) * sum(body.work for body in bodies)
-        control = ControlFlow(call, layout, bodies)
+        control = ControlFlow(call, layout, bodies, trips)
         first_values = self._copies(
             [(call.reads[i], call.writes[j], Block()) for i, j in control.first_values]
         )
@@ -354,14 +377,20 @@ class NativePlan:
         return encode
 
     def _bodies(
-        self, call: Call, strides: Sequence[Strides], given: Given = (), in_block: bool = False
+        self,
+        call: Call,
+        strides: Sequence[Strides],
+        given: Given = (),
+        in_block: bool = False,
+        callbacks: Callbacks | None = None,
     ) -> list[NativeBody] | None:
         """None unless all of them are native."""
         bodies, kernels, strides = [], [], list(strides)
         for index, result in given:
             strides[index] = contiguous_strides(call.writes[result].shape)
         is_loop = any(body.is_step for body in call.equation.bodies)
-        callbacks = Callbacks.HERE if is_loop and self._callbacks is Callbacks.IN_LOOPS else self._callbacks
+        callbacks = callbacks or self._callbacks
+        callbacks = Callbacks.HERE if is_loop and callbacks is Callbacks.IN_LOOPS else callbacks
         for body in call.equation.bodies:
             program = body.program
             if has_budget(program):

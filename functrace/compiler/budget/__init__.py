@@ -13,6 +13,7 @@ from functrace.compiler.budget.refusal import budget_error
 from functrace.compiler.budget.room import LimitedProgram
 from functrace.compiler.budget.scope import Scope
 from functrace.compiler.budget.search import Fit, Search
+from functrace.compiler.budget.segments import with_sweeps_in_segments
 from functrace.compiler.budget.tiles import PIECE
 from functrace.compiler.plan import Given, Plan, plan_program
 from functrace.compiler.targets import Target
@@ -98,6 +99,8 @@ def _planned(
     goals = [] if own is None else [own]
     goals += [_Goal(region, _allowance(region)) for region in program.budgets]
     program = _with_a_forward_half(program) if program.budgets else program
+    for region in program.budgets:
+        program = with_sweeps_in_segments(program, Scope(region).covers, _allowance(region))
     plan = base = unlimited = plan_program(program, strides, results, target)
     scopes = []
     for goal in goals:

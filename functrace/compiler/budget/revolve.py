@@ -66,7 +66,7 @@ def fewest_slots(length: int) -> int:
     )
 
 
-def _stride(length: int, free: int) -> int:
+def snapshot_stride(length: int, free: int) -> int:
     """How far to advance before the next snapshot, with `length` steps to reverse and `free` slots."""
     if not free:
         return length - 1
@@ -117,7 +117,7 @@ def _run(
                 set_state(generator_of(generator), state.clone())
             while position < wanted:
                 start = position
-                position += _stride(wanted + 1 - start, slots + 1 - len(snapshots))
+                position += snapshot_stride(wanted + 1 - start, slots + 1 - len(snapshots))
                 for index in indices[start:position]:
                     carry = evaluate(advance, [*consts, *carry, *[x[index] for x in xs]])
                 if position < wanted:

@@ -19,6 +19,7 @@ from functrace.compiler.budget.planner import Planner
 from functrace.compiler.budget.reschedule import Rescheduler, with_barriers_at_checkpoints
 from functrace.compiler.budget.revolve import without_stacks
 from functrace.compiler.budget.scope import Scope
+from functrace.compiler.budget.segments import with_fewest_snapshots
 from functrace.compiler.budget.splitting import split_programs
 from functrace.compiler.budget.tiles import PIECE
 from functrace.compiler.plan import Call, Plan, plan_program, plan_simplified
@@ -125,6 +126,7 @@ class Search:
             yield base
         simplified = simplify(program)
         revolved = without_stacks(simplified, self.scope.covers, limit // 16)
+        revolved = with_fewest_snapshots(revolved, self.scope.covers)
         if revolved is not simplified:
             yield self.planned(revolved)
         if may_split:
