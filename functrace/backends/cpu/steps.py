@@ -24,6 +24,7 @@ from functrace.backends.cpu import (
     panels,
     scatter,
     serial,
+    sparse,
     torch_steps,
     unpool,
 )
@@ -79,6 +80,7 @@ ROUTINES: dict[Primitive, RoutineRule] = {
     p.grouped_outer: grouped_products.routines,
     scatter.strided_scatter: scatter.routines,
     p.unpool: unpool.routines,
+    **sparse.ROUTINES,
     **dict.fromkeys((p.fft, p.rfft, p.irfft), fourier.routines),
     **direct_convolutions.ROUTINES,
     **panels.ROUTINES,
