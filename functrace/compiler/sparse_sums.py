@@ -82,7 +82,7 @@ class _Sums:
                 is_zero(operands[2]) and not through_views(operands[0], self._producers)[0].shape
             )
         if primitive in (p.scatter_add, p.add_along_p) and is_zero(operands[0]):
-            return _LOOKUP * is_small_part(operands[1], operands[0])
+            return _LOOKUP * (value_of(operands[1].type.numel) <= value_of(operands[0].type.numel))
         if primitive is p.update_slice_p and is_zero(operands[0]):
             return costs[1] or _SLICE * is_small_part(operands[1], operands[0])
         return 0
