@@ -31,13 +31,17 @@ _MIN_ELEMENTS, _MAX_ROWS = 512, 128
 _MAX_GROWTH = 4
 
 
-def has_products_to_move(loop: Equation) -> bool:
-    """A budget has chosen what a loop keeps in memory, so its loops stay as they are."""
+def has_products_to_move(loop: Equation, also_inside: bool = False) -> bool:
+    """In its step, or `also_inside` the loops there. A budget has chosen what a loop keeps, so its loops stay."""
     if any(region.budget is not None for region in loop.origin.regions):
         return False
-    steps = (body.program for body in loop.bodies if body.is_step and not body.program.budgets)
+    steps = [body.program for body in loop.bodies if body.is_step and not body.program.budgets]
     if (layout := loop.layout) is None or (layout.rows and value_of(layout.rows.length) < _MIN_STEPS):
         return False
+    if also_inside and any(
+        has_products_to_move(e, True) for step in steps for e in step.equations if e.layout
+    ):
+        return True
     equations = (e for step in steps for e in step.equations if e.primitive.is_dot)
     return any(value_of(x.type.numel) >= _MIN_ELEMENTS for e in equations for x in (*e.operands, *e.outputs))
 

@@ -17,6 +17,7 @@ from functrace.compiler.kinds import through_views
 from functrace.compiler.loop_products import has_products_to_move, with_loops_replaced
 from functrace.compiler.simplify import simplify
 from functrace.ir import CPU, Atom, Equation, Primitive, Program, TensorType, Var, replay
+from functrace.ir.builder import rewrite
 from functrace.ir.program import OperandLayout
 from functrace.ir.sizes import maximum, minimum, value_of
 from functrace.ir.strides import Strides, contiguous_strides
@@ -83,48 +84,44 @@ def _is_worth_packing(product: Equation) -> bool:
     return is_large and value_of(a.shape[0]) <= _MAX_ROWS
 
 
-def _with_panels(
-    loop: Equation,
-    params: dict[str, Any],
-    name: str,
-    body: Program,
-    products: list[Equation],
-    consts: list[Atom],
-) -> list[Atom]:
+def _with_constant_operand(body: Program, consts: int, primitive: Primitive) -> list[Equation]:
+    """The equations of `primitive` whose last operand is the same in every step."""
+    fixed, producers = set(body.inputs[:consts]), body.producers()
+    equations = (e for e in body.equations if e.primitive is primitive)
+    return [e for e in equations if through_views(e.operands[-1], producers)[0] in fixed]
+
+
+def _with_panels(body: Program, consts: int) -> Program:
+    """The body with its products on panels, which it still packs itself, also for the loops inside it."""
+    products = set(filter(_is_worth_packing, _with_constant_operand(body, consts, p.matmul_p)))
+
+    def emit(equation: Equation, operands: list[Atom]) -> Sequence[Atom]:
+        if equation not in products:
+            return replay(equation, operands)
+        a, b = operands
+        return [panel_matmul(a, pack_panels(b, width=panel_width(b.dtype)), columns=b.shape[1])]
+
+    return simplify(with_packed_weights(rewrite(body, emit), None))  # which merges equal packings
+
+
+def _packed_before(loop: Equation, params: dict[str, Any], name: str, consts: list[Atom]) -> list[Atom]:
     """Changes `params` for one of the loop's bodies. Returns the constants that must come before `consts`."""
-    known, producers = dict[Atom, Atom](zip(body.inputs, consts, strict=False)), body.producers()
-    packed: dict[Atom, Atom] = {}
-    for b in dict.fromkeys(product.operands[1] for product in products):
-        base, views = through_views(b, producers)
-        outside = functools.reduce(lambda x, view: replay(view, [x])[0], reversed(views), known[base])
-        packed[b] = pack_panels(outside, width=panel_width(b.dtype))
-    inside = {b: Var(panels.type) for b, panels in packed.items()}
-
-    def with_panels(e: Equation) -> Equation:
-        a, b = e.operands
-        return Equation(panel_matmul, (a, inside[b]), e.outputs, {"columns": b.shape[1]}, e.origin)
-
-    body = body.replace(equations=[with_panels(e) if e in products else e for e in body.equations]).pruned()
-    params[name], nesting = body, loop.primitive.nesting
+    body, nesting = params[name], loop.primitive.nesting
     assert nesting and nesting.with_constant
-    for var in reversed(inside.values()):
+    known, producers = dict[Atom, Atom](zip(body.inputs, consts, strict=False)), body.producers()
+    packs, packed = _with_constant_operand(body, len(consts), pack_panels), []
+    for pack in packs:
+        base, views = through_views(pack.operands[0], producers)
+        packed.append(functools.reduce(lambda x, e: replay(e, [x])[0], [*reversed(views), pack], known[base]))
+    params[name] = body.replace(equations=[e for e in body.equations if e not in packs])
+    for var in [pack.outputs[0] for pack in reversed(packs)]:
         params |= {
             x.name: x.program.replace(inputs=[var if x.name == name else Var(var.type), *x.program.inputs])
             for x in nesting.bodies(**params)
         }
         params |= nesting.with_constant(**params)
-    return list(packed.values())
-
-
-def _products(body: Program, consts: int) -> list[Equation]:
-    fixed, producers = set(body.inputs[:consts]), body.producers()
-    return [
-        e
-        for e in body.equations
-        if e.primitive is p.matmul_p
-        and through_views(e.operands[1], producers)[0] in fixed
-        and _is_worth_packing(e)
-    ]
+    params[name] = params[name].pruned()
+    return packed
 
 
 def _emit(
@@ -133,16 +130,20 @@ def _emit(
     own, consts, rest = parts(operands, layout.own, layout.consts)
     params = loop.params | bodies
     for name in bodies:
-        body = params[name]
-        consts[:0] = _with_panels(loop, params, name, body, _products(body, len(consts)), consts)
+        consts[:0] = _packed_before(loop, params, name, consts)
     return list(loop.primitive.bind([*own, *consts, *rest], params))
 
 
 def with_packed_weights(program: Program, _: object) -> Program:
+    """A matrix is packed before the outermost loop in which it is constant."""
     emitters = {}
     for loop in program.equations:
-        if (layout := loop.layout) and has_products_to_move(loop):
-            steps = {body.name: simplify(body.program) for body in loop.bodies if body.is_step}
-            if bodies := {name: body for name, body in steps.items() if _products(body, layout.consts)}:
+        if (layout := loop.layout) and has_products_to_move(loop, also_inside=True):
+            steps = {
+                x.name: _with_panels(simplify(x.program), layout.consts) for x in loop.bodies if x.is_step
+            }
+            if bodies := {
+                k: x for k, x in steps.items() if _with_constant_operand(x, layout.consts, pack_panels)
+            }:
                 emitters[loop] = functools.partial(_emit, loop, layout, bodies)
     return with_loops_replaced(program, emitters)  # type: ignore[arg-type]
