@@ -160,7 +160,7 @@ TESTED_ELSEWHERE |= {"strided_scatter", "blocked"}
 # They stand for a product with a constant in a loop.
 TESTED_ELSEWHERE |= {"pack_panels", "panel_matmul"}
 # These need other processes.
-TESTED_ELSEWHERE |= {"collective", "collected"}
+TESTED_ELSEWHERE |= {"collective", "collected", "varying"}
 
 
 def test_every_primitive_has_a_case():
