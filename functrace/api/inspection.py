@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from functrace.functions.inspection import common_dtype_of, with_numbers_inline
+from functrace.functions.inspection import common_dtype_of, trace_program
 from functrace.ir import Program
 from functrace.jitting.function import Jitted
 from functrace.jitting.module import jitted_function
@@ -22,6 +22,8 @@ def make_ir(f: Function) -> Callable[..., Program]:
     Its inputs are the tensor arguments, then the captured tensors. Its outputs are the tensor results, then
     the new contents of any input that `f` writes to. A `TensorType` will do for a tensor, on any device, even
     one that this machine lacks. If `f` is jitted, the sizes that it takes to vary are symbols.
+
+    The program can be called like `f`, on tensors of the same types. Any other argument must stay as it was.
     """
 
     @wraps(f)
@@ -29,8 +31,7 @@ def make_ir(f: Function) -> Callable[..., Program]:
     def traced(*args: Any, **kwargs: Any) -> Program:
         jitted = jitted_function(f)
         vary = jitted._symbols_for if isinstance(jitted, Jitted) else None
-        staged, operands = stage_types(f, args, kwargs, vary=vary)
-        return with_numbers_inline(staged.program, operands)
+        return trace_program(f, args, kwargs, vary)
 
     return traced
 

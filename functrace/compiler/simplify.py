@@ -95,7 +95,11 @@ class _Simplifier:
         if not equation.effects:
             if all(0 in type.shape for type in types):
                 return [Literal(0, type) for type in types]
-            key = (primitive, *[x.key if isinstance(x, Literal) else x for x in operands], *params.items())
+            key = (
+                primitive,
+                *[x.key if isinstance(x, Literal) else x for x in operands],
+                *primitive.key(params),
+            )
             if key in self._known:
                 return self._known[key]
         results = self._rewritten(equation)

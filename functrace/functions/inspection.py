@@ -10,10 +10,20 @@ import torch
 
 from functrace import primitives as p
 from functrace import torch_internals
+from functrace.functions.programs import Closure, shares_written_memory
+from functrace.functions.signatures import Signature, Source
 from functrace.ir import Atom, Equation, Literal, Program, TensorType, build_program, inline, replay
 from functrace.ir.promotion import Operand, promoted_dtype
+from functrace.ir.sizes import Size
+from functrace.ir.substitution import simplified
 from functrace.runtime.arrays import from_numpy
-from functrace.tracing.trace import is_scalar_operand
+from functrace.staging import pytrees
+from functrace.staging.stage import Vary, stage_types
+from functrace.staging.wrappers import Function, name_of
+from functrace.tracing.floats import concrete
+from functrace.tracing.gradient_flow import assume_differentiated
+from functrace.tracing.symbolic import Varying
+from functrace.tracing.trace import current_trace, is_scalar_operand
 from functrace.tracing.tracer import type_of
 
 
@@ -33,6 +43,71 @@ def with_numbers_inline(program: Program, operands: Sequence[torch.Tensor]) -> P
 
     types = [var.type for var, number in zip(program.inputs, numbers, strict=True) if number is None]
     return build_program(types, body, program.name)
+
+
+def _distinct(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """A tensor that is passed twice becomes two, since a later call may pass two."""
+    leaves, tree = pytrees.flatten_to_types((args, kwargs))
+    firsts: dict[int, int] = {}
+    repeats = [
+        i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor) and firsts.setdefault(id(x), i) < i
+    ]
+    for position in repeats:
+        leaves[position] = leaves[position].view_as(leaves[position])
+    return tree.unflatten(leaves) if repeats else (args, kwargs)
+
+
+def _sources(varying: Varying, leaves: Sequence[Any]) -> list[Source]:
+    """Ask before the trace, which may eliminate symbols. A dimension serves before a stride or an int does."""
+    layouts = [(leaf, varying.layouts[id(x)]) for leaf, x in enumerate(leaves) if id(x) in varying.layouts]
+    places = [(size, Source(leaf, "shape", dim)) for leaf, x in layouts for dim, size in enumerate(x.shape)]
+    places += [(size, Source(leaf, "value")) for leaf, size in varying.ints.items()]
+    places += [
+        (size, Source(leaf, "stride", dim)) for leaf, x in layouts for dim, size in enumerate(x.strides)
+    ]
+    return [
+        next(source for size, source in places if type(size) is Size and size.terms == {(number,): 1})
+        for number in varying.symbols.inputs
+    ]
+
+
+def trace_program(f: Function, args: Sequence[Any], kwargs: dict[str, Any], vary: Vary | None) -> Program:
+    args, kwargs = _distinct(args, kwargs)
+    leaves, tree = pytrees.flatten_to_types((args, kwargs))
+    leaves = [x.item() if isinstance(x, np.generic) else x for x in leaves]
+    sources: list[Source] = []
+    obstacles: list[str] = []
+
+    def noting_symbols(given: list[Any], structure: pytrees.Tree) -> Varying | None:
+        if varying := vary(given, structure) if vary else None:
+            sources.extend(_sources(varying, given))
+            leaves[:] = [varying.ints.get(i, leaf) for i, leaf in enumerate(leaves)]
+        return varying
+
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        trace = current_trace()
+        if torch.is_grad_enabled():
+            assume_differentiated(trace)
+        result = f(*args, **kwargs)
+        # A nested trace leaves its guards with the outermost one, where they are about this call's values.
+        if trace.parent and not trace.reader.values.keys().isdisjoint(trace.arguments):
+            obstacles.append("it was traced inside a transform, and read the value of an argument")
+        return result
+
+    observed.__name__ = name_of(f)
+    staged, operands = stage_types(observed, args, kwargs, vary=noting_symbols)
+    if shares_written_memory(staged, operands):
+        obstacles.append("it was traced writing to a tensor that shares memory with another")
+    types = iter(staged.program.input_types)
+    is_operand = [isinstance(x, torch.Tensor | TensorType) or pytrees.is_numeric_array(x) for x in leaves]
+    expected = [
+        next(types) if flag else simplified(x) if type(x) is Size else concrete(x)
+        for x, flag in zip(leaves, is_operand, strict=True)
+    ]
+    symbols = None if staged.symbols is None or staged.symbols.is_fixed else staged.symbols
+    signature = Signature(tree, expected, symbols, sources)
+    closure = Closure(staged, signature, torch.is_grad_enabled(), next(iter(obstacles), None))
+    return closure.attached_to(with_numbers_inline(staged.program, operands))
 
 
 def common_dtype_of(*operands: Any) -> torch.dtype:

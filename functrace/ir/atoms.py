@@ -60,7 +60,7 @@ class Atom:
 
 
 class Var(Atom):
-    """An input of a program or a result of an equation."""
+    """An input of a program or a result of an equation. It has a `type`, and can be the key of a dict."""
 
     __slots__ = ()
 
@@ -72,7 +72,7 @@ class Var(Atom):
 
 
 class Literal(Atom):
-    """One number repeated over a whole type. It is part of the program's structure, and of its kernels."""
+    """One number, its `value`, repeated over the whole of its `type`."""
 
     __slots__ = ("value",)
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import collections
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from functrace.ir.atoms import PRIMITIVES, Atom, Literal, Var
 from functrace.ir.highlight import abridged, listing_html
-from functrace.ir.origin import Origin, Region
+from functrace.ir.origin import Origin, Region, located
 from functrace.ir.primitive import Effect, Rules
 from functrace.ir.printer import format_program
 from functrace.ir.sizes import HoldsSizes, Size, Symbols
@@ -29,7 +29,11 @@ class Primitive(Rules):
             raise ValueError(f"two primitives are named {self.name}")
 
     def bind(self, operands: Sequence[Atom], params: dict[str, Any]) -> tuple[Var, ...]:
-        types = self.infer(*[operand.type for operand in operands], **params)
+        try:
+            types = self.infer(*[operand.type for operand in operands], **params)
+        except (AttributeError, TypeError):
+            self.require_atoms(operands)
+            raise
         outputs = tuple(map(Var, types)) if self.multiple else (Var(types),)
         builder = current_builder()
         builder.equations.append(Equation(self, tuple(operands), outputs, params, builder.origin))
@@ -41,6 +45,16 @@ class Primitive(Rules):
     def many(self, *operands: Atom, **params: Any) -> tuple[Var, ...]:
         """Emit a primitive with several results."""
         return self.bind(operands, params)
+
+    def key(self, params: dict[str, Any]) -> Iterable[Hashable]:
+        """Equal for two equations of this primitive that compute the same from the same operands."""
+        return params.items()
+
+    def require_atoms(self, operands: Sequence[Any]) -> None:
+        if not all(isinstance(x, Atom) for x in operands):
+            message = f"The built-in primitive {self.name} cannot be called on tensors."
+            advice = "Call the torch function, or functrace.extend.evaluate(equation, *operands)."
+            raise TypeError(located(message, advice=advice)) from None
 
 
 class Builder:
@@ -115,7 +129,11 @@ class OperandLayout(NamedTuple):
 
 
 class Equation:
-    """`outputs = primitive[params](*operands)`. Never changed once made; `params` are hashable."""
+    """One step of a program: `outputs = primitive[params](*operands)`. It must not be changed.
+
+    `operands` are `Var`s and `Literal`s, and `outputs` are `Var`s. `primitive.name` is the name that a program prints.
+    `params` is a dict of hashable values, such as the axes of a sum or the `Program` that is a loop's body.
+    """
 
     __slots__ = ("operands", "origin", "outputs", "params", "primitive")
 
@@ -186,7 +204,17 @@ class Equation:
 
 
 class Program:
-    """A closed, pure function of tensors. Programs with the same structure and origins are equal."""
+    """A pure function of tensors, from `make_ir` or `load`. Call it like the function that was traced.
+
+    `inputs` are `Var`s: one for each tensor among the arguments, and then one for each tensor in `captured`.
+    `equations` compute the `outputs` from those, in order. A program among an equation's parameters is called with a
+    tensor for each input, and returns a list. Programs with the same structure and lines are equal, whatever they
+    have captured.
+    """
+
+    captured: tuple[Any, ...] = ()
+    # (program, args, kwargs) -> result. It comes from a layer that can run programs, with those that users get.
+    caller: Callable[..., Any] | None = None
 
     def __init__(
         self,
@@ -200,6 +228,11 @@ class Program:
         self.outputs = tuple(outputs)
         self.name = name
         self._was_compared = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.caller is None:
+            raise TypeError(located("Only a program from functrace.make_ir or functrace.load can be called."))
+        return self.caller(self, args, kwargs)
 
     @property
     def input_types(self) -> list[TensorType]:
@@ -266,7 +299,7 @@ class Program:
         numbers: dict[Atom, Hashable] = {var: number for number, var in enumerate(self.inputs)}
         parts: list[Hashable] = [var.type for var in self.inputs]
         for equation in self.equations:
-            parts += (equation.primitive, equation.origin, *equation.params.items())
+            parts += (equation.primitive, equation.origin, *equation.primitive.key(equation.params))
             parts += [atom.key if type(atom) is Literal else numbers[atom] for atom in equation.operands]
             for output in equation.outputs:
                 numbers[output] = len(numbers)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from functrace import torch_internals
-from functrace.ir import CPU
+from functrace.ir import CPU, Program
 from functrace.tracing.supported import check_supported
 
 # (the tree of arguments, the backend, the ambient state, the structure of what is unpacked, *an item for each leaf)
@@ -50,7 +50,8 @@ def static_key(value: Any) -> Any:
         return kind, *map(static_key, value)
     if kind is types.MethodType:
         return kind, Identity(value.__func__), Identity(value.__self__)
-    if kind.__eq__ is object.__eq__ or issubclass(kind, torch.Tensor):
+    # Equal programs may have captured different tensors.
+    if kind.__eq__ is object.__eq__ or issubclass(kind, torch.Tensor | Program):
         return Identity(value)
     try:
         hash(value)

@@ -119,8 +119,8 @@ class Elementwise(Primitive):
     def __call__(self, *operands: Any, **params: Any) -> Atom:
         for operand in operands:
             if not isinstance(operand, Atom):
-                like = next(x for x in reversed(operands) if isinstance(x, Atom)).type
-                operands = tuple(x if isinstance(x, Atom) else p.constant_like(x, like) for x in operands)
+                if like := next((x.type for x in reversed(operands) if isinstance(x, Atom)), None):
+                    operands = tuple(x if isinstance(x, Atom) else p.constant_like(x, like) for x in operands)
                 break
         return self.bind(operands, params)[0]
 

@@ -17,6 +17,7 @@ from functrace.ir.sizes import Symbols, bound, value_of
 from functrace.reports.explanation import Explanation
 from functrace.reports.report import Report
 from functrace.reports.steps import Block, KernelReport, Node, Phase, ValueReport
+from functrace.transforms.opaque import opaque
 
 
 def _report(equation: Equation, times: float = 1) -> ValueReport:
@@ -92,7 +93,7 @@ def _plans(plan: Plan, planner: Planner, runs: int = 1, needed: int = 1) -> Iter
 
 def _fallbacks(program: Program) -> Iterable[str]:
     for equation in program.equations:
-        if equation.primitive.name == "opaque":
+        if equation.primitive is opaque:
             yield str(equation.params["op"])
         for body in equation.subprograms:
             yield from _fallbacks(body)

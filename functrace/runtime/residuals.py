@@ -81,7 +81,8 @@ def _repeated_values(program: Program, distinct: set[Atom]) -> dict[Atom, Atom]:
     for equation in program.equations:
         if not equation.effects and distinct.isdisjoint(equation.outputs):
             operands = [x.key if isinstance(x, Literal) else same.get(x, x) for x in equation.operands]
-            earlier = first.setdefault((equation.primitive, *operands, *equation.params.items()), equation)
+            key = equation.primitive, *operands, *equation.primitive.key(equation.params)
+            earlier = first.setdefault(key, equation)
             same.update(zip(equation.outputs, earlier.outputs, strict=True))
     return same
 

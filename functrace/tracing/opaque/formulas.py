@@ -35,29 +35,29 @@ T = TypeVar("T")
 _NO_VALUES = "a derivative formula is traced for all values at once"
 
 
+def apart(function: Callable[..., T], *args: Any) -> T:
+    """Call it on a new thread, which has none of the caller's traces, modes, hooks, autocast or inference mode."""
+    results: list[T] = []
+    errors: list[BaseException] = []
+    listeners = monitoring.listeners()
+
+    def work() -> None:
+        try:
+            with monitoring.listening(*listeners) if listeners else nullcontext():
+                results.append(function(*args))
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=work, name="functrace-formula", daemon=True)
+    thread.start()
+    thread.join()
+    if errors:
+        raise errors.pop()
+    return results[0]
+
+
 def _memoized_apart(function: Callable[..., T]) -> functools._lru_cache_wrapper[T]:
-    """A new thread has none of the caller's traces, modes, hooks, autocast or inference mode."""
-
-    def apart(*args: Any) -> T:
-        results: list[T] = []
-        errors: list[BaseException] = []
-        listeners = monitoring.listeners()
-
-        def work() -> None:
-            try:
-                with monitoring.listening(*listeners) if listeners else nullcontext():
-                    results.append(function(*args))
-            except BaseException as error:
-                errors.append(error)
-
-        thread = threading.Thread(target=work, name="functrace-formula", daemon=True)
-        thread.start()
-        thread.join()
-        if errors:
-            raise errors.pop()
-        return results[0]
-
-    return functools.lru_cache(maxsize=1024)(apart)
+    return functools.lru_cache(maxsize=1024)(functools.partial(apart, function))
 
 
 class _UnderAutograd:
