@@ -8,6 +8,7 @@ __all__ = [
     "BudgetError",
     "ConcretizationError",
     "DifferentiationError",
+    "FormatError",
     "FunctraceError",
     "LeakedTracerError",
     "StructureError",
@@ -41,6 +42,10 @@ class StructureError(FunctraceError, TypeError, ValueError, RuntimeError):
 
 class BackendError(FunctraceError, RuntimeError):
     """The requested backend cannot run here."""
+
+
+class FormatError(FunctraceError, ValueError):
+    """`load` cannot read the file: it is damaged, is from a newer release, or names code that was not given."""
 
 
 class BudgetError(FunctraceError, RuntimeError):

@@ -17,7 +17,18 @@ PACKAGE = Path(functrace.__file__).parent
 # Each layer may import those before it.
 LAYERS = [
     *("errors", "torch_internals", "ir", "primitives", "transforms", "compiler", "backends", "reports"),
-    *("tracing", "runtime", "policies", "staging", "state", "functions", "jitting", "api", "interop"),
+    *(
+        "tracing",
+        "runtime",
+        "policies",
+        "staging",
+        "state",
+        "functions",
+        "jitting",
+        "saving",
+        "api",
+        "interop",
+    ),
 ]
 # Tracing makes programs, and knows nothing of how they run.
 APART = {"tracing": {"compiler", "backends", "reports"}}
