@@ -6,7 +6,8 @@ import optree
 import torch
 import torch.nn.functional as F
 
-from tests.support import loops
+from functrace import random
+from tests.support import loops, primitives
 
 
 def _copy(tree):
@@ -34,7 +35,8 @@ def namespace(control=None):
         names["fori_loop"] = lambda start, stop, body, *rest, **options: control.fori_loop(
             start, stop, lambda i, carry: body(i.cuda(), carry), *rest, **options
         )
-    return {"torch": torch, "F": F, "inf": math.inf, "nan": math.nan, **names}
+    names = names | (primitives.DEFINED if control else primitives.PLAIN)
+    return {"torch": torch, "F": F, "random": random, "inf": math.inf, "nan": math.nan, **names}
 
 
 def seed():

@@ -10,6 +10,8 @@ import functrace as ft
 from functrace.testing.comparison import copied
 from fuzz import eager
 from fuzz.rounding import MAX_RUNS, Mismatch, Outcome, Spread, compare
+from tests.support import primitives
+from tests.support.interpreter import interpreted, reloaded
 
 
 class Waiting(BaseException):
@@ -313,12 +315,36 @@ class VmapDraws(Values):
         raise Skipped("torch.func.vmap refuses the program")
 
 
+class AsProgram(Values):
+    """`make_ir(f)` does what `f` does: as it is, after saving and loading, and an equation at a time."""
+
+    def run(self):
+        if not self._jitted:
+            self.traced = self._as_program(self.trial.function(ft))
+        return super().run()
+
+    def _as_program(self, f):
+        program = ft.make_ir(f)(*map(copied, self.trial.arguments))
+        has_writes = len(program.outputs) > len(ft.eval_shape(f, *self.trial.arguments))
+        if self.trial.option % 4 == 0 or program.caller.fallible_guards():  # which no file can hold
+            return program
+        if self.trial.option % 4 == 1 and not has_writes:
+            return interpreted(f)
+        return reloaded(program, definitions=primitives.DEFINED.values())
+
+
+class AsProgramGradient(AsProgram, Gradient):
+    """And has its gradients."""
+
+
 CHECKS = {
     "values": Values,
     "gradient": Gradient,
     "backward": Backward,
     "remat": Remat,
     "adjoint": Adjoint,
+    "program": AsProgram,
+    "program_gradient": AsProgramGradient,
     "vmap": Vmap,
     "vmap_gradient": VmapGradient,
     "vmap_draws": VmapDraws,

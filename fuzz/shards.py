@@ -20,7 +20,7 @@ _BATCH = 125
 
 class Kind(NamedTuple):
     backend: str
-    # The weights of the properties that have programs of their own, beside the 20 of all the others.
+    # The weights of the properties that have programs of their own, beside those of all the others.
     shares: dict[str, int]
 
 

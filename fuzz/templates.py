@@ -179,6 +179,14 @@ MATRICES = [
     f"torch.linalg.cross({_square}, {_square}.flip(0).cos(), dim=0)",
     "torch.searchsorted(torch.arange(-3, 4), {x}.long(), right={flag})",
 ]
+# Primitives of a user's: one with a scalar expression, a linear one in NumPy, and one with two results.
+OWN = [
+    f"softplus({_signal})",
+    f"softplus({_signal} * {{mask}}, sharpness={{size}} / 2)",
+    f"running_sum({_signal}.double()[None])[0]",
+    f"running_sum({_signal}.double().movedim({{d}}, -1))",
+    f"torch.mul(*polar({_signal} + 4, {_signal}.flip({{dims}})))",
+]
 DRAWS = [
     "F.dropout({f}, 0.5)",
     "F.dropout({f}, 0.25)",
@@ -193,6 +201,25 @@ DENSE_DRAWS = [
     "{x} * (torch.rand({x}.shape) < 0.5)",
     "{x} + torch.randint(5, {x}.shape)",
     "{x} + torch.rand(())",
+]
+# The last key depends on data, so it differs between examples and between steps.
+KEYS = [
+    template.replace("KEY", key)
+    for key in ("random.key({size})", "random.fold_in(random.key({small}), {mask}.sum())")
+    for template in (
+        *_each("{x} * random.NAME(KEY, {x}.shape)", "normal uniform exponential gumbel laplace rademacher"),
+        "{f} + random.normal(random.split(KEY, 3)[2], {last}, {f}.dtype)",
+        "random.uniform(KEY, {f}.shape, {f}.dtype, {f}.nan_to_num().clamp(-2, 0.5), 1.0)",
+        "{x} + random.truncated_normal(KEY, {small}, inf, {x}.shape)",
+        "{x} * random.bernoulli(KEY, {fraction}, {x}.shape)",
+        "{x} + random.randint(KEY, {x}.shape, -3, {size})",
+        "random.bits(KEY, {x}.shape) >> 8",
+        "{x} * random.gamma(KEY, {size} / 4 + 0.25, {x}.shape)",
+        "random.poisson(KEY, {mask} * 20 + 0.5)",
+        "random.categorical(KEY, {mask}.expand_as({x}), {d})",
+        "random.permutation(KEY, {x}, {d})",
+        "random.choice(KEY, {x}, 2, dim={d})",
+    )
 ]
 # Python reads these values while tracing.
 BRANCHES = ["{x} * 2 if {mask}.any() else {x} + 1", "{x}.abs() if {x}.flatten()[0] > 0 else -{x}"]

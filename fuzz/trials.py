@@ -25,7 +25,7 @@ _ALL = (*_PRECISE, torch.float16, torch.bfloat16, torch.int16, torch.int8, torch
 _ALWAYS = ("arithmetic", "arithmetic", "views", "reductions")
 _OTHERS = (
     *("functions", "selections", "views", "reductions", "writes", "indexing", "assembly") * 2,
-    *("conversions", "integers", "products", "regions", "spectra", "matrices"),
+    *("conversions", "integers", "products", "regions", "spectra", "matrices", "keys", "own"),
 )
 _CONTROL = ("scans", "conds")
 _REVERSE = (*_OTHERS, *_CONTROL, "draws", "branches")
@@ -38,6 +38,8 @@ PROPERTIES = {
     "adjoint": (2, (*_OTHERS, *_CONTROL, "whiles")),
     "vmap": (3, (*_OTHERS, *_CONTROL, "whiles")),
     "vmap_gradient": (1, (*_OTHERS, *_CONTROL)),
+    "program": (1, (*_OTHERS, *_CONTROL, "whiles", "draws")),
+    "program_gradient": (1, (*_OTHERS, *_CONTROL, "draws")),
     "vmap_draws": (1, ("dense_draws",) * 4 + ("selections", "functions", "conversions")),
 }
 SHARES = {name: share for name, (share, _) in PROPERTIES.items()}
@@ -151,7 +153,10 @@ def trials(draw, shares):
     if name in _BOUNDARY:
         with warnings.catch_warnings(action="ignore"):
             return _BOUNDARY[name](draw, tape)
-    is_batched, is_derivative = name.startswith("vmap"), name not in ("values", "vmap", "vmap_draws")
+    is_batched, is_derivative = (
+        name.startswith("vmap"),
+        name not in ("values", "program", "vmap", "vmap_draws"),
+    )
     dtypes = _PRECISE if name == "adjoint" or tape.chance(0.5 if is_derivative else 0.2) else _ALL
     families = _ALWAYS + tuple(family for family in PROPERTIES[name][1] if tape.chance(0.5))
     if "draws" in families and not {"scans", "whiles", "conds"}.isdisjoint(families):
@@ -160,7 +165,7 @@ def trials(draw, shares):
     shapes = _shapes(tape, 1 + tape.below(3))
     in_dims = [tape.below(len(shape) + 1) * tape.chance(0.4) for shape in shapes] if is_batched else []
     in_dims[1:] = [None if tape.chance(0.4) else dim for dim in in_dims[1:]]
-    writes = name in ("values", "vmap") and None not in in_dims and tape.chance(0.3)
+    writes = name in ("values", "program", "vmap") and None not in in_dims and tape.chance(0.3)
     rules = Rules(dtypes, families, writes, not is_batched and tape.chance(0.3), is_derivative)
     extremes = name != "adjoint" and tape.chance(0.2 if is_derivative else 0.6)
     size, arguments, examples = tape.choice((2, 3, 1, 4)), [], []
@@ -173,7 +178,7 @@ def trials(draw, shares):
         example = copied(arguments[-1])
         examples.append(example if dim is None else example.select(dim, 0))
     rate = [tape.choice((0.5, 0.1, -2.0, 0.0))] * rules.has_float
-    option, may_fail = tape.below(12), name == "values" and tape.chance(0.1)
+    option, may_fail = tape.below(12), name in ("values", "program") and tape.chance(0.1)
     eager.seed()
     with warnings.catch_warnings(action="ignore"):
         source = _source(rules, examples + rate, draw(_STEPS), tape, may_fail)
