@@ -15,13 +15,12 @@ from functrace.functions.signatures import Signature, Source
 from functrace.ir import Atom, Equation, Literal, Program, TensorType, build_program, inline, replay
 from functrace.ir.promotion import Operand, promoted_dtype
 from functrace.ir.sizes import Size
-from functrace.ir.substitution import simplified
 from functrace.runtime.arrays import from_numpy
 from functrace.staging import pytrees
 from functrace.staging.stage import Vary, stage_types
 from functrace.staging.wrappers import Function, name_of
-from functrace.tracing.floats import concrete
 from functrace.tracing.gradient_flow import assume_differentiated
+from functrace.tracing.sparse.matrices import is_dense
 from functrace.tracing.symbolic import Varying
 from functrace.tracing.trace import current_trace, is_scalar_operand
 from functrace.tracing.tracer import type_of
@@ -49,9 +48,7 @@ def _distinct(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """A tensor that is passed twice becomes two, since a later call may pass two."""
     leaves, tree = pytrees.flatten_to_types((args, kwargs))
     firsts: dict[int, int] = {}
-    repeats = [
-        i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor) and firsts.setdefault(id(x), i) < i
-    ]
+    repeats = [i for i, x in enumerate(leaves) if is_dense(x) and firsts.setdefault(id(x), i) < i]
     for position in repeats:
         leaves[position] = leaves[position].view_as(leaves[position])
     return tree.unflatten(leaves) if repeats else (args, kwargs)
@@ -71,9 +68,13 @@ def _sources(varying: Varying, leaves: Sequence[Any]) -> list[Source]:
     ]
 
 
+def _is_operand(leaf: Any) -> bool:
+    return is_dense(leaf) or type(leaf) is TensorType or pytrees.is_numeric_array(leaf)
+
+
 def trace_program(f: Function, args: Sequence[Any], kwargs: dict[str, Any], vary: Vary | None) -> Program:
     args, kwargs = _distinct(args, kwargs)
-    leaves, tree = pytrees.flatten_to_types((args, kwargs))
+    leaves, tree = pytrees.with_parts(*pytrees.flatten_to_types((args, kwargs)))
     leaves = [x.item() if isinstance(x, np.generic) else x for x in leaves]
     sources: list[Source] = []
     obstacles: list[str] = []
@@ -99,11 +100,7 @@ def trace_program(f: Function, args: Sequence[Any], kwargs: dict[str, Any], vary
     if shares_written_memory(staged, operands):
         obstacles.append("it was traced writing to a tensor that shares memory with another")
     types = iter(staged.program.input_types)
-    is_operand = [isinstance(x, torch.Tensor | TensorType) or pytrees.is_numeric_array(x) for x in leaves]
-    expected = [
-        next(types) if flag else simplified(x) if type(x) is Size else concrete(x)
-        for x, flag in zip(leaves, is_operand, strict=True)
-    ]
+    expected = [next(types) if _is_operand(x) else +x if type(x) is Size else x for x in leaves]
     symbols = None if staged.symbols is None or staged.symbols.is_fixed else staged.symbols
     signature = Signature(tree, expected, symbols, sources)
     closure = Closure(staged, signature, torch.is_grad_enabled(), next(iter(obstacles), None))

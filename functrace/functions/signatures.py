@@ -17,6 +17,7 @@ from functrace.ir.substitution import substituted
 from functrace.ir.symbols import Binding
 from functrace.staging import pytrees
 from functrace.tracing.floats import concrete
+from functrace.tracing.sparse.matrices import is_dense
 from functrace.tracing.trace import state
 
 _RETRACE = (
@@ -53,9 +54,12 @@ def _outline(node: pytrees.Tree, path: Path = ()) -> dict[Path, Any]:
 
 
 def _is_same(given: Any, wanted: Any) -> bool:
+    if given is wanted:
+        return True
+    given, wanted = given.item() if isinstance(given, np.generic) else concrete(given), concrete(wanted)
     kinds = {int if type(x) is Size else type(x) for x in (given, wanted)}
-    if given is wanted or len(kinds) > 1 or kinds <= {Program, np.ndarray}:  # whose `==` says too little
-        return given is wanted
+    if len(kinds) > 1 or isinstance(given, Program | np.ndarray | torch.Tensor):  # whose `==` says too little
+        return False
     # repr tells -0.0 from 0.0, and equates NaNs.
     return repr(given) == repr(wanted) if kinds <= {float, complex} else given == wanted
 
@@ -79,7 +83,7 @@ class Signature:
         leaves, tree = pytrees.flatten_call(args, kwargs)
         if tree != self.tree:
             leaves = [leaves[position] for position in self._order(tree)]
-        found = [type_in_call(x) if isinstance(x, torch.Tensor) else x for x in leaves]
+        found = [type_in_call(x) if is_dense(x) else x for x in leaves]
         binding, expected = None, self.leaves
         if self.symbols:
             binding = self._bind(self.symbols, leaves, found)
@@ -90,10 +94,10 @@ class Signature:
             if type(wanted) is TensorType:
                 fits = type(given) is TensorType and given == wanted
             else:
-                fits = _is_same(given.item() if isinstance(given, np.generic) else concrete(given), wanted)
+                fits = _is_same(given, wanted)
             if not fits:
                 raise self._mismatch(position, given, wanted)
-        return [x for x in leaves if isinstance(x, torch.Tensor)], binding
+        return list(filter(is_dense, leaves)), binding
 
     def _order(self, tree: pytrees.Tree) -> list[int]:
         """For each of its own leaves, the position in `tree`."""

@@ -161,7 +161,7 @@ class _Reader:
         if type(name) is dict:
             name = name["defined"]
             return self._definitions.primitives.get(name) or _undefined(f"the primitive {name}", name)
-        is_known = name in PRIMITIVES and vocabulary.is_traced(PRIMITIVES[name])
+        is_known = name in PRIMITIVES and vocabulary.is_portable(PRIMITIVES[name])
         return PRIMITIVES[name] if is_known else _unknown(f"the primitive {name}")
 
     def _program(self, position: int) -> Program:

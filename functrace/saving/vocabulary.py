@@ -18,7 +18,7 @@ import torch
 from functrace import errors, policies, torch_internals
 from functrace.functions.primitives import UserPrimitive
 from functrace.ir import Primitive, Region
-from functrace.primitives import collectives, indexing, pooling, printing, random
+from functrace.primitives import indexing, pooling, printing, random
 from functrace.primitives.convolution import Sliding
 from functrace.primitives.rules import Batching
 from functrace.staging.stage import FRONTEND
@@ -120,7 +120,6 @@ RECORDS: dict[str, Record] = {
     "PlaneKernel": _record(
         pooling.PlaneKernel, name=_matching(r"_?((adaptive_)?(avg|max)_pool|upsample_)\w+")
     ),
-    "Ranks": _record(collectives.Ranks),
     "Sliding": _record(Sliding),
     "Template": _record(printing.Template, text=_is_plain_format),
     # Custom derivatives
@@ -184,9 +183,6 @@ CONSTANTS: dict[str, Any] = {
     "LinAlgError": torch.linalg.LinAlgError,
     "list": list,
     "tuple": tuple,
-    "exchange.gather": collectives.Exchange.GATHER,
-    "exchange.scatter": collectives.Exchange.SCATTER,
-    "exchange.sum": collectives.Exchange.SUM,
     "policy.dots": policies.dots_saveable,
     "policy.everything": policies.everything_saveable,
     "policy.nothing": policies.nothing_saveable,
@@ -199,9 +195,10 @@ CONSTANTS: dict[str, Any] = {
 }
 
 
-def is_traced(primitive: Primitive) -> bool:
-    """Whether a trace can give it. Those that only the compiler emits are in no file, and may change freely."""
-    return not primitive.infer.__module__.startswith(("functrace.compiler", "functrace.backends"))
+def is_portable(primitive: Primitive) -> bool:
+    """Collectives are for one process of one job. What only the compiler emits is in no file, and may change freely."""
+    others = ("functrace.compiler", "functrace.backends", "functrace.primitives.collectives")
+    return not primitive.infer.__module__.startswith(others)
 
 
 def is_safe(op: Any) -> bool:

@@ -139,6 +139,8 @@ class _Writer:
 
     def _primitive(self, equation: Equation) -> Any:
         primitive = equation.primitive
+        if not vocabulary.is_portable(primitive):
+            _refuse("it communicates with other processes", location=self._location)
         if not isinstance(primitive, UserPrimitive):
             return primitive.name
         if self._primitives.setdefault(primitive.name, primitive) is not primitive:

@@ -98,6 +98,14 @@ def test_writes_reach_the_arguments_unless_those_overlap():
     assert_same(x, 2 * X)
 
 
+def test_a_sparse_argument_stays_the_same():
+    matrix = X.relu().to_sparse()
+    program = ft.make_ir(torch.mm)(matrix, W)
+    assert_same(program(matrix, -W), -X.relu() @ W)
+    with pytest.raises(StructureError, match=r"args\[0\]"):
+        program(matrix * 2, W)
+
+
 def test_each_call_draws():
     program = ft.make_ir(lambda x: F.dropout(x))(X)
     assert_same(seeded(lambda: [program(X), program(X)]), seeded(lambda: [F.dropout(X), F.dropout(X)]))

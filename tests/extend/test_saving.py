@@ -13,10 +13,12 @@ import torch.nn.functional as F
 
 import functrace as ft
 from functrace.errors import DifferentiationError, FormatError, StructureError, UnsupportedError
+from functrace.primitives.collectives import Exchange, Ranks, communicate
+from functrace.runtime.apply import apply
 from tests.support.eager import assert_same, seeded
 from tests.support.interpreter import reloaded, saved
 from tests.support.primitives import polar, softplus
-from tests.support.programs import normal
+from tests.support.programs import normal, program_of
 
 W, X, Y = normal(3, 3, seed=1), normal(4, 3, seed=2), normal(4, 3, seed=3)
 Pair = collections.namedtuple("Pair", "first second")
@@ -122,6 +124,18 @@ def test_assumptions_about_sizes_are_kept():
     assert_same(loaded(normal(3, 2), X.view(2, 6)), normal(3, 2) @ X.view(2, 6))
     with pytest.raises(StructureError, match=r"assumes .* at <test_saving.py>:\d+, but n = 4"):
         loaded(X, W)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_matrix_is_saved_by_its_parts():
+    matrix = X.relu().to_sparse_csr()
+    assert_same(round_trip(lambda x: matrix @ x, W)(-W), -X.relu() @ W)
+
+
+def test_a_collective_is_refused():
+    program = program_of(lambda x: communicate([x], Exchange.SUM, Ranks(None, 2, 0)), [X])
+    with pytest.raises(UnsupportedError, match="communicates with other processes"):
+        round_trip(lambda x: apply(program, [x]), X)
 
 
 def test_rules_survive_and_a_failed_one_still_fails():

@@ -20,9 +20,8 @@ import torch.nn.functional as F
 
 import functrace as ft
 from functrace.ir import TensorType
-from functrace.primitives.collectives import Exchange, Ranks, communicate
 from functrace.runtime.apply import apply
-from functrace.saving.vocabulary import RECORDS
+from functrace.saving.vocabulary import RECORDS, is_portable
 from functrace.transforms.jvp import jvp_program
 from tests.primitives.test_rules import CASES, directions, inexact, vjp_program
 from tests.support.interpreter import saved
@@ -95,12 +94,6 @@ def attending(q):
     return F.scaled_dot_product_attention(F.dropout(q), q, q, dropout_p=0.5).sum()
 
 
-def communicating(x):
-    return apply(
-        program_of(lambda x: [communicate([x], kind, Ranks(None, 4))[0] for kind in Exchange], [X]), [x]
-    )
-
-
 def recurrent(x):
     weights = [x.new_ones(12, 3), x.new_ones(12, 3)] * 2
     state = x.new_zeros(2, 2, 3)
@@ -124,7 +117,6 @@ LOADING = [
     (with_draws, X),
     (ft.grad(ft.remat(lambda x: F.dropout(x).sin().sum())), TensorType((6000,), torch.float32)),
     (lambda x: ft.debug.print("{:.1f}", x[0, 0]), X),
-    (communicating, X),
     (lambda x: ft.jvp(lambda x: torch.linalg.qr(x, "r")[1], (x,), (x,)), X),
     (ft.grad(ft.remat(attending)), on_gpu(2, 2, 16, 8, dtype=torch.half)),
     (attending, on_gpu(2, 2, 16, 8, dtype=torch.half)),
@@ -138,6 +130,8 @@ def case_programs():
     """Each primitive's case and its derivatives, with their operands."""
     for case in CASES:
         program, inputs = program_of(case.body, case.inputs), list(case.inputs)
+        if not all(is_portable(equation.primitive) for equation in program.equations):
+            continue
         yield program, inputs
         yield jvp_program(program, inexact(inputs), inexact(program.outputs)), inputs + directions(inputs, 0)
         yield vjp_program(program), inputs + directions(program.outputs, 0)

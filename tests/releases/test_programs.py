@@ -5,7 +5,7 @@ import torch
 
 import functrace as ft
 from functrace.ir.atoms import PRIMITIVES
-from functrace.saving.vocabulary import CONSTANTS, RECORDS, is_traced
+from functrace.saving.vocabulary import CONSTANTS, RECORDS, is_portable
 from functrace.saving.writing import _Writer
 from tests.releases import programs
 from tests.support.eager import assert_same
@@ -44,7 +44,7 @@ def test_primitives_compute_what_they_did(file):
 
 
 def test_all_that_a_file_can_name_is_in_one(released):
-    names = {name for name, primitive in PRIMITIVES.items() if is_traced(primitive)} | set(RECORDS)
+    names = {name for name, primitive in PRIMITIVES.items() if is_portable(primitive)} | set(RECORDS)
     names |= {name for name in CONSTANTS if "." in name and not name.startswith("torch.")}
     names -= {"custom_linear", "free_phase"}  # reverse mode emits these, and transposes them at once
     missing = names - {name for name, *_ in released}
