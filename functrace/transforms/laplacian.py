@@ -211,8 +211,10 @@ def _through_bodies(
     nesting = equation.primitive.nesting
     assert nesting and nesting.with_constant and nesting.with_carry
     params = equation.params | {body.name: with_derivatives(body) for body in equation.bodies}
-    for grow in [nesting.with_constant] * sum(takes[0]) + [nesting.with_carry] * sum(takes[1]):
-        params |= grow(**params)
+    for _ in range(sum(takes[0])):
+        params |= nesting.with_constant(**params)
+    for added, position in enumerate(reversed(select(range(2 * carries), takes[1]))):
+        params |= nesting.with_carry(like=position // 2 + added, **params)
     fixed, state, stacks = parts(inputs, consts, carries)
     d_fixed, d_state, d_stacks = parts(seeds, 2 * consts, 2 * carries)
     first = _or_absent(d_state, _derivative_types(types_of(state), rows), takes[1])
