@@ -24,6 +24,7 @@ SMALL = {
         "clipped_history[-1] > 0.8 and precision > 0.7",
     ),
     "pinn": ("WIDTH, POINTS, STEPS = 32, 32, 300", "abs(estimates[-1] / TRUE_K - 1) < 0.3"),
+    "nuts": ("CHAINS, WARMUP, DRAWS = 100, 12, 12", "mean_error < 0.15 and deviation_error < 0.12"),
     "maml": ("WIDTH, TASKS, STEPS = 16, 8, 100", "errors['MAML'][2] < errors['pretrained'][2]"),
 }
 # No kernels are compiled, and no figure is drawn.

@@ -313,7 +313,8 @@ def stage_in(
         if trace.made_leaves and pass_operands:
             give_leaves_a_source(trace, [alias.value for alias in tracked if not alias.leaf])
         tidy(trace)
-        also = [*returned.values(), *views.inputs, *(gradients.inputs if gradients else ())]
+        new_flags = {trace.input_of(x): flag for x, flag in trace.new_flags.items() if pass_operands}
+        also = [*returned.values(), *new_flags, *views.inputs, *(gradients.inputs if gradients else ())]
         program = close_with_hooks(trace, hooks, outputs + last, name, also)
     inputs = program.inputs if written or also or views else ()
     index: dict[Atom, int] = {var: position for position, var in enumerate(inputs)}
@@ -324,7 +325,7 @@ def stage_in(
     views.place_inputs(index)
     writes = [Write(index[var], storage.tracked) for var, storage in written.items()]
     appearances = {i: x for i, x in appearances.items() if type(leaves[i]) in (Computed, Shared)}
-    flags = trace.changed_flags() if pass_operands else ()
+    flags = [(index[var], flag) for var, flag in new_flags.items()]
     captured = [trace.operand(var) for var in program.inputs[len(trace.arguments) :]]
     layouts += escaped.layouts
     layouts += (storage.layout for storage in written.values())

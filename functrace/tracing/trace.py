@@ -137,7 +137,7 @@ class Trace:
         self.tracers: list[weakref.ref[Tracer]] = []
         # Whether a nested trace has stored real tensors that were computed from this one's values.
         self.has_left_tensors = False
-        # The arguments whose `requires_grad` the function has changed, and to what.
+        # The operands whose `requires_grad` the function has changed, and to what.
         self.new_flags: dict[Storage, bool] = {}
         # The other tensors that it has made leaves of autograd.
         self.made_leaves: dict[Storage, list[Atom]] = {}
@@ -482,11 +482,6 @@ class Trace:
 
     def is_argument(self, storage: Storage) -> bool:
         return storage in self._argument_storages
-
-    def changed_flags(self) -> list[tuple[int, bool]]:
-        """`new_flags`, by position among the arguments."""
-        positions = {var: position for position, var in enumerate(self.arguments)} if self.new_flags else {}
-        return [(positions[self._inputs[storage]], flag) for storage, flag in self.new_flags.items()]
 
     def discard(self) -> None:
         """Let go of the caller's tensors now: left in reference cycles, they would wait for the collector."""

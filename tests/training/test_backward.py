@@ -190,6 +190,34 @@ def test_several_updates_in_one_call():
     assert_trains_like_eager(script)
 
 
+@pytest.mark.parametrize("ends_frozen", [False, True])
+def test_freezing_a_part_for_one_pass(ends_frozen):
+    def script(wrap):
+        generator, critic = network(), nn.Linear(3, 1)
+        first, second = (torch.optim.Adam(x.parameters(), 0.01) for x in (critic, generator))
+
+        @wrap
+        def step(noise, real):
+            fake = generator(noise)
+            critic.requires_grad_(True).zero_grad()
+            (critic(fake.detach()).sigmoid().mean() - critic(real).sigmoid().mean()).backward()
+            first.step()
+            critic.requires_grad_(False)
+            second.zero_grad()
+            (-critic(fake).sigmoid().mean()).backward()
+            second.step()
+            critic.requires_grad_(not ends_frozen)
+            return critic(real).sum()
+
+        scores = [step(*batch()) for _ in range(5)]
+        if not ends_frozen:
+            scores[-1].backward()
+        tensors = [*generator.parameters(), *critic.parameters(), *scores]
+        return [(x, x.is_leaf and x.grad, x.requires_grad) for x in tensors]
+
+    assert_trains_like_eager(script)
+
+
 def test_a_freed_graph_raises_as_in_eager():
     w = leaf(3)
 
@@ -308,7 +336,9 @@ def test_a_write_through_a_detached_argument_leaves_the_gradient():
     def script(wrap):
         w = leaf(3)
         wrap(lambda w, alias: (alias.mul_(2), w.sin().sum())[1])(w, w.detach()).backward()
-        return w, w.grad
+        alias = w.detach()
+        wrap(lambda w, alias: (alias.zero_(), torch.no_grad()(w.add_)(1)))(w, alias)
+        return w, w.grad, alias.requires_grad
 
     assert_trains_like_eager(script)
 

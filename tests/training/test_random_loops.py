@@ -32,6 +32,8 @@ ANYWHERE = [
     "out.append(model[2].weight.grad)",
     "if model[2].weight.grad is not None: kept.append(model[2].weight.grad)",
     "model[2].weight.data.mul_(0.9)",
+    "model[0].weight.requires_grad_(False)",
+    "model[0].weight.requires_grad_(True)",
     "out.append(model(x).sum())",
 ]
 BETWEEN = [
@@ -40,7 +42,6 @@ BETWEEN = [
     "optimizer.param_groups[0]['weight_decay'] = 0.05",
     "optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))",
     "optimizer.state.clear()",
-    "model[0].weight.requires_grad_(not model[0].weight.requires_grad)",
     "model[0].bias.data = model[0].bias.data.clone()",
 ]
 
@@ -69,6 +70,6 @@ def random_loop(seed):
 
 
 @pytest.mark.filterwarnings("ignore:jit keeps tracing")
-@pytest.mark.parametrize("seed", [pytest.param(x, marks=[pytest.mark.sweep] * (x >= 6)) for x in range(200)])
+@pytest.mark.parametrize("seed", [pytest.param(x, marks=[pytest.mark.sweep] * (x >= 5)) for x in range(200)])
 def test_a_random_loop(seed):
     assert_trains_like_eager(random_loop(seed), traces=8, backend="cpu" if seed % 4 == 3 else "torch")

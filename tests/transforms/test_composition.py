@@ -1,9 +1,12 @@
 """Every ordered pair and triple of the transforms, against autograd and Python loops.
 
-Each entry of TRANSFORMS turns a function from a vector to a vector into another, so that they chain.
+Each entry of TRANSFORMS turns a function from a vector to a vector into another, so that they chain. The modules
+in `composition/` add further functions and transforms.
 """
 
+import importlib
 import itertools
+import pkgutil
 import random
 
 import pytest
@@ -14,6 +17,7 @@ import functrace as ft
 from tests.support import loops
 from tests.support.eager import assert_same, seeded
 from tests.support.programs import normal
+from tests.transforms import composition
 
 weights, rows = normal(3, 3, seed=1), normal(2, 3, seed=2)
 
@@ -123,13 +127,28 @@ def dropout(t, x):
 
 
 FUNCTIONS = [scan, cond, while_loop, closure, custom_rules, dropout]
-CASES = [
-    (function, names)
-    for function in FUNCTIONS
-    for count in (2, 3)
-    for names in itertools.product(TRANSFORMS, repeat=count)
-    if not (function is while_loop and "grad" in names)
-]
+BASIC = {*FUNCTIONS, *TRANSFORMS}
+for found in pkgutil.iter_modules(composition.__path__):
+    module = importlib.import_module(f"{composition.__name__}.{found.name}")
+    FUNCTIONS += getattr(module, "FUNCTIONS", ())
+    TRANSFORMS |= getattr(module, "TRANSFORMS", {})
+
+
+def cases(count):
+    return [
+        (function, names) for function in FUNCTIONS for names in itertools.product(TRANSFORMS, repeat=count)
+    ]
+
+
+def sampled(all_cases, count):
+    """The rest are left to the sweeps."""
+    chosen = set(random.Random(0).sample(range(len(all_cases)), count))
+    return [pytest.param(*x, marks=() if i in chosen else pytest.mark.sweep) for i, x in enumerate(all_cases)]
+
+
+BASIC_PAIRS = [(function, names) for function, names in cases(2) if BASIC.issuperset([function, *names])]
+OTHER_PAIRS = [case for case in cases(2) if case not in BASIC_PAIRS]
+CASES = [*cases(1), *BASIC_PAIRS, *sampled(OTHER_PAIRS, 150), *sampled(cases(3), 100)]
 
 
 def check(function, names):
@@ -151,7 +170,7 @@ def test_transforms_compose(function, names, monkeypatch):
     check(function, names)
 
 
-@pytest.mark.parametrize(("function", "names"), random.Random(0).sample(CASES, 24), ids=name_of)
+@pytest.mark.parametrize(("function", "names"), random.Random(0).sample(cases(2), 24), ids=name_of)
 def test_compositions_compile(function, names, monkeypatch):
     monkeypatch.setenv("FUNCTRACE_BACKEND", "cpu")
     check(function, names)

@@ -193,8 +193,8 @@ class Overlaps:
                 )
             )
         value = source.value if written == seen else self._merged(source.value, written, target.value, seen)
-        # Autograd does not see a write through a detached alias, so the target keeps its derivative.
-        is_unseen = _requires_grad(target) and not _requires_grad(source)
+        # Autograd does not link a tensor to a detached alias of it, so the target keeps its own derivative.
+        is_unseen = _requires_grad(target) != _requires_grad(source)
         target.value = p.reroute(value, target.value, reverse_only=True) if is_unseen else value
         target.version += 1
 

@@ -26,8 +26,8 @@ from functrace.tracing.modes.optimizers import FUSED
 from functrace.tracing.modes.scalar_indices import apply_scalar_indices, narrowed
 from functrace.tracing.modes.smuggling import call_with_floats
 from functrace.tracing.symbolic import with_sizes_fixed_on_error
-from functrace.tracing.trace import current_trace
-from functrace.tracing.tracer import Tracer, set_class
+from functrace.tracing.trace import Trace, current_trace
+from functrace.tracing.tracer import Alias, Tracer, set_class
 
 # (the torch function, *its arguments) -> its result
 Interceptor = Callable[..., Any]
@@ -249,6 +249,24 @@ def _tensor_from_data(function: Any, *args: Any, **kwargs: Any) -> Any:
     return build(data)
 
 
+def _as_argument(trace: Trace, captured: torch.Tensor) -> Tracer:
+    """A tracer that takes the place of a real tensor from here on, since that must not change before the run."""
+    alias = trace.alias(captured)
+    tracer = Tracer.over(Alias(alias.storage, (), alias.layout, alias.current()), captured.requires_grad)
+    tracer._is_argument = True
+    trace.substitutes[id(captured)] = set_class(tracer, captured.__class__)
+    return tracer
+
+
+def _note_flag(argument: Tracer, requires_grad: bool) -> bool:
+    """Returns whether that is what the caller's tensor has."""
+    storage = argument._alias.storage
+    flags = storage.trace.new_flags
+    if flags.pop(storage, None) is None:
+        flags[storage] = requires_grad
+    return storage not in flags
+
+
 @intercepts(torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 def _set_requires_grad(function: Any, tensor: torch.Tensor, requires_grad: bool = True) -> Any:
     if requires_grad != tensor.requires_grad:
@@ -257,9 +275,13 @@ def _set_requires_grad(function: Any, tensor: torch.Tensor, requires_grad: bool 
         if torch_internals.is_functorch_wrapper(tensor):
             message = "functrace cannot trace the reverse-mode transforms of torch.func."
             raise UnsupportedError(located(message, advice="Use functrace.grad, vjp or jacrev there too."))
-        if isinstance(tensor, Tracer) and tensor._is_argument:
-            tensor._alias.storage.trace.new_flags[tensor._alias.storage] = requires_grad
-        if requires_grad:
+        if not isinstance(tensor, Tracer) and trace.training.caller is not None:
+            tensor = _as_argument(trace, tensor)
+        is_restored = isinstance(tensor, Tracer) and tensor._is_argument and _note_flag(tensor, requires_grad)
+        if requires_grad and is_restored:
+            storage = trace.alias(tensor).storage
+            trace.rebind(tensor, Tracer.over(Alias(storage, (), storage.layout, storage.value), True))
+        elif requires_grad:
             # A variable of its own, since derivatives may be taken with respect to it.
             alias = trace.own_alias(tensor, "change requires_grad of")
             alias.value = alias.leaf = trace.unshared(p.copy(alias.current()))
