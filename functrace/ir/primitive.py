@@ -71,7 +71,8 @@ class Nesting(NamedTuple):
     bodies         () -> a `Body` for each of the programs
     layout         () -> the `OperandLayout`, if transforms and the NaN check can meet the primitive
     with_constant  () -> the parameters that change when the bodies take one more constant, in front
-    with_carry     () -> the same for one more carry. A branch only has one more result.
+    with_carry     (like) -> the same for one more carry, which goes with the one at position `like`.
+                   A branch only has one more result.
     prune          (which results are used) -> a `Pruned`, without dead operands and results
     fit            (room) -> the parameters with which it takes no more than a `Room`. By default only
                    its bodies are planned within that.

@@ -18,7 +18,7 @@ import torch
 from functrace import errors, policies, torch_internals
 from functrace.functions.primitives import UserPrimitive
 from functrace.ir import Primitive, Region
-from functrace.primitives import indexing, pooling, printing, random
+from functrace.primitives import collectives, indexing, pooling, printing, random
 from functrace.primitives.convolution import Sliding
 from functrace.primitives.rules import Batching
 from functrace.staging.stage import FRONTEND
@@ -197,7 +197,7 @@ CONSTANTS: dict[str, Any] = {
 
 def is_portable(primitive: Primitive) -> bool:
     """Collectives are for one process of one job. What only the compiler emits is in no file, and may change freely."""
-    others = ("functrace.compiler", "functrace.backends", "functrace.primitives.collectives")
+    others = ("functrace.compiler", "functrace.backends", "functrace.transforms.passes", collectives.__name__)
     return not primitive.infer.__module__.startswith(others)
 
 

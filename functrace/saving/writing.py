@@ -140,7 +140,10 @@ class _Writer:
     def _primitive(self, equation: Equation) -> Any:
         primitive = equation.primitive
         if not vocabulary.is_portable(primitive):
-            _refuse("it communicates with other processes", location=self._location)
+            _refuse(
+                f"it has the primitive {primitive.name}, which is for this process alone",
+                location=self._location,
+            )
         if not isinstance(primitive, UserPrimitive):
             return primitive.name
         if self._primitives.setdefault(primitive.name, primitive) is not primitive:

@@ -134,7 +134,7 @@ def test_a_sparse_matrix_is_saved_by_its_parts():
 
 def test_a_collective_is_refused():
     program = program_of(lambda x: communicate([x], Exchange.SUM, Ranks(None, 2, 0)), [X])
-    with pytest.raises(UnsupportedError, match="communicates with other processes"):
+    with pytest.raises(UnsupportedError, match="collective, which is for this process alone"):
         round_trip(lambda x: apply(program, [x]), X)
 
 

@@ -66,6 +66,10 @@ def with_rules(x):
     return (ft.vmap(first)(x) * second(x)).sum() + broken(x.detach()).sum()
 
 
+def doubling(x):
+    return ft.while_loop(lambda h: h.abs().sum() < 99, lambda h: 2 * h + x.sin(), x).sum()
+
+
 def with_root(x):
     return ft.custom_root(
         lambda y: y**3 - x, x, lambda f, y: x.abs() ** (1 / 3) * x.sign(), lambda g, y: y / g(y * 0 + 1)
@@ -110,7 +114,9 @@ RUNNING = [
     (ft.grad(with_rules), X),
     (with_root, X),
     (ft.grad(with_policies), X),
-    (lambda x: ft.while_loop(lambda h: h.abs().sum() < 99, lambda h: 2 * h, x), X),
+    (doubling, X),
+    (ft.grad(doubling), X),
+    (lambda x: ft.vmap(ft.grad(doubling))(x), X),
     (lambda x: ft.jvp(ft.vmap(torch.special.i0), (x,), (x,)), X),
 ]
 LOADING = [
