@@ -52,6 +52,7 @@ FUNCTIONS = {
     "attention": attention,
     "no_grad and detach": with_constants,
     "writes and draws": with_writes,
+    "elu at its kink": lambda x: F.elu(x - x[0].detach()) + F.selu(x - x[1].detach()),
     "opaque": lambda x: torch.special.i0(x * x.sum()),
     "checkpoint": lambda x: torch.utils.checkpoint.checkpoint(network, W, x, use_reentrant=False),
 }

@@ -62,7 +62,8 @@ def _elu(x: Atom, alpha: Any = 1, scale: Any = 1, input_scale: Value = 1) -> Ato
     negative = x <= 0
     exponent = p.where(negative, x, 0) * scalar_like(input_scale, x)
     # The derivative of expm1 is its result plus one, which vanishes too early.
-    curve = p.reroute(p.expm1(exponent), p.exp(exponent))
+    # At zero eager has the curve's slope, but no second derivative.
+    curve = p.reroute(p.expm1(exponent), p.where(x < 0, p.exp(exponent), exponent))
     return p.where(negative, curve * scalar_like(alpha * scale, x), x * scalar_like(scale, x))
 
 

@@ -1,0 +1,34 @@
+"""The Laplacian, against autograd twice, and sparse products, against dense ones."""
+
+import torch
+
+import functrace as ft
+from tests.support.laplacians import eager_laplacian
+
+INDICES = torch.tensor([[2, 0, 1, 0, 2, 0], [0, 1, 2, 1, 2, 0]])
+GRAPH = torch.tensor([[0.0, 0.5, 0.0], [-1.0, 0.0, 0.3], [0.0, 0.0, 0.7]], dtype=torch.float64)
+
+
+def sparse(t, x):
+    values = torch.cat([x.sin(), x * x.flip(0)])
+    if t is ft:
+        built = torch.sparse_coo_tensor(INDICES, values, (3, 3), check_invariants=False)
+        starts, columns = torch.tensor([0, 1, 3, 4]), torch.tensor([1, 0, 2, 2])
+        entries = GRAPH[[0, 1, 1, 2], [1, 0, 2, 2]]
+        graph = torch.sparse_csr_tensor(starts, columns, entries, (3, 3), check_invariants=False)
+    else:
+        built, graph = x.new_zeros(3, 3).index_put(tuple(INDICES), values, accumulate=True), GRAPH
+    return t.fori_loop(0, 2, lambda _, h: (built @ h + h @ graph).tanh(), graph @ x)
+
+
+def combined(x, value, gradient, laplacian):
+    return value + gradient @ x.cos() + 0.3 * laplacian
+
+
+FUNCTIONS = [sparse]
+TRANSFORMS = {
+    "laplacian": (
+        lambda f: lambda x: combined(x, *ft.laplacian(f)(x)),
+        lambda f: lambda x: combined(x, *eager_laplacian(f, x)),
+    )
+}
