@@ -132,21 +132,28 @@ def _transposed(program: Program, count: int) -> Program | None:
         return None
 
 
-def _pullback_at_zero(program: Program, count: int) -> Program:
-    """The same, for a program that is taken to be linear: its derivative is the same everywhere."""
+def _constant_pullback(program: Program, count: int) -> Program:
+    """The same, for a program whose linearity shows in a derivative that is the same at every point."""
     active = [i < count for i in range(len(program.inputs))]
     vector, known = parts(program.input_types, count)
 
-    def emit(known: list[Atom], cotangents: list[Atom]) -> list[Atom]:
-        shares = emit_transposed_derivative(program, active, [*map(zeros, vector), *known], cotangents)
+    def emit(point: list[Atom], known: list[Atom], cotangents: list[Atom]) -> list[Atom]:
+        shares = emit_transposed_derivative(program, active, point + known, cotangents)
         return list(map(dense, shares, cotangents))
 
-    return build_body([known, vector], emit, program.name)
+    pullback = build_body([vector, known, vector], emit)
+    if depends_on(pullback, active):
+        message = "Reverse mode needs the transpose of matvec, which is not linear in any way that shows."
+        advice = "If it runs a solver of its own, wrap that in functrace.custom_linear_solve."
+        raise DifferentiationError(located(message, advice=advice))
+    return build_body([known + vector], lambda x: inline(pullback, [*map(zeros, vector), *x]), program.name)
 
 
 def _vecmat(space: _Space, matvec: Staged) -> Function:
     count = len(space.types)
-    program = derived(_transposed, matvec.program, count) or derived(_pullback_at_zero, matvec.program, count)
+    program = derived(_transposed, matvec.program, count) or derived(
+        _constant_pullback, matvec.program, count
+    )
     return space.function(program, matvec.captured)
 
 
