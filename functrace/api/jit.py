@@ -26,7 +26,8 @@ class Options(NamedTuple):
     def __call__(self, f: Function, /) -> Any:
         if not isinstance(f, torch.nn.Module):
             return Jitted(f, self.__call__, *self)
-        return jit_module(without_jit(f), self.__call__)
+        for_parts = self._replace(static_argnums=(), static_argnames=(), donate_argnums=())
+        return jit_module(without_jit(f), self.__call__, for_parts.__call__)
 
 
 def _several(given: Any) -> tuple[Any, ...]:

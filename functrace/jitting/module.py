@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
 from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
+from functrace.jitting.delegation import delegating_methods
 from functrace.jitting.function import Jitted
 from functrace.jitting.sharded import jit_blocks, share_sharding
 from functrace.staging.wrappers import Function
@@ -21,7 +22,7 @@ Compile = Callable[[Function], Function]
 
 
 class _Jit:
-    def __init__(self, module: nn.Module, compile: Compile) -> None:
+    def __init__(self, module: nn.Module, compile: Compile, compile_part: Compile) -> None:
         @compile
         @functools.wraps(module.forward)
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -30,6 +31,8 @@ class _Jit:
         self.module, self.compile, self.transformed = module, compile, forward
         self.forward: Function = forward  # or what has been assigned, such as a wrapper for mixed precision
         self._sharded = 0
+        self.compile_part = compile_part  # for a module inside, whose `forward` has other parameters
+        self.parts: dict[int, nn.Module] = {}  # those so far, by the ids of the originals
 
     def current(self) -> Function:
         """`fully_shard` may come before `jit` or after it."""
@@ -76,10 +79,22 @@ class JittedModule:
         return self._jitted.compile, (self._jitted.module,)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        return jit_module(copy.deepcopy(self._jitted.module, memo), self._jitted.compile)
+        own = self._jitted
+        return jit_module(copy.deepcopy(own.module, memo), own.compile, own.compile_part)
 
 
-def jit_module(module: nn.Module, compile: Compile) -> nn.Module:
+def _jit_part(wrapper: JittedModule, part: nn.Module) -> nn.Module:
+    """`part`, under each `jit` and `remat` that `wrapper` is under."""
+    own = wrapper._jitted
+    if isinstance(part, JittedModule):  # it has options of its own
+        return part
+    if id(part) not in own.parts:
+        inner = _jit_part(own.module, part) if isinstance(own.module, JittedModule) else part
+        own.parts[id(part)] = cast(nn.Module, own.compile_part(inner))
+    return own.parts[id(part)]
+
+
+def jit_module(module: nn.Module, compile: Compile, compile_part: Compile | None = None) -> nn.Module:
     if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
         message = "functrace cannot transform a module whose lazy parameters have no shape yet."
         raise UnsupportedError(located(message, advice="Call it once first."))
@@ -89,10 +104,12 @@ def jit_module(module: nn.Module, compile: Compile) -> nn.Module:
     # A jitted module's class may have been extended since, as by `fully_shard`.
     bases = (type(module),) if isinstance(module, JittedModule) else (JittedModule, base)
     namespace["__slots__"] = () if isinstance(module, JittedModule) else ("_jitted",)
+    if not isinstance(module, JittedModule):
+        namespace |= delegating_methods(module, _jit_part)
     metaclass: Any = type(base)
     jitted: nn.Module = object.__new__(metaclass(base.__name__, bases, namespace))
     object.__setattr__(jitted, "__dict__", vars(module))
-    object.__setattr__(jitted, "_jitted", _Jit(module, compile))
+    object.__setattr__(jitted, "_jitted", _Jit(module, compile, compile_part or compile))
     share_sharding(module, jitted)
     return jitted
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -64,6 +65,18 @@ MACHINERY_FILES = (
 )
 # Where a module keeps what its `__getattr__` gives.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
+
+@contextlib.contextmanager
+def calls_redirected(module: torch.nn.Module, twin: torch.nn.Module) -> Iterator[None]:
+    """Calls of `module` go to `twin`, as `Module.compile` arranges it, unless they go elsewhere already."""
+    call, attributes = twin._call_impl, vars(module)
+    is_ours = attributes.setdefault("_compiled_call_impl", call) is call
+    try:
+        yield
+    finally:
+        if is_ours:
+            del attributes["_compiled_call_impl"]
 
 
 def is_scratch(value: object) -> bool:
