@@ -80,7 +80,7 @@ def _flex_attention(
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
         scores = q.to(wide) @ k.to(wide).mT * scale
         scores = everywhere(scores, *(torch.arange(size, device=q.device) for size in scores.shape))
-        largest = scores.amax(-1)
+        largest = scores.detach().amax(-1)
         is_hidden = largest == -math.inf
         scores = scores.masked_fill(is_hidden[..., None], 0)
         weights = scores.softmax(-1).masked_fill(is_hidden[..., None], 0)

@@ -73,6 +73,30 @@ def test_flex_attention(backend):
     assert_same(ft.jit(f)(*args), f(*args))
 
 
+@pytest.mark.parametrize("shared_keys", [False, True])
+def test_flex_attentions_gradients(shared_keys, backend, monkeypatch):
+    """Its first row is wholly masked. The reference is torch's own backward, which it keeps from users of a CPU."""
+    mask = flex.create_block_mask(lambda b, h, i, j: i > j, 2, None, 6, 5, device="cpu")
+
+    def loss(q, k, v, slopes):
+        score_mod = lambda score, b, h, i, j: score.tanh() + slopes[h] * (j - i)
+        wanted = flex.AuxRequest(lse=True, max_scores=True)
+        out, aux = flex.flex_attention(q, k, v, score_mod, mask, enable_gqa=True, return_aux=wanted)
+        return out.sin().sum() + aux.lse[..., 1:].square().sum() + aux.max_scores[..., 1:].sum()
+
+    batch = 1 if shared_keys else 2
+    shapes = (2, 4, 6, 8), (batch, 2, 5, 8), (batch, 2, 5, 4), (4,)
+    args = [normal(*shape, seed=seed).requires_grad_() for seed, shape in enumerate(shapes)]
+    for f in loss, ft.jit(loss), ft.grad(loss):
+        with pytest.raises(NotImplementedError, match="backward on CPU"):
+            f(*args)
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
+    monkeypatch.setattr(flex, "_apply_kernel_options", lambda *_, **__: {})  # which refuses `max_scores`
+    expected = torch.autograd.grad(loss(*args), args)
+    assert_same(torch.autograd.grad(ft.jit(loss)(*args), args), expected)
+    assert_same(ft.jit(ft.grad(loss, (0, 1, 2, 3)))(*(x.detach() for x in args)), expected)
+
+
 def test_any_other_is_refused_by_name():
     with pytest.raises(UnsupportedError, match="higher-order operator map_impl"):
         ft.jit(lambda x: torch._higher_order_ops.map(torch.sin, x))(X)
