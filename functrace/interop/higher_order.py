@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from functrace import torch_internals
-from functrace.api.control_flow import cond, scan, while_loop
+from functrace.api.control_flow import associative_scan, cond, scan, while_loop
 from functrace.api.vmap import vmap
 from functrace.staging.wrappers import Function
 from functrace.tracing.modes.functions import HIGHER_ORDER_OPERATORS
@@ -52,6 +52,11 @@ def _scan(
     return flattened.structure.unflatten(last + ys)
 
 
+def _associative_scan(combine: Function, xs: Sequence[Tensor], additional_inputs: Sequence[Any]) -> Any:
+    flattened = _Flattened(combine, additional_inputs)
+    return associative_scan(lambda left, right: flattened(*left, *right), list(xs))
+
+
 def _flex_attention(
     q: Tensor,
     k: Tensor,
@@ -88,4 +93,10 @@ def _flex_attention(
         return weights.to(q.dtype) @ v, total / math.log(2), largest / math.log(2)
 
 
-HIGHER_ORDER_OPERATORS.update(cond=_cond, while_loop=_while_loop, scan=_scan, flex_attention=_flex_attention)
+HIGHER_ORDER_OPERATORS.update(
+    cond=_cond,
+    while_loop=_while_loop,
+    scan=_scan,
+    associative_scan=_associative_scan,
+    flex_attention=_flex_attention,
+)

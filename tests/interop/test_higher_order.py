@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from torch._higher_order_ops import scan
+from torch._higher_order_ops.associative_scan import associative_scan, associative_scan_op
 from torch.nn.attention import flex_attention as flex
 
 import functrace as ft
@@ -57,6 +58,17 @@ def test_scan_with_pytrees_and_a_dimension(backend):
     def f(x):
         step = lambda c, x: ({"z": (c["z"] + x).tanh(), "a": c["a"] * 2}, c["z"] * c["a"])
         return scan(step, {"z": x[:, 0].clone(), "a": x[:, 1].clone()}, x, dim=1, reverse=True)
+
+    assert_same(ft.jit(f)(X), f(X))
+
+
+def test_associative_scan():
+    """On a CPU, torch's function is plain code under `torch.vmap`. On a GPU it calls the operator."""
+    compose = lambda x, y: (x[0] * y[0], x[1] * y[0] + y[1])
+
+    def f(x):
+        operator = associative_scan_op(lambda *xs: compose(xs[:2], xs[2:]), [x, x.sin()], ())
+        return operator, associative_scan(compose, (x, x.sin()), 1, reverse=True, combine_mode="generic")
 
     assert_same(ft.jit(f)(X), f(X))
 
