@@ -103,7 +103,7 @@ def test_flex_attentions_gradients(shared_keys, backend, monkeypatch):
         with pytest.raises(NotImplementedError, match="backward on CPU"):
             f(*args)
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
-    monkeypatch.setattr(flex, "_apply_kernel_options", lambda *_, **__: {})  # which refuses `max_scores`
+    monkeypatch.setattr(flex, "_apply_kernel_options", lambda *_, **__: {"BACKEND": "AUTO"})  # for max_scores
     expected = torch.autograd.grad(loss(*args), args)
     assert_same(torch.autograd.grad(ft.jit(loss)(*args), args), expected)
     assert_same(ft.jit(ft.grad(loss, (0, 1, 2, 3)))(*(x.detach() for x in args)), expected)

@@ -154,6 +154,18 @@ def test_under_functraces_derivatives_and_autograd_grad():
         ft.grad(lambda x: ft.grad(lambda x: chain(x).sum())(x).sum())(xs[0])
 
 
+def test_in_a_jitted_training_step():
+    def run(wrap):
+        seen = []
+        model = hooked(seen)
+        step = wrap(lambda x: model(x).square().sum().backward())
+        for x in normal(3, 2, 3):
+            step(x)
+        return seen, gradients(model)
+
+    assert_like_eager(run)
+
+
 def guided():
     """Guided backpropagation, whose backward hook takes what its forward hook has stored."""
     model, stack = Net(), []
