@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -70,6 +71,21 @@ def dtensor_settings() -> tuple[int, bool]:
     """What `loss_parallel` and `implicit_replication` change."""
     dispatcher = dtensor_class()._op_dispatcher
     return len(dispatcher._custom_op_handlers), dispatcher._allow_implicit_replication
+
+
+def patch_sharding_propagation(around: Callable[[], AbstractContextManager[Any]]) -> Callable[[], None]:
+    """DTensor is to work out where an operator's results go inside `around()`."""
+    if (dtensor := dtensor_class()) is None:
+        return lambda: None
+    owner, name = type(dtensor._op_dispatcher), "_propagate_op_sharding_dispatch_slow_path"
+    original = getattr(owner, name)
+
+    def propagate(*args: Any, **kwargs: Any) -> Any:
+        with around():
+            return original(*args, **kwargs)
+
+    setattr(owner, name, propagate)
+    return lambda: setattr(owner, name, original)
 
 
 def fsdp_state(module: torch.nn.Module) -> Any:

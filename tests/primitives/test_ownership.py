@@ -41,17 +41,19 @@ PEEPHOLES = {
     },
     "backends/cpu/direct_convolutions.py": {"convolution", "convolution_input", "convolution_weight"},
     "backends/cpu/driver.py": {"reshape"},
-    "backends/cpu/panels.py": {"matmul", "pack_panels", "panel_matmul"},
+    "backends/cpu/panels.py": {"pack_panels", "panel_matmul"},
     "backends/cuda/graphs/obstacles.py": {"broadcast", "to_device"},
     "backends/nans.py": {"where"},
     "compiler/blocks/chains.py": {"add_matmul", "matmul", "reshape"},
     "compiler/addends.py": {"add", "matmul", "reshape"},
     "compiler/budget/revolve.py": {"scan"},
     "compiler/budget/scope.py": {"materialize"},
+    "compiler/budget/segments.py": {"segments", "sweep"},
     "compiler/budget/tiles.py": {"matmul"},
     "compiler/loop_products.py": {"add", "matmul", "scan", "sum"},
     "compiler/padding.py": {"concat"},
     "compiler/vector_products.py": {"matmul"},
+    "compiler/budget/shared_sums.py": {"add", "matmul"},
     "compiler/grouped_heads.py": {"attention", "attention_backward", "broadcast", "reshape", "sum"},
     "functions/inspection.py": {"broadcast"},
     "reports/build.py": {"opaque"},
@@ -65,6 +67,7 @@ PEEPHOLES = {
     "transforms/opaque.py": {"check"},
     "transforms/remat.py": {"copy", "name"},
     "transforms/restart.py": {"collected", "collective"},
+    "transforms/safe_rows.py": {"skipped_rows"},
 }
 
 

@@ -10,10 +10,10 @@ import torch
 from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
 from functrace.staging import pytrees
-from functrace.tracing.modes.functions import Interceptor
+from functrace.tracing.modes.functions import INTERCEPTORS, Interceptor
 from functrace.tracing.wrappers.gradients import require_alike
 from functrace.tracing.wrappers.kinds import kind_of
-from functrace.tracing.wrappers.links import put_together, taken_apart
+from functrace.tracing.wrappers.links import is_traced, put_together, taken_apart
 
 
 def _part(tensor: Any) -> Any:
@@ -28,6 +28,11 @@ def _like(tensor: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
     if gradient is None or (kind := kind_of(tensor)) is None:
         return gradient
     return put_together(kind, kind.parts(tensor)[1], [gradient])
+
+
+def _refusal(what: str, tensor: torch.Tensor) -> UnsupportedError:
+    message = f"functrace cannot {what} a {type(tensor).__name__}."
+    return UnsupportedError(located(message, advice="Do this outside the function, or use functrace.grad."))
 
 
 def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -82,7 +87,22 @@ def taking_wrappers(interceptors: dict[Any, Interceptor]) -> dict[Any, Intercept
         found = interceptors[torch.autograd.grad](function, outputs, parts, grad_outputs, **options)
         return tuple(map(_like, inputs, found))
 
+    def set_requires_grad(function: Any, tensor: torch.Tensor, requires_grad: bool = True) -> Any:
+        if kind_of(tensor) and requires_grad != tensor.requires_grad:
+            raise _refusal("change requires_grad of", tensor)
+        return INTERCEPTORS[function](function, tensor, requires_grad)
+
+    def get_history(function: Any, tensor: torch.Tensor) -> Any:
+        if (kind := kind_of(tensor)) and tensor.requires_grad and is_traced(kind.parts(tensor)[0]):
+            raise _refusal("tell the grad_fn or is_leaf of", tensor)
+        return INTERCEPTORS[function](function, tensor)
+
+    plain: Any = torch.Tensor
     return interceptors | {
+        plain.requires_grad_: set_requires_grad,
+        plain.requires_grad.__set__: set_requires_grad,
+        plain.grad_fn.__get__: get_history,
+        plain.is_leaf.__get__: get_history,
         attribute.__get__: get_grad,
         attribute.__set__: set_grad,
         attribute.__delete__: set_grad,

@@ -30,7 +30,8 @@ from functrace.primitives.messages import Exchange
 from functrace.torch_internals import distributed as private
 from functrace.torch_internals.distributed import local_of, make_dtensor, spec_of
 from functrace.torch_internals.wrappers import is_wrapper_class
-from functrace.tracing.monitoring import note_setting
+from functrace.tracing.lowerings.registry import FOR_EACH
+from functrace.tracing.monitoring import note_setting, unrecorded
 from functrace.tracing.trace import Trace
 from functrace.tracing.wrappers.protocol import Kind, Run, marked, without_derivative
 
@@ -41,6 +42,8 @@ class _State(threading.local):
 
 
 state = _State()
+_CLASS_LOSSES = (torch.ops.aten.nll_loss_forward, torch.ops.aten.nll_loss2d_forward)
+_MEAN, _SUM = 1, 2  # their reductions
 
 
 def _is_dtensor(value: Any) -> bool:
@@ -67,6 +70,12 @@ def _replicated(spec: Any, where: Callable[[Any], bool]) -> tuple[Any, ...]:
 
 def _reduced(spec: Any) -> tuple[Any, ...]:
     return _replicated(spec, lambda x: x.is_partial())
+
+
+def _as_sums(spec: Any) -> tuple[Any, ...]:
+    from torch.distributed.tensor import Partial
+
+    return tuple(Partial() if x.is_partial() else x for x in spec.placements)
 
 
 def _ranks(mesh: Any, dims: Sequence[int]) -> tuple[Ranks, ...]:
@@ -173,6 +182,17 @@ def _has_ties(result: Any) -> bool:
     return any(at.is_partial("max") or at.is_partial("min") for x in found for at in x.placements)
 
 
+def _share_of_elements(mean: Any, source: Any) -> float:
+    """How many of those that were averaged this rank has, relative to an even shard."""
+    weight, cut = 1.0, set()
+    for dim, (at, before) in enumerate(zip(mean.placements, source.placements, strict=True)):
+        if at.is_partial("avg") and before.is_shard():
+            weight *= mean.device_mesh.size(dim)
+            cut.add(before.dim)
+    sizes = [(local_of(source).shape[dim], source.shape[dim]) for dim in cut]
+    return weight * math.prod(own for own, _ in sizes) / max(1, math.prod(whole for _, whole in sizes))
+
+
 class DTensors(Kind):
     """The outline is the DTensor's spec."""
 
@@ -186,8 +206,6 @@ class DTensors(Kind):
         return make_dtensor(parts[0], outline, requires_grad)
 
     def build_gradient(self, outline: Any, gradients: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
-        from torch.distributed.tensor import Partial
-
         if (local := gradients[0]) is None:
             return None
         local, strides = local.contiguous(), contiguous_strides(tuple(outline.shape))
@@ -198,18 +216,14 @@ class DTensors(Kind):
             raise UnsupportedError(
                 f"functrace cannot differentiate an argument that is {outline.placements}."
             )
-        placements = [Partial() if x.is_partial() else x for x in outline.placements]
         local = local / _count(outline, "sum") if is_partial else local
         from_local = private.dtensor_class().from_local
-        return from_local(local, outline.mesh, placements, shape=outline.shape, stride=strides)
+        return from_local(local, outline.mesh, _as_sums(outline), shape=outline.shape, stride=strides)
 
     def gradient_parts(self, outline: Any, gradient: Any) -> Sequence[torch.Tensor | None]:
-        from torch.distributed.tensor import Partial
-
         if gradient.placements != (placements := _reduced(outline)):
             gradient = gradient.redistribute(placements=placements)
-        second = [Partial() if x.is_partial() else x for x in outline.placements]
-        local = gradient.to_local(grad_placements=second)
+        local = gradient.to_local(grad_placements=_as_sums(outline))
         local = local.wait() if private.is_pending_class(type(local)) else local
         return [local / count if (count := _count(outline, "avg")) > 1 else local]
 
@@ -231,10 +245,31 @@ class DTensors(Kind):
             message = "functrace cannot differentiate with respect to a DTensor that is Partial."
             raise DifferentiationError(located(message, advice="Redistribute it first."))
 
+    def passes_floats_on(self, op: Any, wrapper: Any) -> bool:
+        is_elementwise = torch.Tag.pointwise in op.tags or FOR_EACH in op.name()
+        return is_elementwise and all(map(_is_linear, wrapper.placements))
+
+    def with_eager_derivative(self, trace: Trace, op: Any, args: Sequence[Any], result: Any) -> Any:
+        """A mean loss is the mean of the ranks' means, but its gradient weighs each rank by its share."""
+        has_labels = op.overloadpacket in _CLASS_LOSSES
+        mean = result[0] if has_labels else result
+        if not (_is_dtensor(mean) and mean.requires_grad) or (ranks := _count(spec_of(mean), "avg")) == 1:
+            return result
+        if has_labels:
+            total = op(*args[:3], _SUM, *args[4:])[0].redistribute(placements=_as_sums(spec_of(mean)))
+            share = local_of(total) * (ranks / result[1].detach().full_tensor())
+        elif (weight := _share_of_elements(mean, next(filter(_is_dtensor, args), mean))) != 1:
+            share = local_of(mean) * weight
+        else:
+            return result
+        mean = _with_local(mean, marked(trace, local_of(mean), lambda x: p.reroute(x, trace.read(share))))
+        return (mean, result[1]) if has_labels else mean
+
     def call(self, trace: Trace, run: Run, operands: Sequence[Any], written: Sequence[Any]) -> Any:
         note_setting("loss_parallel or implicit_replication", private.dtensor_settings)
         state.count += 1
-        return self._call(trace, run, operands, written)
+        with unrecorded():  # DTensor's caches and counters are no state of the function's
+            return self._call(trace, run, operands, written)
 
     def _call(self, trace: Trace, run: Run, operands: Sequence[Any], written: Sequence[Any]) -> Any:
         if state.in_operator or not (torch.is_grad_enabled() or trace.has_tangents):

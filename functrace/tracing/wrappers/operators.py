@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import optree
 import torch
-from torch.overrides import TorchFunctionMode
 
 from functrace import torch_internals
 from functrace.errors import UnsupportedError
@@ -19,6 +19,7 @@ from functrace.torch_internals import wrappers as private
 from functrace.torch_internals.distributed import dtensor_method_of
 from functrace.tracing.floats import concrete
 from functrace.tracing.modes.autocast import autocast_inside, limit_autocast
+from functrace.tracing.subclasses import real_dict
 from functrace.tracing.symbolic import fix_sizes
 from functrace.tracing.trace import Trace, current_trace
 from functrace.tracing.tracer import Tracer
@@ -30,23 +31,13 @@ from functrace.tracing.wrappers.links import is_traced, made, owner_of, taken_ap
 class _State(threading.local):
     is_passing = False  # the next operator on wrappers is for their class
     depth = 0
+    is_planning = False
 
 
 _state = _State()
+_OFFSETS = "_functrace_offsets"  # marks the real tensors that a class has made
 _trees: Any = optree  # whose annotations fit no tree of arguments
 _signature = functools.cache(torch_internals.signature_of)
-
-
-class _Reads(TorchFunctionMode):
-    """A class may work out offsets with tensors, which are traced like any others."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is not torch.Tensor.tolist or not isinstance(args[0], Tracer):
-            return function(*args, **kwargs or {})
-        trace = current_trace()
-        value = trace.concrete(trace.read(args[0]))
-        with torch_internals.untraced():
-            return value.tolist()
 
 
 def opened(value: Any) -> Any:
@@ -99,7 +90,7 @@ def _through_class(mode: Any, trace: Trace, op: Op, args: Sequence[Any], kwargs:
     def run(operands: Sequence[torch.Tensor]) -> Any:
         replaced = dict(zip(read, operands, strict=True))
         args, kwargs = tree.unflatten([replaced.get(i, x) for i, x in enumerate(leaves)])
-        with torch_internals.dispatching_to(mode), _Reads():
+        with torch_internals.dispatching_to(mode):
             _state.is_passing = bool(kinds)
             try:
                 return op(*args, **kwargs)
@@ -111,6 +102,7 @@ def _through_class(mode: Any, trace: Trace, op: Op, args: Sequence[Any], kwargs:
     try:
         with torch_internals.redispatching_to(mode):
             result = kind.call(trace, run, list(read.values()), written)
+            result = kind.with_eager_derivative(trace, op, args, result)
     finally:
         _state.depth -= 1
     if outlines and _outside_outlines(written) != outlines:
@@ -119,15 +111,39 @@ def _through_class(mode: Any, trace: Trace, op: Op, args: Sequence[Any], kwargs:
     return _trees.tree_map(lambda x: originals.get(id(x), x), result) if originals else made(result)
 
 
-def is_for_class(types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+@contextmanager
+def planning() -> Iterator[None]:
+    """The operators that a class calls meanwhile are only for its own decisions, and run for real."""
+    outer, _state.is_planning = _state.is_planning, True
+    try:
+        yield
+    finally:
+        _state.is_planning = outer
+
+
+def _is_about_shapes(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a class is working out a shape or a shard's offsets, with tensors that have no part in the result."""
+    if _state.is_planning or private.has_fake_mode():
+        return True
+    if op and op.overloadpacket is torch.ops.aten.arange:
+        return str(kwargs.get("device")) in ("cpu", "None") and all(type(x) is int for x in args)
+    tensors = [x for x in _trees.tree_leaves(args) if isinstance(x, torch.Tensor)]
+    return bool(tensors) and all(_OFFSETS in real_dict(x) for x in tensors)
+
+
+def is_for_class(types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any], op: Op = None) -> bool:
     """Whether an operator has wrappers, or is one by which their class works out a shape."""
-    if _state.depth and (
-        private.has_fake_mode()
-        or str(kwargs.get("device")) == "meta"
-        or any(type(x) is not Tracer and getattr(x, "is_meta", False) for x in _trees.tree_leaves(args))
-    ):
+    if _state.depth and _is_about_shapes(op, args, kwargs):
         return True
     return any(cls is not Tracer and private.is_wrapper_class(cls) for cls in types)
+
+
+def _with_numbers(trace: Trace, arguments: Any) -> Any:
+    """With the value of each float that is traced."""
+    floats = trace.pending_floats
+    return (
+        _trees.tree_map(lambda x: concrete(floats.restore([x], {})[0][0]), arguments) if floats else arguments
+    )
 
 
 def dispatch(mode: Any, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -136,14 +152,19 @@ def dispatch(mode: Any, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         _state.is_passing = False
         return NotImplemented
     trace = current_trace()
-    leaves = _trees.tree_leaves((args, kwargs))
-    if not any(map(kind_of, leaves)) or (_state.depth and private.has_fake_mode()):
-        return op(*args, **kwargs)
-    if not private.is_implicit_composite(op):
+    wrappers = [(x, kind) for x in _trees.tree_leaves((args, kwargs)) if (kind := kind_of(x))]
+    if not wrappers or _state.is_planning or (_state.depth and private.has_fake_mode()):
+        result = op(*args, **kwargs)
+        for x in _trees.tree_leaves(result):
+            if type(x) is torch.Tensor:
+                real_dict(x)[_OFFSETS] = True
+        return result
+    is_composite = private.is_implicit_composite(op)
+    if is_composite or not all(kind.passes_floats_on(op, x) for x, kind in wrappers):
+        args, kwargs = _with_numbers(trace, (tuple(args), kwargs))
+    if not is_composite:
         return _through_class(mode, trace, op, args, kwargs)
-    if trace.pending_floats:
-        args, kwargs = trace.pending_floats.restore(args, kwargs)
-    args, kwargs = _trees.tree_map(lambda x: _fixed(trace, concrete(x)), (tuple(args), kwargs))
+    args, kwargs = _trees.tree_map(lambda x: _fixed(trace, x), (tuple(args), kwargs))
     autocast = autocast_inside(op, args)
     with torch_internals.redispatching_to(mode):
         limit_autocast(autocast)

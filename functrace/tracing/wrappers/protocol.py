@@ -109,6 +109,14 @@ class Kind:
         message = f"functrace cannot differentiate a {type(wrapper).__name__}."
         raise UnsupportedError(located(message, advice=_ADVICE))
 
+    def passes_floats_on(self, op: Any, wrapper: Any) -> bool:
+        """Whether `op` hands its floats to the parts unread, so that a trace can serve other values."""
+        return False
+
+    def with_eager_derivative(self, trace: Trace, op: Any, args: Sequence[Any], result: Any) -> Any:
+        """For the operators whose derivative in eager is not that of what they do to the parts."""
+        return result
+
     def call(self, trace: Trace, run: Run, operands: Sequence[Any], written: Sequence[Any]) -> Any:
         """Trace an operator, whose arguments have wrappers of this kind."""
         name = next(type(x).__name__ for x in (*written, *operands) if is_wrapper_class(type(x)))
