@@ -21,14 +21,15 @@ def sparse(t, x):
     return t.fori_loop(0, 2, lambda _, h: (built @ h + h @ graph).tanh(), graph @ x)
 
 
-def combined(x, value, gradient, laplacian):
-    return value + gradient @ x.cos() + 0.3 * laplacian
+def transform(laplacian):
+    """Of a scalar, since the reference differentiates each result once for every input."""
+
+    def combined(f, x):
+        value, gradient, second = laplacian(lambda x: f(x).sin().sum(), x)
+        return value * x.sin() + gradient + 0.3 * second * x.cos()
+
+    return lambda f: lambda x: combined(f, x)
 
 
 FUNCTIONS = [sparse]
-TRANSFORMS = {
-    "laplacian": (
-        lambda f: lambda x: combined(x, *ft.laplacian(f)(x)),
-        lambda f: lambda x: combined(x, *eager_laplacian(f, x)),
-    )
-}
+TRANSFORMS = {"laplacian": (transform(lambda f, x: ft.laplacian(f)(x)), transform(eager_laplacian))}
