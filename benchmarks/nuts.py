@@ -64,15 +64,15 @@ def logistic(xp):
 
 
 def random_walk(xp):
-    """500 states, each with a count."""
+    """200 states, each with a count."""
     counts = xp.asarray(
-        np.floor(np.exp(1 + np.sin(np.arange(500, dtype=np.float32) / 20) + _normal(500) / 3))
+        np.floor(np.exp(1 + np.sin(np.arange(200, dtype=np.float32) / 20) + _normal(200) / 3))
     )
 
     def log_density(position):
         return (counts * position - xp.exp(position)).sum() - 2 * ((position[1:] - position[:-1]) ** 2).sum()
 
-    return log_density, 500
+    return log_density, 200
 
 
 MODELS = {model.__name__: model for model in (regression, eight_schools, logistic, random_walk)}
@@ -123,7 +123,7 @@ def first_result(name, chains, library):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="MODEL", help=f"among {', '.join(MODELS)}")
-    parser.add_argument("--chains", type=int, nargs="+", default=[1, 4, 32])
+    parser.add_argument("--chains", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--first", action="store_true", help="add the seconds to the first result")
     parser.add_argument("--first-result-of", help=argparse.SUPPRESS)
