@@ -15,7 +15,7 @@ import torch
 
 import functrace as ft
 from benchmarks.startup import seconds_in_new_process
-from benchmarks.timing import check_results, interleaved, machine, print_table
+from benchmarks.timing import interleaved, machine, print_table
 
 NOTEBOOK = Path(__file__).parents[1] / "examples" / "nuts.ipynb"
 WARMUP, DRAWS = 200, 300
@@ -109,8 +109,10 @@ def measure(name, chains, rounds):
     """The seconds for each, and their leapfrog steps. Keys give the same numbers, but rounding parts the chains."""
     runs = {library: contender(name, library, chains) for library in ("jit", "JAX")}
     results = {library: [*map(np.asarray, run())] for library, run in runs.items()}
-    spreads = [np.median(positions.std(-2)) for positions, _ in results.values()]
-    check_results(f"the posterior's spread for {name}", *spreads, tolerance=0.15)
+    ours, theirs = (positions.reshape(-1, positions.shape[-1]) for positions, _ in results.values())
+    gaps = np.abs([ours.mean(0) - theirs.mean(0), ours.std(0) - theirs.std(0)]) / theirs.std(0)
+    if not np.median(gaps, 1).max() < 0.2:
+        raise SystemExit(f"The posteriors for {name} differ, by up to {gaps.max():.2f} standard deviations.")
     return interleaved(runs, rounds), {library: steps.sum() for library, (_, steps) in results.items()}
 
 

@@ -94,3 +94,18 @@ def test_packed_constants_of_awkward_shapes():
 def test_any_number_of_steps_and_rows():
     make = lambda n, m: (weights, normal(n, m, 24) / 4)
     assert further_traces(gradient, make, "cpu", eager=eager_gradient, rtol=1e-6, atol=1e-6) == 0
+
+
+def test_a_matrix_is_packed_before_the_outermost_loop_that_leaves_it_alone():
+    def f(t, fixed, changing, h):
+        def outer(_, carry):
+            changing, h = carry
+            step = lambda state: (state[0] + 1, ((state[1] @ fixed).tanh() @ changing).tanh())
+            return changing * 0.9, t.while_loop(lambda state: state[0] < 2, step, (torch.tensor(0), h))[1]
+
+        return t.fori_loop(0, 5, outer, (changing, h))[1]
+
+    arguments = normal(24, 40) / 5, normal(40, 24) / 5, normal(3, 24)
+    calls = [x.primitive for x in ft.explain(functools.partial(f, ft), *arguments, backend="cpu").torch_calls]
+    assert calls == ["pack_panels", "scan", "pack_panels", "while", "panel_matmul", "panel_matmul"]
+    assert_same(ft.jit(functools.partial(f, ft), backend="cpu")(*arguments), f(loops, *arguments))

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import functrace as ft
-from tests.support.other_sizes import further_traces
 from tests.support.eager import assert_same
+from tests.support.other_sizes import further_traces
 from tests.support.programs import normal
 
 
@@ -14,7 +14,9 @@ def both_ways(matrix, v, bias):
     return y, y.tanh() @ matrix, matrix.T.contiguous().T @ v, matrix[:, 1:] @ v[1:]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.sweep)], ids=str
+)
 def test_every_width_up_to_four_vectors(dtype):
     def f(cases):
         return [both_ways(*case) for case in cases]

@@ -107,7 +107,11 @@ def test_plain_draws_never_change():
     assert list(map(digests, pinned_draws(random.key(2024)))) == DIGESTS
 
 
-@pytest.mark.emulated
+@pytest.mark.sweep
+def test_cuda_kernels_give_the_same_bits(emulated_gpu):
+    assert list(map(digests, ft.jit(pinned_draws)(random.key(2024)))) == DIGESTS
+
+
 def test_every_backend_gives_the_same_bits(backend):
     assert list(map(digests, ft.jit(pinned_draws)(random.key(2024)))) == DIGESTS
 

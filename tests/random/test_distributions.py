@@ -79,6 +79,11 @@ def test_rounding_never_reaches_the_open_end(dtype):
     assert random.gamma(KEY, 1e-30, 10, dtype).min() > 0
 
 
+def test_huge_concentrations():
+    assert_same(random.beta(KEY, 3e38, 1e38), torch.tensor(0.75))
+    assert_same(random.dirichlet(KEY, torch.tensor([3e38, 1e38])), torch.tensor([0.75, 0.25]))
+
+
 def test_dirichlet():
     alpha = torch.tensor([0.2, 1.0, 5.0])
     x = random.dirichlet(KEY, alpha, COUNT)

@@ -97,7 +97,7 @@ def beta(key: Atom, a: Atom, b: Atom, shape: Shape, dtype: torch.dtype) -> Atom:
     )
     largest = p.stop_gradient(p.maximum(x_exponent, y_exponent))
     x, y = x * p.reproducible_exp(x_exponent - largest), y * p.reproducible_exp(y_exponent - largest)
-    return _share(x, x + y, dtype)
+    return _share(0.5 * x, 0.5 * x + 0.5 * y, dtype)  # their sum could overflow
 
 
 def _sum_in_any_order(x: Atom, axis: int) -> Atom:
