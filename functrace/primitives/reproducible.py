@@ -55,15 +55,8 @@ polynomial: Primitive = elementwise(
 
 def _by_formula(name: str, formula: Callable[..., Atom], *partials: Rule | None) -> Primitive:
     """With no `run`, every backend computes `formula`."""
-    return elementwise(
-        name,
-        None,
-        _WIDE,
-        None,
-        *partials,
-        expand=formula,
-        fusion=Fusion.BECOMES_ELEMENTWISE,  # type: ignore[arg-type]
-    )
+    rules = {"expand": formula, "fusion": Fusion.BECOMES_ELEMENTWISE}
+    return elementwise(name, None, _WIDE, None, *partials, **rules)  # type: ignore[arg-type]
 
 
 def _log(x: Atom) -> Atom:
