@@ -25,6 +25,7 @@ from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Layout, Tracer, type_of
 from functrace.transforms.bodies import build_body
 from functrace.transforms.chunks import emit_in_chunks
+from functrace.transforms.needed_values import with_guarded_derivatives
 from functrace.transforms.vmap import is_batched
 
 Dims = tuple[int | None, ...]
@@ -49,7 +50,8 @@ def _mapped(program: Program, ins: Dims, outs: Dims, batching: Batching, chunk_s
 
     def body(inputs: list[Atom]) -> list[Atom]:
         operands = [x if dim is None else p.move_axis(x, dim, 0) for x, dim in zip(inputs, ins, strict=True)]
-        results = emit_in_chunks(program, operands, batching, chunk_size)
+        guarded = with_guarded_derivatives(program, tuple(dim is not None for dim in ins), batching)
+        results = emit_in_chunks(guarded, operands, batching, chunk_size)
         batched = list(map(is_batched, results, program.outputs))
         missing_dims.extend(index for index, dim in enumerate(outs) if dim is None and batched[index])
         return [
