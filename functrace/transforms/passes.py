@@ -7,6 +7,7 @@ writes there. The tape has a column for each such value, and is allocated once t
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -132,14 +133,14 @@ def row_bytes(body: Program, backward: Flags) -> int:
 
 
 def emit_passes(
-    body: Program, backward: Flags, trips: Atom, operands: Sequence[Atom], last: int
+    body: Program, backward: Flags, trips: Atom, operands: Sequence[Atom], last: int, primitive: Primitive
 ) -> list[Atom]:
     """The carries of a sweep after its passes up to number `last`. Those of later passes are left as they were."""
     members, params = _divided(body, backward, last)
     fixed, state = parts(operands, params["consts"])
     order = [i for own in members for i in own]
     changed = dict(
-        zip(order, passes_p.many(trips, *fixed, *(state[i] for i in order), **params), strict=True)
+        zip(order, primitive.many(trips, *fixed, *(state[i] for i in order), **params), strict=True)
     )
     return [changed.get(i, x) for i, x in enumerate(state)]
 
@@ -199,18 +200,23 @@ def _scratch(equation: Equation, _: object) -> int:
     return row + nested.body_results_scratch(equation, None)
 
 
+_NESTING = Nesting(
+    bodies=lambda consts, passes, **bodies: [Body(*item, is_step=True) for item in bodies.items()],
+    layout=lambda consts, **_: OperandLayout(1, consts),
+    with_constant=lambda consts, **_: {"consts": consts + 1},
+    note=_note,
+)
 passes_p = Primitive(
     "passes",
     _infer,
     _run,
     scratch=_scratch,
-    nesting=Nesting(
-        bodies=lambda consts, passes, **bodies: [Body(*item, is_step=True) for item in bodies.items()],
-        layout=lambda consts, **_: OperandLayout(1, consts),
-        with_constant=lambda consts, **_: {"consts": consts + 1},
-        note=_note,
-    ),
+    nesting=_NESTING,
     multiple=True,
+)
+# With no layout, no rewrite moves work out of it. Nor out of its `while` in a budget's region, and so both round alike.
+budgeted_passes_p = dataclasses.replace(
+    passes_p, name="budgeted_passes", nesting=_NESTING._replace(layout=None)
 )
 
 
@@ -240,13 +246,19 @@ replay_p = Primitive(
 
 
 def emit_replayed_passes(
-    operands: Sequence[Atom], body: Program, backward: Flags, generators: tuple[Source, ...], last: int
+    operands: Sequence[Atom],
+    body: Program,
+    backward: Flags,
+    generators: tuple[Source, ...],
+    last: int,
+    primitive: Primitive = passes_p,
 ) -> list[Atom]:
     """`emit_passes` for all of a sweep's operands. The generators' states after it come before the carries."""
     (trips,), _, rest = parts(operands, 1, len(generators))
     if not generators:
-        return emit_passes(body, backward, trips, rest, last)
+        return emit_passes(body, backward, trips, rest, last, primitive)
     inner = build_body(
-        [[trips.type], types_of(rest)], lambda trips, rest: emit_passes(body, backward, trips[0], rest, last)
+        [[trips.type], types_of(rest)],
+        lambda trips, rest: emit_passes(body, backward, trips[0], rest, last, primitive),
     )
     return list(replay_p.many(*operands, body=inner, generators=generators))

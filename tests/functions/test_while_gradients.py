@@ -309,3 +309,20 @@ def test_a_schedule_keeps_to_its_slots_and_is_not_quadratic(count, slots, most_r
     schedule.advance(length, count - 1, slots)
     assert schedule.values[-1] == 0 and schedule.results[0] == length
     assert sum(runs) <= most_runs * length and max(deepest) <= slots + 2 * count
+
+
+@pytest.mark.parametrize("budget", [None, 1 << 20])
+def test_the_backward_pass_takes_the_same_steps_to_the_last_bit(budget):
+    """Or a solver could accept a step in one pass and reject it in the other."""
+    report = ft.custom_vjp(lambda y, _: y)
+    report.defvjp(lambda y, _: (y, y), lambda y, ct: (ct, y + 0 * ct))
+
+    def loss(probe, w, y):
+        step = lambda i, y: report(y + (y @ w).sin() / y.norm(), probe * (i == 9))
+        y = ft.fori_loop(0, torch.tensor(10), step, y)
+        return y.sum(), y
+
+    w, y = normal(40, 40).float(), normal(40).float()
+    gradient = ft.grad(ft.remat(loss, budget=budget) if budget else loss, (0, 1), has_aux=True)
+    (seen, _), last = ft.jit(gradient, backend="cpu")(y, w, y)
+    assert torch.equal(seen, last)

@@ -147,7 +147,15 @@ TESTED_ELSEWHERE |= {"size"}
 # It has no results.
 TESTED_ELSEWHERE |= {"print"}
 # A budget brings these in after the last transform, so they have no rules.
-TESTED_ELSEWHERE |= {"tiled", "revolve", "segments", "copy_into", "add_into", "add_product_into"}
+TESTED_ELSEWHERE |= {
+    "tiled",
+    "revolve",
+    "segments",
+    "budgeted_passes",
+    "copy_into",
+    "add_into",
+    "add_product_into",
+}
 # A sweep expands into these. Only vmap emits the last, which is the identity.
 TESTED_ELSEWHERE |= {"passes", "replay", "skipped_rows"}
 # The cpu backend brings these in after the last transform.

@@ -49,7 +49,7 @@ from functrace.ir.primitive import Block
 from functrace.ir.program import OperandLayout
 from functrace.ir.sizes import is_same, maximum, value_of
 from functrace.ir.strides import Strides, contiguous_strides, is_dense
-from functrace.transforms.passes import passes_p
+from functrace.transforms.passes import budgeted_passes_p, passes_p
 
 # The address of a stored value's first element. None stands for the frame of a loop or a branch.
 Locator = Callable[[Var | None], Pointer]
@@ -224,7 +224,7 @@ class NativePlan:
             )
         if primitive is blocked_p:
             return self._blocks(step)
-        if primitive is passes_p:
+        if primitive in (passes_p, budgeted_passes_p):
             return self._passes(step)
         if layout := step.equation.layout:
             return self._control_flow(step, layout)

@@ -22,7 +22,14 @@ from functrace.ir.sizes import value_of
 from functrace.transforms.bodies import build_body, memoized, types_of
 from functrace.transforms.flags import parts
 from functrace.transforms.nested import contiguous_copies
-from functrace.transforms.passes import emit_replayed_passes, pass_numbers, row_bytes, trip_count
+from functrace.transforms.passes import (
+    budgeted_passes_p,
+    emit_replayed_passes,
+    pass_numbers,
+    passes_p,
+    row_bytes,
+    trip_count,
+)
 from functrace.transforms.prune import prune_deeply
 from functrace.transforms.sweep import Sweep, sweep_p
 
@@ -165,9 +172,13 @@ def _as_segments(sweep: Equation, spare: int) -> Equation:
     if not any(numbers):  # it keeps nothing
         return sweep
 
+    is_in_region = any(region.budget is not None for region in sweep.origin.regions)
+
     def upto(last: int) -> Program:
         def emit(operands: list[Atom]) -> list[Atom]:
-            results = emit_replayed_passes(operands, body, backward, generators, last)
+            results = emit_replayed_passes(
+                operands, body, backward, generators, last, budgeted_passes_p if is_in_region else passes_p
+            )
             return [x for x, number in zip(results, numbers, strict=True) if number <= last]
 
         return build_body([types_of(sweep.operands)], emit, body.name, sweep.origin.location)
