@@ -239,6 +239,10 @@ def test_what_a_function_may_ask_of_a_matrix():
     assert_same(ft.jit(f)(*args), f(*args))
 
 
+def test_a_traced_matrix_prints():
+    assert ft.jit(repr)(BUILDERS["csr"](VALUES)) == "Tracer(torch.sparse_csr, size=(4, 3))"
+
+
 def test_a_matrix_shares_its_values_as_in_eager():
     def f(values, x):
         values = values.clone()

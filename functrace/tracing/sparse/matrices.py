@@ -85,7 +85,7 @@ def taken_apart(matrix: Tensor) -> Matrix:
         return matrix.matrix
     layout, shape = matrix.layout, tuple(matrix.shape)
     if len(shape) != 2 or matrix.dense_dim():
-        raise refusal(f"and sparse matrices, not a {layout} tensor of shape {shape} or with dense dimensions")
+        raise refusal(f"beyond two sparse dimensions, not this {layout} one of shape {shape}")
     if not matrix.requires_grad:
         return _with_entries(matrix, layout, shape)
     with torch.enable_grad():
@@ -142,6 +142,9 @@ class SparseTracer(Tensor):
     is_sparse = property(lambda self: self.matrix.layout is torch.sparse_coo)  # type: ignore[assignment]
     is_sparse_csr = property(lambda self: self.matrix.layout is torch.sparse_csr)  # type: ignore[assignment]
     requires_grad = property(lambda self: self.matrix.values.requires_grad)  # type: ignore[assignment]
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"Tracer({self.matrix.layout}, size={self.matrix.shape})"
 
     @classmethod
     def __torch_function__(

@@ -203,7 +203,7 @@ def _built(
     """Without a size, the indices are read."""
     entries, types = type_of(values), list(map(type_of, indices))
     if layout not in LAYOUTS or entries.ndim != 1 or (size is not None and len(size) != 2):
-        raise refusal(f"and sparse matrices, not a {layout} tensor with the values {entries}")
+        raise refusal(f"beyond two sparse dimensions, not a {layout} one with the values {entries}")
     require(entries.dtype in NUMERIC, "cannot multiply with the sparse values {}", entries)
     listed = (2, *entries.shape) if layout is torch.sparse_coo else entries.shape
     fits = types[-1].shape == listed and (layout is torch.sparse_coo or types[0].ndim == 1)
