@@ -25,6 +25,12 @@ _SHARED = [
 ]
 
 
+def few(names, *kept):
+    """Parameters, of which all but the `kept` ones run only with --sweeps."""
+    assert set(kept) <= set(names)
+    return [x if x in kept else pytest.param(x, marks=pytest.mark.sweep) for x in names]
+
+
 def _rank(files, variables, log):
     global RANK
     os.environ.update(variables)
@@ -36,10 +42,11 @@ def _rank(files, variables, log):
     sys.exit(pytest.main(["-qx", "-pno:cacheprovider", f"-p{__name__}", *files]))
 
 
-def run_on_ranks(size, names, folder):
+def run_on_ranks(size, names, folder, config):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_SHARED)
     files = [str(Path(__file__).with_name(name)) for name in names]
+    files += ["--sweeps"] * config.getoption("sweeps")
     shared = ON_LOOPBACK | {"RENDEZVOUS": (folder / "store").as_uri(), "WORLD_SIZE": str(size)}
     logs = [folder / f"{rank}.log" for rank in range(size)]
     ranks = [
@@ -69,7 +76,7 @@ def _group():
 @pytest.fixture
 def sent(monkeypatch):
     """The name of each of functrace's messages, and how many real numbers it has for one rank."""
-    from functrace.primitives import collectives
+    from functrace.primitives import collectives  # only after conftest.py has set the environment
 
     log, real = [], collectives.send
     names = {"sum": "all_reduce", "gather": "all_gather", "scatter": "reduce_scatter"}

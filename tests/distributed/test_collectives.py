@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import functrace as ft
-from tests.distributed.ranks import run_on_ranks
+from tests.distributed.ranks import few, run_on_ranks
 from tests.support.processes import ON_LOOPBACK
 
 ROOT = Path(__file__).parents[2]
@@ -18,15 +18,23 @@ needs_gloo = pytest.mark.skipif(not torch.distributed.is_available(), reason="to
 
 
 @needs_gloo
-def test_on_two_ranks(tmp_path):
-    run_on_ranks(2, ["on_each_rank.py"], tmp_path)
+def test_on_two_ranks(tmp_path, pytestconfig):
+    run_on_ranks(
+        2, ["dtensors_on_each_rank.py", "modules_on_each_rank.py", "on_each_rank.py"], tmp_path, pytestconfig
+    )
 
 
 @needs_gloo
-def test_the_example_trains_under_torchrun():
+def test_on_four_ranks(tmp_path, pytestconfig):
+    run_on_ranks(4, ["on_four_ranks.py"], tmp_path, pytestconfig)
+
+
+@needs_gloo
+@pytest.mark.parametrize("example", few(["data_parallel", "model_parallel"], "model_parallel"))
+def test_the_example_trains_under_torchrun(example):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command = [*torchrun, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += ["examples/data_parallel.py", "--steps=40"]
+    command += [f"examples/{example}.py", "--steps=40"]
     env = os.environ | ON_LOOPBACK | {"FUNCTRACE_BACKEND": "torch"}
     result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr

@@ -45,7 +45,7 @@ class DispatchMode:
         trace = current_trace()
         trace.mark()
         kwargs = kwargs or {}
-        if wrappers.is_for_class(types, args, kwargs):
+        if wrappers.is_for_class(types, args, kwargs, op):
             return wrappers.dispatch(self, op, args, kwargs)
         if trace.stand_ins:
             kwargs = trace.stand_ins.placed(kwargs)

@@ -24,7 +24,7 @@ from functrace.torch_internals import patches as private
 from functrace.tracing.modes.functions import Interceptor
 from functrace.tracing.modes.optimizer_math import REPLACEMENTS, patch_optimizer_math
 from functrace.tracing.trace import current_trace, state
-from functrace.tracing.wrappers.operators import method_of
+from functrace.tracing.wrappers.operators import method_of, planning
 
 
 def _is_traced() -> bool:
@@ -165,6 +165,7 @@ class Patches:
                 self._undo.callback(_patch_is_compiling())
                 self._undo.callback(_patch_backward_hook(self._backward_hook))
                 self._undo.callback(private.patch_data_parallel(_refuse_data_parallel))
+                self._undo.callback(distributed.patch_sharding_propagation(planning))
                 self._undo.callback(distributed.patch_fsdp(_is_traced, _fsdp_error))
                 self._undo.callback(private.patch_device_seeding(_note_seeding))
                 self._undo.callback(private.patch_operator_lookup())

@@ -125,13 +125,13 @@ def _is_about_shapes(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> boo
     """Whether a class is working out a shape or a shard's offsets, with tensors that have no part in the result."""
     if _state.is_planning or private.has_fake_mode():
         return True
-    if op and op.overloadpacket is torch.ops.aten.arange:
+    if op.overloadpacket is torch.ops.aten.arange:
         return str(kwargs.get("device")) in ("cpu", "None") and all(type(x) is int for x in args)
     tensors = [x for x in _trees.tree_leaves(args) if isinstance(x, torch.Tensor)]
     return bool(tensors) and all(_OFFSETS in real_dict(x) for x in tensors)
 
 
-def is_for_class(types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any], op: Op = None) -> bool:
+def is_for_class(types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any], op: Op) -> bool:
     """Whether an operator has wrappers, or is one by which their class works out a shape."""
     if _state.depth and _is_about_shapes(op, args, kwargs):
         return True
