@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,13 +17,14 @@ from functrace.ir import Atom, Equation, Literal, Program, TensorType, build_pro
 from functrace.ir.promotion import Operand, promoted_dtype
 from functrace.ir.sizes import Size
 from functrace.runtime.arrays import from_numpy
+from functrace.runtime.executables import without_gaps
 from functrace.staging import pytrees
 from functrace.staging.stage import Vary, stage_types
 from functrace.staging.wrappers import Function, name_of
 from functrace.tracing.gradient_flow import assume_differentiated
 from functrace.tracing.sparse.matrices import is_dense
 from functrace.tracing.symbolic import Varying
-from functrace.tracing.trace import current_trace, is_scalar_operand
+from functrace.tracing.trace import current_trace, is_scalar_operand, state
 from functrace.tracing.tracer import type_of
 
 
@@ -44,24 +46,28 @@ def with_numbers_inline(program: Program, operands: Sequence[torch.Tensor]) -> P
     return build_program(types, body, program.name)
 
 
-def _distinct(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """A tensor that is passed twice becomes two, since a later call may pass two."""
+def _as_examples(args: Sequence[Any], kwargs: dict[str, Any], sizes_vary: bool) -> tuple[Any, Any]:
+    """Arguments with nothing special that a later call would have to repeat.
+
+    A tensor that is passed twice becomes two, and none has a stride that would become a symbol.
+    """
     leaves, tree = pytrees.flatten_to_types((args, kwargs))
-    firsts: dict[int, int] = {}
-    repeats = [i for i, x in enumerate(leaves) if is_dense(x) and firsts.setdefault(id(x), i) < i]
-    for position in repeats:
-        leaves[position] = leaves[position].view_as(leaves[position])
-    return tree.unflatten(leaves) if repeats else (args, kwargs)
+    examples, seen = list(leaves), set()
+    for position, x in enumerate(leaves):
+        if is_dense(x):
+            example = x.view_as(x) if id(x) in seen else x
+            examples[position] = without_gaps(example) if sizes_vary else example
+            seen.add(id(x))
+    return (args, kwargs) if all(map(operator.is_, examples, leaves)) else tree.unflatten(examples)
 
 
 def _sources(varying: Varying, leaves: Sequence[Any]) -> list[Source]:
-    """Ask before the trace, which may eliminate symbols. A dimension serves before a stride or an int does."""
-    layouts = [(leaf, varying.layouts[id(x)]) for leaf, x in enumerate(leaves) if id(x) in varying.layouts]
-    places = [(size, Source(leaf, "shape", dim)) for leaf, x in layouts for dim, size in enumerate(x.shape)]
-    places += [(size, Source(leaf, "value")) for leaf, size in varying.ints.items()]
-    places += [
-        (size, Source(leaf, "stride", dim)) for leaf, x in layouts for dim, size in enumerate(x.strides)
+    """Ask before the trace, which may eliminate symbols."""
+    shapes = [
+        (leaf, varying.layouts[id(x)].shape) for leaf, x in enumerate(leaves) if id(x) in varying.layouts
     ]
+    places = [(size, Source(leaf, dim)) for leaf, shape in shapes for dim, size in enumerate(shape)]
+    places += [(size, Source(leaf, None)) for leaf, size in varying.ints.items()]
     return [
         next(source for size, source in places if type(size) is Size and size.terms == {(number,): 1})
         for number in varying.symbols.inputs
@@ -73,7 +79,7 @@ def _is_operand(leaf: Any) -> bool:
 
 
 def trace_program(f: Function, args: Sequence[Any], kwargs: dict[str, Any], vary: Vary | None) -> Program:
-    args, kwargs = _distinct(args, kwargs)
+    args, kwargs = _as_examples(args, kwargs, sizes_vary=vary is not None and state.trace is None)
     leaves, tree = pytrees.with_parts(*pytrees.flatten_to_types((args, kwargs)))
     leaves = [x.item() if isinstance(x, np.generic) else x for x in leaves]
     sources: list[Source] = []

@@ -136,9 +136,6 @@ class UserPrimitive(Primitive):
     def __post_init__(self) -> None:
         Rules.__post_init__(self)
 
-    def __deepcopy__(self, memo: object) -> UserPrimitive:
-        return self
-
     def key(self, params: Params) -> Iterable[Hashable]:
         return _spelling(params), self._revision
 

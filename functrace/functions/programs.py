@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import dataclasses
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -61,6 +62,10 @@ class Closure:
         self.staged, self.signature, self.records_grad = staged, signature, records_grad
         self.obstacle = obstacle  # why it can only be looked at
         self._captured_types = staged.program.input_types[len(staged.program.inputs) - len(staged.captured) :]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Closure:
+        staged = dataclasses.replace(self.staged, captured=copy.deepcopy(self.staged.captured, memo))
+        return Closure(staged, self.signature, self.records_grad, self.obstacle)
 
     def attached_to(self, program: Program) -> Program:
         """`program` is what users see of it: another object than its own, with no inputs for Python numbers."""

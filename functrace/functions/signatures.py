@@ -27,11 +27,10 @@ Path = tuple[Hashable, ...]
 
 
 class Source(NamedTuple):
-    """Where a symbol gets its value: the "shape" or "stride" of a leaf at `dim`, or an int's "value"."""
+    """Where a symbol gets its value: a dimension of a tensor among the leaves, or with None an int there."""
 
     leaf: int
-    part: str
-    dim: int = 0
+    dim: int | None
 
 
 def context_of(node: pytrees.Tree) -> Any:
@@ -86,7 +85,7 @@ class Signature:
         found = [type_in_call(x) if is_dense(x) else x for x in leaves]
         binding, expected = None, self.leaves
         if self.symbols:
-            binding = self._bind(self.symbols, leaves, found)
+            binding = self._bind(self.symbols, found)
             expected = [
                 substituted(x, binding.__getitem__) if type(x) in (TensorType, Size) else x for x in expected
             ]
@@ -111,16 +110,16 @@ class Signature:
         self._last_order = tree, order
         return order
 
-    def _bind(self, symbols: Symbols, leaves: list[Any], found: list[Any]) -> Binding:
+    def _bind(self, symbols: Symbols, found: list[Any]) -> Binding:
         values = []
-        for number, (leaf, part, dim) in zip(symbols.inputs, self.sources, strict=True):
+        for number, (leaf, dim) in zip(symbols.inputs, self.sources, strict=True):
             given, wanted = found[leaf], self.leaves[leaf]
-            if part == "value":
+            if dim is None:
                 if type(given) not in (int, Size):
                     raise self._mismatch(leaf, given, "an int")
                 value = given
             elif type(given) is TensorType and given.ndim == wanted.ndim:
-                value = given.shape[dim] if part == "shape" else leaves[leaf].stride(dim)
+                value = given.shape[dim]
             else:
                 raise self._mismatch(leaf, given, wanted)
             name, least = symbols.factors[number][:2]

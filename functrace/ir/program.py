@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -45,6 +46,9 @@ class Primitive(Rules):
     def many(self, *operands: Atom, **params: Any) -> tuple[Var, ...]:
         """Emit a primitive with several results."""
         return self.bind(operands, params)
+
+    def __deepcopy__(self, memo: object) -> Primitive:
+        return self
 
     def key(self, params: dict[str, Any]) -> Iterable[Hashable]:
         """Equal for two equations of this primitive that compute the same from the same operands."""
@@ -233,6 +237,12 @@ class Program:
         if self.caller is None:
             raise TypeError(located("Only a program from functrace.make_ir or functrace.load can be called."))
         return self.caller(self, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Program:
+        """Only what it has captured can change."""
+        twin = self.replace()
+        twin.captured, twin.caller = copy.deepcopy((self.captured, self.caller), memo)
+        return twin
 
     @property
     def input_types(self) -> list[TensorType]:

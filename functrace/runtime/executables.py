@@ -99,7 +99,7 @@ def _run_in(binding: Binding, executable: Executable, *operands: torch.Tensor) -
         return executable(*operands)
 
 
-def _without_gaps(x: torch.Tensor) -> torch.Tensor:
+def without_gaps(x: torch.Tensor) -> torch.Tensor:
     """A stride that does not follow from the shape may be another in each call, and each would need a plan."""
     strides = x.stride()
     following = {0, 1, *[size * stride for size, stride in zip(x.shape, strides, strict=True) if size > 1]}
@@ -121,7 +121,7 @@ class LastExecutable:
             return last[1](*operands)
         operands = resolved(operands, start)
         if self._program.symbols and not self._program.budgets:
-            operands[start:] = map(_without_gaps, operands[start:])
+            operands[start:] = map(without_gaps, operands[start:])
         executable = executable_for(self._program, operands, self._backend, self._results)
         if self._program.symbols is None:
             self._last = torch_internals.tensor_guard(operands), executable

@@ -9,7 +9,7 @@ import collections
 import functools
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import optree
 import torch
@@ -52,8 +52,12 @@ class _StandIn:
     __slots__ = ("__dict__", "_context")
 
     def __getitem__(self, key: Any) -> Any:
-        items = vars(self)
-        return items[key] if key in items or isinstance(key, str) else list(items.values())[key]
+        return vars(self)[key]
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            f"This only stands in for a {type(self).__name__}. Pass the class in load's definitions."
+        )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{key}={x!r}' for key, x in vars(self).items())})"

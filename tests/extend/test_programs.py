@@ -1,6 +1,7 @@
 """Calling programs, and interpreting them."""
 
 import collections
+import copy
 import dataclasses
 import gc
 import weakref
@@ -188,6 +189,21 @@ def test_sizes_vary(backend):
         program(X, normal(5, 3), 2)
     with pytest.raises(StructureError, match="n >= "):
         program(X[:1], X[:1], 2)
+
+
+def test_a_call_need_not_repeat_the_examples_strides():
+    program = ft.make_ir(ft.jit(torch.sin, dynamic=True))(normal(4, 8)[:, :3])
+    for x in (normal(5, 6), normal(5, 6).t(), normal(5, 6)[:, 1::2]):
+        assert_same(program(x), x.sin())
+
+
+def test_a_deep_copy_has_tensors_of_its_own():
+    w = W.clone()
+    program = ft.make_ir(ft.jit(lambda x: torch.special.i0(x @ w), dynamic=True))(X)
+    twin = copy.deepcopy(program)
+    twin.captured[0].zero_()
+    assert_same([program(Y[:2]), twin(Y[:2])], [torch.special.i0(Y[:2] @ W), torch.ones_like(Y[:2])])
+    assert twin == program
 
 
 def test_what_a_trace_assumed_of_sizes_is_checked():
