@@ -1,5 +1,6 @@
 """What functrace's loops and branches stand for, in plain Python. Programs run with either set of names."""
 
+import functools
 import math
 
 import optree
@@ -28,6 +29,15 @@ _PLAIN = {name: _on_copies(getattr(loops, name)) for name in ("scan", "fori_loop
 _PLAIN |= {"cond": lambda *arguments: _copy(loops.cond(*arguments)), "remat": lambda f: f}
 
 
+def _matrix(is_sparse, indices, values, size, starts=None):
+    """A dense one stands for it in eager, where noise is added, and on the emulated GPU."""
+    if not (is_sparse and values.is_cpu):
+        return values.new_zeros(size).index_put(indices, values, accumulate=True)
+    if starts is None:
+        return torch.sparse_coo_tensor(torch.stack(indices), values, size, check_invariants=False)
+    return torch.sparse_csr_tensor(starts, indices[1], values, size, check_invariants=False)
+
+
 def namespace(control=None):
     """The globals of a program. With `control`, which is functrace, loops and branches are that module's."""
     names = {name: getattr(control, name) for name in _PLAIN} if control else _PLAIN
@@ -36,7 +46,7 @@ def namespace(control=None):
             start, stop, lambda i, carry: body(i.cuda(), carry), *rest, **options
         )
     names = names | (primitives.DEFINED if control else primitives.PLAIN)
-    return {"torch": torch, "F": F, "random": random, "inf": math.inf, "nan": math.nan, **names}
+    return {"torch": torch, "F": F, "random": random, "inf": math.inf, "nan": math.nan, "sparse": functools.partial(_matrix, bool(control)), **names}
 
 
 def seed():

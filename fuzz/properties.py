@@ -10,6 +10,7 @@ import functrace as ft
 from functrace.testing.comparison import copied
 from fuzz import eager
 from fuzz.rounding import MAX_RUNS, Mismatch, Outcome, Spread, compare
+from tests.support.laplacians import eager_laplacian
 from tests.support import primitives
 from tests.support.interpreter import interpreted, reloaded
 
@@ -264,6 +265,38 @@ class Adjoint(Gradient):
             self.spread.widen()
 
 
+class Laplacian(Gradient):
+    """Over a plane through the arguments, `laplacian` of a random sum of the results equals autograd's, twice."""
+
+    @functools.cached_property
+    def slopes(self):
+        return [_directions(_floats(self.trial.arguments), seed) for seed in (2, 3)]
+
+    def _on_plane(self, f, arguments, point):
+        triples = zip(_floats(arguments), *self.slopes, strict=True)
+        moved = [x + point[0].to(x.dtype) * u + point[1].to(x.dtype) * v for x, u, v in triples]
+        pairs = zip(_floats(f(*_with_floats(arguments, moved))), self.cotangents, strict=True)
+        return sum(((c * y).sum().double() for y, c in pairs), point.square().sum())
+
+    def eager(self, *arguments):
+        on_plane = functools.partial(self._on_plane, self.plain, arguments)
+        return [x.detach() for x in eager_laplacian(on_plane, torch.zeros(2, dtype=torch.float64))]
+
+    def ours(self, *arguments):
+        return ft.laplacian(self._on_plane, 2)(self.traced, arguments, torch.zeros(2, dtype=torch.float64))
+
+    def outcome(self):
+        _ = self.cotangents, self.slopes
+        try:
+            expected = self.expected[:3]
+        except RuntimeError as error:
+            return self.check_refusal(error)
+        actual = self.run()[:3]
+        if not all(x.isfinite().all() for x in (*actual[1:], *expected)):
+            raise Skipped("a derivative is not finite")
+        return compare(actual, expected, self.spread, range(3))
+
+
 class Vmap(Values):
     """`vmap(f)` equals a Python loop."""
 
@@ -343,6 +376,7 @@ CHECKS = {
     "backward": Backward,
     "remat": Remat,
     "adjoint": Adjoint,
+    "laplacian": Laplacian,
     "program": AsProgram,
     "program_gradient": AsProgramGradient,
     "vmap": Vmap,

@@ -187,6 +187,23 @@ OWN = [
     f"running_sum({_signal}.double().movedim({{d}}, -1))",
     f"torch.mul(*polar({_signal} + 4, {_signal}.flip({{dims}})))",
 ]
+# Three rows, of which one is empty. The COO matrix has its entries out of order, and some at one position.
+_entries, _columns = f"{_signal}.flatten().repeat(5)[:5]", "torch.arange(5).square() % {last}"
+_coo = f"sparse((torch.arange(5) % 2 * 2, {_columns}), {_entries}, (3, {{last}}))"
+_rows, _starts = "torch.tensor([0, 0, 2, 2, 2])", "torch.tensor([0, 2, 2, 5])"
+_csr = f"sparse(({_rows}, {_columns}), {_entries}.cos(), (3, {{last}}), {_starts})"
+_tall = f"{_signal}.reshape(-1, {{last}})"
+SPARSE = [
+    template.replace("NAME", matrix)
+    for matrix in (_coo, _csr)
+    for template in (
+        f"NAME @ {_tall}.mT",
+        f"({_signal} @ NAME.t()).contiguous()",
+        f"NAME.mv({_tall}[-1])",
+        f"NAME.t() @ {_tall}[:, :1].mT.expand(3, -1)",
+        f"torch.addmm({_tall}[:, 0], NAME, {_tall}.mT, beta={{small}}, alpha=2)",
+    )
+]
 DRAWS = [
     "F.dropout({f}, 0.5)",
     "F.dropout({f}, 0.25)",

@@ -25,7 +25,7 @@ _ALL = (*_PRECISE, torch.float16, torch.bfloat16, torch.int16, torch.int8, torch
 _ALWAYS = ("arithmetic", "arithmetic", "views", "reductions")
 _OTHERS = (
     *("functions", "selections", "views", "reductions", "writes", "indexing", "assembly") * 2,
-    *("conversions", "integers", "products", "regions", "spectra", "matrices", "keys", "own"),
+    *("conversions", "integers", "products", "regions", "spectra", "matrices", "sparse", "keys", "own"),
 )
 _CONTROL = ("scans", "conds")
 _REVERSE = (*_OTHERS, *_CONTROL, "draws", "branches")
@@ -36,6 +36,7 @@ PROPERTIES = {
     "backward": (1, _REVERSE),
     "remat": (2, (*_REVERSE, "draws")),
     "adjoint": (2, (*_OTHERS, *_CONTROL, "whiles")),
+    "laplacian": (1, (*_OTHERS, *_CONTROL, "whiles", "draws")),
     "vmap": (3, (*_OTHERS, *_CONTROL, "whiles")),
     "vmap_gradient": (1, (*_OTHERS, *_CONTROL)),
     "program": (1, (*_OTHERS, *_CONTROL, "whiles", "draws")),
@@ -157,7 +158,7 @@ def trials(draw, shares):
         name.startswith("vmap"),
         name not in ("values", "program", "vmap", "vmap_draws"),
     )
-    dtypes = _PRECISE if name == "adjoint" or tape.chance(0.5 if is_derivative else 0.2) else _ALL
+    dtypes = _PRECISE if name in ("adjoint", "laplacian") or tape.chance(0.5 if is_derivative else 0.2) else _ALL
     families = _ALWAYS + tuple(family for family in PROPERTIES[name][1] if tape.chance(0.5))
     if "draws" in families and not {"scans", "whiles", "conds"}.isdisjoint(families):
         # functrace refuses to read the result of a loop or a branch that draws.
@@ -167,7 +168,7 @@ def trials(draw, shares):
     in_dims[1:] = [None if tape.chance(0.4) else dim for dim in in_dims[1:]]
     writes = name in ("values", "program", "vmap") and None not in in_dims and tape.chance(0.3)
     rules = Rules(dtypes, families, writes, not is_batched and tape.chance(0.3), is_derivative)
-    extremes = name != "adjoint" and tape.chance(0.2 if is_derivative else 0.6)
+    extremes = name not in ("adjoint", "laplacian") and tape.chance(0.2 if is_derivative else 0.6)
     size, arguments, examples = tape.choice((2, 3, 1, 4)), [], []
     for number, shape in enumerate(shapes):
         dim = in_dims[number] if is_batched else None
