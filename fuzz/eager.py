@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from functrace import random
+from fuzz import solvers
 from tests.support import loops, primitives
 
 
@@ -27,6 +28,8 @@ def _on_copies(loop):
 
 _PLAIN = {name: _on_copies(getattr(loops, name)) for name in ("scan", "fori_loop", "while_loop")}
 _PLAIN |= {"cond": lambda *arguments: _copy(loops.cond(*arguments)), "remat": lambda f: f}
+_PLAIN |= {"switch": lambda *arguments: _copy(loops.switch(*arguments))}
+_PLAIN |= {"associative_scan": lambda *arguments: _copy(loops.associative_scan(*arguments))}
 
 
 def _matrix(is_sparse, indices, values, size, starts=None):
@@ -45,8 +48,17 @@ def namespace(control=None):
         names["fori_loop"] = lambda start, stop, body, *rest, **options: control.fori_loop(
             start, stop, lambda i, carry: body(i.cuda(), carry), *rest, **options
         )
+    names = names | (solvers.TRACED if control else solvers.PLAIN)
     names = names | (primitives.DEFINED if control else primitives.PLAIN)
-    return {"torch": torch, "F": F, "random": random, "inf": math.inf, "nan": math.nan, "sparse": functools.partial(_matrix, bool(control)), **names}
+    return {
+        "torch": torch,
+        "F": F,
+        "random": random,
+        "inf": math.inf,
+        "nan": math.nan,
+        "sparse": functools.partial(_matrix, bool(control)),
+        **names,
+    }
 
 
 def seed():

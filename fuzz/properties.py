@@ -10,9 +10,9 @@ import functrace as ft
 from functrace.testing.comparison import copied
 from fuzz import eager
 from fuzz.rounding import MAX_RUNS, Mismatch, Outcome, Spread, compare
-from tests.support.laplacians import eager_laplacian
 from tests.support import primitives
 from tests.support.interpreter import interpreted, reloaded
+from tests.support.laplacians import eager_laplacian
 
 
 class Waiting(BaseException):
@@ -212,7 +212,7 @@ class Remat(Gradient):
 
 
 class Adjoint(Gradient):
-    """For random `t` and `c`, `c · jvp(t)` equals `vjp(c) · t`. A `while_loop` takes its VJP from autograd."""
+    """For random `t` and `c`, `c · jvp(t)` equals `vjp(c) · t`."""
 
     @functools.cached_property
     def tangents(self):
@@ -227,8 +227,6 @@ class Adjoint(Gradient):
             pushed = ft.jvp(of_floats, primals, self.tangents)[1]
         else:
             pushed = ft.linearize(of_floats, *primals)[1](*self.tangents)
-        if "while_loop" in self.trial.source:
-            return pushed
         return [*pushed, *ft.vjp(of_floats, *primals)[1](self.cotangents)]
 
     def outcome(self):
@@ -238,9 +236,7 @@ class Adjoint(Gradient):
         except RuntimeError as error:
             return self.check_refusal(error)
         results = self.run()
-        pulled = (
-            gradients if "while_loop" in self.trial.source else results[len(cotangents) :][: len(tangents)]
-        )
+        pulled = results[len(cotangents) :][: len(tangents)]
         forward = torch.cat(
             [torch.zeros(1), *((c.double() * y).flatten() for c, y in zip(cotangents, results, strict=False))]
         )
@@ -359,10 +355,12 @@ class AsProgram(Values):
     def _as_program(self, f):
         program = ft.make_ir(f)(*map(copied, self.trial.arguments))
         has_writes = len(program.outputs) > len(ft.eval_shape(f, *self.trial.arguments))
-        if self.trial.option % 4 == 0 or program.caller.fallible_guards():  # which no file can hold
+        if self.trial.option % 4 == 0 or program.caller.fallible_guards():
             return program
         if self.trial.option % 4 == 1 and not has_writes:
             return interpreted(f)
+        if "numpy_square" in self.trial.source:  # no file holds a callback, or a guard
+            return program
         return reloaded(program, definitions=primitives.DEFINED.values())
 
 

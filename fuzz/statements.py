@@ -99,18 +99,41 @@ def _loop(kinds, scope, tape, steps):
     scope.declare(*results)
 
 
-def _cond(scope, tape, steps):
+def _cond(scope, tape, steps, count=None):
+    """With a `count` of branches, a `switch` whose index is sometimes out of range."""
     operands = [scope.pick(tape) for _ in range(1 + tape.below(2))]
-    lines, functions, like = [], [scope.fresh("if_true"), scope.fresh("if_false")], None
+    names = ["branch"] * count if count else ["if_true", "if_false"]
+    lines, functions, like = [], list(map(scope.fresh, names)), None
     for function in functions:
         parameters = {scope.fresh("c"): name for name in operands}
         inner = _body(scope, tape, steps, parameters)
         result = inner.names[-1] if like is None else _result(inner, tape, like)
         like = inner[result] if like is None else like
         lines += _function(function, ", ".join(parameters), inner.lines, result)
-    name, predicate = scope.fresh(), f"({scope.pick(tape)} > 0).sum() % 2 == 0"
-    scope.run(*lines, f"{name} = cond({predicate}, {', '.join(functions + operands)})")
+    name, number = scope.fresh(), f"({scope.pick(tape)} > 0).sum()"
+    if count:
+        call = f"switch({number} % {count + 2} - 1, {_tuple(functions)}, {', '.join(operands)})"
+    else:
+        call = f"cond({number} % 2 == 0, {', '.join(functions + operands)})"
+    scope.run(*lines, f"{name} = {call}")
     scope.declare(name)
+
+
+def _switch(scope, tape, steps):
+    _cond(scope, tape, steps, tape.choice((3, 1, 4, 5)))
+
+
+def _associative_scan(scope, tape, _):
+    """In segments, which start at the positive elements. The order of the arguments matters."""
+    x = scope.pick(tape, lambda x: x.ndim and x.numel())
+    if not x:
+        raise Rejected
+    dim = tape.below(2 * scope[x].ndim) - scope[x].ndim
+    x = scope.let(f"{x}.narrow({dim}, 0, {min(scope[x].shape[dim], 11)})")
+    # A sum of floats would round in another order than the plain loop's.
+    inside = "a[1]" if scope[x].is_floating_point() else "a[1] + b[1]"
+    combine = f"lambda a, b: (a[0] | b[0], torch.where(b[0], b[1], {inside}))"
+    scope.let(f"associative_scan({combine}, ({x} > 0, {x}), {tape.chance(0.3)}, {dim})[1].contiguous()")
 
 
 def _region(scope, tape, steps):
@@ -133,9 +156,11 @@ _FAMILIES = {
     "scans": functools.partial(_loop, ("scan", "scan", "fori_loop")),
     "whiles": functools.partial(_loop, ("while_loop",)),
     "conds": _cond,
+    "switches": _switch,
+    "prefixes": _associative_scan,
     "regions": _region,
 }
-_NESTING = ("scans", "whiles", "conds", "regions")
+_NESTING = ("scans", "whiles", "conds", "switches", "regions")
 
 
 def write_statements(scope, steps):

@@ -204,6 +204,11 @@ SPARSE = [
         f"torch.addmm({_tall}[:, 0], NAME, {_tall}.mT, beta={{small}}, alpha=2)",
     )
 ]
+SOLVERS = [
+    f"log_as_root({_signal} + 5)",
+    f"implicit_solve({_dominant}.flip(1), {_square})",
+    *_each(f"numpy_square({_signal}, 'NAME')", "sequential expand_dims"),
+]
 DRAWS = [
     "F.dropout({f}, 0.5)",
     "F.dropout({f}, 0.25)",

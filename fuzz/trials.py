@@ -25,21 +25,22 @@ _ALL = (*_PRECISE, torch.float16, torch.bfloat16, torch.int16, torch.int8, torch
 _ALWAYS = ("arithmetic", "arithmetic", "views", "reductions")
 _OTHERS = (
     *("functions", "selections", "views", "reductions", "writes", "indexing", "assembly") * 2,
-    *("conversions", "integers", "products", "regions", "spectra", "matrices", "sparse", "keys", "own"),
+    *("conversions", "integers", "products", "regions", "spectra", "matrices"),
+    *("sparse", "keys", "own", "solvers"),
 )
-_CONTROL = ("scans", "conds")
+_CONTROL = ("scans", "conds", "whiles", "switches", "prefixes")
 _REVERSE = (*_OTHERS, *_CONTROL, "draws", "branches")
 # For each property: its share of the trials, and the families that it can take.
 PROPERTIES = {
-    "values": (6, (*_REVERSE, "conversions", "integers", "whiles", "reads")),
+    "values": (6, (*_REVERSE, "conversions", "integers", "reads")),
     "gradient": (4, _REVERSE),
     "backward": (1, _REVERSE),
     "remat": (2, (*_REVERSE, "draws")),
-    "adjoint": (2, (*_OTHERS, *_CONTROL, "whiles")),
-    "laplacian": (1, (*_OTHERS, *_CONTROL, "whiles", "draws")),
-    "vmap": (3, (*_OTHERS, *_CONTROL, "whiles")),
+    "adjoint": (2, (*_OTHERS, *_CONTROL)),
+    "laplacian": (1, (*_OTHERS, *_CONTROL, "draws")),
+    "vmap": (3, (*_OTHERS, *_CONTROL)),
     "vmap_gradient": (1, (*_OTHERS, *_CONTROL)),
-    "program": (1, (*_OTHERS, *_CONTROL, "whiles", "draws")),
+    "program": (1, (*_OTHERS, *_CONTROL, "draws")),
     "program_gradient": (1, (*_OTHERS, *_CONTROL, "draws")),
     "vmap_draws": (1, ("dense_draws",) * 4 + ("selections", "functions", "conversions")),
 }
@@ -158,9 +159,11 @@ def trials(draw, shares):
         name.startswith("vmap"),
         name not in ("values", "program", "vmap", "vmap_draws"),
     )
-    dtypes = _PRECISE if name in ("adjoint", "laplacian") or tape.chance(0.5 if is_derivative else 0.2) else _ALL
+    dtypes = (
+        _PRECISE if name in ("adjoint", "laplacian") or tape.chance(0.5 if is_derivative else 0.2) else _ALL
+    )
     families = _ALWAYS + tuple(family for family in PROPERTIES[name][1] if tape.chance(0.5))
-    if "draws" in families and not {"scans", "whiles", "conds"}.isdisjoint(families):
+    if "draws" in families and not {"scans", "whiles", "conds", "switches"}.isdisjoint(families):
         # functrace refuses to read the result of a loop or a branch that draws.
         families = tuple(family for family in families if family not in ("branches", "reads"))
     shapes = _shapes(tape, 1 + tape.below(3))

@@ -152,7 +152,7 @@ RECORDS: dict[str, Record] = {
         "call",
         "outcome",
         omit=("formulas", "revision"),
-        make=lambda call, outcome: operators.TorchOperator(call, outcome, FRONTEND._formulas),
+        make=lambda call, outcome: operators.TorchOperator(call, outcome, FRONTEND.formulas),
     ),
     # remat
     "NamedPolicy": Record(

@@ -15,6 +15,7 @@ import torch
 
 from functrace import torch_internals
 from functrace.errors import UnsupportedError
+from functrace.functions.callbacks import _Callback
 from functrace.functions.primitives import UserPrimitive
 from functrace.functions.programs import Closure
 from functrace.ir import Atom, Equation, Literal, Location, Origin, Program, TensorType
@@ -104,9 +105,13 @@ class _Writer:
         self._refuse_value(value)
 
     def _refuse_value(self, value: Any) -> NoReturn:
-        if isinstance(value, Callback | HookDerivative):
+        if isinstance(value, Callback | HookDerivative | _Callback):
             advice = "A file holds no code. Write it in torch, or make it a functrace.extend.Primitive."
-            _refuse("it calls back into Python, as for a gradient hook", advice, self._location)
+            _refuse(
+                "it calls back into Python, as a gradient hook or a pure_callback does",
+                advice,
+                self._location,
+            )
         if type(value) is Size:
             _refuse("it was traced inside a jitted function whose sizes vary")
         shown = getattr(value, "__name__", None) or (

@@ -61,7 +61,7 @@ class Frontend:
     ) -> None:
         self._interceptors = {**INTERCEPTORS, **interceptors}
         self._patches = Patches(apply_function, backward_hook)
-        self._formulas = TracedFormulas(self.tracing)
+        self.formulas = TracedFormulas(self.tracing)
 
     def tracing(self) -> AbstractContextManager[Trace]:
         """Record this thread's torch calls in a new trace, nested in the current one if there is one."""
@@ -72,7 +72,7 @@ class Frontend:
         torch_internals.ensure_supported()
         patch_as_subclass()
         with Interrupts() as interrupts:
-            trace = Trace(None, interrupts, self._formulas)
+            trace = Trace(None, interrupts, self.formulas)
             seeding, trace.interceptors = trace.reader.seeding, self._interceptors
             try:
                 with (
@@ -88,4 +88,4 @@ class Frontend:
 
     def clear_caches(self) -> None:
         from_types.cache_clear()
-        self._formulas.clear()
+        self.formulas.clear()

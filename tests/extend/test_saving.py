@@ -180,6 +180,7 @@ def hooked(x):
     [
         (lambda x: x if x.sum() > 0 else -x, "a guard on the value that it reads at test_saving"),
         (lambda x: x[x > 0], "a guard on"),
+        (lambda x: ft.pure_callback(abs, x, x), "calls back into Python"),
         (hooked, "calls back into Python"),
         (ft.grad(hooked), "calls back into Python"),
         (lambda x: x + torch.rand(3, generator=torch.Generator()), "a guard on the state of a generator"),

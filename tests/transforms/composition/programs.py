@@ -21,7 +21,11 @@ def saved_and_loaded(f):
 
     def call(x):
         program = ft.make_ir(f)(ft.TensorType(tuple(x.shape), x.dtype))
-        return reloaded(program, definitions=DEFINED.values())(x)
+        try:
+            program = reloaded(program, definitions=DEFINED.values())
+        except ft.errors.UnsupportedError as error:  # it is then only called
+            assert "calls back into Python" in str(error)
+        return program(x)
 
     return call
 
