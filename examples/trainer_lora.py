@@ -44,7 +44,7 @@ def train(options, folder, jitted):
         folder,
         max_steps=options.steps,
         per_device_train_batch_size=options.batch,
-        learning_rate=1e-3,
+        learning_rate=3e-4,
         logging_steps=1,
         save_strategy="no",
         disable_tqdm=True,

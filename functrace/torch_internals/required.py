@@ -60,6 +60,8 @@ REQUIRED = (
     "autograd._profiler_enabled",
     "utils._pytree.SUPPORTED_NODES",
     "nn.Module._apply",
+    "nn.Module._call_impl",
+    "nn.Module._compiled_call_impl",
     "nn.utils.parametrize._cache",
     "nn.utils.parametrize._cache_enabled",
     "nn.utils.stateless._functional_call",

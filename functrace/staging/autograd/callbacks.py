@@ -47,8 +47,15 @@ class _Call(Helper, Callback, HoldsSizes):
     def run(self, *operands: torch.Tensor) -> list[torch.Tensor]:
         # The function may keep or overwrite what it gets, and keep what it returns.
         with torch.inference_mode(False), torch.no_grad():
-            results = self.function(*map(_copy, operands))
-        return list(map(_copy, results))
+            copies = list(map(_copy, operands))
+            results = self.function(*copies)
+        # A gradient that is only handed on is shared with whoever keeps it, as in eager.
+        unused = {id(x) for x in copies if x.is_contiguous() and not x.requires_grad}
+        owned = []
+        for result in results:
+            owned.append(result if id(result) in unused else _copy(result))
+            unused.discard(id(result))
+        return owned
 
     def __str__(self) -> str:
         return self.name
