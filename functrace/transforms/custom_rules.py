@@ -13,9 +13,21 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+import torch
+
 from functrace import primitives as p
 from functrace.errors import DifferentiationError, UnsupportedError
-from functrace.ir import Atom, Effect, Primitive, Program, TensorType, current_builder, full_like, zeros
+from functrace.ir import (
+    Atom,
+    Effect,
+    Literal,
+    Primitive,
+    Program,
+    TensorType,
+    current_builder,
+    full_like,
+    zeros,
+)
 from functrace.ir.builder import build_program, inline
 from functrace.ir.origin import located
 from functrace.ir.primitive import Nesting
@@ -359,6 +371,17 @@ def _conjugated(values: Sequence[Atom]) -> list[Atom]:
     return [p.conj(value) for value in values]
 
 
+def _as_if_from(gradient: Atom, cotangents: Iterable[Atom]) -> Atom:
+    """For a backward function that ignores its cotangents. Loops and branches drop what no cotangent reaches."""
+    for cotangent in cotangents:
+        summed = p.to_device(
+            p.convert(p.sum(cotangent, range(cotangent.ndim)), gradient.dtype), gradient.device
+        )
+        always = Literal(True, gradient.type.with_dtype(torch.bool))
+        gradient = p.where(always, gradient, p.broadcast_to(summed, gradient.shape))
+    return gradient
+
+
 def _transpose_linear(
     cotangents: Sequence[Tangent], operands: Sequence[Atom], backward: Backward
 ) -> list[Any]:
@@ -373,6 +396,9 @@ def _transpose_linear(
         residuals = [*residuals[: -len(flags)], *map(full_like, residuals[-len(flags) :], flags)]
     filled = list(map(dense, cotangents, program.inputs[backward.residuals :]))
     gradients = inline_here(program, [*residuals, *_conjugated(filled)])
+    reached = dependents(program.equations, select(program.inputs[backward.residuals :], flags))
+    pairs = zip(gradients, program.outputs, strict=True)
+    gradients = [x if own in reached else _as_if_from(x, filter(None, cotangents)) for x, own in pairs]
     return [*[None] * len(residuals), *place(_conjugated(select(gradients, nonzero)), nonzero)]
 
 

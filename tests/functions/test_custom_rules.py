@@ -268,3 +268,11 @@ def test_other_faulty_rules_are_refused():
         ft.grad(f)(x[0])
     with pytest.raises(UnsupportedError, match="cannot write"):
         ft.jit(ft.custom_vjp(lambda x: x.mul_(2)))(x.clone())
+
+
+@pytest.mark.parametrize("steps", [2, torch.tensor(2)])
+def test_a_backward_function_that_ignores_its_cotangent_counts_in_a_loop(steps):
+    constant = ft.custom_vjp(torch.sin)
+    constant.defvjp(lambda x: (x.sin(), None), lambda *_: (torch.ones(()),))
+    f = lambda x: ft.fori_loop(0, steps, lambda _, c: c + constant(3 * x), torch.zeros(()))
+    assert ft.grad(f)(torch.tensor(1.0)) == 6

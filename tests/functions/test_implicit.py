@@ -404,7 +404,7 @@ def fixed_point_backward(update, residuals, cotangent):
 
     params, x = residuals
     adjoint = fixed_point(adjoint_update, (params, x, cotangent), cotangent)
-    return ft.vjp(lambda params: update(params, x), params)[1](adjoint)[0], None
+    return ft.vjp(lambda params: update(params, x), params)[1](adjoint)[0], torch.zeros_like(x)
 
 
 fixed_point.defvjp(
