@@ -146,7 +146,7 @@ def _through_jvp_rule(
         )
         pairs = zip(results[first_order:], passed, strict=True)
         sums = [summed(x, model) if model in summable or is_batched(x, model) else x for x, model in pairs]
-        ddys = inline(Program([*ws, *passed], late, program.outputs[first_order:]), laplacians + sums)  # type: ignore[list-item]
+        ddys = inline(Program([*ws, *passed], late, program.outputs[first_order:]), laplacians + sums)
     # A rule's loop may run for as long as its tangents need. It still gives each row the same value.
     ys = [
         p.reshape(p.slice(y, 0, 0, 1), model.shape) if is_batched(y, model) else y

@@ -62,7 +62,7 @@ class Matrix(NamedTuple):
             "check_invariants": False,
         }
         if self.layout is not torch.sparse_coo:
-            return torch.sparse_compressed_tensor(*self.indices, self.values, layout=self.layout, **options)  # type: ignore[call-arg, arg-type, misc]
+            return torch.sparse_compressed_tensor(*self.indices, self.values, layout=self.layout, **options)  # type: ignore[call-arg, arg-type]
         indices = self.indices[0].flip(0) if self.is_flipped else self.indices[0]
         matrix = torch.sparse_coo_tensor(indices, self.values, **options)
         return matrix.coalesce() if self.is_coalesced else matrix
@@ -75,7 +75,7 @@ class _Link(torch.autograd.Function):
         return torch.empty_strided(matrix.shape, (0, 0), dtype=matrix.dtype, device=matrix.device).zero_()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> Tensor:
         return gradient
 
 
@@ -137,11 +137,11 @@ class SparseTracer(Tensor):
         tracer.matrix = matrix
         return tracer
 
-    __class__ = property(lambda self: Tensor)  # type: ignore[assignment]
-    layout = property(lambda self: self.matrix.layout)  # type: ignore[assignment]
-    is_sparse = property(lambda self: self.matrix.layout is torch.sparse_coo)  # type: ignore[assignment]
-    is_sparse_csr = property(lambda self: self.matrix.layout is torch.sparse_csr)  # type: ignore[assignment]
-    requires_grad = property(lambda self: self.matrix.values.requires_grad)  # type: ignore[assignment]
+    __class__ = property(lambda self: Tensor)
+    layout = property(lambda self: self.matrix.layout)
+    is_sparse = property(lambda self: self.matrix.layout is torch.sparse_coo)
+    is_sparse_csr = property(lambda self: self.matrix.layout is torch.sparse_csr)
+    requires_grad = property(lambda self: self.matrix.values.requires_grad)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Tracer({self.matrix.layout}, size={self.matrix.shape})"
@@ -152,7 +152,7 @@ class SparseTracer(Tensor):
     ) -> Any:
         """One that the function has stored outlives its trace. Its parts are real by then."""
         if state.trace is None:
-            args, kwargs = optree.tree_map(_as_real, (tuple(args), kwargs or {}))  # type: ignore[arg-type]
+            args, kwargs = optree.tree_map(_as_real, (tuple(args), kwargs or {}))  # type: ignore[arg-type, assignment]
         with torch_internals.without_subclass_functions():
             return function(*args, **kwargs or {})
 
