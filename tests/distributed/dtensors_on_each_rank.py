@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import local_map
 from torch.distributed.tensor.parallel import loss_parallel
 
 import functrace as ft
@@ -74,6 +75,12 @@ CASES = {
     "strided shards": (lambda x: x.reshape(-1).sin().view(3, 2, 2) * to(x.reshape(-1), R)[0], ((3, 4), S1)),
     "pieces": (lambda x, y: torch.cat([*x.chunk(2, 1), y], 1), ((5, 4), S0), ((5, 1), R)),
     "in place": (lambda x, y: (x * 2).add_(y).relu_(), ((4, 3), S0), ((3,), R)),
+    "results in unlike places": (
+        lambda x, y: sum(z.sum() for z in torch._foreach_mul([x, y], [x, y])),
+        ((4, 3), S0),
+        ((3,), R),
+    ),
+    "a plain scalar first": (lambda x: torch.tensor(2.0).sin() * x, ((5, 3), S0)),
     "gather": (lambda x: to(x.sin(), R), ((5, 3), S0)),
     "split": (lambda x: to(x.sin(), S0), ((5, 3), R)),
     "move": (lambda x: to(x.sin(), S1), ((5, 3), S0)),
@@ -178,10 +185,26 @@ def test_from_local_and_to_local(mesh):
         y = functional.all_reduce(x @ w, "sum", mesh)
         return y * functional.all_reduce(y.detach() * RANK, "max", mesh)
 
+    def mapped(x, w):
+        squared = local_map(torch.square, [S0], ([S0],), device_mesh=mesh)
+        return squared(DTensor.from_local(x @ w, mesh, [S0])).full_tensor()
+
     args = randn(2, 4, 3)[RANK].requires_grad_(), randn(3, 2).requires_grad_()
-    for f in (by_rows, summed, averaged, gathered_weight, own_collectives):
+    for f in (by_rows, summed, averaged, gathered_weight, own_collectives, mapped):
         (result, found), (expected, gradients) = (value_and_gradients(g, *args) for g in (ft.jit(f), f))
         assert_same([x + 0 for x in (result, *found)], [x + 0 for x in (expected, *gradients)])
+
+
+def test_the_other_functional_collectives(mesh):
+    both, name = randn(2, 4, 6), mesh.get_group().group_name
+    x = both[RANK]
+    assert_same(ft.jit(lambda x: functional.broadcast(x, 1, mesh))(x), both[1])
+    for how, expected in {"min": both.amin(0), "product": both.prod(0), "avg": both.mean(0)}.items():
+        assert_same(ft.jit(lambda x, how=how: functional.all_reduce(x, how, mesh))(x), expected)
+        scatter = torch.ops._c10d_functional.reduce_scatter_tensor
+        assert_same(ft.jit(scatter)(x, how, 2, name), expected.chunk(2)[RANK])
+    moved = ft.jit(torch.ops._dtensor.shard_dim_alltoall)(x, 0, 1, name)  # which DTensor uses on a GPU
+    assert_same(moved, both.flatten(0, 1).chunk(2, 1)[RANK])
 
 
 def test_partial_arguments_and_pending_results(mesh):
@@ -371,6 +394,8 @@ def test_what_is_refused(mesh):
         ft.jacrev(torch.sin)(x)
     with pytest.raises(DifferentiationError, match="DTensor that is Partial"):
         ft.grad(torch.sum)(x.sum(0))
+    with pytest.raises(UnsupportedError, match="torch's own c10d"):
+        ft.jit(lambda x: distribute_tensor(x, mesh, [S0]))(randn(4))
     with pytest.raises(StructureError, match="psum takes plain tensors"):
         ft.distributed.psum(x)
     with pytest.raises(UnsupportedError, match="autograd would record it"):

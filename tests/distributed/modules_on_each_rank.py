@@ -214,6 +214,33 @@ def test_a_sharded_llama_with_checkpoints(mesh, traces):
     assert 2 <= len(traces) <= 3  # torch sets something up in the first
 
 
+@pytest.mark.sweep
+def test_jit_of_the_optimizer_of_sharded_parameters(mesh, traces):
+    shard = functools.partial(fully_shard, mesh=mesh)
+
+    def optimizer(parameters):
+        made = torch.optim.AdamW(parameters := list(parameters), 0.01)
+        made.step = ft.jit(made.step) if isinstance(parameters[0], DTensor) else made.step
+        return made
+
+    assert_trains_like_one_process(net(), lambda m: shard(each_block(m, shard)), mesh, 5, optimizer=optimizer)
+    assert 1 <= len(traces) <= 3
+
+
+@pytest.mark.sweep
+def test_generation_and_autocast(mesh):
+    model, ids = parallel_llama(llama().eval(), mesh), torch.randint(WORDS, (2, 4))
+    options = {
+        "max_new_tokens": 5,
+        "do_sample": False,
+        "use_cache": True,
+        "attention_mask": torch.ones_like(ids),
+    }
+    assert_same(ft.jit(model).generate(ids, **options), model.generate(ids, **options))
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        assert_same(ft.jit(model)(ids).logits, model(ids).logits + 0, atol=2e-3, rtol=2e-2)
+
+
 def test_mixed_precision_and_blocks_that_are_freed(mesh):
     shard = functools.partial(fully_shard, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.float32))
     ids, gradients = torch.randint(WORDS, (2, 4, 6))[RANK], []
