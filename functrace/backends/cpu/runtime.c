@@ -9,6 +9,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 typedef long long i64;
 typedef struct { i64 check, whole; double real; } Failure;
@@ -18,7 +19,7 @@ typedef struct Step { void (*run)(const struct Step *, Context *); i64 length; }
 typedef struct { i64 length, link_count, list[]; } Code;
 
 enum { OUT_OF_MEMORY = -1, RAISED = -2, POOL_FAILED = -3 };
-enum { STACK_WORK = 32768, STACK_LIST = 2048, WORK_PER_POLL = 1 << 26 };
+enum { STACK_WORK = 32768, STACK_LIST = 2048, WORK_PER_POLL = 1 << 26, MAPPED_TAPE = 1 << 20 };
 
 // Functions of Python's C interface, which native.py names and fills in.
 struct {
@@ -317,17 +318,23 @@ void ft_with_frame(const Step *step, Context *context) {
 // The same, with a row for each trip of the loops in its body. A move's step is in bytes for each of those trips.
 void ft_with_tape(const Step *step, Context *context) {
   const Control *scope = (const Control *)step;
-  const i64 trips = *scope->trips;
-  char *tape = aligned_alloc(64, (trips * scope->row_bytes / 64 + 1) * 64);
-  if (!tape) {
+  const i64 trips = *scope->trips, bytes = (trips * scope->row_bytes / 64 + 1) * 64;
+  // In the heap, a snapshot would settle in the hole that each tape leaves, and the next tape would go beyond it.
+  char *tape = bytes < MAPPED_TAPE ? aligned_alloc(64, bytes)
+                                   : mmap(0, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (!tape || tape == MAP_FAILED) {
     context->failure.check = OUT_OF_MEMORY;
     return;
   }
+#ifdef MADV_HUGEPAGE
+  if (bytes >= MAPPED_TAPE) madvise(tape, bytes, MADV_HUGEPAGE);
+#endif
   i64 *list = (i64 *)scope;
   const Move *move = (const Move *)(list + scope->moves), *end = (const Move *)(list + step->length);
   for (; move < end; move++) list[move->position] = (i64)tape + move->starts[0] + trips * move->step;
   run_steps(step_at(scope, scope->first_body), context);
-  free(tape);
+  if (bytes < MAPPED_TAPE) free(tape);
+  else munmap(tape, bytes);
 }
 
 // Runs the blocks of compiler/blocks/loop.py, each on one thread, whose work area is its slot 1. There are `blocks` for
