@@ -145,7 +145,7 @@ def _stage_branches(
         return tensors
 
     try:
-        functions = [first, *(functools.partial(later, branch) for branch in branches[1:])]
+        functions: list[Function] = [first, *(functools.partial(later, branch) for branch in branches[1:])]
         pairs = zip(functions, branches, strict=True)
         bodies = [stage_body("branch", [], reason, function, branch.runs) for function, branch in pairs]
     except _Refit as refit:

@@ -79,8 +79,8 @@ class _Needs:
         found: dict[Atom | Equation, Need] = {}
         for equation in reversed(program.equations):
             if used := [x for x in equation.outputs if x in needs]:
-                for x in used[1:]:
-                    self._add(needs, used[0], needs[x])
+                for other in used[1:]:
+                    self._add(needs, used[0], needs[other])
                 found[equation] = need = needs[used[0]]
                 for x, own in self._of_operands(equation, [x in needs for x in equation.outputs], outside):
                     self._add(needs, x, self._both(need, own))

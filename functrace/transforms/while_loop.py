@@ -34,6 +34,8 @@ from functrace.transforms.safe_rows import (
 from functrace.transforms.sweep import Sweep, joint_step, linear_halves, transposed
 
 Names = tuple[str, ...]
+# The name of the carry that counts the steps for a derivative.
+STEPS = "steps"
 
 
 def while_loop(test: Program, body: Program, operands: Sequence[Atom], names: Sequence[str]) -> list[Atom]:
@@ -125,7 +127,7 @@ def _counted(test: Program, body: Program, operands: Sequence[Atom], names: Name
         build_body(types, lambda fixed, _, state: inline(test, fixed + state)),
         build_body(types, lambda fixed, counters, state: [counters[0] + 1, *inline(body, fixed + state)]),
         [*fixed, zero, *state],
-        ["steps", *names],
+        [STEPS, *names],
     )
     return trips, results
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import functrace as ft
+from functrace.compiler import early_tapes
 from functrace.compiler.budget import segments
 from functrace.errors import BudgetError, DifferentiationError, UnsupportedError
 from functrace.transforms import passes
@@ -87,7 +88,11 @@ def test_one_program_has_the_gradient_for_any_number_of_steps(program, backend):
 
 
 @pytest.mark.emulated
-def test_a_loop_that_stops_by_its_values(backend):
+@pytest.mark.parametrize("costly_from", [1, early_tapes.MIN_FLOPS])
+def test_a_loop_that_stops_by_its_values(costly_from, backend, monkeypatch):
+    monkeypatch.setattr(early_tapes, "MIN_FLOPS", costly_from)
+    ft.clear_caches()
+
     def f(t, w, h):
         return t.while_loop(lambda c: c.norm() < 50, lambda c: 1.5 * c + (c @ w).sin(), h).sum()
 
@@ -238,7 +243,8 @@ def under_budget(f, extra, *args):
 
 
 @pytest.mark.parametrize(
-    ("program", "extra"), [(recurrence, 0), (recurrence, 2000), (drawing, 0), (nested, 500)]
+    ("program", "extra"),
+    [(recurrence, 0), (recurrence, 2000), (drawing, 0), pytest.param(nested, 500, marks=pytest.mark.sweep)],
 )
 def test_a_budget_holds_for_any_number_of_steps(program, extra, backend, monkeypatch):
     most = 40 if program is recurrence else 11
@@ -259,6 +265,7 @@ def test_a_budget_holds_for_any_number_of_steps(program, extra, backend, monkeyp
     assert 1 <= max(tapes) < most and (extra or max(tapes) == 1)
 
 
+@pytest.mark.sweep
 def test_a_budget_holds_for_higher_orders_and_batches():
     def higher(loss, steps):
         second = ft.grad(lambda w: ft.grad(loss)(w, h, steps).square().sum())
@@ -326,3 +333,26 @@ def test_the_backward_pass_takes_the_same_steps_to_the_last_bit(budget):
     gradient = ft.grad(ft.remat(loss, budget=budget) if budget else loss, (0, 1), has_aux=True)
     (seen, _), last = ft.jit(gradient, backend="cpu")(y, w, y)
     assert torch.equal(seen, last)
+
+
+def adaptive(t, w, h, steps):
+    """It rejects some steps. Two carries start alike, and one of them is only for the test."""
+
+    def attempt(c):
+        y = (c[0] @ w).sin() + c[1]
+        return *t.cond(y.sum() > 0, lambda: (y, c[1] * 0.9), lambda: (c[0] * 0.7, c[1])), c[2] + 1
+
+    one = torch.ones((), dtype=h.dtype)
+    return t.while_loop(lambda c: c[2] <= steps, attempt, (h, one, one))[0]
+
+
+@pytest.mark.parametrize("program", [recurrence, adaptive])
+def test_costly_steps_are_not_taken_twice(program, monkeypatch):
+    monkeypatch.setattr(early_tapes, "MIN_FLOPS", 1000)
+    gradient = ft.jit(ft.value_and_grad(total(program, ft), (0, 1)), backend="cpu")
+    args = normal(24, 24) / 5, normal(12, 24, seed=1)
+    calls = [x.primitive for x in ft.explain(gradient, *args, torch.tensor(5)).torch_calls]
+    assert "write_tape" in calls and sum("matmul" in name for name in calls) == 3
+    for steps in map(torch.tensor, (0, 1, 6)):
+        loss = total(program, loops)
+        assert_same(gradient(*args, steps), (loss(*args, steps), eager_gradients(loss, *args, steps)))

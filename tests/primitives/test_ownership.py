@@ -50,6 +50,7 @@ PEEPHOLES = {
     "compiler/budget/scope.py": {"materialize"},
     "compiler/budget/segments.py": {"segments", "sweep"},
     "compiler/budget/tiles.py": {"matmul"},
+    "compiler/early_tapes.py": {"passes", "while"},
     "compiler/loop_products.py": {"add", "matmul", "scan", "sum"},
     "compiler/padding.py": {"concat"},
     "compiler/vector_products.py": {"matmul"},

@@ -164,7 +164,7 @@ TESTED_ELSEWHERE |= {"direct_convolution", "direct_convolution_input", "direct_c
 TESTED_ELSEWHERE |= {"dropout", "dropout_again", "attention_draw", "attention_draw_again"}
 TESTED_ELSEWHERE |= {"attention_drawn", "attention_drawn_backward", "unknown_tangent"}
 # Rewrites for the CPU bring these in after the last transform.
-TESTED_ELSEWHERE |= {"strided_scatter", "blocked"}
+TESTED_ELSEWHERE |= {"strided_scatter", "blocked", "write_tape", "read_tape"}
 # They stand for a product with a constant in a loop.
 TESTED_ELSEWHERE |= {"pack_panels", "panel_matmul"}
 # These need other processes.

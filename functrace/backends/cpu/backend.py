@@ -19,6 +19,7 @@ from functrace.backends.interface import Backend
 from functrace.compiler.addends import with_addends_in_products
 from functrace.compiler.blocks import in_blocks
 from functrace.compiler.contractions import reorder_contractions
+from functrace.compiler.early_tapes import with_early_tapes
 from functrace.compiler.grouped_heads import share_repeated_heads
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.loop_products import with_products_outside_loops
@@ -43,6 +44,7 @@ _REWRITES: tuple[Rewrite, ...] = (
     scatter.with_strided_scatters,
     with_channels_last,
     with_packed_weights,
+    with_early_tapes,
     with_vector_products_as_sums,
 )
 

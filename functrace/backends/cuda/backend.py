@@ -14,6 +14,7 @@ from functrace.backends.cuda.multi_tensor import MAX_BUFFERS
 from functrace.backends.driver import Driver, NestedCompiler
 from functrace.backends.interface import Backend
 from functrace.compiler.contractions import reorder_contractions
+from functrace.compiler.early_tapes import with_early_tapes
 from functrace.compiler.kernel_builder import Launch
 from functrace.compiler.loop_products import with_products_outside_loops
 from functrace.compiler.nested_parts import with_nested_parts_merged
@@ -42,6 +43,7 @@ class CudaBackend(Backend):
             reorder_contractions,
             with_sparse_sums,
             with_nested_parts_merged,
+            with_early_tapes,
         ),
     )
 
