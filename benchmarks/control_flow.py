@@ -176,7 +176,7 @@ def main():
         print_memory(*options.memory_of)
     elif options.memory:
         rows = []
-        for steps, budget in ((1000, 0), (1000, 64), (10_000, 64), (1000, 8), (10_000, 8)):
+        for steps, budget in ((1000, 0), (1000, 64), (10_000, 64), (1000, 12), (10_000, 12)):
             command = [sys.executable, "-m", __spec__.name, "--memory-of", str(steps), str(budget)]
             rows.append([steps, budget or "none", *subprocess.check_output(command, text=True).split()])
         print(f"{machine()}. Memory in MiB.\n")

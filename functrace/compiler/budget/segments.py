@@ -99,6 +99,11 @@ class _Schedule:
             self._put(first[-2])
 
 
+def _with_holes(snapshot_bytes: int) -> int:
+    """Snapshots are allocated one by one, between values that come and go."""
+    return snapshot_bytes * 3 // 2
+
+
 def _run(
     trips: torch.Tensor, *operands: torch.Tensor, carried: Carried, spare: int, **bodies: Program
 ) -> list[torch.Tensor]:
@@ -113,7 +118,7 @@ def _run(
 
     row = max(carried.row_bytes, 1)
     most = steps if (steps - 1) * row <= spare else 1 + spare // 2 // row
-    slots = _FEWEST_SLOTS + (spare - (most - 1) * row) // max(carried.snapshot_bytes, 1)
+    slots = _FEWEST_SLOTS + (spare - (most - 1) * row) // max(_with_holes(carried.snapshot_bytes), 1)
     schedule = _Schedule(run, states + state, carried.numbers, most)
     schedule.advance(steps, len(programs) - 1, min(slots, _MOST_SLOTS))
     return [schedule.results.get(i, x) for i, x in enumerate(schedule.values)][carried.states :]
@@ -128,7 +133,9 @@ def _scratch(equation: Equation, _: object) -> int:
     carried, further = equation.params["carried"], max(len(equation.bodies) - 2, 0)
     results = sum(type.nbytes for type in equation.bodies[-1].program.output_types)
     return (
-        (_FEWEST_SLOTS + 2) * carried.snapshot_bytes + (2 + 2 * further) * results + equation.params["spare"]
+        (_FEWEST_SLOTS + 2) * _with_holes(carried.snapshot_bytes)
+        + (2 + 2 * further) * results
+        + equation.params["spare"]
     )
 
 
