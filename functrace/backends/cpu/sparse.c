@@ -1,7 +1,7 @@
 // y = a @ x for a sparse matrix a, or with SAMPLES the elements of y @ x.T at its entries. The rows of x and y are
 // dense. sparse.py defines that, the LAYOUT, the INDEX_BITS, and whether x IS_VECTOR.
 //
-// One thread adds all the entries of a row, in their order, so the bits do not depend on the number of threads.
+// One thread adds all the entries of a row, so the bits do not depend on the number of threads.
 
 #define COO 0
 #define CSR 1
@@ -64,13 +64,19 @@ INLINE void sum_row(const Sparse g, i64 begin, i64 end, S *y, Failure *failure) 
   // The last vector may overlap the one before it.
   for (; LENGTH >= W && at < LENGTH; at += W) sum_vectors(1, g, begin, end, y, LESSER(at, LENGTH - W), failure);
   for (; at < LENGTH; at++) {
-    S sum = 0;
-    for (i64 e = begin; e < end; e++) {
-      const i64 j = COLUMN(e);
-      CHECK(j, g.width);
-      sum += VALUE(e) * g.x[j * g.of_x.next + at];
+    S sums[4] = {0};
+    i64 e = begin;
+#define ADD_TERM(k) do { \
+    const i64 j = COLUMN(e + k); \
+    CHECK(j, g.width); \
+    sums[k] += VALUE(e + k) * g.x[j * g.of_x.next + at]; \
+  } while (0)
+    for (; e + 4 <= end; e += 4) UNROLLED for (int k = 0; k < 4; k++) ADD_TERM(k);
+    UNROLLED for (int k = 0; k < 3; k++) {
+      if (e + k >= end) break;
+      ADD_TERM(k);
     }
-    y[at] = sum;
+    y[at] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 }
 
