@@ -7,6 +7,7 @@ import collections
 import functools
 import inspect
 import sys
+import threading
 import types
 from typing import Any
 
@@ -23,6 +24,7 @@ from functrace.state.places import (
     items_of,
 )
 from functrace.state.reach import CALLED_BY_US, MAX_ITEMS, Reach
+from functrace.tracing.modes.patches import is_patch
 
 _WITHOUT_ATTRIBUTES = (
     *(*CONTAINERS, collections.defaultdict, tuple, frozenset, classmethod, staticmethod, property),
@@ -103,7 +105,9 @@ def _open_builtin_state(reach: Reach, value: Any) -> None:
         reach.functions[id(value.__code__)].append(value)
         if kind_of(value.__code__.co_filename) is Kind.UNRECORDED:
             for cell in value.__closure__ or ():
-                reach.add(cell, label)
+                # A patch of torch's may keep notes for each thread, which are gone after the trace.
+                if not (is_patch(value) and isinstance(cell.cell_contents, threading.local)):
+                    reach.add(cell, label)
     elif value is builtins.__import__:
         reach.add(sys.modules, "the imported modules")
     elif issubclass(cls, torch.Tensor):

@@ -14,6 +14,7 @@ from torch.distributed.tensor.parallel import loss_parallel
 
 import functrace as ft
 from functrace.errors import DifferentiationError, StructureError, UnsupportedError
+from functrace.ir.torch_version import TORCH_VERSION
 from tests.distributed.models import whole
 from tests.distributed.ranks import RANK, few
 from tests.support.eager import assert_same
@@ -104,6 +105,8 @@ CASES = {
     ),
 )
 def test_values_placements_and_gradients(mesh, name):
+    if name in ("linear of a sequence", "strided shards") and TORCH_VERSION < (2, 13):
+        pytest.skip("this DTensor cannot flatten a sharded dimension into another")
     f, *specs = CASES[name]
     plain = [randn(*shape).requires_grad_() for shape, _ in specs]
     args = [placed(mesh, x, placement) for x, (_, placement) in zip(plain, specs, strict=True)]
