@@ -55,7 +55,7 @@ def _passing_on(name: str, method: Function, jit_part: JitPart) -> Function:
 def _looking_up(look_up: Function, jit_part: JitPart) -> Function:
     def __getattr__(self: nn.Module, name: str) -> Any:
         found = look_up(self, name)
-        owner = found.__self__ if type(found) is types.MethodType and state.trace is None else None
+        owner: Any = found.__self__ if type(found) is types.MethodType and state.trace is None else None
         if owner is None or not any(owner is x for x in _inner(self)):
             return found
 

@@ -179,7 +179,7 @@ class _Stages:
 def _loop(
     stages: _Stages, number: int, members: list[Equation], scope: Scope, all_totals: dict[Atom, Atom]
 ) -> Iterator[Equation]:
-    total_of = {x: all_totals[x] for e in members for x in e.outputs if x in all_totals}
+    total_of: dict[Atom, Atom] = {x: all_totals[x] for e in members for x in e.outputs if x in all_totals}
     made: set[Cut] = set()
     operands: dict[Cut, None] = {}
     results = [(cast(Var, x), cast(int | None, None)) for x in dict.fromkeys(total_of.values())]

@@ -179,13 +179,14 @@ class TracedBackwardHook:
         self._outputs, values = self._read(results)
         if not values:
             return result
-        presence: list[Atom] = []  # a link whose gradient says which of the others are not None
+        presence: Sequence[Atom] = []  # a link whose gradient says which of the others are not None
         if self._first_node:
             *links, last = self._add_links(self._first_node)
-            values, presence = [p.reroute(y, y + link) for y, link in zip(values, links, strict=True)], [last]
+            values = [p.reroute(y, y + link) for y, link in zip(values, links, strict=True)]
+            presence = [last]
         if self._calls.hooks[self._number].pre or not self._inputs.types:
             operands = [*values, *presence]
-            values = list(custom_p.many(*operands, **_node(operands, (), self._at_outputs)))[: len(values)]
+            values = [*custom_p.many(*operands, **_node(operands, (), self._at_outputs))[: len(values)]]
         results = self._replaced(results, self._outputs, values)
         return results if isinstance(result, tuple) else results[0]
 
