@@ -25,6 +25,10 @@ SMALL = {
     ),
     "pinn": ("WIDTH, POINTS, STEPS = 32, 32, 300", "abs(estimates[-1] / TRUE_K - 1) < 0.3"),
     "nuts": ("CHAINS, WARMUP, DRAWS = 100, 12, 12", "mean_error < 0.15 and deviation_error < 0.12"),
+    "adaptive_ode": (
+        "STARTS, READINGS, STEPS, TOLERANCE = 3, 4, 10, 1e-2",
+        "torch.allclose(by_reverse, by_forward) and losses[-1] < losses[0] / 5",
+    ),
     "maml": ("WIDTH, TASKS, STEPS = 16, 8, 100", "errors['MAML'][2] < errors['pretrained'][2]"),
 }
 # No kernels are compiled, and no figure is drawn.

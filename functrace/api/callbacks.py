@@ -8,8 +8,6 @@ from functrace.functions.callbacks import call_pure_callback
 from functrace.staging.tracebacks import user_facing
 from functrace.staging.wrappers import Function
 
-__all__ = ["pure_callback"]
-
 
 @user_facing
 def pure_callback(

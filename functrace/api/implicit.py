@@ -8,8 +8,6 @@ from functrace.functions.implicit import call_custom_linear_solve, call_custom_r
 from functrace.staging.tracebacks import user_facing
 from functrace.staging.wrappers import Function
 
-__all__ = ["custom_linear_solve", "custom_root"]
-
 
 @user_facing
 def custom_root(
