@@ -81,7 +81,7 @@ def measure(task, a, x, rounds):
         check_results(f"{task}, {name}", run(), runs["eager"]())
     seconds = interleaved(runs, rounds)
     slower = max(seconds["argument"], seconds["captured"])
-    return f"{seconds['eager'] / slower:.1f}x ({slower * 1e3:.2g} ms)"
+    return f"{seconds['eager'] / slower:.1f}x ({slower * 1e3:.3g} ms)"
 
 
 def main():
