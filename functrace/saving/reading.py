@@ -192,7 +192,7 @@ class _Reader:
 def program_from(archive: Archive, definitions: Definitions) -> Program:
     reader, document = _Reader(archive, definitions), archive.document
     symbols = reader.sizes.symbols if reader.sizes else None
-    with bound(symbols and symbols.example):
+    with bound(symbols.example if symbols else None):
         program, captured = (
             reader.program(document["program"]),
             list(map(reader.tensor, document["captured"])),

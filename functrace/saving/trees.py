@@ -119,13 +119,13 @@ def _sample(node: Any, read: Callable[[Any], Any], classes: Mapping[str, type]) 
         case "return_type" if optree.is_structseq_class(cls := vars(torch.return_types)[name]):
             return cls(children)
         case "named_tuple" if cls is None or getattr(cls, "_fields", None) == context:
-            return (cls or _named_tuple_class(name, context))._make(children)
+            cls = cls or _named_tuple_class(name, context)
+            return cls._make(children)
         case "class" if cls is None:
             return _stand_in(_stand_in_class(name, keys), keys, context, children)
         case "class" if _has_fields(cls, keys):
-            return optree.register_pytree_node.get(cls, namespace=pytrees._NAMESPACE).unflatten_func(
-                context, children
-            )  # type: ignore[union-attr]
+            rules: Any = optree.register_pytree_node.get(cls, namespace=pytrees._NAMESPACE)
+            return rules.unflatten_func(context, children)
     raise ValueError(
         f"its {name} is not the class that was given" if cls else f"a container is of the kind {kind}"
     )
