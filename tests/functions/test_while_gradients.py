@@ -102,7 +102,7 @@ def test_a_loop_that_stops_by_its_values(costly_from, backend, monkeypatch):
     assert_same(ft.jit(ft.grad(functools.partial(f, ft), (0, 1)))(*args), expected)
 
 
-@pytest.mark.parametrize("program", [recurrence, drawing])
+@pytest.mark.parametrize("program", [recurrence, pytest.param(drawing, marks=pytest.mark.sweep)])
 def test_backward_through_a_jitted_loop_to_third_order(program):
     def derivatives(loss):
         x, found = w.clone().requires_grad_(), []
@@ -227,6 +227,7 @@ def test_the_gradient_is_one_native_call(program, monkeypatch):
     assert not bodies
 
 
+@pytest.mark.sweep
 def test_sizes_can_vary(backend):
     loss = total(recurrence, ft)
     gradient = ft.jit(ft.grad(loss, (0, 1)))
