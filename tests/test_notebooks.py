@@ -29,6 +29,10 @@ SMALL = {
         "STARTS, READINGS, STEPS, TOLERANCE = 3, 4, 10, 1e-2",
         "torch.allclose(by_reverse, by_forward) and losses[-1] < losses[0] / 5",
     ),
+    "interpreter": (
+        "SAMPLES, STEPS = 2000, 100",
+        "all(abs(params[key] - truth[key]) < 0.15 for key in truth)",
+    ),
     "maml": ("WIDTH, TASKS, STEPS = 16, 8, 100", "errors['MAML'][2] < errors['pretrained'][2]"),
 }
 # No kernels are compiled, and no figure is drawn.

@@ -16,8 +16,6 @@ from functrace.saving.reading import Definitions, program_from
 from functrace.saving.writing import document_of
 from functrace.staging.tracebacks import user_facing
 
-__all__ = ["load", "save"]
-
 File = str | os.PathLike[str] | IO[bytes]
 
 
