@@ -5,7 +5,7 @@ PYTHON_VENV ?= .venv-python-$(VERSION)
 PIN := --constraint constraints.txt
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-sweeps test-guards test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more bench-calls bench-gpu-plan bench-operators bench-varying bench-symbolic conformance conformance-cuda conformance-sizes docs
+.PHONY: demo test test-sweeps test-guards test-torch test-python test-compiler test-isa test-heavy test-install test-emulated fuzz lint bench bench-budget bench-more bench-training bench-science bench-calls bench-gpu-plan bench-operators bench-varying bench-symbolic conformance conformance-cuda conformance-sizes docs
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train_gpt.py $(ARGS)
@@ -68,7 +68,6 @@ lint: $(VENV)/.has-lint
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.whole_models --costs
-	$(BIN)/python -m benchmarks.training --costs
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 	$(BIN)/python -m benchmarks.loops --first
 	$(BIN)/python -m benchmarks.whole_models mamba --peers eager --costs
@@ -79,6 +78,18 @@ bench: $(VENV)/.has-bench
 bench-more: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.startup $(ARGS)
 	$(BIN)/python -m benchmarks.layouts
+
+# Whole steps with their optimizers, modules with hooks, flex_attention, and tensor parallelism.
+bench-training: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.training --costs $(ARGS)
+	$(BIN)/python -m benchmarks.hooks
+	$(BIN)/python -m benchmarks.flex
+	$(BIN)/python -m benchmarks.distributed
+
+# Keys, NUTS, solvers, Laplacians, sparse products, gradients of while loops, and saved programs.
+bench-science: $(VENV)/.has-bench
+	for name in draws nuts solvers laplacian sparse control_flow programs; do \
+		$(BIN)/python -m benchmarks.$$name || exit; done
 
 # The plan of a large Llama for a GPU, beside eager's step on fake tensors. It needs no GPU.
 bench-gpu-plan: $(VENV)/.has-test
@@ -117,6 +128,7 @@ docs: $(VENV)/.has-test
 
 bench-budget: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.budget $(ARGS)
+	$(BIN)/python -m benchmarks.control_flow --memory
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

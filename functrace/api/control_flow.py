@@ -16,8 +16,6 @@ from functrace.functions.control_flow import (
 from functrace.staging.tracebacks import user_facing
 from functrace.staging.wrappers import Function
 
-__all__ = ["associative_scan", "cond", "fori_loop", "scan", "switch", "while_loop"]
-
 
 @user_facing
 def scan(
