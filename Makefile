@@ -84,11 +84,11 @@ bench-training: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.training --costs $(ARGS)
 	$(BIN)/python -m benchmarks.hooks
 	$(BIN)/python -m benchmarks.flex
-	$(BIN)/python -m benchmarks.distributed
+	$(BIN)/torchrun --standalone --nproc-per-node 2 -m benchmarks.distributed
 
 # Keys, NUTS, solvers, Laplacians, sparse products, gradients of while loops, and saved programs.
 bench-science: $(VENV)/.has-bench
-	for name in draws nuts solvers laplacian sparse control_flow programs; do \
+	for name in draws nuts solvers laplacian sparse control_flow extending; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 # The plan of a large Llama for a GPU, beside eager's step on fake tensors. It needs no GPU.
