@@ -8,8 +8,6 @@ from functrace.functions.differentiated import Argnums
 from functrace.functions.jacobians import call_laplacian
 from functrace.staging.wrappers import Function, stands_for
 
-__all__ = ["laplacian"]
-
 
 def laplacian(f: Function, argnums: Argnums = 0, *, has_aux: bool = False) -> Function:
     """A function that returns `(value, gradient, laplacian)` of `f`, from one forward pass.
