@@ -6,6 +6,7 @@ import copy
 from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from functrace.ir.sizes import Size
@@ -14,7 +15,7 @@ from functrace.jitting.keys import Identity, is_float, static_key
 from functrace.jitting.patterns import Numbers, Slot
 from functrace.staging import pytrees
 from functrace.state.places import Contents, Entry, Place, is_same
-from functrace.state.unpacking import TooLarge, Unpacked, can_unpack, is_plain_tensor
+from functrace.state.unpacking import FLOATS, TooLarge, Unpacked, can_unpack, is_plain_tensor
 from functrace.tracing.floats import FloatTracer
 from functrace.tracing.tracer import Tracer
 
@@ -28,6 +29,8 @@ def _numbers_of(leaf: Any) -> Numbers:
 
 def _kind(value: Any) -> type:
     """Its type, or for a stand-in that a trace has just stored, the one that it will have after the run."""
+    if type(value) in FLOATS:
+        return float
     return value.__class__ if issubclass(type(value), Size | FloatTracer | Tracer) else type(value)
 
 
@@ -76,7 +79,7 @@ class Variables:
 
     def _varies(self, unpacked: Unpacked, position: int) -> bool:
         """Tensors and ints are left to the history of their sizes. A float must have had a second value."""
-        is_float = type(unpacked.leaves[position]) is float
+        is_float = type(unpacked.leaves[position]) in FLOATS
         is_steady = is_float and self._floats.get(_float_name(unpacked, position), ()) is not None
         return not is_steady and unpacked.can_vary(position)
 
@@ -147,7 +150,7 @@ class Variables:
         found: dict[Hashable, Place] = {}
         # Those inside an argument, or inside what another place holds, are unpacked with that.
         inner = self._inside([x for x in self._candidates(call) if type(x) in self._opened]).nodes
-        owners = set(map(id, inner))
+        owners, options = set(map(id, inner)), {place.address for place, _ in self._options}
         for place, numbers in changes if self._is_enabled else ():
             name, now = place.address, place.read()
             if not name or name in self._refused or name in self._places or name[0] in owners:
@@ -158,7 +161,9 @@ class Variables:
                 or not self._is_worth_unpacking(place.value, now)
             ):
                 continue
-            if numbers is None and type(place.value) is not _kind(now):
+            if type(now) is np.float64 and name not in options:  # what is computed from it would be a float
+                continue
+            if numbers is None and _kind(place.value) is not _kind(now):
                 continue
             owners.update(map(id, self._inside([place.value, now]).nodes))
             found[name] = copy.copy(place)
@@ -209,7 +214,7 @@ class Variables:
 
     def refuse_stand_ins(self) -> None:
         self.has_stand_ins = self._is_plain = False
-        self.refuse([place for place in self._places.values() if type(place.read()) in (int, float)])
+        self.refuse([place for place in self._places.values() if type(place.read()) in (int, *FLOATS)])
 
     def _names(self, call: Call, slots: list[Slot]) -> list[Hashable]:
         """For each slot, something that tells it in calls with other outlines too."""

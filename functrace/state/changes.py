@@ -66,7 +66,9 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 class Changes:
     """Made while the trace is still open, since it asks which values are that trace's."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, has_guards: bool = False) -> None:
+        """With guards, a flag that is read and flipped can have a trace for each of its values."""
+        self._has_guards = has_guards
         self._reach = reach = recording.reach
         self.unchanged: list[Place] = []  # what the trace may depend on
         self.typed: list[tuple[Place, type]] = []  # counters and logs, which must remain such
@@ -194,6 +196,8 @@ class Changes:
         elif self._holds_own_tensors(before) and holds_tracers(now) and self._note_assignment(place, now):
             self.rebound.append(place)
             self.rebindings.append(self.stores[-1])
+        elif self._has_guards and type(before) is type(now) is bool and self._note_assignment(place, now):
+            self.unchanged.append(place)
         else:
             self.overwritten.append(place)
 

@@ -12,6 +12,7 @@ import types
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from functrace.ir.sizes import Size, value_of
@@ -22,6 +23,7 @@ from functrace.tracing.floats import FloatTracer
 
 _MAX_ITEMS, _MAX_DEPTH = 4096, 16
 _PLAIN = frozenset({bool, str, type(None), torch.dtype, torch.device})
+FLOATS = (float, np.float64)  # a schedule in an array gives the second
 _OPAQUE = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, enum.Enum, type)
 # For each container by its position, and for each place by the complement of its own.
 Edits = dict[int, Any]
@@ -87,7 +89,7 @@ class Unpacked:
             seen[id(value)] = -_MAX_ITEMS * _MAX_ITEMS - len(self.leaves)  # unlike an argument's
         elif kind is tuple or kind is list or (kind is dict and _has_plain_keys(value)):
             return self._add_items(value, owner, depth, home[0] if home[1] is None else None)
-        elif kind is not int and kind is not float and kind not in self._closed and can_unpack(kind):
+        elif kind is not int and kind not in FLOATS and kind not in self._closed and can_unpack(kind):
             structure.append(kind)
             self._add_node(value, kind)
             return self._add_items(value.__dict__, kind, depth)
@@ -120,7 +122,7 @@ class Unpacked:
     def can_vary(self, position: int) -> bool:
         """Whether a stand-in can take the place of this leaf."""
         leaf = self.leaves[position]
-        return self.homes[position][0] is not None if type(leaf) in (int, float) else is_plain_tensor(leaf)
+        return self.homes[position][0] is not None if type(leaf) in (int, *FLOATS) else is_plain_tensor(leaf)
 
     def swap(self, position: int, old: Any, new: Any) -> None:
         """Put `new` where a leaf is, unless something has replaced `old` there."""

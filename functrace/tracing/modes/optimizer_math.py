@@ -1,7 +1,7 @@
-"""Python's own arithmetic in optimizers: `max`, `min`, `math.sqrt` and `math.pow`.
+"""Python's own arithmetic in optimizers and schedulers: `max`, `min`, `math.sqrt`, `math.pow` and `math.cos`.
 
 Each would read a stand-in, and so leave a guard on the step count or on all the gradients. They are replaced only in
-the modules that define optimizers.
+the modules that define those.
 """
 
 from __future__ import annotations
@@ -38,8 +38,17 @@ def _sqrt(x: Atom) -> Atom:
     return p.sqrt(p.check(x, ~(x < 0), ValueError, "math domain error"))
 
 
+def _cos(x: Atom) -> Atom:
+    return p.cos(p.check(x, p.ne(p.abs(x), math.inf), ValueError, "math domain error"))
+
+
 _MATH = types.ModuleType("math")
-vars(_MATH).update(vars(math), sqrt=_traced(math.sqrt, 1, _sqrt), pow=_traced(math.pow, 2, checked_power))
+vars(_MATH).update(
+    vars(math),
+    cos=_traced(math.cos, 1, _cos),
+    sqrt=_traced(math.sqrt, 1, _sqrt),
+    pow=_traced(math.pow, 2, checked_power),
+)
 # By the name of the global, with what that must have been.
 REPLACEMENTS = {
     "max": (None, _traced(max, 2, lambda x, y: p.where(y > x, y, x))),
@@ -56,7 +65,10 @@ def _modules(cls: Any) -> Iterator[str]:
 
 def patch_optimizer_math() -> Callable[[], None]:
     """Returns the undo. Only torch's modules are given new globals: another might define its own `max` later."""
-    names = set(_modules(torch.optim.Optimizer)) & sys.modules.keys()
+    names = {
+        *_modules(torch.optim.Optimizer),
+        *_modules(torch.optim.lr_scheduler.LRScheduler),
+    } & sys.modules.keys()
     patched = [
         (namespace, name, original, replacement)
         for module in names
