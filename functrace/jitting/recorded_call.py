@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
+from functrace.jitting import hook_writes
 from functrace.jitting.training import keep_counts, run_unless, saved_tables
 from functrace.staging import pytrees
 from functrace.staging.mutation import call_noting_edits
@@ -43,6 +45,7 @@ class RecordedCall:
         self._changed: list[Place] = []
         self.training = Training(self, reaches_operands=True)
         self.allows_stand_ins = True
+        self._hook_writes: list[hook_writes.HookWrites] = []
 
     run_unless = staticmethod(run_unless)
 
@@ -50,6 +53,10 @@ class RecordedCall:
         if self.allows_stand_ins:
             self.has_stand_ins = self.may_start_again = True
         return self.allows_stand_ins
+
+    def watching_hooks(self) -> AbstractContextManager[None]:
+        self._hook_writes.append(hook_writes.HookWrites())
+        return self._hook_writes[-1].around_backward()
 
     def take_back_step(self) -> None:
         """A training step that raises has updated no parameter, so its optimizer must stay as it was too."""
@@ -70,15 +77,19 @@ class RecordedCall:
         try:
             with self.recording.running():
                 result = call_noting_edits(self._function, args, kwargs)
-        except BaseException:
+        except BaseException as error:
+            if self._hook_writes and isinstance(error, LookupError | AttributeError | TypeError):
+                error.add_note(hook_writes.NOTE)
             changes, edits = Changes(self.recording), unpacked.edits()
             if not self._undo(changes, edits):  # a call that raises stores no tensor
                 changes.take_back()
                 unpacked.take_back({k: x for k, x in edits.items() if self.training.is_on or _has_tensors(x)})
                 self.take_back_step()
             raise
-        keep_counts(self.recording.reach)
-        changes = self.changes = Changes(self.recording)
+        for backward_pass in self._hook_writes:
+            backward_pass.watch(self.recording.reach)
+        keep_counts(self.recording.reach, self.training.is_on)
+        changes = self.changes = Changes(self.recording, has_guards=True)
         self._changed, edits = changes.changed, unpacked.edits()
         if self.has_stand_ins and tests.place:
             if self._undo(changes, edits) or tests.is_sure:

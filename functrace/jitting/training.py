@@ -14,7 +14,7 @@ from functrace.ir import Effect
 from functrace.ir.origin import located
 from functrace.state.bytecode import Use
 from functrace.state.changes import Changes
-from functrace.state.places import Entry
+from functrace.state.places import Entry, Place
 from functrace.state.reach import Reach
 from functrace.state.recording import Recording
 from functrace.tracing.modes.optimizers import writes_skipped_if
@@ -33,11 +33,28 @@ def saved_tables(reach: Reach) -> set[int]:
     return set(map(id, tables))
 
 
-def keep_counts(reach: Reach) -> None:
-    """A checkpoint reads them, so every call must raise them, even if the function itself reads none."""
-    tables = saved_tables(reach)
-    for address, place in reach.places.items() if tables else ():
-        if address[0] in tables and type(place) is Entry and place.uses & Use.COUNT:
+def _trainers(reach: Reach) -> set[int]:
+    """The ids of the dicts, and of the objects' attributes, that hold an optimizer. A module's globals are none."""
+    optimizers = set(map(id, optimizers_in(reach)))
+    holders = (x for x in reach.places.values() if type(x) is Entry and id(x.value) in optimizers)
+    return {id(x.namespace) for x in holders if "__builtins__" not in x.namespace}
+
+
+def _is_a_total(place: Place) -> bool:
+    before, now = place.value, place.read()
+    return type(before) in (int, float) and (type(now) is not int or now - before != 1)
+
+
+def keep_counts(reach: Reach, trains: bool) -> None:
+    """A checkpoint or the loop reads them, so every call must raise them, even if the function itself reads none.
+
+    They are those of optimizers, schedulers and trainers, and a step's totals, as of examples or tokens.
+    """
+    tables = saved_tables(reach) | (_trainers(reach) if trains else set())
+    for address, place in reach.places.items() if tables or trains else ():
+        if place.uses & Use.COUNT and (
+            (address[0] in tables and type(place) is Entry) or (trains and _is_a_total(place))
+        ):
             place.uses |= Use.READ
 
 

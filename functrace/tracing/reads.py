@@ -235,9 +235,8 @@ class Reader:
         is_ordered = not effects.isdisjoint(self._unrun)
         is_inexact = any(output.dtype in INEXACT for output in equation.outputs)
         if (effects and is_inexact and (nests or not is_ordered)) or (nests and Effect.COLLECTIVE in effects):
-            raise self._no_single_value(
-                f"it comes from {equation.primitive.name}, whose effects run only once"
-            )
+            source = equation.params.get("op", equation.primitive.name)
+            raise self._no_single_value(f"it comes from {source}, whose effects run only once")
         if is_ordered and self._trace.unreadable_draws:
             raise self._no_single_value(self._trace.unreadable_draws)
 

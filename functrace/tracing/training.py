@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -19,6 +20,9 @@ class Caller(Protocol):
 
     def run_unless(self, skips: torch.Tensor, step: Callable[[], Any]) -> Any:
         """`None if skips else step()`, if possible without reading `skips`."""
+
+    def watching_hooks(self) -> AbstractContextManager[None]:
+        """Around a backward pass with hooks that the program calls, to refuse those whose work the trace misses."""
 
 
 @dataclass

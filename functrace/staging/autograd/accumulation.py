@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import contextlib
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from functrace.ir import Atom, building
 from functrace.ir.origin import located
 from functrace.ir.strides import contiguous_strides, is_dense
 from functrace.staging.autograd.grad import cotangent_for, emit_gradients, feeding
+from functrace.staging.autograd.hooks import checked_gradient
+from functrace.staging.autograd.module_hooks import has_hooked_calls
 from functrace.tracing import monitoring
 from functrace.tracing.floats import begin_training
 from functrace.tracing.gradient_flow import is_differentiated, needs_gradient
@@ -150,7 +154,7 @@ def _accumulate(trace: Trace, leaf: torch.Tensor, layout: Layout, gradient: torc
     for hook in before:
         with users_code():
             changed = hook(gradient)
-        gradient = gradient if changed is None else changed
+        gradient = checked_gradient(gradient, changed)
     old = _value(trace, slot)
     if old is not None and not torch.is_grad_enabled():
         old += gradient
@@ -171,6 +175,20 @@ def _free(trace: Trace, reached: set[Atom]) -> None:
         for value in () if is_leaf else reached.intersection(equation.outputs):
             if value not in trace.leaves and is_differentiated(trace, value):
                 trace.training.freed.add(value)
+
+
+def _in_eager_order(trace: Trace, reached: set[Atom], leaves: Collection[Atom]) -> list[Atom]:
+    """The order of their hooks. Autograd is done with a leaf once it is back at the first call that used it.
+
+    Those of one call come in the order of its arguments, but `linear` has a further node for its weight.
+    """
+    keys: dict[Atom, tuple[int, bool]] = {}
+    calls = itertools.groupby(trace.builder.equations, lambda equation: id(equation.origin))
+    for number, (_, equations) in enumerate(calls):
+        for equation in (e for e in equations if not reached.isdisjoint(e.outputs)):
+            for x in filter(leaves.__contains__, equation.differentiable_operands):
+                keys.setdefault(x, (-number, equation.primitive is p.permute_p))
+    return [*(x for x in leaves if x not in keys), *sorted(keys, key=keys.__getitem__)]
 
 
 def _as_list(tensors: Any) -> list[Any]:
@@ -207,9 +225,14 @@ def _backward(
         leaves = dict(pair for x in _as_list(inputs) for pair in _first_value(trace, x))
     if not (create_graph if retain_graph is None else retain_graph):
         _free(trace, reached)
+    order = _in_eager_order(trace, reached, leaves)
+    caller, has_hooks = trace.training.caller, trace.hooks.registered or has_hooked_calls(trace)
+    with caller.watching_hooks() if caller and has_hooks else contextlib.nullcontext():
+        gradients = emit_gradients(trace, list(leaves), ys, cotangents)
+    gradient_of = dict(zip(leaves, gradients, strict=True))
     totals: dict[int, tuple[Atom, Atom]] = {}  # a tensor that is both passed and captured has two inputs
-    for var, gradient in zip(leaves, emit_gradients(trace, list(leaves), ys, cotangents), strict=True):
-        if gradient is not None:
+    for var in order:
+        if (gradient := gradient_of[var]) is not None:
             key = id(leaves[var])
             totals[key] = var, totals[key][1] + gradient if key in totals else gradient
     for var, total in totals.values():

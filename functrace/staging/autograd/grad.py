@@ -139,7 +139,17 @@ def emit_gradients(
     )
     cotangents = [*cotangents, *[None] * len(originals)]
     gradients = dict(zip(chosen, emit_pullback(linearized, residuals, cotangents), strict=True))
-    return [gradients[var] for var in inputs]
+    linked = _surely_linked(path, outputs)
+    return [full_like(x, 0) if gradients[x] is None and x in linked else gradients[x] for x in inputs]
+
+
+def _surely_linked(path: Sequence[Equation], outputs: Sequence[Atom]) -> set[Atom]:
+    """The values for which eager has a gradient, if only zeros, as behind `round`. A custom rule may give None."""
+    linked = set(outputs)
+    for equation in reversed(path):
+        if not equation.primitive.nests and any(y in linked and y.dtype in INEXACT for y in equation.outputs):
+            linked.update(equation.differentiable_operands)
+    return linked
 
 
 def _ancestors(tensors: Sequence[torch.Tensor]) -> set[Any]:

@@ -96,7 +96,7 @@ def retain_grad(retain: Any, tensor: torch.Tensor) -> None:
         return retain(tensor)
 
 
-def _checked(old: torch.Tensor, new: Any) -> torch.Tensor:
+def checked_gradient(old: torch.Tensor, new: Any) -> torch.Tensor:
     if new is None:
         return old
     if not isinstance(new, torch.Tensor):
@@ -119,7 +119,7 @@ def _call_hooks(
     with closure.bound(residuals) as hooks:
         for id, hook in zip(ids, hooks, strict=True):
             if id in functions:
-                gradient = _checked(gradient, hook(gradient))
+                gradient = checked_gradient(gradient, hook(gradient))
     if versions != list(map(torch_internals.version_of, values)):
         message = "A gradient hook writes to a tensor that the traced function took or computed."
         raise UnsupportedError(f"{message}\nWrite to one that only the hook uses.")

@@ -89,6 +89,10 @@ class _HookedCalls:
 _CALLS: weakref.WeakKeyDictionary[Trace, _HookedCalls] = weakref.WeakKeyDictionary()
 
 
+def has_hooked_calls(trace: Trace) -> bool:
+    return trace in _CALLS
+
+
 def before_derivative(trace: Trace) -> None:
     """The hooks of the calls so far may be about to become part of `trace`'s own program."""
     if calls := _CALLS.get(trace.lineage()[-1]):
