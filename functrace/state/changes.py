@@ -96,7 +96,7 @@ class Changes:
             self.unchanged += reach.generators
         # Their values now are the caller's, whatever the function's own `with` blocks made of them.
         self.unchanged += [
-            Field(getter, operator.call, label) for label, getter in recording.settings.items()
+            Field(getter, operator.call, label) for getter, label in recording.settings.items()
         ]
         self._pin_holders(places, changed)
         for place in places:

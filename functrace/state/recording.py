@@ -66,7 +66,7 @@ class Recording:
         self._thread = threading.get_ident()
         self.is_complete = True
         self.uses_threads = self.draws_entropy = self.may_seed = False
-        self.settings: dict[str, Callable[[], Any]] = {}  # torch's that a lowering has read, by label
+        self.settings: dict[Callable[[], Any], str] = {}  # those that a lowering has read, with labels
         self._codes: dict[tuple[int, int], _Code] = {}
         self._ran: set[int] = set()
         self._nested: set[int] = set()
@@ -100,7 +100,7 @@ class Recording:
         self.is_complete = False
 
     def on_setting(self, label: str, getter: Callable[[], Any]) -> None:
-        self.settings[label] = getter
+        self.settings[getter] = label
 
     def on_object(self, value: object, label: str) -> None:
         self.reach.add(value, label)
