@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from functrace import primitives as p
-from functrace.ir import Atom, Literal, TensorType
+from functrace.ir import Literal, TensorType
 from functrace.ir.origin import located
 from functrace.ir.sizes import Size, value_of
 from functrace.ir.substitution import substituted
 from functrace.staging import pytrees
-from functrace.tracing.floats import concrete
-from functrace.tracing.trace import Trace, state
+from functrace.tracing.floats import concrete, operand_of
+from functrace.tracing.trace import state
 
 _MARK = re.compile("\0field (\\d+)\0")
 
@@ -72,14 +72,6 @@ class _Formatter(string.Formatter):
         return p.Template(text, tuple(not isinstance(x, torch.Tensor) for x in self.values))
 
 
-def _atom(trace: Trace, value: Any) -> Atom:
-    if isinstance(value, torch.Tensor):
-        return trace.read(value)
-    if pytrees.is_traced_float(value):
-        return value.atom()
-    return trace.scalar(value, torch.float64 if type(value) is float else torch.int64)
-
-
 def print_formatted(format_string: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     if not isinstance(format_string, str):
         message = f"debug.print takes a format string first, not {type(format_string).__name__}."
@@ -93,4 +85,4 @@ def print_formatted(format_string: str, args: Sequence[Any], kwargs: dict[str, A
         return
     trace.mark()
     always = Literal(True, TensorType((), torch.bool))
-    p.print_p.many(always, *[_atom(trace, value) for value in formatter.values], template=template)
+    p.print_p.many(always, *[operand_of(trace, value) for value in formatter.values], template=template)

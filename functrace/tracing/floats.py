@@ -25,6 +25,15 @@ def as_atom(value: FloatTracer | float) -> Atom:
     return current_trace().scalar(value if type(value) is Size else float(value), torch.float64)
 
 
+def operand_of(trace: Trace, value: Any) -> Atom:
+    """For a tensor, a float or an int."""
+    if isinstance(value, torch.Tensor):
+        return trace.read(value)
+    if type(value) is FloatTracer:
+        return value.atom()
+    return trace.scalar(value, torch.float64 if type(value) is float else torch.int64)
+
+
 def _settled(value: Any) -> Any:
     """The number, for a stand-in that has outlived its trace, and whose tensor has become real.
 

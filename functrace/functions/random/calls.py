@@ -18,7 +18,7 @@ from functrace.ir.origin import located
 from functrace.runtime.apply import apply
 from functrace.runtime.executables import LastExecutable
 from functrace.runtime.operands import needs_grad_fn, resolved, without_subclasses
-from functrace.staging import pytrees
+from functrace.tracing.floats import operand_of
 from functrace.tracing.trace import Trace, state
 from functrace.transforms.bodies import build_body
 
@@ -48,14 +48,6 @@ def _emit(sampler: Sampler, operands: Sequence[Atom], is_elementwise: bool, sett
     if is_elementwise:
         parameters = [p.broadcast_to(x, options["shape"]) for x in parameters]
     return sampler(key, *parameters, **options)
-
-
-def _atom(trace: Trace, value: Any) -> Atom:
-    if isinstance(value, torch.Tensor):
-        return trace.read(value)
-    if pytrees.is_traced_float(value):
-        return value.atom()
-    return trace.scalar(value, torch.float64 if type(value) is float else torch.int64)
 
 
 def _tensor(value: Any) -> torch.Tensor:
@@ -101,7 +93,7 @@ def _run(sampler: Sampler, tensors: list[torch.Tensor], *options: Any) -> torch.
 
 def _trace(sampler: Sampler, trace: Trace, operands: Sequence[Any], *options: Any) -> torch.Tensor:
     trace.mark()
-    result = _emit(sampler, [_atom(trace, x) for x in operands], *options)
+    result = _emit(sampler, [operand_of(trace, x) for x in operands], *options)
     requires_grad = any(isinstance(x, torch.Tensor) and x.requires_grad for x in operands)
     return trace.wrap(result, None, requires_grad and result.dtype.is_floating_point)
 
