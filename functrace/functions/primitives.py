@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import itertools
 import threading
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -38,11 +38,13 @@ from functrace.runtime.operands import needs_grad_fn, resolved, without_subclass
 from functrace.staging.stage import stage
 from functrace.staging.tracebacks import user_facing
 from functrace.staging.wrappers import Function
+from functrace.state.inputs import Inputs
 from functrace.tracing.floats import concrete
+from functrace.tracing.monitoring import note_setting
 from functrace.tracing.opaque.calls import unshared
 from functrace.tracing.opaque.formulas import apart
 from functrace.tracing.symbolic import fix_sizes
-from functrace.tracing.trace import Trace, state
+from functrace.tracing.trace import Trace, is_scalar_operand, state
 from functrace.tracing.tracer import type_of
 from functrace.transforms.bodies import build_body, inline_here, types_of
 from functrace.transforms.flags import Flags, merged, place, present, reject, select
@@ -57,6 +59,7 @@ _MAX_TRACED = 256
 
 class _State(threading.local):
     is_in_rule = False
+    checking: tuple[Primitive, ...] = ()  # rules may call each other's primitives
 
 
 _state = _State()
@@ -116,9 +119,9 @@ class UserPrimitive(Primitive):
                 )
         self._rules: dict[str, Any] = rules
         self._traced: dict[_Request, _Traced] = {}
-        self._latest: dict[str, _Request] = {}
-        self._revision = 0
-        self._checked_in: Callable[[], Trace | None] = lambda: None
+        self._inputs, self._revision = Inputs(), 0
+        self._changes = 0  # the revisions for which a change was seen
+        self._revision_getter = self._current_revision  # a guard holds it weakly
         self._is_pointwise = has_scalar = rules["scalar"] is not None
         Rules.__init__(
             self,
@@ -185,33 +188,31 @@ class UserPrimitive(Primitive):
             fix_sizes(trace, operands)
         types = [trace.read(x).type if trace else TensorType.of(x) for x in operands]
         self._infer(*types, **params)
-        if not _state.is_in_rule:
-            self._refresh(types, params)
+        self.count_changes()
+        if self._is_pointwise and not _state.is_in_rule:  # so that a bad expression fails at this line
+            self._rule("scalar", _scalars(types), params)
         return build_body([types], lambda atoms: self.bind(atoms, params), self.name, user_location())
 
-    def _refresh(self, types: Sequence[TensorType], params: Params) -> None:
-        """A rule may read a global, or call a function, that has changed since the rule was traced.
+    def count_changes(self) -> int:
+        """How often what its rules read has changed. A `jit` that is tracing watches for the next time."""
+        self._current_revision()
+        note_setting(f"something that a rule of {self.name} reads", self._revision_getter)
+        return self._changes
 
-        So each trace that uses the primitive runs them again, where `jit` also sees what they read.
+    def _current_revision(self) -> int:
+        """It grows when Python state has changed that a rule has read, and is part of every cache's key.
+
+        `jit` asks on each call, since a rule may be traced long after the function, as in a backward pass.
         """
-        outermost = state.trace and state.trace.lineage()[-1]
-        if outermost is None or self._checked_in() is not outermost:
-            self._checked_in = weakref.ref(outermost) if outermost else lambda: None
-            for request in list(self._latest.values()):
-                if not self._is_unchanged(request):
-                    self._traced, self._latest, self._revision = {}, {}, self._revision + 1
-                    break
-        if self._is_pointwise:
-            self._rule("scalar", _scalars(types), params)
-        if self._rules["jvp"] and "jvp" not in self._latest:
-            with contextlib.suppress(Exception):  # it matters only if the derivative is asked for
-                self._rule("jvp", _scalars(types) if is_symbolic(types) else types, params)
-
-    def _is_unchanged(self, request: _Request) -> bool:
-        try:
-            return apart(self._trace_rule, request) == self._traced.get(request)
-        except Exception:
-            return False
+        if self not in (outer := _state.checking):
+            _state.checking = (*outer, self)
+            try:
+                if (has_changed := self._inputs.have_changed()) or not self._inputs.is_complete:
+                    self._changes += has_changed
+                    self._traced, self._inputs, self._revision = {}, Inputs(), self._revision + 1
+            finally:
+                _state.checking = outer
+        return self._revision
 
     # The rules that passes call
 
@@ -343,7 +344,6 @@ class UserPrimitive(Primitive):
         if (traced := self._traced.get(request)) is None:
             traced = apart(self._trace_rule, request)
             self._traced = dict([*self._traced.items(), (request, traced)][-_MAX_TRACED:])
-            self._latest[rule] = request
         return traced
 
     def _trace_rule(self, request: _Request) -> _Traced:
@@ -362,6 +362,8 @@ class UserPrimitive(Primitive):
         if any(x.ndim or x.requires_grad for x in staged.captured) or staged.writes:
             message = f"{what} uses a tensor that is neither among its arguments nor computed from them."
             raise UnsupportedError(located(message, advice="Make that tensor an operand of the primitive."))
+        for tensor in itertools.filterfalse(is_scalar_operand, staged.captured):
+            self._inputs.add_number(tensor)
         numbers = [Literal(x.item(), TensorType.of(x)) for x in staged.captured]
         types = program.input_types[: len(program.inputs) - len(numbers)]
         closed = build_program(types, lambda *inputs: inline(program, [*inputs, *numbers]), self.name)
@@ -376,7 +378,8 @@ class UserPrimitive(Primitive):
     def _call_rule(self, request: _Request, new: Callable[[TensorType], torch.Tensor]) -> list[Any]:
         """`new` makes the next input of the rule's program."""
         name, types, items, _, flags, size = request
-        rule, params, what = self._rules[name], dict(items), f"{name} rule"
+        rule = functools.partial(self._inputs.call, self._rules[name])
+        params, what = dict(items), f"{name} rule"
         results = self._result_types(types, params)
 
         def tangents(types: Iterable[TensorType]) -> tuple[Any, ...]:
