@@ -14,6 +14,7 @@ import torch
 
 from functrace import torch_internals
 from functrace.errors import ConcretizationError, DifferentiationError, StructureError, UnsupportedError
+from functrace.functions.primitives import UserPrimitive
 from functrace.functions.signatures import Signature, type_in_call
 from functrace.ir import Atom, Effect, Equation, Literal, Origin, Program, TensorType, Var
 from functrace.ir.evaluate import evaluate
@@ -23,12 +24,14 @@ from functrace.ir.substitution import is_symbolic, substituted
 from functrace.runtime.apply import apply
 from functrace.runtime.operands import needs_grad_fn, resolved, without_subclasses
 from functrace.staging import pytrees
+from functrace.staging.sparse import kind_of
 from functrace.staging.staged import Staged
 from functrace.staging.tracebacks import user_facing
 from functrace.tracing.aliasing.overlap import footprint
 from functrace.tracing.floats import concrete
 from functrace.tracing.gradient_flow import needs_gradient
 from functrace.tracing.reads import Guard
+from functrace.tracing.sparse.matrices import Matrix, matrix_of, part_of, taken_apart
 from functrace.tracing.trace import is_scalar_operand, state
 from functrace.tracing.tracer import Tracer
 
@@ -53,6 +56,10 @@ def _holds_for_any_operands(guard: Guard) -> bool:
         return False
 
 
+def _outline(matrix: Matrix) -> tuple[Any, ...]:
+    return matrix.shape, kind_of(matrix)
+
+
 class Closure:
     """What makes a program a function again. Caches hold `staged.program`, and so none of the captured tensors."""
 
@@ -62,20 +69,30 @@ class Closure:
         self.staged, self.signature, self.records_grad = staged, signature, records_grad
         self.obstacle = obstacle  # why it can only be looked at
         self._captured_types = staged.program.input_types[len(staged.program.inputs) - len(staged.captured) :]
+        self._primitives: dict[UserPrimitive, int] = {}  # each with its count of changes
+        # For each captured tensor that is a part of a sparse matrix: that matrix, and which part.
+        self._parts = {index: owner for index, x in enumerate(staged.captured) if (owner := part_of(x))}
+        with torch_internals.untraced():
+            self._matrices = {id(x): (x, _outline(taken_apart(x))) for x, _ in self._parts.values()}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Closure:
         staged = dataclasses.replace(self.staged, captured=copy.deepcopy(self.staged.captured, memo))
-        return Closure(staged, self.signature, self.records_grad, self.obstacle)
+        twin = Closure(staged, self.signature, self.records_grad, self.obstacle)
+        twin._primitives = self._primitives
+        return twin
 
     def attached_to(self, program: Program) -> Program:
         """`program` is what users see of it: another object than its own, with no inputs for Python numbers."""
         program.caller = self
         program.captured = tuple(x for x in self.staged.captured if not is_scalar_operand(x))
-        pending = [program]
+        pending, seen = [program], set[int]()
         while pending:
             for equation in pending.pop().equations:
+                if isinstance(equation.primitive, UserPrimitive):
+                    self._primitives[equation.primitive] = equation.primitive.count_changes()
                 for nested in equation.subprograms:
-                    pending += [nested] * (nested.caller is None)
+                    pending += [nested] * (id(nested) not in seen)
+                    seen.add(id(nested))
                     nested.caller = _call_nested
         return program
 
@@ -85,7 +102,7 @@ class Closure:
             raise UnsupportedError(located(f"This program cannot be called: {self.obstacle}."))
         arguments, binding = self.signature.match(args, kwargs)
         staged, reads = self.staged, self._reads
-        operands = arguments + staged.captured
+        operands = arguments + self.captured()
         self._check(arguments, operands)
         if binding and state.trace:
             parts = staged.program, staged.strides, staged.result_leaves, reads
@@ -98,15 +115,33 @@ class Closure:
             operands = self._guarded(reads, operands) if reads else operands
             return staged.results(operands, staged.apply(operands))
 
-    def check_captured(self) -> None:
-        captured = self.staged.captured
+    def captured(self) -> list[torch.Tensor]:
+        """As they are now. An edit of a sparse matrix may have given it other tensors for its parts."""
+        captured, trace, parts = list(self.staged.captured), state.trace, {}
+        for key, (tensor, outline) in self._matrices.items():
+            matrix = matrix_of(trace, tensor) if trace else taken_apart(tensor)
+            if _outline(matrix) != outline:
+                message = (
+                    "The program has captured a sparse matrix, which has since changed its shape, "
+                    "whether it is coalesced, or whether it requires grad."
+                )
+                raise StructureError(located(message, advice="Trace the function again."))
+            parts[key] = matrix.parts
+        for index, (tensor, position) in self._parts.items():
+            captured[index] = parts[id(tensor)][position]
         for tensor, wanted, is_pinned in zip(captured, self._captured_types, self._is_pinned, strict=True):
             if not is_pinned and (found := type_in_call(tensor)) != wanted:
                 message = f"The program has captured a tensor as {wanted}, which is now {found}."
                 raise StructureError(located(message, advice="Trace the function again."))
+        return captured
 
     def _check(self, arguments: list[torch.Tensor], operands: list[torch.Tensor]) -> None:
-        self.check_captured()
+        for primitive, changes in self._primitives.items():
+            if primitive.count_changes() != changes:
+                message = (
+                    f"Something that a rule of {primitive.name} reads has changed since the program was made."
+                )
+                raise ConcretizationError(located(message, advice="Trace or load the program again."))
         if shares_written_memory(self.staged, operands):
             message = "The program writes to a tensor that shares memory with another one that it uses."
             raise UnsupportedError(located(message, advice="Clone one of them."))

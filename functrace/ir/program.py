@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from functrace.ir.atoms import PRIMITIVES, Atom, Literal, Var
 from functrace.ir.highlight import abridged, listing_html
@@ -237,6 +237,16 @@ class Program:
         if self.caller is None:
             raise TypeError(located("Only a program from functrace.make_ir or functrace.load can be called."))
         return self.caller(self, args, kwargs)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            located("A program cannot be pickled.", advice="Use functrace.save and functrace.load.")
+        )
+
+    def __copy__(self) -> Program:
+        twin = self.replace()
+        twin.captured, twin.caller = self.captured, self.caller
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Program:
         """Only what it has captured can change."""

@@ -31,6 +31,9 @@ def resolved(operands: Sequence[torch.Tensor], start: int = 0) -> list[torch.Ten
             if isinstance(operand, Tracer):
                 raise leak_error(operand)
             check_supported(operand)
+    if torch_internals.inside_torch_func():
+        for operand in operands:  # its wrappers have the class of a plain tensor
+            check_supported(operand)
     if torch_internals.is_being_recorded():
         message = "functrace cannot run under torch.jit.trace, make_fx, torch.export or fake tensors."
         raise UnsupportedError(located(message, advice="Use torch.func in code that they are to record."))

@@ -205,7 +205,7 @@ def _closure_of(program: Any) -> Closure:
 def document_of(program: Program) -> tuple[dict[str, Any], list[torch.Tensor]]:
     closure = _closure_of(program)
     staged, signature = closure.staged, closure.signature
-    closure.check_captured()
+    captured = [x for x in closure.captured() if not is_scalar_operand(x)]
     writer = _Writer(signature.symbols)
     # The function's Python numbers are operands of `staged.program`, and literals in `program`.
     count = len(staged.program.inputs) - len(staged.captured)
@@ -213,7 +213,7 @@ def document_of(program: Program) -> tuple[dict[str, Any], list[torch.Tensor]]:
     positions = {operand: position for position, operand in enumerate(kept)}
     document = {
         "program": writer.program(program),
-        "captured": list(map(writer.tensor, program.captured)),
+        "captured": list(map(writer.tensor, captured)),
         "arguments": {
             "tree": write_tree(signature.tree, writer.value),
             "leaves": writer.value((*signature.leaves,)),

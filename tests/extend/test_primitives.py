@@ -128,6 +128,56 @@ def test_rules_see_what_has_changed(backend):
         assert_same([jitted(X), step(X), (forward(X), x.grad)], [expected] * 3)
 
 
+def _reading(rule, config):
+    """`x * config[name]`, where only `rule` reads that for the gradient."""
+
+    def times(x, name):
+        return x * config[name]
+
+    inner = Primitive("scaled", same, times, scalar=times)
+    rules = {
+        "jvp": {"jvp": lambda dx, x, y, name: times(*dx, name)},
+        "scalar": {"scalar": times},
+        "transpose": {
+            "jvp": lambda dx, x, y, name: scaled(*dx, name=name),
+            "transpose": lambda ct, x, name: [times(ct, name)],
+        },
+        "another primitive's": {"jvp": lambda dx, x, y, name: inner(*dx, name=name)},
+    }
+    scaled = Primitive("scaled", same, times, **rules[rule])
+    return scaled
+
+
+@pytest.mark.parametrize("in_tensor", [False, True])
+@pytest.mark.parametrize("rule", ["jvp", "scalar", "transpose", "another primitive's"])
+def test_each_rule_sees_a_change_for_each_parameter(rule, in_tensor):
+    config = {"a": torch.tensor(2.0).double() if in_tensor else 2.0, "b": 3.0}
+    scaled = _reading(rule, config)
+
+    def total(x):
+        return (scaled(x, name="a") + scaled(x, name="b")).sum()
+
+    forward, step = ft.jit(total), ft.jit(ft.grad(total))
+    for a in (2.0, 4.0, 5.0):
+        config["a"] = config["a"].fill_(a) if in_tensor else a
+        x = X.clone().requires_grad_()
+        found = [*torch.autograd.grad(forward(x), x), step(X), ft.grad(total)(X)]
+        assert_same(found, [torch.full_like(X, a + 3)] * 3)
+
+
+def test_a_program_refuses_rules_that_have_changed():
+    config = {"a": 2.0}
+    scaled = _reading("scalar", config)
+    trace = ft.make_ir(lambda x: ft.fori_loop(0, 2, lambda _, x: scaled(x, name="a"), x))
+    programs = [trace(X), trace(X), ft.jit(trace(X))]
+    assert_same([program(X) for program in programs], [4 * X] * 3)
+    config["a"] = 3.0
+    for program in programs:
+        with pytest.raises(ft.errors.ConcretizationError, match="a rule of scaled reads has changed"):
+            program(X)
+    assert_same(trace(X)(X), 9 * X)
+
+
 def test_parameters_that_only_compare_equal_are_kept_apart():
     signed = Primitive("signed", same, lambda x, like: x.copysign(like))
     both = ft.jit(lambda x: [signed(x, like=0.0), signed(x, like=-0.0)])

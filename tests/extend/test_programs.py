@@ -4,6 +4,8 @@ import collections
 import copy
 import dataclasses
 import gc
+import io
+import pickle
 import weakref
 
 import pytest
@@ -204,6 +206,45 @@ def test_a_deep_copy_has_tensors_of_its_own():
     twin.captured[0].zero_()
     assert_same([program(Y[:2]), twin(Y[:2])], [torch.special.i0(Y[:2] @ W), torch.ones_like(Y[:2])])
     assert twin == program
+
+
+@pytest.mark.parametrize("edit", [lambda a: a.mul_(2), torch.Tensor.t_, lambda a: a.copy_(-a.t())])
+def test_a_sparse_matrix_is_read_as_it_is_then(edit):
+    matrix = W.tril().to_sparse().t().t()
+    program = ft.make_ir(lambda x: matrix @ x.t())(X)
+    jitted, file = ft.jit(program), io.BytesIO()
+    jitted(X)
+    edit(matrix)
+    ft.save(program, file)
+    assert_same([program(Y), jitted(Y), ft.load(file)(Y)], [matrix.to_dense() @ Y.t()] * 3)
+    matrix.zero_()
+    with pytest.raises(StructureError, match="Trace the function again"):
+        program(Y)
+
+
+def test_it_is_copied_but_not_pickled():
+    program = ft.make_ir(lambda x: x @ W)(X)
+    assert_same(copy.copy(program)(Y), Y @ W)
+    with pytest.raises(TypeError, match=r"Use functrace\.save"):
+        pickle.dumps({"model": program})
+
+
+@pytest.mark.parametrize("transform", [torch.func.vmap, torch.func.jacrev])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ft.make_ir(torch.sin)(X[0]),
+        lambda: ft.jit(torch.sin),
+        lambda: ft.extend.Primitive("sine", lambda x: x, torch.sin),
+        lambda: lambda x: ft.pure_callback(lambda x: x, x, x),
+    ],
+    ids=["program", "jit", "primitive", "callback"],
+)
+def test_a_transform_of_torchs_is_refused_also_after_plain_calls(make, transform):
+    f = make()
+    f(X[0]), f(X[0])
+    with pytest.raises(UnsupportedError, match=r"inside a torch\.func transform"):
+        transform(f)(X if transform is torch.func.vmap else X[0])
 
 
 def test_what_a_trace_assumed_of_sizes_is_checked():
