@@ -125,27 +125,32 @@ def _stage_branches(
     advice = f"Make {'both' if len(branches) == 2 else 'all'} branches return the same structure, shapes and dtypes."
     returned, outputs = None, Leaves.of(None)
     attributes: _Attributes = []
+    # A recording finds the user's functions in closures and partials, and does not look into a `_Branch`.
+    leading = branches[0].function
 
     def first() -> list[torch.Tensor]:
         nonlocal returned, outputs, attributes
-        leaves, tree = pytrees.flatten(branches[0].function())
+        leaves, tree = pytrees.flatten(leading())
         returned = fitted(tree.unflatten(map(untracked, leaves)), model)
         outputs = Leaves.of(returned).untracked()
         own = (static_attributes(x) if isinstance(x, torch.Tensor) else {} for x in leaves)
         attributes = select(own, [isinstance(x, torch.Tensor) for x in outputs.leaves])
         return outputs.tensors
 
-    def later(branch: _Branch) -> list[torch.Tensor]:
+    def later(name: str, function: Function) -> list[torch.Tensor]:
         nonlocal attributes
-        result = branch.function()
+        result = function()
         if refits < len(branches) - 1 and Leaves.of(fitted(returned, result)).types != outputs.types:
             raise _Refit(fitted(result, returned))
-        tensors = outputs.match(result, f"{branch.name}(...)", f"the result of {branches[0].name}", advice)
+        tensors = outputs.match(result, f"{name}(...)", f"the result of {branches[0].name}", advice)
         attributes = list(map(agreed, attributes, map(static_attributes, tensors)))
         return tensors
 
     try:
-        functions: list[Function] = [first, *(functools.partial(later, branch) for branch in branches[1:])]
+        functions: list[Function] = [
+            first,
+            *(functools.partial(later, x.name, x.function) for x in branches[1:]),
+        ]
         pairs = zip(functions, branches, strict=True)
         bodies = [stage_body("branch", [], reason, function, branch.runs) for function, branch in pairs]
     except _Refit as refit:
