@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
@@ -44,12 +44,9 @@ class HookWrites:
 
     @contextlib.contextmanager
     def around_backward(self) -> Iterator[None]:
-        def emit(function: Callable[[], None]) -> None:
-            call_back("check_hooks", lambda: function() or [], [], [])
-
-        emit(self._before)
+        call_back("note_state", self._before, [], [])
         yield
-        emit(self._after)
+        call_back("check_hooks", self._after, [], [])
         self._end = len(current_trace().builder.equations)
 
     def watch(self, reach: Reach) -> None:
@@ -63,11 +60,12 @@ class HookWrites:
             x for x in reach.places.values() if x.uses & (Use.READ | Use.STORE) and not x.uses & Use.COUNT
         ]
 
-    def _before(self) -> None:
+    def _before(self) -> list[torch.Tensor]:
         self._places = [twin for place in self._places for twin in _snapshots(place)]
         self._versions = list(map(torch_internals.version_of, self._tensors))
+        return []
 
-    def _after(self) -> None:
+    def _after(self) -> list[torch.Tensor]:
         places, tensors, self._places, self._tensors = self._places, self._tensors, [], []
         written = [place.label for place in places if place.has_changed()]
         if self._versions != list(map(torch_internals.version_of, tensors)):
@@ -77,3 +75,4 @@ class HookWrites:
                 f"A hook of this backward pass changes {written[0]}, which the jitted function also uses."
             )
             raise UnsupportedError(located(message, self._location, ADVICE))
+        return []

@@ -21,8 +21,8 @@ from functrace.ir.program import dependents
 from functrace.ir.strides import preserved_strides
 from functrace.runtime.apply import apply
 from functrace.staging.sharing import Memory, memories_of, put_back
+from functrace.tracing.counts import STAND_INS
 from functrace.tracing.devices import program_on_host
-from functrace.tracing.floats import FloatTracer
 from functrace.tracing.survivors import survivors, survivors_of_error
 from functrace.tracing.symbolic import fix_all_sizes, tidy
 from functrace.tracing.trace import Trace
@@ -159,7 +159,7 @@ def _leaves_in_use(trace: Trace, results: list[Any]) -> list[Tracer]:
 def _released(trace: Trace, leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return trace.alias(leaf)
-    return FloatTracer(untracked(leaf.tensor)) if type(leaf) is FloatTracer else leaf
+    return type(leaf)(untracked(leaf.tensor)) if type(leaf) in STAND_INS else leaf
 
 
 class _Needs(NamedTuple):

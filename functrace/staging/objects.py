@@ -14,7 +14,7 @@ from functrace.errors import UnsupportedError
 from functrace.ir.origin import located
 from functrace.ir.sizes import Size
 from functrace.staging import pytrees
-from functrace.tracing.floats import FloatTracer
+from functrace.tracing.counts import STAND_INS
 from functrace.tracing.trace import state
 from functrace.tracing.tracer import Tracer
 from functrace.tracing.wrappers.kinds import kind_of
@@ -57,7 +57,7 @@ def _hides_tracers(leaf: Any) -> bool:
 def _varies(leaf: Any) -> bool:
     """Whether each run must make its own. `Staged.results` itself fills in a size, a shape and a slice."""
     trace, kind = state.trace, type(leaf)
-    if trace is None or issubclass(kind, torch.Tensor) or kind in (FloatTracer, Size, torch.Size, slice):
+    if trace is None or issubclass(kind, torch.Tensor) or kind in (*STAND_INS, Size, torch.Size, slice):
         return False
     return any(_is_traced(x) or _is_symbolic(x) for x in reachable([leaf], trace.old_objects))
 

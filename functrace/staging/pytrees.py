@@ -240,7 +240,8 @@ def is_number(leaf: Any) -> bool:
 
 
 def is_traced_float(leaf: Any) -> bool:
-    return type(leaf) is FloatTracer
+    """Also a traced count."""
+    return issubclass(type(leaf), FloatTracer)
 
 
 def detached(tree: Any) -> Any:

@@ -36,7 +36,7 @@ from functrace.staging.views import Shared, Views, can_share
 from functrace.staging.wrapped import Outline, read_results, through_wrapper
 from functrace.staging.write_back import Write, check_writes, write_back
 from functrace.tracing.aliasing.overlap import storage_start
-from functrace.tracing.floats import FloatTracer
+from functrace.tracing.counts import STAND_INS, stand_in_for
 from functrace.tracing.interrupts import Uninterrupted
 from functrace.tracing.reads import Guard
 from functrace.tracing.scope import nested_trace
@@ -254,7 +254,7 @@ class Staged:
 
 def _as_float(value: Any) -> Any:
     if isinstance(value, Tracer):
-        return FloatTracer(value)
+        return stand_in_for(value)
     return value.item() if isinstance(value, torch.Tensor) else value
 
 
@@ -300,7 +300,7 @@ def stage_in(
             return len(outputs) - 1
 
         for position, leaf in enumerate(leaves):
-            if type(leaf) is FloatTracer:
+            if type(leaf) in STAND_INS:
                 output(leaf.atom(), Layout((), ()))
                 leaves[position] = Computed(outputs[-1].type, is_tensor=False)
             elif type(leaf) is Alias and position not in shared:

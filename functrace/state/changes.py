@@ -213,7 +213,9 @@ class Changes:
         if any(id(node) in known for node in pytrees.nodes(value) if type(node) is not tuple):
             return False
         made = [x for x in leaves if not (id(x) in known or hidden.is_immutable(x))]
-        return all(isinstance(x, float) or type(x) in (Size, slice) or _can_be_a_result(x) for x in made)
+        return all(
+            isinstance(x, float | int) or type(x) in (Size, slice) or _can_be_a_result(x) for x in made
+        )
 
     def _target(self, container: Any) -> Callable[[], Any]:
         holders = self._reach.holders.get(id(container), ())

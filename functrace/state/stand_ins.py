@@ -14,7 +14,8 @@ from functrace.errors import LeakedTracerError
 from functrace.ir.sizes import Size, value_of
 from functrace.state import attributes
 from functrace.state.places import ATOMS, Contents, Place, set_item
-from functrace.tracing.floats import FloatTracer
+from functrace.tracing.counts import STAND_INS
+from functrace.tracing.floats import concrete
 
 _NOT_ENTERED = (torch.Tensor, type, types.ModuleType, types.FrameType)
 
@@ -30,9 +31,9 @@ class _Sweep:
         kind = type(value)
         if kind is Size:
             return value_of(value)
-        if kind is FloatTracer:
+        if kind in STAND_INS:
             with contextlib.suppress(LeakedTracerError):  # an error has kept it from being computed
-                return float(value)
+                return concrete(value)
         elif kind is slice or kind is frozenset or issubclass(kind, tuple):
             old = (value.start, value.stop, value.step) if kind is slice else value
             new = list(map(self.plain, old))

@@ -10,9 +10,9 @@ from functrace.state import attributes
 from functrace.state.bytecode import Path, Scope, Summary, TypeTest, Variable
 from functrace.state.files import Kind, kind_of, standard_module
 from functrace.state.places import MISSING
-from functrace.tracing.floats import FloatTracer
+from functrace.tracing.counts import STAND_INS
 
-_NUMBERS = (int, float, Size, FloatTracer)
+_NUMBERS = (int, float, Size, *STAND_INS)
 
 
 def peek_at_start(frame: types.FrameType, summary: Summary, path: Path) -> Any:
@@ -52,5 +52,5 @@ class TypeTests:
         # Libraries take the types of all sorts of values, to look up containers. torch's know of symbolic sizes.
         if kind is Kind.FOUNDATION or (kind is Kind.INSTALLED and not names_numbers):
             return False
-        self.is_sure |= type(subject) in (Size, FloatTracer) or other is int or other is float
+        self.is_sure |= type(subject) in (Size, *STAND_INS) or other is int or other is float
         return True

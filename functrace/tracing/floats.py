@@ -29,7 +29,7 @@ def operand_of(trace: Trace, value: Any) -> Atom:
     """For a tensor, a float or an int."""
     if isinstance(value, torch.Tensor):
         return trace.read(value)
-    if type(value) is FloatTracer:
+    if issubclass(type(value), FloatTracer):
         return value.atom()
     return trace.scalar(value, torch.float64 if type(value) is float else torch.int64)
 
@@ -201,7 +201,7 @@ def concrete(value: Any) -> Any:
     """`value`, with a stand-in (also inside a list or tuple) replaced by its guarded number."""
     if type(value) in (list, tuple):
         return type(value)(map(concrete, value))
-    return float(value) if type(value) is FloatTracer else value
+    return value.__class__(value) if issubclass(type(value), FloatTracer) else value
 
 
 def begin_training(trace: Trace) -> None:
@@ -210,14 +210,20 @@ def begin_training(trace: Trace) -> None:
         trace.training.is_on = trace.has_floats = True
 
 
+def defers_reads(trace: Trace) -> bool:
+    """Whether `.item()` may give a stand-in, as it does in a training step."""
+    caller = trace.training.caller
+    is_step = caller is not None and (trace.training.is_on or torch_internals.is_in_optimizer())
+    if caller is None or not is_step or not caller.may_defer_read():
+        return False
+    begin_training(trace)
+    return True
+
+
 def deferred(x: Atom) -> FloatTracer | None:
     """A stand-in for the one element of `x`, if this is a training step and that is a float."""
     trace = current_trace()
-    caller = trace.training.caller
-    if caller is None or x.dtype not in FLOAT or x.type.numel != 1:
+    if x.dtype not in FLOAT or x.type.numel != 1 or not defers_reads(trace):
         return None
-    if not (trace.training.is_on or torch_internals.is_in_optimizer()) or not caller.may_defer_read():
-        return None
-    begin_training(trace)
     number = p.convert(p.reshape(p.stop_gradient(x), ()), torch.float64)
     return FloatTracer(trace.wrap(p.to_device(number, CPU)))

@@ -1,5 +1,6 @@
 """Habits of the training loops that people write."""
 
+import copy
 import types
 
 import numpy as np
@@ -208,3 +209,48 @@ def test_a_step_that_misses_what_a_hook_stores_is_told_why():
     with pytest.raises(KeyError) as error:
         ft.jit(lambda x: (model(x).sum().backward(), seen["gradient"]))(batch()[0])
     assert "run after the trace" in " ".join(error.value.__notes__)
+
+
+def test_counting_the_correct_answers(backend):
+    def script(wrap):
+        model, correct, history = network(), 0, []
+        optimizer = optim.Adam(model.parameters(), 0.01)
+
+        @wrap
+        def step(x, y):
+            nonlocal correct
+            hits = model(x).argmax(1).eq(y.argmax(1)).sum().item()
+            train(model, optimizer, x, y)
+            correct += hits
+            history.append(len(x) - hits)
+            return hits, 100 * hits / len(x)
+
+        results = [step(*batch(64)) for _ in range(10)]
+        assert {type(x) for x in (correct, *history, *(hits for hits, _ in results))} == {int}
+        return results, correct, history
+
+    assert_trains_like_eager(script, backend=backend)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "n + 1, 2 - n, n * n, n / 4, 3 / n, n + 0.5, n * loss, loss - n, loss / n, loss**n, n + True, n + 2**70",
+        "n // 2, 9 % n, n**2, -n, abs(n), n & 3, 1 << n, divmod(n, 2), round(n), float(n), int(n), n.bit_length()",
+        "n > 2, 2.5 < n, loss < n, n == 3, bool(n), max(n, 1), f'{n:03d}{n}' == '0033', {n: 1}[n], isinstance(n, int)",
+        "len(range(n)), x[:n], x[n], x.view(-1)[:n].view(n), torch.zeros(n), torch.arange(n), [0] * n, x.topk(n, 0)[0]",
+        "x.long() + n, n * x.long(), x / n, torch.tensor(n), torch.tensor([n, loss]), torch.full((2,), n)",
+        "x.long().__setitem__(0, n), int(np.int64(2) * n), int(np.sum([n, n])), copy.deepcopy(n), type(n) is int",
+        "ft.grad(lambda a: a.sum() * n)(x), ft.vmap(lambda a, k: a * k, (0, None))(x, n), ft.jit(lambda k: k + 1)(n)",
+    ],
+    ids=["arithmetic", "as an int", "comparisons", "sizes", "operands", "elsewhere", "transforms"],
+)
+def test_a_count_is_an_int(use):
+    def script(wrap):
+        model, scope = network(), {"torch": torch, "np": np, "copy": copy, "ft": ft, "__name__": "loop"}
+        optimizer, apply = optim.SGD(model.parameters(), 0.1), eval(f"lambda x, loss, n: ({use})", scope)
+        step = wrap(lambda x, y: apply(x, train(model, optimizer, x, y), (y > 0).sum().item()))
+        results = [step(torch.randn(16, 4), torch.eye(16, 3) * (torch.arange(3) < n)) for n in (3, 2, 3)]
+        return results, [[isinstance(x, int) for x in each] for each in results]
+
+    assert_trains_like_eager(script, traces=4)

@@ -18,7 +18,7 @@ from functrace import primitives as p
 from functrace.errors import UnsupportedError
 from functrace.ir import building
 from functrace.ir.sizes import Size
-from functrace.tracing.floats import FloatTracer
+from functrace.tracing.counts import STAND_INS
 from functrace.tracing.trace import Trace
 from functrace.tracing.tracer import Tracer
 
@@ -154,7 +154,7 @@ class Holes:
         self._positions: dict[int, int] = {}
 
     def __call__(self, leaf: Any) -> Any:
-        tensor = leaf.tensor if type(leaf) is FloatTracer else leaf
+        tensor = leaf.tensor if type(leaf) in STAND_INS else leaf
         if type(leaf) is Size and leaf.symbols is self._trace.symbols:
             with building(self._trace.builder):
                 tensor = self._trace.wrap(p.size_value(+leaf, torch.int64))

@@ -19,7 +19,8 @@ from functrace.ir.promotion import join, scalar_dtype
 from functrace.ir.sizes import Size
 from functrace.ir.substitution import evaluated, is_symbolic
 from functrace.tracing.aliasing.steps import Detach
-from functrace.tracing.floats import FloatTracer, concrete, deferred
+from functrace.tracing.counts import STAND_INS, deferred_count
+from functrace.tracing.floats import concrete, deferred
 from functrace.tracing.modes.direct import DIRECT, lower_directly
 from functrace.tracing.modes.identity import is_leaf, is_lookup
 from functrace.tracing.modes.optimizers import FUSED
@@ -128,9 +129,9 @@ def _index_from_list(item: Any) -> Any:
 
 @intercepts(torch.Tensor.__setitem__)
 def _set_item(function: Any, tensor: torch.Tensor, subscript: Any, value: Any) -> None:
-    if type(value) is FloatTracer:
+    if type(value) in STAND_INS:
         is_wide = tensor.dtype in (torch.float32, torch.float64)
-        value = value.tensor.to(tensor.dtype) if is_wide else float(value)
+        value = value.tensor.to(tensor.dtype) if is_wide else concrete(value)
     if isinstance(subscript, torch.Tensor) and subscript.dtype == torch.bool and not subscript.ndim:
         tensor, subscript = tensor[None], subscript[None]  # torch would read a 0-dim mask's value
     _subscript(function, tensor, subscript, value)
@@ -197,7 +198,8 @@ def _read_contents(function: Any, tensor: torch.Tensor, *args: Any, **kwargs: An
 def _item(function: Any, tensor: torch.Tensor) -> Any:
     trace = current_trace()
     trace.mark()
-    number = deferred(trace.read(tensor)) if trace.training.caller else None
+    defer = deferred_count if tensor.dtype == torch.int64 else deferred
+    number = defer(trace.read(tensor)) if trace.training.caller else None
     return function(tensor) if number is None else number
 
 
@@ -223,7 +225,7 @@ def _tensor_from_data(function: Any, *args: Any, **kwargs: Any) -> Any:
     if str(device) == "meta" and not isinstance(data, torch.Tensor):  # torch would not report that tensor
         return _tensor_from_data(function, *args, **{**kwargs, "device": "cpu"}).to(device)
     if isinstance(data, torch.Tensor) or not any(
-        isinstance(x, torch.Tensor) or type(x) in (FloatTracer, Size) for x in _flatten(data)
+        isinstance(x, torch.Tensor) or type(x) in (*STAND_INS, Size) for x in _flatten(data)
     ):
         return function(*args, **kwargs)
     dtype = kwargs.get("dtype") or (args[0].dtype if position else None)
@@ -241,8 +243,8 @@ def _tensor_from_data(function: Any, *args: Any, **kwargs: Any) -> Any:
             return torch.stack([build(part) for part in item])
         if type(item) is Size:
             return torch.full((), item, dtype=dtype, device=device)
-        if type(item) is FloatTracer or isinstance(item, torch.Tensor):
-            element = item.tensor if type(item) is FloatTracer else item
+        if type(item) in STAND_INS or isinstance(item, torch.Tensor):
+            element = item.tensor if type(item) in STAND_INS else item
             return element.detach().reshape(()).to(device, dtype, copy=True)
         return torch.tensor(item, dtype=dtype, device=device)
 
