@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from functrace import backends
-from functrace.ir import Atom
+from functrace.ir import CPU, Atom, Effect, Equation, Program
 from functrace.ir.symbols import Binding
 from functrace.state.unpacking import Unpacked
 from functrace.tracing.reads import Guard, digest
@@ -19,6 +19,32 @@ _EVALUATION_COST, _PLACE_COST, _OPERAND_COST = 8000, 50, 2000
 
 # A guard's subject, and the digest of a value.
 Read = tuple[str, int]
+# Of guards on numbers, by their program and its operands.
+_Results = dict[tuple[object, ...], list[torch.Tensor]]
+
+
+def _on_numbers(equations: Sequence[Equation]) -> Program | None:
+    """A program with all their results, if they are pure and take only 0-dim tensors on the CPU."""
+    outputs = [var for equation in equations for var in equation.outputs]
+    made = set(outputs)
+    inputs = dict.fromkeys(x for equation in equations for x in equation.variables if x not in made)
+    is_pure = all(equation.effects <= {Effect.CHECK} for equation in equations)
+    if not (equations and is_pure) or any(x.shape or x.device != CPU for x in (*inputs, *outputs)):
+        return None
+    return Program(inputs, equations, outputs)
+
+
+def _holds_like_others(
+    guard: Guard, kind: int, program: Program, values: dict[Atom, torch.Tensor], known: _Results
+) -> bool:
+    """An optimizer takes the same branch for each parameter, from counts that are mostly equal."""
+    key = kind, *[repr(values[var].item()) for var in program.inputs]
+    if key in known:
+        values.update(zip(program.outputs, known[key], strict=True))
+        return guard.test(values)
+    holds = guard.holds(values)
+    known[key] = [values[var] for var in program.outputs]
+    return holds
 
 
 class Reads:
@@ -37,10 +63,18 @@ class Reads:
     def expected(self) -> list[Read]:
         return [(guard.subject, digest(guard.seen)) for guard in self._guards if guard.seen is not None]
 
+    @functools.cached_property
+    def _formulas(self) -> list[tuple[int, Program] | None]:
+        """For each guard that only computes with numbers, its program, and a number that equal programs share."""
+        numbers: dict[Program, int] = {}
+        programs = (_on_numbers(guard.equations) for guard in self._guards)
+        return [x and (numbers.setdefault(x, len(numbers)), x) for x in programs]
+
     def first_failure(self, values: dict[Atom, torch.Tensor], lookup: Lookup) -> Guard | None:
         count = 0
-        for number, guard in enumerate(self._guards, 1):
-            if not guard.holds(values):
+        known: _Results = {}
+        for number, (guard, formula) in enumerate(zip(self._guards, self._formulas, strict=True), 1):
+            if not (_holds_like_others(guard, *formula, values, known) if formula else guard.holds(values)):
                 lookup.work += self.costs[number]
                 if guard.atom is not None:
                     lookup.reads = (*self.expected[:count], (guard.subject, digest(values[guard.atom])))

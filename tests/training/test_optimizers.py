@@ -454,3 +454,16 @@ def test_torchopt_is_traced_once(name):
         return params, state
 
     assert_trains_like_eager(script, traces=1)
+
+
+def test_parameters_whose_counts_differ_take_their_own_branches():
+    def script(wrap):
+        model = network()
+        optimizer = optim.RAdam(model.parameters(), lr=0.01)
+        step = wrap(whole_step(model, optimizer))
+        for count in range(8):
+            step(*batch())
+            optimizer.state[model[2].weight]["step"] += 2 * (count == 1)
+        return state_of(model, optimizer)
+
+    assert_trains_like_eager(script, traces=4)
