@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from functrace.ir.atoms import Atom, Var
 from functrace.ir.program import Builder, Equation, Program, building, current_builder, current_origin
@@ -32,6 +32,12 @@ def build_program(
     with building(Builder(current_origin())) as builder:
         outputs = tuple(body(*inputs))
     return Program(inputs, builder.equations, outputs, name).pruned()
+
+
+def outside_regions() -> AbstractContextManager[object]:
+    """For making a program that a cache will hand to other callers, who are in other remat regions or in none."""
+    origin = current_origin()
+    return building(Builder(origin._replace(regions=()))) if origin and origin.regions else nullcontext()
 
 
 def replay(equation: Equation, operands: Iterable[Atom]) -> tuple[Var, ...]:

@@ -13,7 +13,7 @@ from functrace import backends, torch_internals
 from functrace.backends import NOTHING, Executable, Overwritten, ResultStrides
 from functrace.backends.nans import run_watching_nans
 from functrace.ir import Program
-from functrace.ir.builder import collector_paused
+from functrace.ir.builder import collector_paused, outside_regions
 from functrace.ir.sizes import bound, cached
 from functrace.ir.strides import Strides
 from functrace.ir.symbols import Binding
@@ -29,7 +29,7 @@ _CACHE_SIZE = 256
 @unobserved
 def derived(transform: Callable[..., Any], program: Program, *settings: Any) -> Any:
     """`transform(program, *settings)`, computed once for all programs of one structure."""
-    with collector_paused():
+    with collector_paused(), outside_regions():
         return transform(program, *settings)
 
 

@@ -21,6 +21,7 @@ from functrace.ir import (
     inline,
     replay,
 )
+from functrace.ir.builder import outside_regions
 from functrace.transforms.flags import Flags, parts
 
 T = TypeVar("T")
@@ -66,7 +67,8 @@ def memoized(transform: Callable[..., T]) -> Callable[..., T]:
     def lookup(body: Program, *settings: Any) -> T:
         results, key = vars(body).setdefault("_transformed", {}), (transform, settings)
         if key not in results:
-            results[key] = transform(body, *settings)
+            with outside_regions():
+                results[key] = transform(body, *settings)
         return results[key]
 
     return lookup

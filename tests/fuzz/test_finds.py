@@ -272,3 +272,14 @@ def test_the_gradient_through_an_empty_view_can_be_differentiated():
     x = torch.ones(3, requires_grad=True)
     (gradient,) = torch.autograd.grad(ft.jit(lambda x: x[1:1])(x).sin().sum(), x, create_graph=True)
     assert_same(torch.autograd.grad(gradient.sum(), x)[0], torch.zeros(3))
+
+
+def test_a_budget_does_not_outlast_its_call():
+    def log(x):
+        a = x + 5
+        solve = lambda g, y: y / g(torch.ones_like(y))
+        return ft.custom_root(lambda z: z.exp() - a, a, lambda _, guess: guess.log(), solve).square()
+
+    x = torch.rand(7, 5) + 1
+    programs = [ft.make_ir(f)(x) for f in (ft.remat(log, budget=1), log)]
+    assert [any(e.origin.regions for e in program.equations) for program in programs] == [True, False]

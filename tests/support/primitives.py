@@ -44,9 +44,9 @@ polar = Primitive(
 )
 
 DEFINED = {"softplus": softplus, "running_sum": running_sum, "polar": polar}
-# The same functions in torch.
+# The same functions in torch. A primitive's results are contiguous, and dropout's draws follow the layout.
 PLAIN = {
-    "softplus": _softplus,
+    "softplus": lambda *args, **params: _softplus(*args, **params).contiguous(),
     "running_sum": lambda x: x.cumsum(-1),
-    "polar": lambda x, y: (x.hypot(y), y.atan2(x)),
+    "polar": lambda x, y: (x.hypot(y).contiguous(), y.atan2(x).contiguous()),
 }
