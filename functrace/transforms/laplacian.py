@@ -124,6 +124,8 @@ def _through_jvp_rule(
     program, flags = _twice_differentiated(equation, present(incoming[::2]), present(incoming[1::2]))
     jacobians, laplacians = list(filter(None, incoming[::2])), list(filter(None, incoming[1::2]))
     count = len(equation.outputs)
+    if not any(flags):  # as for a GPU's dropout, which would draw other numbers under a batch of rows
+        return list(replay(equation, operands)), [None] * 2 * count
     first_order = count + sum(flags[:count])
     per_row = [*operands, *jacobians, *jacobians]
     summable = _second_order_values(program, [len(operands), len(jacobians), len(jacobians)], first_order)

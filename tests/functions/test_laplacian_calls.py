@@ -170,3 +170,9 @@ def test_sizes_may_vary_and_it_can_be_pickled():
     for size in range(2, 7):
         x = normal(size)
         assert_same(f(x), (x.norm(), x / x.norm(), (size - 1) / x.norm()))
+
+
+@pytest.mark.emulated
+def test_dropout_has_eagers_mask(backend):
+    f, x = lambda x: F.dropout(x.sin(), 0.5).square().sum(), torch.rand(12)
+    assert_same(seeded(lambda: ft.laplacian(f)(x)[0]), seeded(lambda: f(x)))
