@@ -39,7 +39,7 @@ _FORMULAS = {
 # The order of their terms, or their use of FMA, is free. Their operands get noise too.
 _SUMS = _names(
     "sum nansum mean var cumsum prod cumprod mm bmm mv dot linalg_vector_norm _softmax _log_softmax logsumexp "
-    "native_layer_norm nll_loss_forward scatter_add index_add addcmul lerp"
+    "native_layer_norm nll_loss_forward scatter_add index_add addcmul lerp addmm"
 )
 # Which of two equal operands they return, and so the sign of a zero, depends on eager's vector width.
 _EITHER_ZERO = _names("maximum minimum fmax amax amin max min clamp clamp_min relu hardtanh remainder frac")

@@ -66,7 +66,11 @@ def backend(request, monkeypatch):
                 pytest.skip(*mark.args)
         request.getfixturevalue("emulated_gpu")
         return "cuda"
-    if request.param == "cpu" and request.path.parent.name == "tracing" and request.config.getoption("sweeps"):
+    if (
+        request.param == "cpu"
+        and request.path.parent.name == "tracing"
+        and request.config.getoption("sweeps")
+    ):
         from tests.cuda.compiling import collect_kernels
 
         collect_kernels(monkeypatch, request.getfixturevalue("cuda_kernels"))

@@ -68,7 +68,7 @@ class Reads:
         """For each guard that only computes with numbers, its program, and a number that equal programs share."""
         numbers: dict[Program, int] = {}
         programs = (_on_numbers(guard.equations) for guard in self._guards)
-        return [x and (numbers.setdefault(x, len(numbers)), x) for x in programs]
+        return [None if x is None else (numbers.setdefault(x, len(numbers)), x) for x in programs]
 
     def first_failure(self, values: dict[Atom, torch.Tensor], lookup: Lookup) -> Guard | None:
         count = 0

@@ -125,7 +125,7 @@ def _through_jvp_rule(
     jacobians, laplacians = list(filter(None, incoming[::2])), list(filter(None, incoming[1::2]))
     count = len(equation.outputs)
     if not any(flags):  # as for a GPU's dropout, which would draw other numbers under a batch of rows
-        return list(replay(equation, operands)), [None] * 2 * count
+        return list(replay(equation, operands)), place([], [False] * 2 * count)
     first_order = count + sum(flags[:count])
     per_row = [*operands, *jacobians, *jacobians]
     summable = _second_order_values(program, [len(operands), len(jacobians), len(jacobians)], first_order)
