@@ -5,7 +5,7 @@ from functrace.ir.builder import collector_paused as _collector_paused
 # A full collection, over all that torch has made, would take nearly as long as these imports do.
 with _collector_paused():
     from functrace import cuda, debug, distributed, errors, extend, policies, random, testing, tree
-    from functrace.api import moved as _moved
+    from functrace.api import moved as _moved  # noqa: F401
     from functrace.api.caches import clear_caches
     from functrace.api.callbacks import pure_callback
     from functrace.api.control_flow import associative_scan, cond, fori_loop, scan, switch, while_loop
@@ -28,10 +28,9 @@ with _collector_paused():
     from functrace.api.remat import checkpoint_name, remat
     from functrace.api.saving import load, save
     from functrace.api.vmap import vmap
-    from functrace.interop import higher_order as _higher_order
+    from functrace.interop import higher_order as _higher_order  # noqa: F401
     from functrace.ir import Program, TensorType
 
-# ruff: noqa: F401
 __version__ = "0.1.0"
 
 __all__ = [

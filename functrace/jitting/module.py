@@ -39,7 +39,7 @@ class _Jit:
         if self._sharded != (count := sharded_count()):
             self._sharded = count
             is_jitted = self.forward is self.transformed and isinstance(self.forward, Jitted)
-            if is_jitted and jit_blocks(self.module, self.compile):
+            if is_jitted and jit_blocks(self.module, self.compile_part):
                 self.forward = self.transformed = self.module.forward
         return self.forward
 

@@ -5,7 +5,7 @@ Their hooks gather and free parameters, which no trace can do. So `jit` moves in
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -23,14 +23,12 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
         yield from inner or [child] * (distributed.fsdp_state(child) is not None)
 
 
-def jit_blocks(module: nn.Module, compile: Any) -> bool:
+def jit_blocks(module: nn.Module, compile_part: Callable[[Any], Any]) -> bool:
     """Returns whether there are any. They change in place, since a checkpoint calls them again after the root."""
     blocks = list(_blocks(module))
-    # The options that name arguments are about the root's.
-    options = compile.__self__._replace(static_argnums=(), static_argnames=(), donate_argnums=())
     for block in blocks:
         if not isinstance(block.forward, Jitted):
-            block.forward = options(block.forward)
+            block.forward = compile_part(block.forward)
     return bool(blocks)
 
 

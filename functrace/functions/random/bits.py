@@ -11,6 +11,7 @@ import torch
 
 from functrace import primitives as p
 from functrace.ir import Atom, Literal, Shape, TensorType
+from functrace.ir.promotion import compute_dtype
 
 LOW_WORD = 0xFFFFFFFF
 
@@ -46,7 +47,7 @@ def bits(key: Atom, shape: Shape, dtype: torch.dtype) -> Atom:
 
 def fractions(key: Atom, shape: Shape, dtype: torch.dtype) -> Atom:
     """The multiples of `dtype`'s epsilon in [0, 1), all equally likely. For a half type they are in float32."""
-    wide = torch.promote_types(dtype, torch.float32)
+    wide = compute_dtype(dtype)
     places, room = (round(-math.log2(torch.finfo(x).eps)) for x in (dtype, wide))
     top = p.shift_right(bits(key, shape, p.SAME_WIDTH[wide]), 8 * wide.itemsize - room)
     one = 0x3F800000 if wide == torch.float32 else 0x3FF0000000000000

@@ -8,11 +8,7 @@ from functrace import primitives as p
 from functrace.functions.random import normal_law
 from functrace.functions.random.bits import fractions
 from functrace.ir import Atom, Shape
-
-
-def widened(dtype: torch.dtype) -> torch.dtype:
-    """What a draw is computed in, before it is rounded."""
-    return torch.promote_types(dtype, torch.float32)
+from functrace.ir.promotion import compute_dtype
 
 
 def _symmetric_fractions(key: Atom, shape: Shape, dtype: torch.dtype) -> Atom:
@@ -25,7 +21,7 @@ def unit_uniform(key: Atom, shape: Shape, dtype: torch.dtype) -> Atom:
 
 
 def uniform(key: Atom, low: Atom, high: Atom, shape: Shape, dtype: torch.dtype) -> Atom:
-    low, high = (p.convert(p.convert(x, dtype), widened(dtype)) for x in (low, high))
+    low, high = (p.convert(p.convert(x, dtype), compute_dtype(dtype)) for x in (low, high))
     width = high - low
     message = "uniform needs a finite maxval - minval that is not negative, but it is {}."
     width = p.check(width, (width >= 0) & p.isfinite(width), ValueError, message)
@@ -35,7 +31,7 @@ def uniform(key: Atom, low: Atom, high: Atom, shape: Shape, dtype: torch.dtype) 
 
 
 def normal(key: Atom, shape: Shape, dtype: torch.dtype) -> Atom:
-    x = _symmetric_fractions(key, shape, widened(dtype))
+    x = _symmetric_fractions(key, shape, compute_dtype(dtype))
     return p.convert(normal_law.quantile(x, (1 - x) * (1 + x)), dtype)
 
 
@@ -48,7 +44,7 @@ def truncated_normal(key: Atom, lower: Atom, upper: Atom, shape: Shape, dtype: t
     nearest = p.maximum(lower, -upper)
     message = f"truncated_normal needs an interval within {normal_law.FARTHEST} of zero, not {{}} from it."
     p.check(nearest, nearest <= normal_law.FARTHEST, ValueError, message)
-    wide = widened(dtype)
+    wide = compute_dtype(dtype)
     weight = p.convert(fractions(key, shape, wide), torch.float64) + torch.finfo(wide).eps / 2
     at_ends = zip(normal_law.masses(lower), normal_law.masses(upper), strict=True)
     below, above = (first * (1 - weight) + last * weight for first, last in at_ends)
@@ -57,15 +53,15 @@ def truncated_normal(key: Atom, lower: Atom, upper: Atom, shape: Shape, dtype: t
 
 
 def exponential(key: Atom, shape: Shape, dtype: torch.dtype) -> Atom:
-    return p.convert(0 - p.reproducible_log(1 - fractions(key, shape, widened(dtype))), dtype)
+    return p.convert(0 - p.reproducible_log(1 - fractions(key, shape, compute_dtype(dtype))), dtype)
 
 
 def gumbel(key: Atom, shape: Shape, dtype: torch.dtype) -> Atom:
-    wide = widened(dtype)
+    wide = compute_dtype(dtype)
     positive = p.maximum(fractions(key, shape, wide), torch.finfo(wide).tiny)
     return p.convert(-p.reproducible_log(-p.reproducible_log(positive)), dtype)
 
 
 def laplace(key: Atom, shape: Shape, dtype: torch.dtype) -> Atom:
-    x = _symmetric_fractions(key, shape, widened(dtype))
+    x = _symmetric_fractions(key, shape, compute_dtype(dtype))
     return p.convert(p.sign(x) * p.reproducible_log(1 - p.abs(x)), dtype)

@@ -8,15 +8,16 @@ import torch
 
 from functrace import primitives as p
 from functrace.functions.random.bits import LOW_WORD, bits, fractions, high_word, subkey
-from functrace.functions.random.continuous import gumbel, widened
+from functrace.functions.random.continuous import gumbel
 from functrace.ir import Atom, Shape
+from functrace.ir.promotion import compute_dtype
 
 _SIGN = -(2**63)
 
 
 def bernoulli(key: Atom, probability: Atom, shape: Shape, dtype: torch.dtype) -> Atom:
     """`dtype` is that of the comparison."""
-    return fractions(key, shape, widened(dtype)) < p.convert(probability, widened(dtype))
+    return fractions(key, shape, compute_dtype(dtype)) < p.convert(probability, compute_dtype(dtype))
 
 
 def rademacher(key: Atom, shape: Shape, dtype: torch.dtype) -> Atom:
@@ -56,7 +57,7 @@ def randint(key: Atom, low: Atom, high: Atom, shape: Shape, dtype: torch.dtype, 
 
 def categorical(key: Atom, logits: Atom, shape: Shape, axis: int) -> Atom:
     """`shape` has the categories at `axis`."""
-    logits = p.convert(p.stop_gradient(logits), widened(logits.dtype))
+    logits = p.convert(p.stop_gradient(logits), compute_dtype(logits.dtype))
     own_axis = axis - len(shape) + logits.ndim
     largest = p.max(logits, [own_axis])
     message = "categorical needs logits whose largest is finite, but it is {}."

@@ -9,8 +9,9 @@ import torch
 
 from functrace import primitives as p
 from functrace.functions.random.bits import fractions, subkey
-from functrace.functions.random.continuous import exponential, normal, widened
+from functrace.functions.random.continuous import exponential, normal
 from functrace.ir import Atom, Literal, Shape, TensorType, zeros
+from functrace.ir.promotion import compute_dtype
 from functrace.transforms.bodies import build_body, types_of
 from functrace.transforms.while_loop import while_loop
 
@@ -82,7 +83,7 @@ def _positive(x: Atom, dtype: torch.dtype) -> Atom:
 
 
 def gamma(key: Atom, a: Atom, shape: Shape, dtype: torch.dtype) -> Atom:
-    x, y = _gamma_factors(key, p.convert(a, widened(dtype)), "gamma")
+    x, y = _gamma_factors(key, p.convert(a, compute_dtype(dtype)), "gamma")
     return _positive(x * p.reproducible_exp(y), dtype)
 
 
@@ -92,7 +93,7 @@ def _share(part: Atom, whole: Atom, dtype: torch.dtype) -> Atom:
 
 def beta(key: Atom, a: Atom, b: Atom, shape: Shape, dtype: torch.dtype) -> Atom:
     (x, x_exponent), (y, y_exponent) = (
-        _gamma_factors(subkey(key, i), p.convert(each, widened(dtype)), "beta")
+        _gamma_factors(subkey(key, i), p.convert(each, compute_dtype(dtype)), "beta")
         for i, each in enumerate((a, b))
     )
     largest = p.stop_gradient(p.maximum(x_exponent, y_exponent))
@@ -117,7 +118,7 @@ def dirichlet(key: Atom, alpha: Atom, shape: Shape, dtype: torch.dtype) -> Atom:
     def largest(x: Atom) -> Atom:
         return p.broadcast_along(p.max(p.stop_gradient(x), [axis]), shape, [axis])
 
-    x, exponent = _gamma_factors(key, p.convert(alpha, widened(dtype)), "dirichlet")
+    x, exponent = _gamma_factors(key, p.convert(alpha, compute_dtype(dtype)), "dirichlet")
     x = x * p.reproducible_exp(exponent - largest(exponent))
     x = x / largest(x)
     return _share(x, p.broadcast_along(_sum_in_any_order(x, axis), shape, [axis]), dtype)
